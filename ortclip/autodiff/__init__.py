@@ -1,0 +1,7 @@
+"""Reverse-mode differentiation into standard operators."""
+
+from ortclip.autodiff import rules as rules  # importing them fills the registry
+from ortclip.autodiff.lower import Lower
+from ortclip.autodiff.walk import backward, differentiable_ancestors
+
+__all__ = ["Lower", "backward", "differentiable_ancestors"]

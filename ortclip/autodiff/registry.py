@@ -1,0 +1,91 @@
+"""What ortclip knows of each operator: a gradient rule, a lowering to simpler operators, or that it has no gradient."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import onnx
+import onnx_ir as ir
+
+from ortclip.graph.inference import find_schema
+from ortclip.graph.tensor import Unsupported
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    formula: Callable[..., Any]
+    # Float inputs that set the operator up, such as Resize's scales. No gradient flows to them.
+    settings: Collection[int] = ()
+    # The formula takes tuples for dy and y, with None in dy for outputs that the loss does not use.
+    several_outputs: bool = False
+    # The formula returns gradients in the broadcast shape, for the walk to sum back.
+    broadcasts: bool = False
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.formula).parameters.values())
+
+    def keywords(self, operator: str, opset: int, attributes: Mapping[str, Any], **extras: Any) -> dict[str, Any]:
+        """The attributes that the formula names, with the standard's defaults filled in.
+
+        An attribute that it does not name might change the result, so that is refused unless it takes `**`.
+        """
+        schema = find_schema(operator, opset)
+        defaults = {name: _default(formal) for name, formal in schema.attributes.items()} if schema else {}
+        known = {**defaults, **attributes, **extras}
+        named = {p.name: p for p in self._parameters if p.kind == p.KEYWORD_ONLY}
+        if any(p.kind == p.VAR_KEYWORD for p in self._parameters):
+            return {**defaults, **attributes, **{name: value for name, value in extras.items() if name in named}}
+        for name, value in attributes.items():
+            if name not in named and value != defaults.get(name):
+                raise Unsupported(f"its attribute {name}={value!r} is not supported")
+        return {name: known.get(name) for name, p in named.items() if name in known or p.default is p.empty}
+
+
+def _default(formal: onnx.defs.OpSchema.Attribute) -> Any:
+    return ir.serde.deserialize_attribute(formal.default_value).value if formal.default_value.type else None
+
+
+GRADIENTS: dict[str, Rule] = {}
+LOWERINGS: dict[str, Rule] = {}
+
+# Their float results are piecewise constant in their float inputs, so the true gradient is zero.
+ZERO_GRADIENT = frozenset(
+    {
+        *("Ceil", "Floor", "Round", "Sign", "Hardmax", "EyeLike", "Bernoulli"),
+        *("RandomNormalLike", "RandomUniformLike", "Shape", "Size"),
+    }
+)
+
+
+def gradient(
+    *operators: str, settings: Collection[int] = (), several_outputs: bool = False, broadcasts: bool = False
+) -> Callable[[_F], _F]:
+    """Registers `formula(op, dy, y, *inputs, **attributes)`, which returns the gradient of each input in order.
+
+    Outside the standard domain, name the operator `domain::Type`.
+    """
+
+    def register(formula: _F) -> _F:
+        GRADIENTS.update(dict.fromkeys(operators, Rule(formula, settings, several_outputs, broadcasts)))
+        return formula
+
+    return register
+
+
+def lowering(*operators: str) -> Callable[[_F], _F]:
+    """Registers `formula(op, *inputs, **attributes)`, which rebuilds the node's outputs from simpler operators.
+
+    It returns None to keep the node as it is. It may ask for the keyword `outputs`, the number of outputs.
+    It may use operators that are lowered themselves, its own excepted.
+    """
+
+    def register(formula: _F) -> _F:
+        LOWERINGS.update(dict.fromkeys(operators, Rule(formula)))
+        return formula
+
+    return register

@@ -1,0 +1,106 @@
+"""Convolutions in any number of dimensions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ortclip.autodiff.registry import gradient, lowering
+from ortclip.graph import shapes
+from ortclip.graph.builder import Builder
+from ortclip.graph.tensor import Tensor, Unsupported
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a kernel slides over the spatial axes."""
+
+    kernel: list[int]
+    strides: list[int]
+    dilations: list[int]
+    pads: list[int]
+
+    @classmethod
+    def of(cls, kernel: Any, strides: Any = None, dilations: Any = None, pads: Any = None, **_: Any) -> "Window":
+        if not all(isinstance(size, int) for size in kernel):
+            raise Unsupported("the size of its kernel is not fixed")
+        ones = [1] * len(kernel)
+        return cls(list(kernel), list(strides or ones), list(dilations or ones), list(pads or [0] * 2 * len(kernel)))
+
+    @property
+    def spans(self) -> list[int]:
+        return [dilation * (size - 1) + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True)]
+
+    @property
+    def axes(self) -> list[int]:
+        return list(range(2, 2 + len(self.kernel)))
+
+    @property
+    def attributes(self) -> dict[str, list[int]]:
+        return {"kernel_shape": self.kernel, "strides": self.strides, "dilations": self.dilations, "pads": self.pads}
+
+
+def same_padding(op: Builder, x: Tensor, window: Window, auto_pad: str) -> Tensor:
+    """The pads that `auto_pad` stands for."""
+    sizes = shapes.shape(op, x, 2)
+    steps = (sizes + [stride - 1 for stride in window.strides]) / window.strides
+    needed = (steps - 1) * window.strides + window.spans - sizes
+    needed = op.Where(needed < 0, 0, needed)
+    halves = [needed / 2, needed - needed / 2]
+    return shapes.vector(op, *(halves if auto_pad == "SAME_UPPER" else halves[::-1]))
+
+
+def spread(op: Builder, dy: Tensor, kernel: Tensor, x: Tensor, window: Window, group: int) -> Tensor:
+    """The transpose of sliding `kernel` over `x`: it spreads each element of `dy` back over its window."""
+    before = window.pads[: len(window.kernel)]
+    covered = (shapes.shape(op, dy, 2) - 1) * window.strides + window.spans
+    missing = shapes.shape(op, x, 2) + before - covered  # what the last window left over, or minus the padding it read
+    if missing.constant is not None and all(missing.constant < window.strides):
+        after = missing.integers()
+        pads = {"pads": [*before, *(max(-m, 0) for m in after)], "output_padding": [max(m, 0) for m in after]}
+        return op.ConvTranspose(dy, kernel, group=group, **window.attributes | pads)
+    whole = op.ConvTranspose(dy, kernel, group=group, **window.attributes | {"pads": None})
+    padded = op.Pad(whole, shapes.vector(op, [0] * len(before), op.Max(missing, 0)), None, window.axes)
+    return op.Slice(padded, before, shapes.shape(op, x, 2) + before, window.axes)
+
+
+def kernel_gradient(op: Builder, x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:
+    """Correlates `x` with `dy`: a convolution in which batch and channels swap roles, as do stride and dilation."""
+    spatial = shapes.shape(op, x, 2)
+    if group == 1:
+        by_channel = shapes.swap_axes(op, x, 0, 1)
+    else:
+        channels = shapes.size(op, x, 1) / group
+        grouped = op.Reshape(x, shapes.vector(op, -1, group, channels, spatial))
+        by_channel = op.Reshape(shapes.swap_axes(op, grouped, 0, 2), shapes.vector(op, channels, -1, spatial))
+    swapped = {"strides": window.dilations, "dilations": window.strides, "pads": window.pads}
+    taps = op.Conv(by_channel, shapes.swap_axes(op, dy, 0, 1), group=group, **swapped)
+    return shapes.swap_axes(op, op.Slice(taps, [0] * len(window.kernel), window.kernel, window.axes), 0, 1)
+
+
+@lowering("Conv")
+def conv_with_explicit_pads(
+    op: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, auto_pad: str, **attributes: Any
+) -> Tensor | None:
+    if not auto_pad.startswith("SAME"):
+        return None
+    window = Window.of(w.dims[2:], **attributes)
+    pads = same_padding(op, x, window, auto_pad)
+    if pads.constant is None:
+        return op.Conv(op.Pad(x, pads, None, window.axes), w, bias, **attributes)
+    return op.Conv(x, w, bias, **attributes | {"pads": pads.integers()})
+
+
+@gradient("Conv")
+def conv(
+    op: Builder,
+    dy: Tensor,
+    y: Tensor,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: int,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    window = Window.of(w.dims[2:], **attributes)
+    dx, dw = spread(op, dy, w, x, window, group), kernel_gradient(op, x, dy, window, group)
+    return dx, dw, shapes.total(op, dy, [0, *window.axes])

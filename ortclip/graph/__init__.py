@@ -1,0 +1,1 @@
+"""Reading, building and writing graphs. Nothing here knows about training."""

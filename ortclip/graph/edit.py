@@ -1,0 +1,51 @@
+"""The clean-ups that are safe on a training graph.
+
+The general-purpose passes are not: they drop Dropout's mask, merge equal tensors and round small constants away.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import onnx_ir as ir
+
+# These read an input's shape, never its elements.
+SHAPE_READERS = frozenset({"Shape", "Size"})
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            yield attribute.as_graph()
+
+
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """Every value that the node or its subgraphs read."""
+    yield from (value for value in node.inputs if value is not None)
+    for graph in subgraphs(node):
+        yield from graph.outputs
+        for inner in graph:
+            yield from reads(inner)
+
+
+def ancestors(values: Iterable[ir.Value], stop: Callable[[ir.Node], bool] = lambda _: False) -> set[ir.Node]:
+    """The nodes that `values` depend on, leaving out those where `stop` holds and all behind them."""
+    found: set[ir.Node] = set()
+    pending = list(values)
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in found and not stop(node):
+            found.add(node)
+            pending.extend(reads(node))
+    return found
+
+
+def remove_dead_nodes(graph: ir.Graph) -> None:
+    """Removes whole nodes that no output needs, and the initializers that only they read."""
+    live = ancestors(graph.outputs)
+    for scope in (graph, *graph.subgraphs()):
+        for node in [node for node in scope if node not in live]:
+            for index in range(len(node.inputs)):
+                node.replace_input_with(index, None)
+            scope.remove(node)
+    for name, value in list(graph.initializers.items()):
+        if not value.uses() and not value.is_graph_output() and not value.is_graph_input():
+            del graph.initializers[name]

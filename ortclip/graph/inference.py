@@ -1,0 +1,162 @@
+"""The types and sizes of one node's outputs: ONNX's own inference, sharpened where it forgets a symbol."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from ortclip.errors import first_line
+from ortclip.graph.contents import elements
+from ortclip.graph.dims import Dim, Dims, Symbol, broadcast, product, quotient, symbol
+from ortclip.graph.tensor import Tensor, Unsupported
+
+_TO_THE_END = 2**31 - 1  # exporters write this or more for an open-ended slice
+
+
+class Inferred(NamedTuple):
+    type: ir.TypeProtocol | None
+    dims: Dims | None
+
+
+@functools.cache
+def find_schema(operator: str, opset: int) -> onnx.defs.OpSchema | None:
+    """The schema of a standard operator."""
+    return onnx.defs.get_schema(operator, opset) if "::" not in operator and onnx.defs.has(operator, opset) else None
+
+
+def infer(node: ir.Node, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any], opset: int) -> list[Inferred]:
+    """Raises Unsupported if the node breaks its schema."""
+    # Symbols are numbered per node, so that every layer of a model asks the same, cached, question.
+    symbols = list(dict.fromkeys(d for x in inputs if x is not None for d in x.known_dims or () if type(d) is Symbol))
+    question = tuple(None if tensor is None else _describe(tensor, symbols) for tensor in inputs)
+    serialized = tuple(ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values())
+    by_name = {f"#{index}": dim for index, dim in enumerate(symbols)}
+    results = [
+        Inferred(
+            kind, None if dims is None else tuple(d if isinstance(d, int) else by_name.get(d, symbol()) for d in dims)
+        )
+        for kind, dims in _ask_onnx(node.op_type, opset, question, serialized, len(node.outputs))
+    ]
+    sharpen = _SHARPENERS.get(node.op_type)
+    if sharpen and all(tensor is None or tensor.known_dims is not None for tensor in inputs):
+        sharper = sharpen(*inputs, **attributes)
+        results[0] = Inferred(results[0].type, results[0].dims if sharper is None else sharper)
+    return results
+
+
+class _Operand(NamedTuple):
+    dtype: int
+    dims: tuple[int | str, ...] | None
+    is_sequence: bool
+    data: bytes | None
+
+
+def _describe(tensor: Tensor, symbols: list[Symbol]) -> _Operand:
+    dims = tensor.known_dims
+    named = None if dims is None else tuple(d if isinstance(d, int) else f"#{symbols.index(d)}" for d in dims)
+    data = tensor.constant.tobytes() if tensor.constant is not None and tensor.constant.ndim < 2 else None
+    return _Operand(int(tensor.dtype), named, tensor.is_sequence, data)
+
+
+@functools.lru_cache(maxsize=8192)
+def _ask_onnx(
+    op_type: str, opset: int, operands: tuple[_Operand | None, ...], attributes: tuple[bytes, ...], outputs: int
+) -> list[tuple[ir.TypeProtocol | None, tuple[int | str, ...] | None]]:
+    names = ["" if operand is None else f"input {index}" for index, operand in enumerate(operands)]
+    node = onnx.helper.make_node(op_type, names, [f"output {index}" for index in range(outputs)])
+    node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
+    types, data = {}, {}
+    for name, operand in zip(names, operands, strict=True):
+        if operand is not None:
+            kind = onnx.helper.make_tensor_type_proto(operand.dtype, operand.dims)
+            types[name] = onnx.helper.make_sequence_type_proto(kind) if operand.is_sequence else kind
+            if operand.data is not None:
+                sizes = [int(dim) for dim in operand.dims or ()]
+                data[name] = onnx.TensorProto(data_type=operand.dtype, dims=sizes, raw_data=operand.data)
+    types[""] = onnx.TypeProto()
+    schema, opsets = onnx.defs.get_schema(op_type, opset), [onnx.helper.make_opsetid("", opset)]
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError) as error:
+        raise Unsupported(first_line(error)) from error
+    return [_read_type(found.get(name, onnx.TypeProto())) for name in node.output]
+
+
+def _read_type(proto: onnx.TypeProto) -> tuple[ir.TypeProtocol | None, tuple[int | str, ...] | None]:
+    kind = ir.serde.deserialize_type_proto_for_type(proto)
+    if not proto.tensor_type.HasField("shape"):
+        return kind, None
+    dims = proto.tensor_type.shape.dim
+    return kind, tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in dims)
+
+
+def _sizes(shape: Tensor) -> list[Dim] | None:
+    known = elements(shape)
+    return None if known is None else [symbol() if size is None else size for size in known.ravel().tolist()]
+
+
+def _reshape(data: Tensor, shape: Tensor, allowzero: int = 0) -> Dims | None:
+    if (sizes := _sizes(shape)) is None:
+        return None
+    sizes = [data.dims[i] if size == 0 and not allowzero and i < data.rank else size for i, size in enumerate(sizes)]
+    rest = quotient(product(data.dims), product(size for size in sizes if size != -1))
+    return tuple(size if size != -1 else symbol() if rest is None else rest for size in sizes)
+
+
+def _slice(data: Tensor, starts: Tensor, ends: Tensor, axes: Any = None, steps: Any = None) -> Dims | None:
+    firsts, lasts = elements(starts), elements(ends)
+    if firsts is None or lasts is None or (axes is not None and axes.constant is None):
+        return tuple(symbol() for _ in data.dims)
+    strides = [1] * firsts.size if steps is None else elements(steps)
+    dims = list(data.dims)
+    for i, axis in enumerate(range(firsts.size) if axes is None else axes.integers()):
+        step = None if strides is None else strides[i]
+        dims[axis] = _sliced(dims[axis], firsts.ravel().tolist()[i], lasts.ravel().tolist()[i], step)
+    return tuple(dims)
+
+
+def _sliced(size: Dim, start: Any, end: Any, step: Any) -> Dim:
+    if start is None or end is None or step is None:
+        return symbol()
+    if isinstance(size, int) and not any(isinstance(bound, Symbol) for bound in (start, end, step)):
+        return len(range(size)[max(start, -size) : end : step])
+    if start == 0 and step == 1 and (end == size or (isinstance(end, int) and end >= _TO_THE_END)):
+        return size
+    return symbol(("slice", size, start, end, step))
+
+
+def _range(start: Tensor, limit: Tensor, delta: Tensor) -> Dims | None:
+    first, last, step = (None if x.contents is None else x.contents.item() for x in (start, limit, delta))
+    return (last,) if first == 0 and step == 1 and isinstance(last, Symbol) else None
+
+
+def _flatten(data: Tensor, axis: int = 1) -> Dims:
+    return product(data.dims[:axis]), product(data.dims[axis:])
+
+
+def _matmul(a: Tensor, b: Tensor) -> Dims | None:
+    return (*broadcast(a.dims[:-2], b.dims[:-2]), a.dims[-2], b.dims[-1]) if a.rank > 1 and b.rank > 1 else None
+
+
+def _conv(x: Tensor, w: Tensor, *_: Tensor, **__: Any) -> Dims | None:
+    # ONNX forgets even the rank when the kernel's size is dynamic, as it is in a weight gradient.
+    fixed = all(isinstance(size, int) for size in w.dims[2:])
+    return None if fixed else (x.dims[0], w.dims[0], *(symbol() for _ in x.dims[2:]))
+
+
+_BROADCASTING = (
+    "Add Sub Mul Div Pow Mod Min Max Sum Mean Where And Or Xor Equal Less Greater LessOrEqual GreaterOrEqual"
+)
+_SHARPENERS: dict[str, Callable[..., Dims | None]] = {
+    **dict.fromkeys(_BROADCASTING.split(), lambda *inputs, **_: broadcast(*(x.dims for x in inputs))),
+    "ConstantOfShape": lambda shape, **_: None if (sizes := _sizes(shape)) is None else tuple(sizes),
+    "Conv": _conv,
+    "Expand": lambda data, shape: None if (sizes := _sizes(shape)) is None else broadcast(data.dims, tuple(sizes)),
+    "Flatten": _flatten,
+    "MatMul": _matmul,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Slice": _slice,
+}

@@ -1,0 +1,132 @@
+"""Rebuilds a graph node by node. Every rewrite of the forward pass is a replay that overrides `apply`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from ortclip.errors import Error
+from ortclip.graph.builder import Builder
+from ortclip.graph.dims import symbol
+from ortclip.graph.inference import Inferred, find_schema
+from ortclip.graph.tensor import Tensor, Unsupported, qualified_name
+
+Inputs = Sequence[Tensor | None]
+OBSTACLE = "ortclip.obstacle"
+
+
+def describe(node: ir.Node) -> str:
+    return f"{qualified_name(node)} node {label(node)!r}"
+
+
+def label(node: ir.Node) -> str:
+    """A node's name, or its first output's if it has none."""
+    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+class Replay:
+    """Copies nodes into a builder. The source graph is only read, and its declared inner shapes are not trusted."""
+
+    def __init__(self, op: Builder, bound: dict[ir.Value, Tensor]) -> None:
+        self.op = op
+        self.bound = bound
+        self._root = op
+
+    def __getitem__(self, value: ir.Value) -> Tensor:
+        if value not in self.bound:
+            if value.const_value is None:
+                raise Error(f"The model reads {value.name!r}, which nothing in it defines.")
+            self.bound[value] = self.initializer(value.name or "constant", value.const_value)
+        return self.bound[value]
+
+    def run(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
+            inputs = [None if value is None else self[value] for value in node.inputs]
+            first_new = len(self.op.calls)
+            try:
+                with self.op.scope(self.namespace(node)):
+                    results = self.apply(node, inputs)
+            except Unsupported as error:
+                raise Error(f"{describe(node)}: {error}.") from error
+            new = self.op.calls[first_new:]
+            for value, tensor in zip(node.outputs, results, strict=False):
+                self.bound[value] = tensor
+                if value.name and tensor.producer in new and tensor.producer.operator != "Constant":
+                    self.op.rename(tensor, value.name, node.name if value is node.outputs[0] else None)
+                if tensor.known_dims is None and value.shape is not None and not tensor.is_sequence:
+                    self.op.assume(tensor, [symbol() for _ in value.shape])
+
+    def namespace(self, node: ir.Node) -> str:
+        return f"forward/{label(node).lstrip('/')}"
+
+    def initializer(self, name: str, data: ir.TensorProtocol) -> Tensor:
+        return self._root.initializer(name, data)
+
+    def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
+        """Emits whatever stands for `node`, and returns its outputs."""
+        return self.copy(node, inputs)
+
+    def copy(self, node: ir.Node, inputs: Inputs, **changes: Any) -> Sequence[Tensor]:
+        operator = qualified_name(node)
+        if operator == "Constant" and (data := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
+            return (
+                [self.op.constant(data.numpy())]
+                if data.dtype != ir.DataType.STRING
+                else [self.initializer("text", data)]
+            )
+        bodies = {
+            name: self._body(node, attribute.as_graph(), inputs)
+            for name, attribute in node.attributes.items()
+            if attribute.type == ir.AttributeType.GRAPH
+        }
+        count = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
+        outputs: int | list[Inferred] = count
+        if operator == "If":
+            outputs = _either(bodies["then_branch"], bodies["else_branch"])
+        elif operator in ("Loop", "Scan"):
+            outputs = [Inferred(x.value.type, None) for x in bodies["body"].outputs[-len(node.outputs) :]]
+        elif bodies or find_schema(operator, self.op.opset) is None:
+            fallback = next((tensor.value.type for tensor in inputs if tensor is not None), None)
+            outputs = [Inferred(value.type or fallback, None) for value in node.outputs[:count]]
+        results = self.op.emit(operator, inputs, {**node.attributes, **bodies, **changes}, outputs)
+        if OBSTACLE in node.meta and results[0].producer is not None:
+            results[0].producer.node.meta[OBSTACLE] = node.meta[OBSTACLE]
+        return results
+
+    def inline(self, graph: ir.Graph) -> list[Tensor]:
+        """Replays a branch in place, and returns its results."""
+        self.run(graph)
+        return [self[value] for value in graph.outputs]
+
+    def _body(self, node: ir.Node, graph: ir.Graph, inputs: Inputs) -> Builder:
+        outer = self.op
+        with outer.subgraph(graph.name or "body") as self.op:
+            try:
+                for value, actual in zip(graph.inputs, [*inputs, *[None] * len(graph.inputs)], strict=False):
+                    self.bound[value] = self._body_input(value, actual)
+                for value, tensor in zip(graph.outputs, self.inline(graph), strict=True):
+                    self.op.output(self.op.unused_name(f"{value.name}"), self.leaving(value, tensor))
+                return self.op
+            finally:
+                self.op = outer
+
+    def _body_input(self, value: ir.Value, actual: Tensor | None) -> Tensor:
+        dtype = actual.dtype if actual is not None else value.dtype or ir.DataType.INT64
+        dims = None if value.shape is None else [symbol() for _ in value.shape]
+        tensor = self.op.input(self.op.unused_name(f"{value.name}"), dtype, dims)
+        if isinstance(value.type, ir.SequenceType):
+            tensor.value.type, tensor.known_dims = ir.SequenceType(ir.TensorType(dtype)), None
+        return tensor
+
+    def leaving(self, value: ir.Value, tensor: Tensor) -> Tensor:
+        """What a subgraph returns for `value`. A rewrite that changes types restores them here."""
+        return tensor
+
+
+def _either(first: Builder, second: Builder) -> list[Inferred]:
+    merged = []
+    for a, b in zip(first.outputs, second.outputs, strict=True):
+        same_rank = a.known_dims is not None and b.known_dims is not None and a.rank == b.rank
+        dims = tuple(x if x == y else symbol() for x, y in zip(a.dims, b.dims, strict=True)) if same_rank else None
+        merged.append(Inferred(a.value.type, dims))
+    return merged
