@@ -53,7 +53,7 @@ def _lowered(
 ) -> tuple[Tensor, ...] | None:
     if (rule := LOWERINGS.get(operator)) is None:
         return None
-    keywords = rule.keywords(operator, op.opset, attributes, outputs=outputs)
+    keywords = rule.keywords(operator, op.opset, attributes, outputs=outputs, operator=operator)
 
     def lower_again(
         inner: str, operands: Sequence[Operand], given: Mapping[str, Any], count: int | Sequence[Inferred]

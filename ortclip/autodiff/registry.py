@@ -29,7 +29,7 @@ class Rule:
     def _parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.formula).parameters.values())
 
-    def keywords(self, operator: str, opset: int, attributes: Mapping[str, Any], **extras: Any) -> dict[str, Any]:
+    def keywords(self, operator: str, opset: int, attributes: Mapping[str, Any], /, **extras: Any) -> dict[str, Any]:
         """The attributes that the formula names, with the standard's defaults filled in.
 
         An attribute that it does not name might change the result, so that is refused unless it takes `**`.
@@ -80,7 +80,7 @@ def gradient(
 def lowering(*operators: str) -> Callable[[_F], _F]:
     """Registers `formula(op, *inputs, **attributes)`, which rebuilds the node's outputs from simpler operators.
 
-    It returns None to keep the node as it is. It may ask for the keyword `outputs`, the number of outputs.
+    It returns None to keep the node as it is. It may ask for the keywords `operator` and `outputs`, their number.
     It may use operators that are lowered themselves, its own excepted.
     """
 

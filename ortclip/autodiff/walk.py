@@ -29,7 +29,9 @@ def backward(
         wanted = [index for index, tensor in _differentiable_inputs(call) if tensor in on_path]
         if not wanted or on_path.isdisjoint(call.outputs):
             continue
-        with op.scope("backward/" + call.node.metadata_props[NAMESPACE].removeprefix("forward/")):
+        with op.scope(
+            "backward/" + call.node.metadata_props[NAMESPACE].removeprefix("forward/").removeprefix("backward/")
+        ):
             try:
                 for tensor, part in _pull_back(op, call, [summed(y) for y in call.outputs], wanted):
                     parts[tensor].append(part)

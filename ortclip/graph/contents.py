@@ -98,6 +98,12 @@ def _where(_: Any, condition: Array, a: Array, b: Array) -> Any:
     return np.frompyfunc(lambda chosen, x, y: None if chosen is None else x if chosen else y, 3, 1)(condition, a, b)
 
 
+def _reduce_product(dims: tuple[int, ...], data: Array, *axes: Array, **attributes: int) -> Any:
+    sizes = data.ravel().tolist()
+    whole = product(dims) == 1 and data.dtype.kind in "iO"
+    return product(sizes) if whole and all(size is not None and _is_size(size) for size in sizes) else None
+
+
 _EVALUATORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"), lambda _, data, *__, **___: data),
     "Cast": _cast,
@@ -115,6 +121,9 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Mul": _elementwise(operator.mul, lambda a, b: product([a, b]) if _is_size(a) and _is_size(b) else None),
     "Div": _elementwise(_divide, lambda a, b: quotient(a, b) if _is_size(a) and _is_size(b) else None),
     "Mod": _elementwise(operator.mod),
+    "Max": _elementwise(max, lambda *sizes: sizes[0] if len(set(sizes)) == 1 else None),
+    "Min": _elementwise(min, lambda *sizes: sizes[0] if len(set(sizes)) == 1 else None),
+    "ReduceProd": _reduce_product,
     "Neg": _elementwise(operator.neg),
     "Not": _elementwise(operator.not_),
     "Equal": _elementwise(operator.eq, lambda a, b: True if a == b else None if _is_size(a) and _is_size(b) else False),

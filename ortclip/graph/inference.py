@@ -146,6 +146,20 @@ def _conv(x: Tensor, w: Tensor, *_: Tensor, **__: Any) -> Dims | None:
     return None if fixed else (x.dims[0], w.dims[0], *(symbol() for _ in x.dims[2:]))
 
 
+def _resize(x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any) -> Dims | None:
+    dims, axes = list(x.dims), attributes.get("axes") or range(x.rank)
+    if sizes is not None and sizes.dims != (0,):
+        wanted = _sizes(sizes) if attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch" else None
+    elif scales is not None and scales.constant is not None and x.static_dims is None:
+        factors = zip(axes, scales.constant.tolist(), strict=True)
+        wanted = [product([dims[axis], int(factor)]) if factor % 1 == 0 else symbol() for axis, factor in factors]
+    else:
+        return None
+    for i, axis in enumerate(axes):
+        dims[axis] = symbol() if wanted is None else wanted[i]
+    return tuple(dims)
+
+
 _BROADCASTING = (
     "Add Sub Mul Div Pow Mod Min Max Sum Mean Where And Or Xor Equal Less Greater LessOrEqual GreaterOrEqual"
 )
@@ -158,5 +172,6 @@ _SHARPENERS: dict[str, Callable[..., Dims | None]] = {
     "MatMul": _matmul,
     "Range": _range,
     "Reshape": _reshape,
+    "Resize": _resize,
     "Slice": _slice,
 }

@@ -100,3 +100,34 @@ def sum_to(op: Builder, x: Tensor, like: Tensor) -> Tensor:
         dims: list[Dim] = [symbol() if axis in doubtful else dim for axis, dim in enumerate(x.dims)]
         x = op.assume(total(op, x, op.Compress(doubtful, were_one, axis=0), keepdims=True), dims)
     return op.assume(x, like.dims)
+
+
+def positions(op: Builder, length: Tensor) -> Tensor:
+    """0, 1, ... up to a length, which is a vector of one element."""
+    return op.Range(0, op.Squeeze(length), 1)
+
+
+def volume(op: Builder, x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
+    """The product of the sizes of axes start:end, as a vector of one element."""
+    count = product(x.dims[start:end])
+    return op.constant([count]) if isinstance(count, int) else op.ReduceProd(shape(op, x, start, end))
+
+
+def reshape(op: Builder, x: Tensor, *parts: Tensor | Sequence[int] | int) -> Tensor:
+    """Reshapes to the joined sizes. A size of 0 means 0, so none may be -1."""
+    return op.Reshape(x, vector(op, *parts), allowzero=1)
+
+
+def along(op: Builder, x: Tensor, axis: int, rank: int) -> Tensor:
+    """Turns a vector so that it broadcasts along one axis of a tensor of the given rank."""
+    trailing = list(range(1, rank - axis % rank))
+    return op.Unsqueeze(x, trailing) if trailing else x
+
+
+def transpose(op: Builder, x: Tensor, order: Sequence[int]) -> Tensor:
+    return x if list(order) == list(range(x.rank)) else op.Transpose(x, perm=list(order))
+
+
+def split(op: Builder, x: Tensor, parts: int, axis: int) -> tuple[Tensor, ...]:
+    """Equal parts."""
+    return (x,) if parts == 1 else op.emit("Split", [x], {"axis": axis, "num_outputs": parts}, parts)

@@ -1,25 +1,7 @@
 """Gradient rules and lowerings, a file per operator family. Each needs a case in tests/autodiff/cases."""
 
-from ortclip.autodiff.rules import (
-    activations,
-    arithmetic,
-    convolution,
-    indexing,
-    layout,
-    normalization,
-    pooling,
-    products,
-    reductions,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "arithmetic",
-    "convolution",
-    "indexing",
-    "layout",
-    "normalization",
-    "pooling",
-    "products",
-    "reductions",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

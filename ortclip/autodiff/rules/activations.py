@@ -28,6 +28,73 @@ def softplus(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return dy * op.Sigmoid(x)
 
 
+@gradient("Softsign")
+def softsign(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    denominator = 1 + op.Abs(x)
+    return dy / denominator / denominator
+
+
+@gradient("LeakyRelu")
+def leaky_relu(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, alpha: float) -> Tensor:
+    return op.Where(x > 0, dy, dy * alpha)
+
+
+@gradient("PRelu", broadcasts=True)
+def parametric_relu(op: Builder, dy: Tensor, y: Tensor, x: Tensor, slope: Tensor) -> tuple[Tensor, ...]:
+    positive = x > 0
+    return op.Where(positive, dy, dy * slope), op.Where(positive, 0, dy * x)
+
+
+@gradient("ThresholdedRelu")
+def thresholded_relu(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, alpha: float) -> Tensor:
+    return op.Where(x > alpha, dy, 0)
+
+
+@gradient("Shrink")
+def shrink(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    return op.Where(op.Abs(x) > lambd, dy, 0)
+
+
+@gradient("Elu", "Selu")
+def elu(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, alpha: float, gamma: float = 1.0) -> Tensor:
+    return dy * op.Where(x > 0, gamma, gamma * alpha * op.Exp(x))
+
+
+@gradient("Celu")
+def celu(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, alpha: float) -> Tensor:
+    return dy * op.Where(x > 0, 1, op.Exp(x / alpha))
+
+
+@gradient("HardSigmoid")
+def hard_sigmoid(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    return op.Where((y > 0) & (y < 1), dy * alpha, 0)
+
+
+@lowering("HardSwish")
+def hard_swish(op: Builder, x: Tensor) -> Tensor:
+    return x * op.HardSigmoid(x, alpha=1 / 6)
+
+
+@lowering("Mish")
+def mish(op: Builder, x: Tensor) -> Tensor:
+    return x * op.Tanh(op.Softplus(x))
+
+
+@lowering("Swish")
+def swish(op: Builder, x: Tensor, *, alpha: float) -> Tensor:
+    return x * op.Sigmoid(x if alpha == 1 else x * alpha)
+
+
+@lowering("SwiGLU")
+def swish_gate(op: Builder, gate: Tensor, x: Tensor, *, alpha: float) -> Tensor:
+    return swish(op, gate, alpha=alpha) * x
+
+
+@lowering("GeGLU")
+def gelu_gate(op: Builder, gate: Tensor, x: Tensor, *, approximate: str) -> Tensor:
+    return op.Gelu(gate, approximate=approximate) * x
+
+
 @gradient("Gelu")
 def gelu(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, approximate: str) -> Tensor:
     square = x * x

@@ -24,6 +24,11 @@ def sum_of(op: Builder, *terms: Tensor) -> Tensor:
     return reduce(op.Add, terms)
 
 
+@lowering("Mean")
+def mean_of(op: Builder, *terms: Tensor) -> Tensor:
+    return sum_of(op, *terms) / len(terms)
+
+
 @gradient("Identity", "Cast")
 def cast(op: Builder, dy: Tensor, y: Tensor, x: Tensor, **_: Any) -> Tensor:
     return op.cast(dy, x.dtype)
@@ -58,6 +63,11 @@ def power(op: Builder, dy: Tensor, y: Tensor, x: Tensor, exponent: Tensor) -> tu
     else:
         slope = op.Where(op.Equal(p, 0), 0, p * op.Pow(x, p - 1))
     return dy * slope, op.cast(dy * op.Where(op.Equal(x, 0), 0, y * op.Log(x)), exponent.dtype)
+
+
+@gradient("Mod", broadcasts=True)
+def remainder(op: Builder, dy: Tensor, y: Tensor, a: Tensor, b: Tensor, *, fmod: int) -> tuple[Tensor, ...]:
+    return dy, dy * op.Round((y - a) / b)
 
 
 @gradient("Where", broadcasts=True)
@@ -109,6 +119,16 @@ def exponential(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
 @gradient("Log")
 def logarithm(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return dy / x
+
+
+@gradient("Expm1")
+def exponential_minus_one(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    return dy * op.Exp(x)
+
+
+@gradient("Log1p")
+def logarithm_of_one_plus(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    return dy / (1 + x)
 
 
 @gradient("Erf")

@@ -1,6 +1,6 @@
 """Convolutions in any number of dimensions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ortclip.autodiff.registry import gradient, lowering
@@ -48,17 +48,22 @@ def same_padding(op: Builder, x: Tensor, window: Window, auto_pad: str) -> Tenso
     return shapes.vector(op, *(halves if auto_pad == "SAME_UPPER" else halves[::-1]))
 
 
-def spread(op: Builder, dy: Tensor, kernel: Tensor, x: Tensor, window: Window, group: int) -> Tensor:
-    """The transpose of sliding `kernel` over `x`: it spreads each element of `dy` back over its window."""
-    before = window.pads[: len(window.kernel)]
+def spread(op: Builder, dy: Tensor, kernel: Tensor, x: Tensor, window: Window, before: Tensor, group: int) -> Tensor:
+    """The transpose of sliding `kernel` over `x`: it spreads each element of `dy` back over its window.
+
+    `before` is the padding at the start of each axis.
+    """
     covered = (shapes.shape(op, dy, 2) - 1) * window.strides + window.spans
     missing = shapes.shape(op, x, 2) + before - covered  # what the last window left over, or minus the padding it read
-    if missing.constant is not None and all(missing.constant < window.strides):
+    if missing.constant is not None and before.constant is not None and all(missing.constant < window.strides):
         after = missing.integers()
-        pads = {"pads": [*before, *(max(-m, 0) for m in after)], "output_padding": [max(m, 0) for m in after]}
+        pads = {
+            "pads": [*before.integers(), *(max(-m, 0) for m in after)],
+            "output_padding": [max(m, 0) for m in after],
+        }
         return op.ConvTranspose(dy, kernel, group=group, **window.attributes | pads)
     whole = op.ConvTranspose(dy, kernel, group=group, **window.attributes | {"pads": None})
-    padded = op.Pad(whole, shapes.vector(op, [0] * len(before), op.Max(missing, 0)), None, window.axes)
+    padded = op.Pad(whole, shapes.vector(op, [0] * len(window.kernel), op.Max(missing, 0)), None, window.axes)
     return op.Slice(padded, before, shapes.shape(op, x, 2) + before, window.axes)
 
 
@@ -102,5 +107,40 @@ def conv(
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
     window = Window.of(w.dims[2:], **attributes)
-    dx, dw = spread(op, dy, w, x, window, group), kernel_gradient(op, x, dy, window, group)
-    return dx, dw, shapes.total(op, dy, [0, *window.axes])
+    dx = spread(op, dy, w, x, window, op.constant(window.pads[: x.rank - 2]), group)
+    return dx, kernel_gradient(op, x, dy, window, group), shapes.total(op, dy, [0, *window.axes])
+
+
+@gradient("ConvTranspose")
+def conv_transpose(
+    op: Builder,
+    dy: Tensor,
+    y: Tensor,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: int,
+    auto_pad: str,
+    output_shape: list[int] | None,
+    output_padding: list[int] | None,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    window, count = Window.of(w.dims[2:], **attributes), x.rank - 2
+    extra = list(output_padding or [0] * count)
+    if output_shape:
+        cut = (shapes.shape(op, x, 2) - 1) * window.strides + window.spans + extra - list(output_shape[-count:])
+    else:
+        cut = op.constant(window.spans) + extra - window.strides
+    if output_shape or auto_pad.startswith("SAME"):
+        before = op.Max(cut, 0) / 2 if auto_pad == "SAME_UPPER" else (op.Max(cut, 0) + 1) / 2
+        pads = shapes.vector(op, before, cut - before - extra)
+    else:
+        pads = op.constant(window.pads) - ([0] * count + extra)
+    # With these pads, `dy` is just what the kernel covers, and the operator is the transpose of a convolution.
+    if pads.constant is not None and pads.constant.min() >= 0:
+        whole, window = dy, replace(window, pads=pads.integers())
+    else:
+        whole, window = op.Pad(dy, pads, None, window.axes), replace(window, pads=[0] * 2 * count)
+    dx = op.Conv(whole, w, group=group, **window.attributes)
+    return dx, kernel_gradient(op, whole, x, window, group), shapes.total(op, dy, [0, *window.axes])

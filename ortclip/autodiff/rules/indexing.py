@@ -3,10 +3,19 @@
 Scatters here are ScatterElements: on several threads, the CPU's ScatterND loses updates to repeated indices.
 """
 
+from typing import Any
+
 from ortclip.autodiff.registry import gradient
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
-from ortclip.graph.tensor import INT64, Tensor, Unsupported
+from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, HALF_TYPES, INT64, Call, Tensor, Unsupported
+
+
+def scatter_sum(op: Builder, values: Tensor, indices: Tensor, sizes: Tensor, axis: int) -> Tensor:
+    """Adds `values` to zeros of the given sizes, in at least float32: a frequent token has thousands of terms."""
+    wide = op.cast(values, FLOAT) if values.dtype in HALF_TYPES else values
+    zeros = shapes.full(op, sizes, 0, wide.dtype)
+    return op.cast(op.ScatterElements(zeros, indices, wide, axis=axis, reduction="add"), values.dtype)
 
 
 def scatter_rows(op: Builder, rows: Tensor, indices: Tensor, length: Tensor, axis: int) -> Tensor:
@@ -14,7 +23,18 @@ def scatter_rows(op: Builder, rows: Tensor, indices: Tensor, length: Tensor, axi
     sizes = shapes.vector(op, shapes.shape(op, rows, 0, axis), length, shapes.shape(op, rows, axis + 1))
     along_axis = [-1 if other == axis else 1 for other in range(rows.rank)]
     everywhere = op.Expand(op.Reshape(indices, along_axis), shapes.shape(op, rows))
-    return op.ScatterElements(shapes.full(op, sizes, 0, rows.dtype), everywhere, rows, axis=axis, reduction="add")
+    return scatter_sum(op, rows, everywhere, sizes, axis)
+
+
+def flat_positions(op: Builder, x: Tensor, indices: Tensor, batch_dims: int = 0) -> tuple[Tensor, int]:
+    """Turns GatherND's indices into positions along the leading axes of `x`, flattened, and counts those axes."""
+    if not isinstance(depth := indices.dims[-1], int):
+        raise Unsupported("the last size of its indices is not fixed")
+    leading = batch_dims + depth
+    numbered = shapes.reshape(
+        op, shapes.positions(op, shapes.volume(op, x, 0, leading)), shapes.shape(op, x, 0, leading)
+    )
+    return op.Reshape(op.GatherND(numbered, op.cast(indices, INT64), batch_dims=batch_dims), [-1]), leading
 
 
 @gradient("Gather")
@@ -27,7 +47,42 @@ def gather(op: Builder, dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, ax
 
 @gradient("GatherElements")
 def gather_elements(op: Builder, dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    return op.ScatterElements(shapes.zeros_like(op, x), indices, dy, axis=axis, reduction="add")
+    return scatter_sum(op, dy, indices, shapes.shape(op, x), axis)
+
+
+@gradient("GatherND")
+def gather_nd(op: Builder, dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, batch_dims: int) -> Tensor:
+    rows, leading = flat_positions(op, x, indices, batch_dims)
+    dy = shapes.reshape(op, dy, shapes.shape(op, rows), shapes.volume(op, x, leading))
+    return shapes.reshape_like(op, scatter_rows(op, dy, rows, shapes.volume(op, x, 0, leading), 0), x)
+
+
+@gradient("Compress")
+def compress(op: Builder, dy: Tensor, y: Tensor, x: Tensor, condition: Tensor, *, axis: int | None) -> Tensor:
+    length = shapes.volume(op, x) if axis is None else shapes.size(op, x, axis)
+    kept = op.Compress(shapes.positions(op, length), condition, axis=0)
+    return shapes.reshape_like(op, scatter_rows(op, dy, kept, length, (axis or 0) % dy.rank), x)
+
+
+@gradient("TopK")
+def top_k(op: Builder, dy: Tensor, y: Tensor, x: Tensor, k: Tensor, *, axis: int, call: Call, **_: Any) -> Tensor:
+    return op.ScatterElements(shapes.zeros_like(op, x), call.outputs[1], dy, axis=axis)
+
+
+@gradient("Unique")
+def unique(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, axis: int | None, sorted: int) -> Tensor:
+    first_seen = op.emit("Unique", [x], {"axis": axis, "sorted": sorted}, outputs=4)[1]
+    length = shapes.volume(op, x) if axis is None else shapes.size(op, x, axis)
+    return shapes.reshape_like(op, scatter_rows(op, dy, first_seen, length, (axis or 0) % dy.rank), x)
+
+
+@gradient("OneHot", settings=(0, 1))
+def one_hot(
+    op: Builder, dy: Tensor, y: Tensor, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int
+) -> tuple[Tensor | None, ...]:
+    hot = op.cast(op.OneHot(indices, depth, [0.0, 1.0], axis=axis), BOOL)
+    sums = (op.ReduceSum(op.Reshape(part, [-1])) for part in (op.Where(hot, 0, dy), op.Where(hot, dy, 0)))
+    return None, None, op.Concat(*sums, axis=0)
 
 
 @gradient("Slice")
@@ -50,7 +105,7 @@ def slice_(
             before = op.Min(op.Max(op.Where(start < 0, start + length, start), 0), length)
             dy = op.Pad(dy, shapes.vector(op, before, length - before - shapes.size(op, dy, axis)), None, [axis])
         else:  # slicing the positions themselves leaves every rule of clamping to Slice
-            positions = op.Slice(op.Range(0, op.Squeeze(length), 1), start, end, [0], step)
+            positions = op.Slice(shapes.positions(op, length), start, end, [0], step)
             dy = scatter_rows(op, dy, positions, length, axis)
         op.assume(dy, [x.dims[other] if other == axis else dim for other, dim in enumerate(y.dims)])
         y = dy
@@ -58,7 +113,28 @@ def slice_(
 
 
 @gradient("Pad")
-def pad(op: Builder, dy: Tensor, y: Tensor, x: Tensor, pads: Tensor, *rest: Tensor | None, mode: str) -> Tensor:
-    if mode != "constant":
-        raise Unsupported(f"its mode {mode!r} is not supported")
-    return op.Pad(dy, -pads, None, *rest[1:])
+def pad(
+    op: Builder,
+    dy: Tensor,
+    y: Tensor,
+    x: Tensor,
+    pads: Tensor,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: str,
+) -> tuple[Tensor | None, ...]:
+    d_value = None if value is None else shapes.zeros_like(op, value)
+    if mode == "constant":
+        if value is not None:
+            added = op.Pad(shapes.zeros_like(op, x), pads, op.constant(1, x.dtype), axes)
+            d_value = shapes.reshape_like(op, shapes.total(op, op.Reshape(dy * added, [-1]), [0]), value)
+        return op.Pad(dy, -pads, None, axes), None, d_value
+    padded = range(x.rank) if axes is None else axes.integers()
+    for i, axis in enumerate(axis % x.rank for axis in padded):
+        ends, length = op.Gather(pads, [i, i + len(padded)]), shapes.size(op, x, axis)
+        if ends.constant is None or ends.constant.any():
+            # Padding the positions themselves says where each element came from. CUDA pads no integers.
+            sources = op.Pad(op.cast(shapes.positions(op, length), DOUBLE), ends, mode=mode)
+            dy = scatter_rows(op, dy, op.cast(sources, INT64), length, axis)
+    return dy, None, d_value

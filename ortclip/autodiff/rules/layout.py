@@ -26,6 +26,42 @@ def expand(op: Builder, dy: Tensor, y: Tensor, x: Tensor, shape: Tensor) -> Tens
     return dy
 
 
+@gradient("Tile")
+def tile(op: Builder, dy: Tensor, y: Tensor, x: Tensor, repeats: Tensor) -> Tensor:
+    sizes: list[Tensor] = []
+    copies = []
+    for axis in range(x.rank):
+        count = op.Gather(repeats, [axis])
+        if count.constant is None or count.constant.item() != 1:
+            copies.append(len(sizes))
+            sizes.append(count)
+        sizes.append(shapes.size(op, x, axis))
+    return shapes.total(op, shapes.reshape(op, dy, *sizes), copies)
+
+
+@gradient("Trilu")
+def triangle(op: Builder, dy: Tensor, y: Tensor, x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
+    return op.Trilu(dy, k, upper=upper)
+
+
+@gradient("ReverseSequence")
+def reverse_sequence(op: Builder, dy: Tensor, y: Tensor, x: Tensor, lengths: Tensor, **axes: int) -> Tensor:
+    return op.ReverseSequence(dy, lengths, **axes)
+
+
+@gradient("DepthToSpace")
+def depth_to_space(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, blocksize: int, mode: str) -> Tensor:
+    height, width = shapes.size(op, x, 2), shapes.size(op, x, 3)
+    blocks = shapes.reshape(op, dy, shapes.shape(op, dy, 0, 2), height, blocksize, width, blocksize)
+    order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+    return shapes.reshape_like(op, op.Transpose(blocks, perm=order), x)
+
+
+@gradient("SpaceToDepth")
+def space_to_depth(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return op.DepthToSpace(dy, blocksize=blocksize, mode=mode)
+
+
 @gradient("Concat")
 def concat(op: Builder, dy: Tensor, y: Tensor, *parts: Tensor, axis: int) -> list[Tensor]:
     edges = [op.constant([0]), *accumulate(shapes.size(op, part, axis) for part in parts)]

@@ -1,0 +1,115 @@
+"""Resize.
+
+It is linear and acts on each axis by itself, so resizing an identity matrix gives the weights of one axis.
+The gradient therefore follows the runtime's own kernel in every mode.
+"""
+
+from typing import Any
+
+from ortclip.autodiff.registry import gradient
+from ortclip.graph import shapes
+from ortclip.graph.builder import Builder
+from ortclip.graph.tensor import FLOAT, INT64, Tensor, Unsupported
+
+# With these, nearest-neighbour enlargement by a whole factor repeats each element that often.
+_REPEATING = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
+
+
+@gradient("Resize", settings=(1, 2))
+def resize(
+    op: Builder,
+    dy: Tensor,
+    y: Tensor,
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    axes: list[int] | None,
+    **attributes: Any,
+) -> Tensor:
+    resized = [axis % x.rank for axis in axes or range(x.rank)]
+    transformation = attributes["coordinate_transformation_mode"]
+    roi = roi if transformation == "tf_crop_and_resize" else None
+    scales = scales if sizes is None or sizes.known_dims == (0,) else None
+    repeats = attributes["mode"] == "nearest" and (transformation, attributes["nearest_mode"]) in _REPEATING
+    attributes["extrapolation_value"] = 0.0
+    for i, axis in enumerate(resized):
+        bounds = None if roi is None else op.Gather(roi, [i, i + len(resized)])
+        scale = None if scales is None else op.Gather(scales, [i])
+        if scales is None and sizes is not None and attributes["keep_aspect_ratio_policy"] != "stretch":
+            if roi is not None:
+                raise Unsupported("it both crops and keeps the aspect ratio")
+            dy = _mix(op, dy, _weights_keeping_aspect(op, x, sizes, resized, i, attributes), axis)
+            continue
+        factor = _whole_factor(x, y, axis, scale)
+        if factor == 1 and (bounds is None or (bounds.constant is not None and bounds.constant.tolist() == [0, 1])):
+            continue
+        if factor and repeats:
+            runs = (shapes.shape(op, dy, 0, axis), shapes.size(op, x, axis), factor, shapes.shape(op, dy, axis + 1))
+            dy = shapes.total(op, shapes.reshape(op, dy, *runs), [axis + 1])
+        else:
+            dy = _mix(op, dy, _weights(op, x, y, axis, bounds, scale, attributes), axis)
+    return dy
+
+
+def _whole_factor(x: Tensor, y: Tensor, axis: int, scale: Tensor | None) -> int | None:
+    before, after = x.dims[axis], y.dims[axis]
+    if scale is not None:
+        return int(scale.constant.item()) if scale.constant is not None and scale.constant.item() % 1 == 0 else None
+    if isinstance(before, int) and isinstance(after, int) and before and after % before == 0:
+        return after // before
+    return 1 if before == after else None
+
+
+def _identity(op: Builder, length: Tensor) -> Tensor:
+    positions = shapes.positions(op, length)
+    return op.cast(op.Equal(op.Unsqueeze(positions, [1]), positions), FLOAT)
+
+
+def _weights(
+    op: Builder,
+    x: Tensor,
+    y: Tensor,
+    axis: int,
+    bounds: Tensor | None,
+    scale: Tensor | None,
+    attributes: dict[str, Any],
+) -> Tensor:
+    """How much of each element along an axis of `x` (rows) goes into each of `y` (columns)."""
+    length = shapes.size(op, x, axis)
+    probe = op.Unsqueeze(_identity(op, length), [0, 2])  # an image one pixel high, with a channel for each element
+    # The runtime merely copies when the whole shape stays, so the probe's shape must change just when that of x does.
+    height = 2 - op.ReduceMin(op.cast(op.Equal(shapes.shape(op, x), shapes.shape(op, y)), INT64))
+    roi = None
+    if bounds is not None:
+        start, end = shapes.split(op, op.cast(bounds, FLOAT), 2, 0)
+        roi = op.Concat([0.0] * 3, start, [1.0] * 3, end, axis=0)
+    if scale is None:
+        image = op.Resize(
+            probe, roi, None, shapes.vector(op, 1, length, height, shapes.size(op, y, axis)), **attributes
+        )
+    else:
+        image = op.Resize(probe, roi, op.Concat([1.0, 1.0], op.cast(height, FLOAT), scale, axis=0), **attributes)
+    return op.Gather(op.Squeeze(image, [0]), 0, axis=1)
+
+
+def _weights_keeping_aspect(
+    op: Builder, x: Tensor, sizes: Tensor, resized: list[int], i: int, attributes: dict[str, Any]
+) -> Tensor:
+    """Here the scale depends on all resized axes, so the probe has them all."""
+    others = [2 + j for j in range(len(resized)) if j != i]
+    length = shapes.size(op, x, resized[i])
+    full = shapes.vector(op, 1, length, *(shapes.size(op, x, axis) for axis in resized))
+    probe = op.Expand(op.Unsqueeze(_identity(op, length), [0, *others]), full)
+    image = op.Resize(probe, None, None, sizes, axes=list(range(2, 2 + len(resized))), **attributes)
+    return op.ReduceMean(image, [0, *others], keepdims=0)
+
+
+def _mix(op: Builder, dy: Tensor, weights: Tensor, axis: int) -> Tensor:
+    weights = op.cast(weights, dy.dtype)
+    if axis == dy.rank - 1:
+        return op.MatMul(dy, op.Transpose(weights))
+    columns = shapes.reshape(op, dy, shapes.shape(op, dy, 0, axis + 1), shapes.volume(op, dy, axis + 1))
+    sizes = (shapes.shape(op, dy, 0, axis), shapes.size(op, weights, 0), shapes.shape(op, dy, axis + 1))
+    return shapes.reshape(op, op.MatMul(weights, columns), *sizes)

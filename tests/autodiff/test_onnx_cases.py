@@ -1,0 +1,114 @@
+"""ONNX's own node tests: the lowered forward pass gives their outputs, and its gradient agrees with differences."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+
+from ortclip.autodiff.registry import GRADIENTS, LOWERINGS
+from tests.autodiff.harness import differentiated, session_of
+
+pytestmark = pytest.mark.slow
+FLOATS = (np.float32, np.float64)
+
+
+@functools.cache
+def cases_by_operator():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = collect_testcases()
+    found = {}
+    for case in cases:
+        if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
+            found.setdefault(case.model.graph.node[0].op_type, []).append(case)
+    return found
+
+
+def prepared(case):
+    """The model with all but its differentiable inputs as constants, their values, and the expected outputs."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    node = model.graph.node[0]
+    inputs, expected = (
+        [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in arrays]
+        for arrays in case.data_sets[0]
+    )
+    if not all(isinstance(x, np.ndarray | np.generic) for x in (*inputs, *expected)):
+        return None
+    if any(x.dtype not in FLOATS and x.dtype.kind not in "iub" for x in (*inputs, *expected)):
+        return None  # differences need more digits than 16 bits hold
+    settings = GRADIENTS[node.op_type].settings if node.op_type in GRADIENTS else ()
+    fixed = {name for index, name in enumerate(node.input) if index in settings}
+    fixed |= set(node.input[1:]) if node.op_type == "Dropout" else set()
+    feeds = {}
+    for value, array in zip(list(model.graph.input), map(np.asarray, inputs), strict=True):
+        if array.dtype in FLOATS and value.name not in fixed:
+            feeds[value.name] = array
+        else:
+            model.graph.input.remove(value)
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
+    return (model, feeds, expected) if feeds and any(y.dtype in FLOATS for y in expected) else None
+
+
+def check(case):
+    """Returns whether the case could be checked."""
+    if "training_dropout" in case.name or (ready := prepared(case)) is None:
+        return False
+    model, feeds, expected = ready
+    try:
+        original = session_of(model).run(None, feeds)
+    except Exception:  # the runtime's exceptions have no common base
+        return False
+    session, random = session_of(differentiated(model)), np.random.default_rng(0)
+    seeds = {
+        i: np.asarray(random.standard_normal(y.shape), y.dtype) for i, y in enumerate(original) if y.dtype in FLOATS
+    }
+
+    def evaluate(point):
+        results = session.run(None, point | {f"dy/{i}": seed for i, seed in seeds.items()})
+        return results[: len(expected)], results[len(expected) :]
+
+    outputs, _ = evaluate(feeds)
+    # The running variance is PyTorch's on purpose.
+    for got, *wanted in list(zip(outputs, expected, original, strict=True))[: 2 if "batchnorm" in case.name else None]:
+        assert any(got.shape == y.shape and np.allclose(got, y, 1e-3, 1e-5, equal_nan=True) for y in wanted), "forward"
+    if not all(np.isfinite(y).all() for y in outputs):
+        return False
+
+    # Many cases sit on a kink or a tie, where differences mean nothing, so the point moves off them.
+    point = {name: np.asarray(x + random.uniform(0.01, 0.05, x.shape), x.dtype) for name, x in feeds.items()}
+    outputs, gradients = evaluate(point)
+    if not all(np.isfinite(y).all() for y in outputs):
+        point, (outputs, gradients) = feeds, evaluate(feeds)
+    for (name, x), gradient in zip(point.items(), gradients, strict=True):
+        assert gradient.shape == x.shape
+        direction, errors = random.standard_normal(x.shape), []
+        for step in (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6):
+            ahead, behind = (np.asarray(x + sign * step * direction, x.dtype) for sign in (1, -1))
+            high, low = evaluate(point | {name: ahead})[0], evaluate(point | {name: behind})[0]
+            if any(high[i].shape != seed.shape or low[i].shape != seed.shape for i, seed in seeds.items()):
+                continue
+            with np.errstate(invalid="ignore"):
+                measured = sum(np.sum((np.float64(high[i]) - low[i]) * seed) for i, seed in seeds.items())
+                terms = gradient * np.nan_to_num(np.float64(ahead) - behind)
+            errors.append(abs(measured - terms.sum()) / (np.linalg.norm(terms) + 1e-4 * step))
+        assert np.nanmin(errors) < 0.01, f"{name}: relative errors {errors}"
+    return True
+
+
+@pytest.mark.parametrize("operator", sorted(name for name in {*GRADIENTS, *LOWERINGS} if onnx.defs.has(name)))
+def test_gradient_agrees_with_finite_differences(operator, record_property):
+    checked, failures = 0, []
+    for case in cases_by_operator().get(operator, []):
+        try:
+            checked += check(case)
+        except Exception as error:
+            failures.append(f"{case.name}: {error!r:.400}")
+    record_property("cases", checked)
+    assert not failures, "\n".join(failures)
+    if not checked:
+        pytest.skip("ONNX has no case in float32 or float64 that the runtime can run")
