@@ -1,1 +1,72 @@
-"""ortclip."""
+"""Rewrites an ONNX model into one training step that runs on stock ONNX Runtime."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ortclip.errors import Error
+
+if TYPE_CHECKING:
+    from ortclip.autodiff.registry import gradient
+    from ortclip.graph.builder import Builder
+    from ortclip.graph.tensor import Tensor
+    from ortclip.losses import Loss
+    from ortclip.optim.groups import Group
+    from ortclip.optim.parameter import Parameter
+    from ortclip.optim.recipes import SGD, Adam, AdamW, Lamb, Optimizer
+    from ortclip.optim.scaling import DynamicLossScale
+    from ortclip.optim.schedules import Schedule
+    from ortclip.pipeline import gradients, transform
+    from ortclip.runtime.report import Report
+    from ortclip.runtime.trainer import Trainer
+    from ortclip.step import Step
+
+__version__ = "0.1.0"
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Builder",
+    "DynamicLossScale",
+    "Error",
+    "Group",
+    "Lamb",
+    "Loss",
+    "Optimizer",
+    "Parameter",
+    "Report",
+    "Schedule",
+    "Step",
+    "Tensor",
+    "Trainer",
+    "gradient",
+    "gradients",
+    "transform",
+]
+
+# Imported on first use, so that `ortclip --help` is quick and transforming needs no runtime.
+_HOMES = {
+    "autodiff.registry": ["gradient"],
+    "graph.builder": ["Builder"],
+    "graph.tensor": ["Tensor"],
+    "losses": ["Loss"],
+    "optim.groups": ["Group"],
+    "optim.parameter": ["Parameter"],
+    "optim.recipes": ["SGD", "Adam", "AdamW", "Lamb", "Optimizer"],
+    "optim.scaling": ["DynamicLossScale"],
+    "optim.schedules": ["Schedule"],
+    "pipeline": ["gradients", "transform"],
+    "runtime.report": ["Report"],
+    "runtime.trainer": ["Trainer"],
+    "step": ["Step"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"ortclip.{home}"), name)
+    raise AttributeError(f"module 'ortclip' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -39,6 +39,8 @@ def load_model(source: ModelLike) -> ir.Model:
         for graph in model.graphs():
             for value in graph.initializers.values():
                 _check_data(value, path)
+                if path is None and value.const_value is not None and value.dtype != ir.DataType.STRING:
+                    value.const_value = _alias(value.const_value)
     except Error:
         raise
     except Exception as error:  # the parsers raise many kinds, and all mean the same here
@@ -50,6 +52,11 @@ def _parse(path: Path) -> onnx.ModelProto:
     if path.suffix in _TEXT_SUFFIXES:
         return onnx.parser.parse_model(path.read_text(encoding="utf-8-sig"))
     return onnx.load_model_from_string(path.read_bytes())
+
+
+def _alias(data: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Renaming a value renames its tensor, and the caller's tensors must stay as they are."""
+    return ir.LazyTensor(lambda: data, data.dtype, ir.Shape(data.shape.numpy()), name=data.name)
 
 
 def _check_data(value: ir.Value, path: Path | None) -> None:

@@ -1,0 +1,3 @@
+from ortclip.cli import main
+
+main()

@@ -1,0 +1,102 @@
+"""Turns a TOML file and command-line flags into the options of `transform`. Flags win."""
+
+import codecs
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ortclip.errors import Error, first_line
+from ortclip.files import existing_file
+
+# Flags that set a key of a table, by table, as flag: key.
+_TABLES = {
+    "optimizer": {"optimizer": "name"}
+    | {
+        name: name
+        for name in (
+            *("lr", "betas", "eps", "weight_decay", "amsgrad", "bias_correction", "decay_order", "l2"),
+            *("grad_averaging", "step_bounds", "trust_ratio", "ratio_bounds", "weight_norm_bounds"),
+            *("momentum", "dampening", "nesterov"),
+        )
+    },
+    "loss_scale": {"scale_init": "init", "scale_floor": "floor", "scale_ceiling": "ceiling"}
+    | {name: name for name in ("growth_interval", "growth_factor", "backoff_factor", "hysteresis")},
+    "schedule": {"schedule": "decay", "warmup": "warmup", "total": "total", "lr_end": "end", "power": "power"},
+    "loss": {"loss": "name", "loss_output": "output"}
+    | {
+        name: name
+        for name in ("labels", "class_axis", "label_smoothing", "class_weights", "pos_weight", "delta", "temperature")
+    },
+}
+# Flags whose text is a number, a truth value, a word such as "none", or several numbers with commas.
+_LITERALS = (
+    *("max_norm", "loss_scale", "trust_ratio", "betas", "step_bounds", "ratio_bounds", "weight_norm_bounds"),
+    *("class_weights", "pos_weight"),
+)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        data = existing_file(path).read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes files
+        options = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise Error(f"{path}: is not valid TOML in UTF-8: {first_line(error)}.") from error
+    if isinstance(options.get("weights"), str):
+        options["weights"] = path.parent / options["weights"]
+    return options
+
+
+def merged_options(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    options = {} if config is None else read_config(config)
+    given = {name: value for name, value in flags.items() if value not in (None, (), [])}
+    given |= {name: _literal(given[name]) for name in _LITERALS if name in given}
+    if "loss_scale" in given:
+        scale = given.pop("loss_scale")
+        if scale != "dynamic" or not isinstance(options.get("loss_scale"), Mapping):
+            options["loss_scale"] = scale
+    for table, keys in _TABLES.items():
+        if entries := {key: given.pop(flag) for flag, key in keys.items() if flag in given}:
+            options[table] = _as_table(table, options.get(table), entries) | entries
+    if "group" in given:
+        given["groups"] = [_group(text) for text in given.pop("group")]
+    if "gradient" in given:
+        given["gradients"] = dict(_assignment("--gradient", text) for text in given.pop("gradient"))
+    return options | given
+
+
+def _as_table(table: str, value: Any, entries: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str) and table in ("optimizer", "loss"):
+        return {"name": value}
+    if value is None or value == "dynamic" or (table, value) == ("schedule", "none") or "name" in entries:
+        return {}
+    raise Error(f"{table} is {value!r}, so its setting {next(iter(entries))!r} does not apply.")
+
+
+def _literal(text: str) -> Any:
+    if "," in text:
+        return [_literal(part.strip()) for part in text.strip("[]()").split(",")]
+    try:
+        return float(text)
+    except ValueError:
+        return {"true": True, "false": False}.get(text.lower(), text.lower())
+
+
+def _assignment(flag: str, text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals and value):
+        raise Error(f"{flag}: expected NAME=VALUE, not {text!r}.")
+    return name, value
+
+
+def _group(text: str) -> dict[str, Any]:
+    words = text.split()
+    settings = dict(_assignment("--group", word) for word in words if "=" in word)
+    return {"params": [word for word in words if "=" not in word]} | {
+        name.replace("-", "_"): _literal(value) for name, value in settings.items()
+    }

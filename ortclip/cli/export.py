@@ -1,0 +1,30 @@
+"""`ortclip export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import ortclip
+from ortclip.cli.output import Json, show
+
+StepPath = Annotated[Path, typer.Argument(help="A step that `ortclip transform` wrote.")]
+
+
+def tuned_path(step: Path) -> Path:
+    """model.train.onnx gives model.tuned.onnx."""
+    return step.parent / f"{step.stem.removesuffix('.train')}.tuned.onnx"
+
+
+def export(
+    step: StepPath,
+    checkpoint: Annotated[
+        Path | None, typer.Option("--checkpoint", "--state", help="Default: the state file beside the step.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: MODEL.tuned.onnx.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the original model with the weights of a checkpoint. It needs no runtime."""
+    output = output or tuned_path(step)
+    ortclip.Step.load(step, checkpoint).export(output)
+    show({"model": str(output)}, [f"Wrote {output}."], as_json=as_json)

@@ -1,0 +1,144 @@
+"""`ortclip transform`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import ortclip
+from ortclip.cli.output import Json, show
+from ortclip.errors import listing
+
+if TYPE_CHECKING:
+    from ortclip.step import Step
+
+
+def _panel(title: str) -> Callable[..., Any]:
+    return lambda help, *names: typer.Option(*names, help=help, rich_help_panel=title, show_default=False)
+
+
+_loss, _parameters, _optimizer = _panel("Loss"), _panel("Parameters"), _panel("Optimizer")
+_schedule, _clipping, _precision = _panel("Schedule"), _panel("Clipping"), _panel("Precision")
+
+
+def transform(
+    context: typer.Context,
+    model: Annotated[Path, typer.Argument(help="An ONNX model, or a graph that outputs its gradients.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: MODEL.train.onnx.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of options. Flags win over it.")] = None,
+    as_json: Json = False,
+    loss: Annotated[
+        str | None, _loss("A built-in loss, or a scalar output of the model. Default: a guess, announced.")
+    ] = None,
+    loss_output: Annotated[str | None, _loss("The output that the loss reads. Default: the first.")] = None,
+    labels: Annotated[str | None, _loss("The name of the labels input. Default: labels.")] = None,
+    class_axis: Annotated[int | None, _loss("Default: the last axis up to rank 3, and axis 1 above.")] = None,
+    label_smoothing: Annotated[float | None, _loss("For cross_entropy and causal_lm.")] = None,
+    class_weights: Annotated[str | None, _loss("One weight per class: 1,2,0.5.")] = None,
+    pos_weight: Annotated[str | None, _loss("For bce_with_logits.")] = None,
+    delta: Annotated[float | None, _loss("For huber.")] = None,
+    temperature: Annotated[float | None, _loss("For distillation.")] = None,
+    train: Annotated[list[str] | None, _parameters("Train only what matches this glob. Repeatable.")] = None,
+    freeze: Annotated[list[str] | None, _parameters("Do not train what matches this glob. Repeatable.")] = None,
+    group: Annotated[
+        list[str] | None, _parameters("Globs with settings of their own: 'head.* lr=1e-2'. Repeatable.")
+    ] = None,
+    no_decay: Annotated[bool | None, _parameters("No weight decay on biases and norms.", "--no-decay")] = None,
+    weights: Annotated[
+        Path | None, _parameters("A safetensors or .npz file with values for the graph's weights.")
+    ] = None,
+    gradient: Annotated[
+        list[str] | None, _parameters("PARAMETER=OUTPUT, for a graph with its own gradients. Repeatable.")
+    ] = None,
+    seed: Annotated[str | None, _parameters("The value where such a graph's backward pass starts.")] = None,
+    optimizer: Annotated[str | None, _optimizer("adam, adamw, lamb or sgd. Default: adamw.")] = None,
+    lr: Annotated[float | None, _optimizer("Default: 0.001.")] = None,
+    betas: Annotated[str | None, _optimizer("Default: 0.9,0.999.")] = None,
+    eps: Annotated[float | None, _optimizer("Default: 1e-8, and 1e-6 for lamb.")] = None,
+    weight_decay: Annotated[float | None, _optimizer("Default: 0.01 for adamw and lamb, else 0.")] = None,
+    decay_order: Annotated[str | None, _optimizer("Decay the weight before or after the update.")] = None,
+    l2: Annotated[float | None, _optimizer("An L2 penalty beside the decoupled decay.")] = None,
+    bias_correction: Annotated[str | None, _optimizer("moments, step_size or none.")] = None,
+    amsgrad: Annotated[bool | None, _optimizer("Divide by the largest second moment so far.")] = None,
+    grad_averaging: Annotated[bool | None, _optimizer("Weigh the gradient by 1 - beta1. Default: on.")] = None,
+    step_bounds: Annotated[str | None, _optimizer("AdaBound: FINAL_LR,GAMMA.")] = None,
+    trust_ratio: Annotated[str | None, _optimizer("For lamb: true, false or decayed.")] = None,
+    ratio_bounds: Annotated[str | None, _optimizer("For lamb: LOW,HIGH.")] = None,
+    weight_norm_bounds: Annotated[str | None, _optimizer("For lamb: LOW,HIGH.")] = None,
+    momentum: Annotated[float | None, _optimizer("For sgd.")] = None,
+    dampening: Annotated[float | None, _optimizer("For sgd.")] = None,
+    nesterov: Annotated[bool | None, _optimizer("For sgd.")] = None,
+    accumulate: Annotated[int | None, _optimizer("Micro-batches per update. Default: 1.")] = None,
+    schedule: Annotated[str | None, _schedule("constant, linear, cosine or polynomial.")] = None,
+    warmup: Annotated[int | None, _schedule("Updates over which the rate rises from 0.")] = None,
+    total: Annotated[int | None, _schedule("The update at which the decay ends.")] = None,
+    lr_end: Annotated[float | None, _schedule("The final rate, as a share of lr. Default: 0.")] = None,
+    power: Annotated[float | None, _schedule("For polynomial decay.")] = None,
+    max_norm: Annotated[str | None, _clipping("A number, or none. Default: 1.")] = None,
+    clip_eps: Annotated[float | None, _clipping("Added to the norm. Default: 1e-6.")] = None,
+    norm_type: Annotated[float | None, _clipping("The p of the norm, or inf. Default: 2.")] = None,
+    clip_value: Annotated[float | None, _clipping("Also clip each element to this size.")] = None,
+    report: Annotated[list[str] | None, _clipping("Output grad_norm or trust_ratio per parameter. Repeatable.")] = None,
+    precision: Annotated[str | None, _precision("fp32, fp16 or bf16. Default: the model's own.")] = None,
+    keep_fp32: Annotated[
+        list[str] | None, _precision("A node name or operator type to keep in float32, as a glob. Repeatable.")
+    ] = None,
+    loss_scale: Annotated[str | None, _precision("dynamic, none or a number. Default: dynamic.")] = None,
+    scale_init: Annotated[float | None, _precision("Default: 65536.")] = None,
+    growth_interval: Annotated[int | None, _precision("Default: 2000.")] = None,
+    growth_factor: Annotated[float | None, _precision("Default: 2.")] = None,
+    backoff_factor: Annotated[float | None, _precision("Default: 0.5.")] = None,
+    hysteresis: Annotated[int | None, _precision("The overflow that first shrinks the scale. Default: 1.")] = None,
+    scale_floor: Annotated[float | None, _precision("Default: 1.")] = None,
+    scale_ceiling: Annotated[float | None, _precision("Default: 2^24.")] = None,
+    target: Annotated[
+        str | None, _precision("Rewrite for one provider, for hosts that run the step without ortclip.")
+    ] = None,
+) -> None:
+    """Make a training step: loss scale, backward pass, unscale, norm, clip and optimizer in one graph."""
+    from ortclip.cli.config import merged_options
+    from ortclip.files import check_writable
+    from ortclip.step import state_path
+
+    flags = {name: value for name, value in context.params.items() if name not in _NOT_OPTIONS}
+    options = merged_options(config, flags)
+    output = output or model.absolute().parent / f"{model.absolute().stem}.train.onnx"
+    inputs = [path for path in (model, config, options.get("weights")) if isinstance(path, str | Path)]
+    files = [check_writable(path, *inputs) for path in (output, state_path(output))]
+    step = ortclip.transform(model, **options)
+    step.save(output)
+    result = {
+        "step": str(files[0]),
+        "state": str(files[1]),
+        "inputs": step._signature.batch,
+        "parameters": step.parameters,
+        "frozen": step.frozen,
+        "settings": step._signature.settings,
+        "notes": step.notes,
+    }
+    show(result, [*describe_step(step), f"Wrote {files[0]} and {files[1]}."], as_json=as_json)
+
+
+_NOT_OPTIONS = ("model", "output", "config", "as_json")
+
+
+def describe_step(step: "Step") -> Iterator[str]:
+    """Each choice that the transform made."""
+    settings = step._signature.settings
+    yield from step.notes
+    count = sum(step.state[name].size for name in step.parameters)
+    yield f"Trains {count:,} values in {len(step.parameters)} tensors: {listing(step.parameters, most=6)}."
+    by_reason = defaultdict(list)
+    for name, reason in step.frozen.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        yield f"Frozen ({reason}): {listing(names, most=6)}."
+    scale, optimizer = settings["loss_scale"], settings["optimizer"]
+    scale = f"dynamic from {scale['init']:g}" if isinstance(scale, dict) else scale or "none"
+    clip = "no clip" if settings["max_norm"] is None else f"clip at {settings['max_norm']}"
+    main = ", ".join(
+        f"{name} {optimizer[name]}" for name in ("lr", "betas", "eps", "weight_decay") if name in optimizer
+    )
+    yield f"Stages: {settings['precision']}, loss scale {scale}, unscale, norm, {clip}, {optimizer['name']} ({main})."

@@ -1,0 +1,37 @@
+#include "kernel.h"
+
+enum { FEWEST_PARALLEL_ELEMENTS = 1 << 16 };
+
+Api api;
+
+Status *invalid(const char *message) { return api.CreateStatus(STATUS_INVALID_ARGUMENT, message); }
+
+Status *read_input(Context *context, size_t index, Tensor *tensor) {
+    const Value *value;
+    ShapeInfo *shape;
+    TRY(api.KernelContext_GetInput(context, index, &value));
+    if (!value) return invalid("ortclip: a kernel lacks an input");
+    TRY(api.GetTensorTypeAndShape(value, &shape));
+    Status *status = api.GetDimensionsCount(shape, &tensor->rank);
+    if (!status && tensor->rank > MOST_AXES) status = invalid("ortclip: a tensor has too many axes");
+    if (!status) status = api.GetDimensions(shape, tensor->dims, tensor->rank);
+    api.ReleaseTensorTypeAndShapeInfo(shape);
+    if (status) return status;
+    tensor->size = 1;
+    for (size_t axis = 0; axis < tensor->rank; axis++) tensor->size *= (size_t)tensor->dims[axis];
+    return api.GetTensorMutableData(value, &tensor->data);
+}
+
+Status *make_output(Context *context, size_t index, Tensor *tensor) {
+    Value *value;
+    TRY(api.KernelContext_GetOutput(context, index, tensor->dims, tensor->rank, &value));
+    if (!value) return invalid("ortclip: a kernel lacks an output");
+    return api.GetTensorMutableData(value, &tensor->data);
+}
+
+Status *parallel_for(Context *context, void (*task)(void *, size_t), size_t count, size_t elements, void *work) {
+    if (count > 1 && elements >= FEWEST_PARALLEL_ELEMENTS)
+        return api.KernelContext_ParallelFor(context, task, count, 0, work);
+    for (size_t i = 0; i < count; i++) task(work, i);
+    return NULL;
+}

@@ -1,0 +1,44 @@
+// What a kernel needs from the runtime: its tensors, and threads.
+#ifndef ORTCLIP_KERNEL_H
+#define ORTCLIP_KERNEL_H
+
+#include "runtime_api.h"
+
+// The loader picks the widest version that the processor has.
+#if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__)
+#define VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define VECTORIZED
+#endif
+
+#define TRY(call)                  \
+    do {                           \
+        Status *failure = (call);  \
+        if (failure) return failure; \
+    } while (0)
+
+enum { MOST_AXES = 32, MOST_OPERANDS = 8 };
+
+typedef struct {
+    void *data;
+    size_t size, rank;
+    int64_t dims[MOST_AXES];
+} Tensor;
+
+// An operator of the domain "ortclip". Its last input and its last output may repeat.
+typedef struct {
+    const char *name;
+    Status *(*compute)(Context *);
+    int inputs[MOST_OPERANDS], outputs[MOST_OPERANDS];  // element types, ended by 0
+} Kernel;
+
+extern Api api;
+
+Status *read_input(Context *context, size_t index, Tensor *tensor);
+// Allocates the output, unless the host has bound it, and sets the data of `tensor`, whose shape is given.
+Status *make_output(Context *context, size_t index, Tensor *tensor);
+Status *invalid(const char *message);
+// Calls task(work, i) for each i below `count`, on the session's threads if `elements` is worth waking them.
+Status *parallel_for(Context *context, void (*task)(void *, size_t), size_t count, size_t elements, void *work);
+
+#endif

@@ -1,0 +1,89 @@
+// Offers the kernels to ONNX Runtime as custom operators.
+#include <limits.h>
+
+#include "kernel.h"
+
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED __attribute__((visibility("default")))
+#endif
+
+extern const Kernel SUM_OF_SQUARES, ADAM, LAMB;
+static const Kernel *const KERNELS[] = {&SUM_OF_SQUARES, &ADAM, &LAMB};
+enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
+
+static CustomOp operators[KERNEL_COUNT];
+
+static const Kernel *kernel_of(const CustomOp *op) { return KERNELS[op - operators]; }
+
+static size_t length(const int *types) {
+    size_t count = 0;
+    while (count < MOST_OPERANDS && types[count]) count++;
+    return count;
+}
+
+static int characteristic(const int *types, size_t index) {
+    return index + 1 == length(types) ? OPERAND_VARIADIC : OPERAND_REQUIRED;
+}
+
+static const char *name(const CustomOp *op) { return kernel_of(op)->name; }
+static const char *provider(const CustomOp *op) { return "CPUExecutionProvider"; }
+static int input_type(const CustomOp *op, size_t index) { return kernel_of(op)->inputs[index]; }
+static int output_type(const CustomOp *op, size_t index) { return kernel_of(op)->outputs[index]; }
+static size_t input_count(const CustomOp *op) { return length(kernel_of(op)->inputs); }
+static size_t output_count(const CustomOp *op) { return length(kernel_of(op)->outputs); }
+static int input_kind(const CustomOp *op, size_t index) { return characteristic(kernel_of(op)->inputs, index); }
+static int output_kind(const CustomOp *op, size_t index) { return characteristic(kernel_of(op)->outputs, index); }
+static int default_memory(const CustomOp *op, size_t index) { return 0; }
+static int one(const CustomOp *op) { return 1; }
+static int no_end(const CustomOp *op) { return INT_MAX; }
+static Status *compute(void *kernel, Context *context) { return ((const Kernel *)kernel)->compute(context); }
+static void destroy(void *kernel) {}
+
+static Status *create(const CustomOp *op, const void *table, const void *info, void **kernel) {
+    *kernel = (void *)kernel_of(op);  // kernels keep no state
+    return NULL;
+}
+
+static const CustomOp OPERATOR = {
+    .version = API_VERSION,
+    .GetName = name,
+    .GetExecutionProviderType = provider,
+    .GetInputType = input_type,
+    .GetInputTypeCount = input_count,
+    .GetOutputType = output_type,
+    .GetOutputTypeCount = output_count,
+    .KernelDestroy = destroy,
+    .GetInputCharacteristic = input_kind,
+    .GetOutputCharacteristic = output_kind,
+    .GetInputMemoryType = default_memory,
+    .GetVariadicInputMinArity = one,
+    .GetVariadicInputHomogeneity = one,
+    .GetVariadicOutputMinArity = one,
+    .GetVariadicOutputHomogeneity = one,
+    .CreateKernelV2 = create,
+    .KernelComputeV2 = compute,
+    .GetStartVersion = one,
+    .GetEndVersion = no_end,
+};
+
+// Callers take turns, and keep the library loaded: sessions point into the one domain for as long as they live.
+EXPORTED Status *RegisterCustomOps(SessionOptions *options, const ApiBase *base) {
+    static Domain *registered;
+    if (!registered) {
+        const Entry *table = base->GetApi(API_VERSION);
+        if (!table) return ((Status * (*)(int, const char *)) base->GetApi(1)[0])(STATUS_FAIL, "runtime too old");
+#define BIND(position, result, name, parameters) api.name = (result(*) parameters)table[position];
+        API_ENTRIES(BIND)
+#undef BIND
+        Domain *domain;
+        TRY(api.CreateCustomOpDomain("ortclip", &domain));
+        for (size_t i = 0; i < KERNEL_COUNT; i++) {
+            operators[i] = OPERATOR;
+            TRY(api.CustomOpDomain_Add(domain, &operators[i]));
+        }
+        registered = domain;
+    }
+    return api.AddCustomOpDomain(options, registered);
+}

@@ -1,0 +1,166 @@
+"""Connects losses to a model's outputs, and adds the inputs that they need."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from ortclip.errors import Error, first_line, suggestion
+from ortclip.graph import shapes
+from ortclip.graph.builder import Builder, declared_dims
+from ortclip.graph.dims import Dims, product, symbol
+from ortclip.graph.io import load_model
+from ortclip.graph.opset import modernized
+from ortclip.graph.replay import Replay
+from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor
+from ortclip.losses.formulas import FORMULAS, Total, before_activation, class_axis
+from ortclip.losses.loss import BUILT_IN, Loss
+
+_ACTIVATIONS = {"bce_with_logits": "Sigmoid"} | dict.fromkeys(
+    ("cross_entropy", "causal_lm", "kl_div", "distillation"), "Softmax"
+)
+
+
+@dataclass
+class Attached:
+    """A model's inputs and outputs while losses are added to it."""
+
+    op: Builder
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    # Replays a user's function, with its inputs bound.
+    replay: Callable[[Builder, dict[ir.Value, Tensor]], Replay]
+    classes: dict[str, int | None] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def attach_losses(model: Attached, losses: Sequence[Loss]) -> tuple[Tensor, Tensor]:
+    """The weighted sum of the losses, and the first one's count of labels."""
+    op, terms = model.op, []
+    with op.scope("loss"):
+        for loss in losses:
+            total, count = _attach(model, _guessed(model, loss) if loss.name is None else loss)
+            mean = total if count.constant == 1 else total / op.Where(count > 0, count, 1)
+            terms.append((op.cast(mean if loss.weight == 1 else mean * loss.weight, FLOAT), op.cast(count, FLOAT)))
+        (combined, count), *others = terms
+        for term, _ in others:
+            combined += term
+        # Without a label of the first kind, the other terms still count.
+        return combined, op.Max(count, 1) if others else count
+
+
+def _guessed(model: Attached, loss: Loss) -> Loss:
+    scalars = [name for name, x in model.outputs.items() if x.is_float and x.known_dims == ()]
+    if scalars and loss == Loss(weight=loss.weight):
+        name, why = "loss" if "loss" in scalars else scalars[0], "it is a scalar output"
+        loss = replace(loss, output=name)
+    else:
+        name, output = _output(model, loss)
+        if output.rank > 1 and product(output.dims[1:]) != 1 and output.dims[class_axis(output, loss)] != 1:
+            name, why = "cross_entropy", f"{name!r} has {output.dims[class_axis(output, loss)]} classes"
+        else:
+            name, why = "mse", f"{name!r} has one value per row"
+    model.notes.append(f"No loss was given, so {name!r} is a guess: {why}. Choose another with the loss option.")
+    return replace(loss, name=name)
+
+
+def _attach(model: Attached, loss: Loss) -> Total:
+    if not isinstance(loss.name, str):
+        return _scalar(model.op, _call_function(model, loss), f"The loss function {loss.title!r} returns")
+    named = model.outputs.get(loss.name)
+    if named is not None and (
+        loss.name not in BUILT_IN or (named.known_dims == () and loss.output in (None, loss.name))
+    ):
+        model.notes.append(f"Loss: the model's output {loss.name!r}.")
+        return _scalar(model.op, named, f"The output {loss.name!r} is")
+    if loss.name not in BUILT_IN:
+        known = [*BUILT_IN, *model.outputs]
+        raise Error(f"loss: {loss.name!r} is neither built in nor an output. {suggestion(loss.name, known)}")
+    return _built_in(model, loss)
+
+
+def _scalar(op: Builder, loss: Tensor, subject: str) -> Total:
+    if not loss.is_float or any(isinstance(dim, int) and dim != 1 for dim in loss.known_dims or ()):
+        raise Error(f"{subject} {loss}, but a loss is one float. Reduce it, or use a built-in loss.")
+    if any(not isinstance(dim, int) and dim.name for dim in loss.known_dims or ()):
+        raise Error(f"{subject} {loss}, with a value for each row. Reduce it to one, or use a built-in loss.")
+    return Total(loss if loss.known_dims == () else op.Reshape(loss, []), op.constant(1, loss.dtype))
+
+
+def _output(model: Attached, loss: Loss) -> tuple[str, Tensor]:
+    floats = [name for name, x in model.outputs.items() if x.is_float and not x.is_sequence]
+    name = loss.output or next((n for n in floats if model.outputs[n].known_dims != ()), next(iter(floats), None))
+    if name not in floats:
+        raise Error(f"The loss needs the float output {name!r}, which the model lacks. {suggestion(name, floats)}")
+    return name, model.outputs[name]
+
+
+def _built_in(model: Attached, loss: Loss) -> Total:
+    op, (name, output) = model.op, _output(model, loss)
+    if loss.name in _ACTIVATIONS and (logits := before_activation(op, output, _ACTIVATIONS[loss.name])) is not None:
+        model.notes.append(f"{name!r} ends in {_ACTIVATIONS[loss.name]}, so the loss reads the logits before it.")
+        output = logits
+    if loss.name in ("cross_entropy", "causal_lm"):
+        axis = class_axis(output, loss)
+        classes = output.dims[axis]
+        if classes == 1 or (loss.name == "causal_lm" and output.rank < 2):
+            raise Error(f"{loss.name} cannot read {output}. For one logit per row, use bce_with_logits.")
+        labels = _labels(model, loss.labels, INT64, output.dims[:axis] + output.dims[axis + 1 :])
+        model.classes[loss.labels] = classes if isinstance(classes, int) else None
+        cast = op.cast(labels, INT64)
+    else:
+        labels = _labels(model, loss.labels, FLOAT, output.dims)
+        # Reshaping fails on a wrong count, where [N] against [N, 1] would broadcast in silence.
+        cast = op.assume(op.Reshape(op.cast(labels, output.dtype), shapes.shape(op, output)), output.dims)
+    model.notes.append(f"Loss: {loss.name} of {name!r} against the input {labels}.")
+    return FORMULAS[loss.name](op, output, cast, loss)
+
+
+def _labels(model: Attached, name: str, dtype: ir.DataType, dims: Dims) -> Tensor:
+    if name not in model.inputs:
+        # Sizes that the model computes are checked when the step runs, not promised here.
+        declared = [dim if isinstance(dim, int) or dim.name else symbol() for dim in dims]
+        model.inputs[name] = model.op.input(name, dtype, declared)
+    labels = model.inputs[name]
+    if dtype == INT64 and labels.is_float:
+        raise Error(f"Class labels are integers, but the input {labels} is not. Give the loss other labels.")
+    return labels
+
+
+def _call_function(model: Attached, loss: Loss) -> Tensor:
+    """Arguments are bound by name to outputs and inputs. If none names an output, the first takes the first."""
+    try:
+        function = load_model(loss.name.to_model_proto())
+    except Exception as error:  # onnxscript has no one kind
+        raise Error(f"The loss function {loss.title!r} cannot be converted: {first_line(error)}") from error
+    arguments = [value.name or "" for value in function.graph.inputs]
+    known = model.inputs | model.outputs
+    if arguments and (loss.output or not model.outputs.keys() & arguments) and arguments[0] not in model.inputs:
+        known[arguments[0]] = _output(model, loss)[1]
+    for name, value in zip(arguments, function.graph.inputs, strict=True):
+        if name not in known:
+            known[name] = _function_labels(model, value, loss)
+        tensor = known[name] = model.op.cast(known[name], FLOAT) if known[name].dtype in HALF_TYPES else known[name]
+        value.type, value.shape = tensor.value.type, tensor.value.shape  # the true ones, whatever the annotations say
+    for value in function.graph.outputs:
+        value.type = value.shape = None
+    graph = modernized(function).graph
+    if len(graph.outputs) != 1:
+        raise Error(f"The loss function {loss.title!r} returns {len(graph.outputs)} values, but a loss is one.")
+    bindings = ", ".join(f"{name} = {known[name]}" for name in arguments)
+    model.notes.append(f"Loss: {loss.title}({bindings}).")
+    return model.replay(model.op, {value: known[value.name or ""] for value in graph.inputs}).inline(graph)[0]
+
+
+def _function_labels(model: Attached, value: ir.Value, loss: Loss) -> Tensor:
+    if value.dtype is None:
+        raise Error(
+            f"The argument {value.name!r} of {loss.title!r} is no output or input of the model, so it becomes a new "
+            f'input and needs a type, such as INT64["batch"]. {suggestion(value.name, model.outputs)}'
+        )
+    dtype = FLOAT if value.dtype == ir.DataType.BFLOAT16 else value.dtype
+    dims = declared_dims(value)
+    if dims is None:  # FLOAT[...]: floats have the output's rank, and class labels one axis less
+        dims = tuple(symbol() for _ in _output(model, loss)[1].dims[not dtype.is_floating_point() :])
+    model.inputs[value.name or ""] = tensor = model.op.input(value.name or "", dtype, dims)
+    return tensor

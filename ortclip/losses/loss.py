@@ -1,0 +1,70 @@
+"""The settings of one loss."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from ortclip import checks
+from ortclip.errors import Error
+
+_CLASSIFICATION = ("class_axis", "label_smoothing", "class_weights")
+# The settings that each built-in loss reads, beside `output`, `labels` and `weight`.
+BUILT_IN = {
+    "cross_entropy": _CLASSIFICATION,
+    "causal_lm": ("label_smoothing", "class_weights"),
+    "mse": (),
+    "l1": (),
+    "huber": ("delta",),
+    "bce_with_logits": ("pos_weight",),
+    "kl_div": ("class_axis",),
+    "distillation": ("class_axis", "temperature"),
+}
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A built-in loss by name, the name of a scalar output, or an onnxscript function. With none, it is guessed."""
+
+    name: Any = None
+    _: KW_ONLY
+    output: str | None = None
+    labels: str = "labels"
+    weight: float = 1.0
+    class_axis: int | None = None
+    label_smoothing: float = 0.0
+    class_weights: Sequence[float] | None = None
+    pos_weight: Sequence[float] | None = None
+    delta: float = 1.0
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str | None) and not hasattr(self.name, "to_model_proto"):
+            raise Error(f"loss must be a name or a function decorated with @onnxscript.script(), not {self.name!r}.")
+        checks.instance("loss output", self.output or "", str)
+        if not isinstance(self.labels, str) or not self.labels:
+            raise Error(f"loss labels must be the name of an input, not {self.labels!r}.")
+        checks.number("loss weight", self.weight)
+        checks.integer("class_axis", 0 if self.class_axis is None else self.class_axis)
+        checks.number("label_smoothing", self.label_smoothing, least=0, most=1)
+        checks.number("delta", self.delta, above=0)
+        checks.number("temperature", self.temperature, above=0)
+        for setting in ("class_weights", "pos_weight"):
+            if (given := getattr(self, setting)) is not None:
+                numbers = np.array(given, object, ndmin=1).tolist()
+                object.__setattr__(self, setting, tuple(checks.number(setting, n, least=0) for n in numbers))
+        if self.name is not None:
+            self._refuse_unread_settings()
+
+    def _refuse_unread_settings(self) -> None:
+        read = ["name", "weight", "output"]
+        if isinstance(self.name, str) and self.name in BUILT_IN:
+            read += ["labels", *BUILT_IN[self.name]]
+        for field in fields(self):
+            if field.name not in read and getattr(self, field.name) != field.default:
+                raise Error(f"The loss {self.title!r} has no setting {field.name}.")
+
+    @property
+    def title(self) -> str:
+        return self.name if isinstance(self.name, str) else str(getattr(self.name, "name", self.name))

@@ -1,0 +1,67 @@
+"""Parameter groups: which optimizer settings each parameter gets."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ortclip import checks
+from ortclip.errors import Error, suggestion
+from ortclip.globs import matching
+from ortclip.optim.recipes import Optimizer
+
+
+@dataclass(init=False)
+class Group:
+    """Parameters, chosen by glob, with settings of their own: `Group("head.*", lr=1e-2, weight_decay=0)`."""
+
+    params: tuple[str, ...]
+    settings: dict[str, Any]
+
+    def __init__(self, params: str | Sequence[str], **settings: Any) -> None:
+        self.params, self.settings = checks.strings("A group's params", params), settings
+        if not self.params:
+            raise Error("A group needs params: one or more globs over parameter names.")
+
+    def applied_to(self, optimizer: Optimizer) -> Optimizer:
+        known = [field.name for field in fields(optimizer)]
+        for name in self.settings.keys() - known:
+            raise Error(f"groups: {type(optimizer).__name__} has no setting {name!r}. {suggestion(name, known)}")
+        return replace(optimizer, **self.settings)
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Parameters that share all their settings."""
+
+    optimizer: Optimizer
+    # The folder of the state, such as "group0/", for each hyperparameter that is not the optimizer's own.
+    folders: dict[str, str]
+    parameters: list[str]
+
+
+def cohorts(
+    optimizer: Optimizer, groups: Sequence[Group], parameters: Sequence[str], undecayed: Collection[str]
+) -> list[Cohort]:
+    membership: dict[str, int] = {}
+    for index, group in enumerate(groups):
+        for name in sorted(matching("groups", group.params, parameters, "trainable parameter")):
+            if (other := membership.setdefault(name, index)) != index:
+                raise Error(f"{name!r} is in two groups: {list(groups[other].params)} and {list(group.params)}.")
+    found: dict[tuple[int | None, bool], Cohort] = {}
+    for name in parameters:
+        key = member_of, exempt = membership.get(name), name in undecayed
+        if key not in found:
+            layers = [] if member_of is None else [(f"group{member_of}/", groups[member_of])]
+            layers += [("no_decay/", Group(name, weight_decay=0.0))] if exempt else []
+            found[key] = _cohort(optimizer, layers)
+        found[key].parameters.append(name)
+    return list(found.values())
+
+
+def _cohort(optimizer: Optimizer, layers: Sequence[tuple[str, Group]]) -> Cohort:
+    folders: dict[str, str] = {}
+    for folder, group in layers:
+        optimizer = group.applied_to(optimizer)
+        for setting in group.settings:
+            folders |= dict.fromkeys(("beta1", "beta2") if setting == "betas" else (setting,), folder)
+    return Cohort(optimizer, folders, [])

@@ -1,0 +1,177 @@
+"""The optimizers: settings, and the chain of stages that they stand for."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from ortclip import checks
+from ortclip.errors import Error
+from ortclip.optim import stages
+from ortclip.optim.parameter import Stage
+
+_LIMITS: dict[str, dict[str, Any]] = {
+    **{name: {"least": 0} for name in ("lr", "weight_decay", "l2", "clip_eps")},
+    **{name: {"least": 0, "below": 1} for name in ("beta1", "beta2", "momentum")},
+    "dampening": {"least": 0, "most": 1},
+    "eps": {"least": 1e-37},  # with 0, an element whose gradient is always 0 would become 0/0
+    "clip_value": {"above": 0},
+    "max_norm": {"above": 0, "infinite": True},
+}
+
+
+def check_hyperparameter(name: str, value: Any) -> float:
+    label = f"{name} (of betas)" if name in ("beta1", "beta2") else name
+    return checks.number(label, value, **_LIMITS.get(name, {}))
+
+
+@dataclass(frozen=True)
+class Optimizer(ABC):
+    """Subclass it as a frozen dataclass. Its numeric fields are hyperparameters, which stages read by name."""
+
+    lr: float = 1e-3
+
+    def __post_init__(self) -> None:
+        for name, value in self._values().items():
+            if name in _LIMITS:
+                check_hyperparameter(name, value)
+
+    @abstractmethod
+    def stages(self) -> Iterable[Stage]:
+        """The chain that turns the unscaled, clipped gradient into the new weight."""
+
+    def hyperparameters(self) -> dict[str, float]:
+        numbers = {name: value for name, value in self._values().items() if not isinstance(value, bool)}
+        return {name: float(value) for name, value in numbers.items() if isinstance(value, Real)}
+
+    def _values(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        if "betas" in values:
+            values["beta1"], values["beta2"] = checks.pair("betas", values.pop("betas"))
+        return values
+
+
+@dataclass(frozen=True)
+class _Adaptive(Optimizer):
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.01
+    amsgrad: bool = False
+    _: KW_ONLY
+    bias_correction: str = "moments"
+    grad_averaging: bool = True
+    # AdaBound's (final_lr, gamma).
+    step_bounds: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.flag("amsgrad", self.amsgrad)
+        checks.flag("grad_averaging", self.grad_averaging)
+        checks.choice("bias_correction", self.bias_correction, ("moments", "step_size", "none"))
+        if self.step_bounds is not None:
+            final_lr, gamma = checks.pair("step_bounds", self.step_bounds)
+            checks.number("step_bounds' final_lr", final_lr, above=0)
+            checks.number("step_bounds' gamma", gamma, above=0)
+            checks.number("With step_bounds, lr", self.lr, above=0)
+
+    def _direction(self) -> Iterator[Stage]:
+        yield partial(stages.track_moments, averaging=self.grad_averaging)
+        if self.amsgrad:
+            yield stages.track_largest_v
+        bounds = self.step_bounds and (self.step_bounds[0] / self.lr, self.step_bounds[1])
+        of = "v_max" if self.amsgrad else "v"
+        yield partial(stages.divide_by_root, of=of, bias_correction=self.bias_correction, bounds=bounds)
+
+
+@dataclass(frozen=True)
+class Adam(_Adaptive):
+    """torch.optim.Adam: `weight_decay` is an L2 penalty, added to the gradient after clipping."""
+
+    weight_decay: float = 0.0
+
+    def stages(self) -> Iterator[Stage]:
+        yield partial(stages.add_l2_penalty, strength="weight_decay")
+        yield from self._direction()
+        yield stages.descend
+
+
+@dataclass(frozen=True)
+class AdamW(_Adaptive):
+    """torch.optim.AdamW: `weight_decay` shrinks the weight directly, before the update or after it."""
+
+    _: KW_ONLY
+    decay_order: str = "before"
+    l2: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.choice("decay_order", self.decay_order, ("before", "after"))
+
+    def stages(self) -> Iterator[Stage]:
+        if self.l2:
+            yield partial(stages.add_l2_penalty, strength="l2")
+        yield from self._direction()
+        if self.decay_order == "before":
+            yield stages.add_weight_decay
+        yield from self._rescaling()
+        yield stages.descend
+        if self.decay_order == "after":
+            yield stages.shrink_new_weight
+
+    def _rescaling(self) -> list[Stage]:
+        return []
+
+
+@dataclass(frozen=True)
+class Lamb(AdamW):
+    """AdamW plus one stage, which scales each tensor's update by the ratio of its weight's norm to its own.
+
+    `trust_ratio` is true, false, or "decayed" for only those parameters whose `weight_decay` is not 0.
+    """
+
+    eps: float = 1e-6
+    _: KW_ONLY
+    trust_ratio: bool | str = True
+    ratio_bounds: tuple[float, float] | None = None
+    weight_norm_bounds: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.trust_ratio, bool) and self.trust_ratio != "decayed":
+            raise Error(f"trust_ratio must be true, false or 'decayed', not {self.trust_ratio!r}.")
+        for name in ("ratio_bounds", "weight_norm_bounds"):
+            if getattr(self, name) is not None:
+                checks.bounds(name, getattr(self, name))
+
+    def _rescaling(self) -> list[Stage]:
+        if not (self.weight_decay if self.trust_ratio == "decayed" else self.trust_ratio):
+            return []
+        bounds: dict[str, Any] = {"ratio_bounds": self.ratio_bounds, "weight_norm_bounds": self.weight_norm_bounds}
+        return [partial(stages.scale_by_trust_ratio, **bounds)]
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """torch.optim.SGD."""
+
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.flag("nesterov", self.nesterov)
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise Error("nesterov needs a momentum above 0 and no dampening.")
+
+    def stages(self) -> Iterator[Stage]:
+        yield partial(stages.add_l2_penalty, strength="weight_decay")
+        if self.momentum:
+            yield partial(stages.add_momentum, nesterov=self.nesterov)
+        yield stages.descend
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": Adam, "adamw": AdamW, "lamb": Lamb, "sgd": SGD}

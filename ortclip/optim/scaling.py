@@ -1,0 +1,74 @@
+"""Loss scaling, which lifts small gradients into the range of float16."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortclip import checks
+from ortclip.errors import Error
+from ortclip.graph.builder import Builder
+from ortclip.graph.tensor import Tensor
+from ortclip.optim.state import State
+from ortclip.signature import LOSS_SCALE
+
+SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
+
+
+@dataclass(frozen=True)
+class DynamicLossScale:
+    """A scale that backs off on overflow, and grows after `growth_interval` clean updates in a row.
+
+    With a `hysteresis` of H, the H-th overflow since the last growth is the first to shrink it.
+    It stays between `floor` (default 1) and `ceiling` (default 2^24); the defaults widen to hold `init`.
+    """
+
+    init: float = 65536.0
+    growth_interval: int = 2000
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    hysteresis: int = 1
+    floor: float | None = None
+    ceiling: float | None = None
+
+    def __post_init__(self) -> None:
+        checks.number("loss_scale init", self.init, least=SMALLEST_SCALE)
+        checks.integer("growth_interval", self.growth_interval, least=1)
+        checks.number("growth_factor", self.growth_factor, least=1)
+        checks.number("backoff_factor", self.backoff_factor, above=0, below=1)
+        checks.integer("hysteresis", self.hysteresis, least=1)
+        floor = min(1.0, self.init) if self.floor is None else self.floor
+        ceiling = max(2.0**24, self.init) if self.ceiling is None else self.ceiling
+        checks.number("loss_scale floor", floor, least=SMALLEST_SCALE)
+        checks.number("loss_scale ceiling", ceiling, least=SMALLEST_SCALE)
+        if not floor <= self.init <= ceiling:
+            raise Error(f"loss_scale needs floor <= init <= ceiling, not {floor}, {self.init} and {ceiling}.")
+        object.__setattr__(self, "floor", floor)
+        object.__setattr__(self, "ceiling", ceiling)
+
+
+LossScale = DynamicLossScale | float | None
+
+
+def current_scale(state: State, policy: LossScale) -> Tensor:
+    """Always float32: 65536 does not fit float16."""
+    if policy is None:
+        return state.op.constant(1.0)
+    return state.read(LOSS_SCALE, np.float32(policy.init if isinstance(policy, DynamicLossScale) else policy))
+
+
+def adjust_scale(op: Builder, state: State, policy: DynamicLossScale, updated: Tensor, overflowed: Tensor) -> None:
+    scale = state[LOSS_SCALE]
+    clean_key, overflows_key = f"{LOSS_SCALE}/clean_updates", f"{LOSS_SCALE}/overflows"
+    clean = state.read(clean_key, np.int64(0))
+    clean = op.Where(updated, clean + 1, clean)
+    grow = op.named("grow", updated & (clean >= policy.growth_interval))
+    shrink = overflowed
+    if policy.hysteresis > 1:
+        overflows = state.read(overflows_key, np.int64(0))
+        overflows = op.Where(overflowed, overflows + 1, overflows)
+        shrink = op.named("shrink", overflowed & (overflows >= policy.hysteresis))
+        state.write(overflows_key, op.Where(grow, 0, overflows))
+    state.write(clean_key, op.Where(grow | overflowed, 0, clean))
+    grown = op.Min(scale * policy.growth_factor, policy.ceiling)
+    shrunk = op.Max(scale * policy.backoff_factor, policy.floor)
+    state.write_if(grow | shrink, LOSS_SCALE, op.Where(grow, grown, shrunk))

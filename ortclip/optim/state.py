@@ -1,0 +1,46 @@
+"""The tensors that a step carries from one run to the next."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ortclip.files import Array
+from ortclip.graph.builder import Builder
+from ortclip.graph.tensor import Tensor
+from ortclip.signature import NEXT, PREFIX
+
+
+class State:
+    """State is an input `X` with an output `X.next`. It is never an initializer: optimizers fold and merge those."""
+
+    def __init__(self, op: Builder) -> None:
+        self.op = op
+        self.initial: dict[str, Array] = {}
+        self.hyperparameters: list[str] = []
+        self._inputs: dict[str, Tensor] = {}
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._inputs[key]
+
+    def read(self, key: str, initial: Array | np.generic) -> Tensor:
+        if key not in self._inputs:
+            self.initial[key] = array = np.asarray(initial)
+            self._inputs[key] = self.op.input(key, ir.DataType.from_numpy(array.dtype), array.shape)
+        return self._inputs[key]
+
+    def zeros(self, key: str, like: str) -> Tensor:
+        return self.read(key, np.zeros(self.initial[like].shape, np.float32))
+
+    def hyperparameter(self, name: str, value: float) -> Tensor:
+        """A scalar that the host may change between steps."""
+        if PREFIX + name not in self.hyperparameters:
+            self.hyperparameters.append(PREFIX + name)
+        # In float32, 1 - beta would be 1% off at beta = 0.999999.
+        exact = name.rpartition("/")[2].startswith("beta")
+        return self.read(PREFIX + name, np.float64(value) if exact else np.float32(value))
+
+    def write(self, key: str, value: Tensor) -> None:
+        self.op.output(key + NEXT, self.op.assume(value, self[key].dims))
+
+    def write_if(self, condition: Tensor, key: str, value: Tensor) -> None:
+        # A select, because multiplying by 0 would turn an inf into NaN.
+        self.write(key, self.op.Where(condition, value, self[key]))

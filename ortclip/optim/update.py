@@ -1,0 +1,220 @@
+"""From scaled gradients to the next state: accumulate, unscale, norm, skip, clip, optimizer, loss scale."""
+
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from ortclip import checks
+from ortclip.errors import Error, suggestion
+from ortclip.graph import functions
+from ortclip.graph.builder import Builder
+from ortclip.graph.inference import Inferred
+from ortclip.graph.tensor import DOUBLE, FLOAT, Tensor
+from ortclip.optim import norm, stages
+from ortclip.optim.accumulate import Window
+from ortclip.optim.groups import Cohort, Group, cohorts
+from ortclip.optim.parameter import Stage, UpdateRule, trace_rule
+from ortclip.optim.recipes import AdamW, Optimizer, check_hyperparameter
+from ortclip.optim.scaling import SMALLEST_SCALE, DynamicLossScale, LossScale, adjust_scale, current_scale
+from ortclip.optim.schedules import Schedule, lr_factor
+from ortclip.optim.state import State
+from ortclip.signature import PREFIX, UPDATES, slot_key
+
+CLIP_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class UpdateSettings:
+    optimizer: Optimizer = field(default_factory=AdamW)
+    max_norm: float | None = 1.0
+    clip_eps: float = CLIP_EPSILON
+    norm_type: float = 2.0
+    clip_value: float | None = None
+    loss_scale: LossScale = field(default_factory=DynamicLossScale)
+    accumulate: int = 1
+    schedule: Schedule | None = None
+    groups: Sequence[Group] = ()
+    no_decay: bool = False
+    report: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_hyperparameter("clip_eps", self.clip_eps)
+        for name in ("max_norm", "clip_value"):
+            if getattr(self, name) is not None:
+                check_hyperparameter(name, getattr(self, name))
+        checks.number("norm_type", self.norm_type, above=0, infinite=True)
+        if not isinstance(self.loss_scale, DynamicLossScale | None):
+            checks.number("loss_scale", self.loss_scale, least=SMALLEST_SCALE)
+        checks.integer("accumulate", self.accumulate, least=1)
+        checks.flag("no_decay", self.no_decay)
+        for group in self.groups:
+            group.applied_to(self.optimizer)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """What the forward and backward passes hand to the update. All float32; parameters are keys of the state."""
+
+    scaled: Mapping[str, Tensor]
+    loss: Tensor
+    # How many labels the loss is a mean over. With none, the loss and the gradients are 0.
+    count: Tensor
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+def append_update(
+    op: Builder, state: State, batch: Gradients, settings: UpdateSettings, undecayed: Collection[str] = ()
+) -> None:
+    scale = current_scale(state, settings.loss_scale)
+    with op.scope("accumulate"):
+        window = Window(op, state, settings.accumulate) if settings.accumulate > 1 else None
+        summed = batch if window is None else _accumulated(op, window, state, batch)
+    with op.scope("unscale"):
+        # One scalar divides the norm and scales the update, which saves a pass over the gradients.
+        divisor = op.Cast(scale, to=DOUBLE)
+        if window is not None:
+            divisor *= op.Cast(op.Where(summed.count > 0, summed.count, 1), to=DOUBLE)
+    with op.scope("norm"):
+        squares = {name: norm.squared_norm(op, gradient) for name, gradient in summed.scaled.items()}
+        l2_norm = op.Sqrt(norm.total(op, list(squares.values())))
+        scaled_norm = norm.p_norm(op, list(summed.scaled.values()), settings.norm_type, l2_norm)
+    with op.scope("unscale"):
+        true_norm = op.named("norm", scaled_norm / divisor)
+        grad_norm = op.Cast(true_norm, to=FLOAT)
+    with op.scope("skip"):
+        finite = op.named("finite", _all_finite(op, grad_norm, summed))
+        usable = finite & (summed.count > 0)
+        updated, skipped, overflowed = (x if window is None else window.ends & x for x in (usable, ~usable, ~finite))
+    with op.scope("clip"):
+        coefficient = clip_coefficient(op, state, true_norm, settings)
+    with op.scope("unscale"):
+        gradient_factor = op.named("gradient_factor", coefficient / divisor)
+    reports = _optimize(op, state, summed.scaled, gradient_factor, updated, settings, undecayed)
+    with op.scope("statistics"):
+        for key, value in batch.statistics.items():
+            state.write_if(updated, key, value)
+            if window is not None:
+                state.write(slot_key("pending", key), op.Where(updated | skipped, 0, value))
+    if window is not None:
+        with op.scope("accumulate"):
+            window.close(updated | skipped)
+    if isinstance(settings.loss_scale, DynamicLossScale):
+        with op.scope("loss_scale"):
+            adjust_scale(op, state, settings.loss_scale, updated, overflowed)
+    with op.scope("report"):
+        op.output("loss", op.Where(op.Equal(batch.count, 0), math.nan, batch.loss))  # a mean of nothing, as in PyTorch
+        op.output("grad_norm", grad_norm if window is None else op.Where(window.ends, grad_norm, 0))
+        op.output("loss_scale", scale)
+        op.output("skipped", skipped)
+        op.output("updated", updated)
+        if "grad_norm" in settings.report:
+            reports["grad_norm"] = {name: op.Cast(op.Sqrt(s) / divisor, to=FLOAT) for name, s in squares.items()}
+        for report in settings.report:
+            if report not in reports:
+                raise Error(f"report: this optimizer has no {report!r}. {suggestion(report, ['grad_norm', *reports])}")
+            for name, value in reports[report].items():
+                op.output(f"{report}/{name}", value if window is None else op.Where(window.ends, value, 0))
+
+
+def clip_coefficient(op: Builder, state: State, true_norm: Tensor, settings: UpdateSettings) -> Tensor:
+    """min(1, max_norm / (norm + epsilon)), with no branch and no read by the host."""
+    if settings.max_norm is None:
+        return op.constant(1, DOUBLE)
+    max_norm = op.Cast(state.hyperparameter("max_norm", settings.max_norm), to=DOUBLE)
+    return op.named("coefficient", op.Min(1.0, max_norm / (true_norm + settings.clip_eps)))
+
+
+def _accumulated(op: Builder, window: Window, state: State, batch: Gradients) -> Gradients:
+    """Each micro-batch weighs as much as its count of labels."""
+    sums = {}
+    for name, gradient in batch.scaled.items():
+        zeros = np.zeros(state.initial[name].shape, np.float32)
+        sums[name] = window.add(slot_key("gradient_sum", name), gradient * batch.count, zeros)
+    loss = window.add(PREFIX + "window/loss", batch.loss, np.float32(0))
+    return replace(batch, scaled=sums, loss=loss, count=window.add(PREFIX + "window/count", batch.count, np.float32(0)))
+
+
+def _all_finite(op: Builder, grad_norm: Tensor, batch: Gradients) -> Tensor:
+    """NaN fails every comparison. IsNaN and IsInf would send some providers back to the host."""
+    finite = (grad_norm < math.inf) & (op.Abs(batch.loss) < math.inf)
+    if batch.statistics:
+        finite &= norm.total(op, [norm.squared_norm(op, x) for x in batch.statistics.values()]) < math.inf
+    return finite
+
+
+def _optimize(
+    op: Builder,
+    state: State,
+    gradients: Mapping[str, Tensor],
+    gradient_factor: Tensor,
+    apply: Tensor,
+    settings: UpdateSettings,
+    undecayed: Collection[str],
+) -> dict[str, dict[str, Tensor]]:
+    """Updates every parameter, and returns what the stages offer to report."""
+    with op.scope("schedule"):
+        done = state.read(UPDATES, np.int64(0))
+        state.write_if(apply, UPDATES, done + 1)
+        factor = lr_factor(op, settings.schedule, op.Cast(done, to=DOUBLE)) if settings.schedule else None
+        shared = {"t": op.Cast(done + 1, to=DOUBLE), "gradient_factor": gradient_factor}
+    if settings.clip_value is not None:
+        shared["clip_value"] = state.hyperparameter("clip_value", settings.clip_value)
+    reports: dict[str, dict[str, Tensor]] = {}
+    for cohort in cohorts(settings.optimizer, settings.groups, list(gradients), undecayed if settings.no_decay else ()):
+        rule = _registered(op, update_rule(cohort.optimizer, op.opset, clips_values="clip_value" in shared))
+        with op.scope("optimizer"):
+            scalars = _scalars(op, state, cohort, rule, shared, factor) | {"apply": apply}
+        for name in cohort.parameters:
+            with op.scope(f"optimizer/{name}"):
+                for report, value in _apply_rule(op, state, rule, name, scalars | {"gradient": gradients[name]}):
+                    reports.setdefault(report, {})[name] = value
+    return reports
+
+
+def update_rule(optimizer: Optimizer, opset: int, *, clips_values: bool = False) -> UpdateRule:
+    first: list[Stage] = [stages.unscale_and_clip, *([stages.clip_by_value] if clips_values else [])]
+    return trace_rule(type(optimizer).__name__, [*first, *optimizer.stages()], opset)
+
+
+def _registered(op: Builder, rule: UpdateRule) -> UpdateRule:
+    """Groups whose chains differ get functions of different names."""
+    function, base = rule.function, rule.function.name
+    for number in range(2, len(op.functions) + 3):
+        if functions.fingerprint(op.functions.setdefault(function.name, function)) == functions.fingerprint(function):
+            break
+        function.name = f"{base}_{number}"
+    return rule
+
+
+def _scalars(
+    op: Builder, state: State, cohort: Cohort, rule: UpdateRule, shared: Mapping[str, Tensor], factor: Tensor | None
+) -> dict[str, Tensor]:
+    values = cohort.optimizer.hyperparameters()
+
+    @functools.cache
+    def scalar(name: str) -> Tensor:
+        if name in shared:
+            return op.cast(shared[name], DOUBLE)
+        if name not in values:
+            raise Error(f"A stage reads the unknown scalar {name!r}. {suggestion(name, [*values, 't'])}")
+        value = op.cast(state.hyperparameter(cohort.folders.get(name, "") + name, values[name]), DOUBLE)
+        return value * factor if name == "lr" and factor is not None else value
+
+    return {name: op.named(name, op.Cast(formula(op, scalar), to=FLOAT)) for name, formula in rule.formulas.items()}
+
+
+def _apply_rule(
+    op: Builder, state: State, rule: UpdateRule, name: str, given: Mapping[str, Tensor]
+) -> list[tuple[str, Tensor]]:
+    arguments = {**given, "weight": state[name]} | {s: state.zeros(slot_key(s, name), like=name) for s in rule.slots}
+    keys = [name, *(slot_key(slot, name) for slot in rule.stored)]
+    shapes = [state[name].dims] * len(keys) + [()] * len(rule.reports)
+    inputs = [arguments[value.name or ""] for value in rule.function.inputs]
+    results = functions.call(op, rule.function, inputs, [Inferred(ir.TensorType(FLOAT), dims) for dims in shapes])
+    for key, result in zip(keys, results, strict=False):
+        state.write(key, result)
+    return list(zip(rule.reports, results[len(keys) :], strict=True))

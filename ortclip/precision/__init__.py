@@ -1,0 +1,5 @@
+"""Mixed precision."""
+
+from ortclip.precision.autocast import PRECISIONS, Autocast, own_precision
+
+__all__ = ["PRECISIONS", "Autocast", "own_precision"]

@@ -1,0 +1,70 @@
+"""Runs matrix products and convolutions in 16 bits, and everything that could lose range or digits in float32.
+
+Only listed operators are narrowed. So sums, norms, softmax and attention masks are float32 by construction.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import onnx_ir as ir
+
+from ortclip.graph.builder import NAMESPACE, Builder
+from ortclip.graph.edit import SHAPE_READERS
+from ortclip.graph.inference import find_schema
+from ortclip.graph.replay import Inputs, Replay
+from ortclip.graph.tensor import FLOAT, Tensor, qualified_name
+
+PRECISIONS = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+
+_PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
+# These round nothing, forwards or backwards, so a 16-bit tensor may pass through as it is.
+_EXACT = SHAPE_READERS | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Relu"}
+
+
+def own_precision(model: ir.Model) -> str:
+    """The precision in which most of the model's weights are stored."""
+    sizes: Counter[ir.DataType] = Counter()
+    for value in model.graph.initializers.values():
+        if value.const_value is not None:
+            sizes[value.const_value.dtype] += value.const_value.size
+    return max(PRECISIONS, key=lambda name: sizes[PRECISIONS[name]])
+
+
+class Autocast(Replay):
+    """Replays a float32 graph that the builder made. Nodes in the namespaces of `keep` stay float32."""
+
+    def __init__(self, op: Builder, bound: dict[ir.Value, Tensor], precision: str, keep: Collection[str]) -> None:
+        super().__init__(op, bound)
+        self._narrow, self._keep = PRECISIONS[precision], keep
+        # Operators that the standard does not define for this type, such as Conv in bfloat16 before opset 22.
+        self.left_wide: set[str] = set()
+
+    def namespace(self, node: ir.Node) -> str:
+        return node.metadata_props[NAMESPACE]
+
+    def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
+        operator = qualified_name(node)
+        floats = {x.dtype for x in inputs if x is not None and x.is_float}
+        if self._narrow == FLOAT or operator == "Cast" or (operator in _EXACT and len(floats) < 2):
+            return self.copy(node, inputs)
+        dtype = FLOAT
+        if operator in _PRODUCTS and self.namespace(node) not in self._keep:
+            if self._allows_narrow(operator):
+                dtype = self._narrow
+            else:
+                self.left_wide.add(operator)
+        with self.op.scope("cast/" + self.namespace(node).partition("/")[2]):
+            inputs = [None if x is None else self._cast(x, dtype) for x in inputs]
+        return self.copy(node, inputs)
+
+    def leaving(self, value: ir.Value, tensor: Tensor) -> Tensor:
+        return self._cast(tensor, FLOAT) if value.dtype == FLOAT else tensor
+
+    def _cast(self, x: Tensor, dtype: ir.DataType) -> Tensor:
+        # Each reader gets a cast of its own, so that the gradients of a shared tensor are summed in float32.
+        return self.op.cast(x, dtype) if x.dtype in (FLOAT, self._narrow) and not x.is_sequence else x
+
+    def _allows_narrow(self, operator: str) -> bool:
+        schema = find_schema(operator, self.op.opset)
+        wanted = f"tensor({self._narrow.name.lower()})"
+        return schema is not None and wanted in schema.type_constraints[0].allowed_type_strs

@@ -1,0 +1,113 @@
+"""Checks a batch against the step's inputs, so that a mistake is named before anything runs."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ortclip.errors import Error, first_line, listing, suggestion
+from ortclip.files import Array
+from ortclip.signature import IGNORED_LABEL
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype[Any]
+    # A fixed size, the name of a dynamic one, or None.
+    dims: tuple[int | str | None, ...] | None
+    holds_labels: bool
+    classes: int | None
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join('?' if d is None else str(d) for d in self.dims or ())}]"
+
+
+def describe_inputs(values: Iterable[ir.Value], classes: Mapping[str, int | None]) -> dict[str, Input]:
+    inputs = {}
+    for value in values:
+        name = value.name or ""
+        dims = None if value.shape is None else tuple(d if isinstance(d, int) else d.value for d in value.shape)
+        dtype = (value.dtype or ir.DataType.FLOAT).numpy()
+        inputs[name] = Input(name, dtype, dims, name in classes, classes.get(name))
+    return inputs
+
+
+def checked_batch(batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[str, Array]:
+    if not isinstance(batch, Mapping):
+        raise Error(f"A batch is a dict of arrays named {listing(inputs)}, not a {type(batch).__name__}.")
+    if batch.keys() != inputs.keys():
+        for name in (name for name in batch if name not in inputs):
+            raise Error(f"The batch has {name!r}, which is no input of the step. {suggestion(name, inputs)}")
+        raise Error(f"The batch lacks {listing(name for name in inputs if name not in batch)}.")
+    arrays = {name: conformed(batch[name], wanted) for name, wanted in inputs.items()}
+    _check_named_sizes(arrays, inputs)
+    return arrays
+
+
+def conformed(given: Any, wanted: Input) -> Array:
+    """The array as the step takes it. Only conversions that keep the meaning are made."""
+    try:
+        array = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"{wanted.name!r} is no array ({first_line(error)}).") from error
+    if array.dtype != wanted.dtype:
+        array = _converted(array, wanted)
+    if wanted.dims is not None:
+        array = _shaped(array, wanted, wanted.dims)
+    if wanted.holds_labels:
+        _check_labels(array, wanted)
+    return np.asarray(array, order="C")
+
+
+def _converted(array: Array, wanted: Input) -> Array:
+    kinds = "biuf" if wanted.dtype.kind == "f" else "biu" if wanted.dtype.kind in "biu" else "OU"
+    if array.dtype.kind not in kinds:
+        raise Error(f"{wanted.name!r} must be {wanted.dtype}, not {array.dtype}. Convert it with astype.")
+    with np.errstate(all="ignore"):
+        converted = array.astype(wanted.dtype)
+        lost = np.isinf(converted) & np.isfinite(array) if array.dtype.kind == "f" else converted != array
+    if lost.any():
+        position = np.argwhere(np.atleast_1d(lost))[0]
+        value = np.atleast_1d(array)[tuple(position)]
+        raise Error(f"{wanted.name!r} holds {value} in row {position[0]}, which does not fit {wanted.dtype}.")
+    return converted
+
+
+def _shaped(array: Array, wanted: Input, dims: tuple[int | str | None, ...]) -> Array:
+    given = array.shape
+    if array.ndim == len(dims) + 1 and given[-1] == 1:  # labels as a column, or the reverse
+        array = array[..., 0]
+    elif array.ndim == len(dims) - 1 and dims[-1] == 1:
+        array = array[..., None]
+    if array.ndim != len(dims) or any(type(dim) is int and dim != n for dim, n in zip(dims, array.shape, strict=True)):
+        raise Error(f"{wanted.name!r} has the shape {list(given)}, but the step takes {wanted}.")
+    if array.shape[:1] == (0,) and dims[0] != 0:
+        raise Error(f"{wanted.name!r} has no rows.")
+    return array
+
+
+def _check_labels(labels: Array, wanted: Input) -> None:
+    limit = wanted.classes or np.iinfo(np.int64).max
+    if labels.size and (labels.min() < 0 or labels.max() >= limit):
+        labels = np.atleast_1d(labels)
+        for position in np.argwhere(((labels < 0) & (labels != IGNORED_LABEL)) | (labels >= limit))[:1]:
+            allowed = f"0 to {limit - 1}" if wanted.classes else "classes from 0"
+            raise Error(
+                f"{wanted.name!r} holds {labels[tuple(position)]} in row {position[0]}. "
+                f"Labels are {allowed}, or {IGNORED_LABEL} to be ignored."
+            )
+
+
+def _check_named_sizes(arrays: Mapping[str, Array], inputs: Mapping[str, Input]) -> None:
+    """The backward pass relies on sizes of one name not being broadcast against each other."""
+    seen: dict[str, tuple[int, str]] = {}
+    for name, array in arrays.items():
+        for axis, (dim, size) in enumerate(zip(inputs[name].dims or (), array.shape, strict=False)):
+            if type(dim) is str:
+                first, holder = seen.setdefault(dim, (size, name))
+                # Some exports give one name to unrelated lengths, such as an encoder's and a decoder's.
+                if size != first and (axis == 0 or 1 in (size, first) or inputs[name].holds_labels):
+                    raise Error(f"The size {dim!r} is {first} in {holder!r} but {size} in {name!r}.")

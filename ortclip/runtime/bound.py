@@ -1,0 +1,73 @@
+"""A session whose state stays in the provider's memory from run to run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ortclip.errors import Error, first_line
+from ortclip.files import Array
+from ortclip.runtime.in_place import updatable_in_place
+from ortclip.runtime.providers import onnxruntime
+from ortclip.runtime.session import Session
+from ortclip.signature import NEXT
+
+
+class BoundStep:
+    """State that cannot be updated in place has two buffers, which swap roles after each run."""
+
+    def __init__(self, session: Session, state: Mapping[str, Array]) -> None:
+        self.session = session
+        graph = session.model.graph
+        written = {value.name for value in graph.outputs}
+        in_place = updatable_in_place(graph)
+        first = {key: self._allocate(array) for key, array in state.items()}
+        doubled = [key for key in state if key + NEXT in written and key not in in_place]
+        self._buffers = (first, first | {key: self._allocate(state[key]) for key in doubled})
+        self._side = 0
+        # The outputs that are not state are scalars, and land in these arrays on the host.
+        self.scalars: dict[str, Array] = {
+            name: np.zeros((), value.dtype.numpy())
+            for value in graph.outputs
+            if (name := value.name) and value.dtype and not (name.endswith(NEXT) and name[: -len(NEXT)] in state)
+        }
+        self._bindings = [self._bind(old, new, written) for old, new in (self._buffers, self._buffers[::-1])]
+
+    def run(self, batch: Mapping[str, Array]) -> None:
+        binding, witness = self._bindings[self._side], self.scalars["loss_scale"]
+        witness[()] = np.nan
+        try:
+            for name, array in batch.items():
+                binding.bind_cpu_input(name, array)
+            self.session.runtime.run_with_iobinding(binding, self.session.run_options)
+        except Exception as error:  # the runtime's exceptions share no base
+            raise Error(f"The step failed on this batch, and the state is unchanged: {first_line(error)}") from error
+        except BaseException:
+            # Ctrl-C arrives once the run has returned, and by then part of the state has moved in place.
+            self._side ^= not np.isnan(witness)
+            raise
+        self._side ^= 1
+
+    def read(self, key: str) -> Array:
+        """On CPU this is the buffer itself, which the next run overwrites."""
+        array: Array = self._buffers[self._side][key].numpy()
+        return array
+
+    def write(self, key: str, array: Array) -> None:
+        self._buffers[self._side][key].update_inplace(np.asarray(array, order="C"))
+
+    def _allocate(self, array: Array) -> Any:
+        device = self.session.provider.device
+        value = onnxruntime().OrtValue.ortvalue_from_shape_and_type(list(array.shape), array.dtype, device)
+        value.update_inplace(np.asarray(array, order="C"))
+        return value
+
+    def _bind(self, old: Mapping[str, Any], new: Mapping[str, Any], written: set[str | None]) -> Any:
+        binding = self.session.runtime.io_binding()
+        for key, value in old.items():
+            binding.bind_ortvalue_input(key, value)
+            if key + NEXT in written:
+                binding.bind_ortvalue_output(key + NEXT, new[key])
+        for name, array in self.scalars.items():
+            binding.bind_output(name, "cpu", 0, array.dtype, [], array.ctypes.data)
+        return binding

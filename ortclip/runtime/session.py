@@ -1,0 +1,75 @@
+"""Opens a model on one provider, with the rewrites and kernels that suit it."""
+
+import functools
+import tempfile
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from ortclip import kernels
+from ortclip.errors import Error, first_line
+from ortclip.graph.io import is_large, to_proto, write_model
+from ortclip.runtime.providers import Provider, onnxruntime
+from ortclip.targets import TARGETS
+
+_FATAL_ONLY = 4  # errors arrive as exceptions, and the log would print them a second time
+_REGISTERING = threading.Lock()
+
+
+class Session:
+    """`fused` is None to use the compiled kernels if they are there, and True to insist."""
+
+    def __init__(self, model: ir.Model, provider: Provider, *, threads: int | None, fused: bool | None) -> None:
+        self.provider = provider
+        options = onnxruntime().SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads or 0
+        # Threads that spin between runs would starve whatever prepares the next batch.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # The model as it runs: adapted, fused and inlined.
+        self.model = model.clone()
+        if provider.name in TARGETS:
+            TARGETS[provider.name](self.model)
+        use_kernels = bool(model.functions) and fused is not False and _register_kernels(options, provider, fused)
+        self.fused = kernels.fuse(self.model, kernels=use_kernels)
+        try:
+            self.runtime: Any = _open(self.model, options, provider)
+        except Exception as error:  # the runtime's exceptions share no base
+            raise Error(f"ONNX Runtime cannot load the model on {provider.name}: {first_line(error)}") from error
+        if provider.runtime_name not in self.runtime.get_providers():
+            raise Error(
+                f"The provider {provider.name!r} is installed but did not start. Check its driver and libraries."
+            )
+        self.run_options = onnxruntime().RunOptions()
+        self.run_options.log_severity_level = _FATAL_ONLY
+
+
+def _open(model: ir.Model, options: Any, provider: Provider) -> Any:
+    start = functools.partial(
+        onnxruntime().InferenceSession, sess_options=options, providers=[provider.runtime_name], enable_fallback=0
+    )
+    if not is_large(model):
+        return start(to_proto(model).SerializeToString())
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write_model(model, Path(folder, "model.onnx"))
+        return start(str(Path(folder, "model.onnx")))
+
+
+def _register_kernels(options: Any, provider: Provider, insist: bool | None) -> bool:
+    library = kernels.cpu_library() if provider.name == "cpu" else None
+    if library is not None:
+        with _REGISTERING:
+            options.register_custom_ops_library(library._name)
+    elif insist:
+        raise Error(kernels.MISSING if provider.name == "cpu" else f"There are no fused kernels for {provider.name}.")
+    elif provider.name == "cpu":
+        _warn_once(kernels.MISSING)
+    return library is not None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

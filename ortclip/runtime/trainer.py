@@ -1,0 +1,135 @@
+"""Runs a step, batch after batch."""
+
+import logging
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ortclip import checks
+from ortclip.errors import Error, suggestion
+from ortclip.files import Array, PathLike, check_writable, staged, write_tensors
+from ortclip.optim.recipes import check_hyperparameter
+from ortclip.runtime.batch import checked_batch, describe_inputs
+from ortclip.runtime.bound import BoundStep
+from ortclip.runtime.providers import candidates
+from ortclip.runtime.report import Report, read_report
+from ortclip.runtime.session import Session
+from ortclip.signature import LOSS_SCALE, PREFIX
+from ortclip.step import Step, read_state, state_metadata, write_export
+
+# How many updates in a row may be skipped with no smaller loss scale left to try.
+PATIENCE = 100
+
+_log = logging.getLogger("ortclip")
+
+
+class Trainer:
+    """Trains a step on one provider. The state stays in that provider's memory; only batches and scalars cross.
+
+    `provider` is "auto" (CUDA, then AMD's, then CPU) or a name, which then never falls back.
+    `fused` is None to use the compiled kernels where they exist, True to insist, and False for standard operators.
+    """
+
+    def __init__(
+        self, step: Step | PathLike, provider: str = "auto", *, threads: int | None = None, fused: bool | None = None
+    ) -> None:
+        if threads is not None:
+            checks.integer("threads", threads, least=1)
+        if fused is not None:
+            checks.flag("fused", fused)
+        if not isinstance(step, Step | str | os.PathLike):
+            raise Error(
+                f"Trainer takes the result of ortclip.transform, or a step's path, not a {type(step).__name__}."
+            )
+        *preferred, last = candidates(provider)
+        step = step if isinstance(step, Step) else Step.load(step)
+        for candidate in (*preferred, last):
+            try:
+                self._bound = BoundStep(Session(step.model, candidate, threads=threads, fused=fused), step.state)
+                break
+            except Error as error:
+                if candidate is last:
+                    raise
+                warnings.warn(f"{error} Trying the next provider.", stacklevel=2)
+        self._keys = list(step.state)
+        self._step = Step(step.model, {}, step._signature, step._sources)  # without a second copy of the state
+        batch = (value for value in step.model.graph.inputs if value.name in step._signature.batch)
+        self._inputs = describe_inputs(batch, step._signature.classes)
+        self._stalled = 0
+        _log.info("Training on %s.", self.provider)
+
+    def __repr__(self) -> str:
+        return f"<ortclip.Trainer on {self.provider}, {'fused' if self.fused else 'portable'}>"
+
+    @property
+    def provider(self) -> str:
+        """The provider that the step runs on: "cuda", "rocm", "migraphx" or "cpu"."""
+        return self._bound.session.provider.name
+
+    @property
+    def fused(self) -> bool:
+        """Whether compiled kernels are in use."""
+        return self._bound.session.fused
+
+    def step(self, batch: Mapping[str, Any]) -> Report:
+        """Runs one batch. A batch that is refused, or on which the model fails, changes nothing."""
+        self._bound.run(checked_batch(batch, self._inputs))
+        report = read_report(self._bound.scalars)
+        self._watch_for_stall(report)
+        return report
+
+    def weights(self) -> dict[str, Array]:
+        """Float32 copies of the trainable parameters."""
+        return {name: self._bound.read(name).copy() for name in self._step.parameters}
+
+    def state(self) -> dict[str, Array]:
+        """Copies of everything that a checkpoint holds."""
+        return {key: array.copy() for key, array in self._views().items()}
+
+    def set(self, **hyperparameters: float) -> None:
+        """Changes hyperparameters from the next step on: `set(lr=1e-4)`, or `set(**{"group0/lr": 1e-2})`."""
+        known = [key.removeprefix(PREFIX) for key in self._step._signature.hyperparameters]
+        for name, value in hyperparameters.items():
+            if name not in known:
+                raise Error(f"This step has no hyperparameter {name!r}. {suggestion(name, known)}")
+            check_hyperparameter(name.rpartition("/")[2], value)
+        for name, value in hyperparameters.items():
+            self._bound.write(PREFIX + name, np.array(value, self._bound.read(PREFIX + name).dtype))
+
+    def save(self, path: PathLike) -> None:
+        """Writes a checkpoint, which is a state file. An older one is replaced only once the new one is whole."""
+        with staged(check_writable(path, *self._step._sources[:1])) as stand_in:
+            write_tensors(stand_in, self._views(), state_metadata(self._step))
+
+    def load(self, path: PathLike) -> None:
+        """Continues from a checkpoint of this step."""
+        for key, array in read_state(self._step, path)[0].items():
+            self._bound.write(key, array)
+        self._stalled = 0
+
+    def export(self, path: PathLike) -> None:
+        """Writes the original model, with its own inputs, outputs and opset, and the trained weights."""
+        signature = self._step._signature
+        weights = {key: self._bound.read(key) for key in (*signature.parameters, *signature.statistics)}
+        write_export(self._step, weights, path)
+
+    def _views(self) -> dict[str, Array]:
+        return {key: self._bound.read(key) for key in self._keys}
+
+    def _watch_for_stall(self, report: Report) -> None:
+        if report.updated:
+            self._stalled = 0
+        elif report.skipped:
+            shrank = LOSS_SCALE in self._keys and self._bound.read(LOSS_SCALE) < report.loss_scale
+            self._stalled = 0 if shrank else self._stalled + 1
+            if self._stalled >= PATIENCE:
+                self._stalled = 0
+                raise Error(
+                    f"{PATIENCE} updates in a row were skipped for overflow at a loss scale of {report.loss_scale:g}, "
+                    "which can go no lower. The weights are intact. Check the data for NaN, inf and batches without "
+                    "labels; or try a lower learning rate, a dynamic loss scale with a lower floor, "
+                    "precision bf16 or fp32, or keep_fp32 for the layer that overflows."
+                )

@@ -1,0 +1,86 @@
+"""The roles of a step's inputs and outputs, as its metadata records them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from ortclip.errors import Error, first_line
+
+FORMAT_VERSION = 1
+METADATA_KEY = "ortclip"
+ORIGINAL_KEY = "ortclip.original"
+PREFIX = "ortclip/"
+NEXT = ".next"
+REPORTS = ("loss", "grad_norm", "loss_scale", "skipped", "updated")
+UPDATES = PREFIX + "updates"
+LOSS_SCALE = PREFIX + "loss_scale"
+IGNORED_LABEL = -100
+
+
+def slot_key(slot: str, parameter: str) -> str:
+    """Where the state keeps a tensor that belongs to a parameter, such as Adam's `m`."""
+    return f"{PREFIX}{slot}/{parameter}"
+
+
+@dataclass
+class Signature:
+    settings: dict[str, Any] = field(default_factory=dict)
+    target: str | None = None
+    # Inputs that the batch supplies. All others are keys of the state.
+    batch: list[str] = field(default_factory=list)
+    # For each input that holds class labels, the number of classes if it is fixed.
+    classes: dict[str, int | None] = field(default_factory=dict)
+    # Keys of the state, by role.
+    parameters: list[str] = field(default_factory=list)
+    statistics: list[str] = field(default_factory=list)
+    hyperparameters: list[str] = field(default_factory=list)
+    # Why each other float initializer of the model does not train.
+    frozen: dict[str, str] = field(default_factory=dict)
+    # For each initializer that the original graph was stripped of, the key of the state or the
+    # initializer of the step that holds its data.
+    initializers: dict[str, str] = field(default_factory=dict)
+    # The values that the update reads from the passes before it: "loss", "count", and by key of the state,
+    # "gradients" (float32, still scaled) and "statistics".
+    cut: dict[str, Any] = field(default_factory=dict)
+    # Whether the model came with its own backward pass.
+    own_gradients: bool = False
+    # The choices that the transform made, in words.
+    notes: list[str] = field(default_factory=list)
+
+    def to_metadata(self) -> dict[str, str]:
+        return encode_metadata(asdict(self))
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str], source: object) -> "Signature":
+        if METADATA_KEY not in metadata:
+            raise Error(f"{source}: is not a training step. Make one from it with `ortclip transform`.")
+        entries, defaults = decode_metadata(metadata, source), cls()
+        known = {f.name: entries[f.name] for f in fields(cls) if f.name in entries}
+        for name, value in known.items():
+            default = getattr(defaults, name)
+            wrong_kind = not isinstance(value, str | None if default is None else type(default))
+            if wrong_kind or (isinstance(value, list) and not all(isinstance(item, str) for item in value)):
+                raise Error(f"{source}: its metadata is damaged at {name!r}.")
+        return cls(**known)
+
+
+def encode_metadata(entries: Mapping[str, Any]) -> dict[str, str]:
+    """One key, because safetensors orders several at random."""
+    return {METADATA_KEY: json.dumps({"format": FORMAT_VERSION, **entries}, allow_nan=False)}
+
+
+def decode_metadata(metadata: Mapping[str, str], source: object) -> dict[str, Any]:
+    """Empty for a file that another program saved without metadata."""
+    if METADATA_KEY not in metadata:
+        return {}
+    try:
+        entries: dict[str, Any] = json.loads(metadata[METADATA_KEY])
+        newer = entries["format"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise Error(f"{source}: its metadata is damaged ({first_line(error)}).") from error
+    if newer:
+        raise Error(
+            f"{source}: has format {entries['format']}, newer than this ortclip's {FORMAT_VERSION}. Upgrade it."
+        )
+    return entries

@@ -1,0 +1,1 @@
+"""What comes in: plain exports, and graphs that compute their own gradients."""

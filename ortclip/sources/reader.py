@@ -1,0 +1,39 @@
+"""Recognises what kind of thing a transform was given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ortclip import checks
+from ortclip.errors import Error
+from ortclip.graph.io import ModelLike, load_model
+from ortclip.signature import METADATA_KEY
+from ortclip.sources.gradients import find_gradients
+from ortclip.sources.parameters import find_constants, float_initializers
+from ortclip.sources.source import Source
+from ortclip.sources.weights import Weights, bind_weights, read_arrays
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    weights: Weights | None = None
+    gradients: Mapping[str, str] | None = None
+    seed: str | None = None
+
+    def __post_init__(self) -> None:
+        checks.instance("gradients", self.gradients or {}, Mapping)
+        checks.strings("gradients", [name for pair in (self.gradients or {}).items() for name in pair])
+        checks.instance("seed", self.seed or "", str)
+
+
+def read_source(given: ModelLike, settings: SourceSettings) -> Source:
+    model = load_model(given)
+    if METADATA_KEY in model.metadata_props:
+        raise Error("The model is already a training step. Transform the original, or `ortclip export` this one first.")
+    if settings.weights is not None:
+        bind_weights(model, read_arrays(settings.weights))
+    if gradients := find_gradients(model, settings.gradients):
+        constants = dict.fromkeys(float_initializers(model).keys() - gradients, "the graph has no gradient for it")
+        return Source(model, constants, gradients, notes=["The graph has its own gradients; its backward pass stays."])
+    if settings.seed is not None:
+        raise Error("seed is for graphs that output their own gradients, and this one does not. Name them: gradients.")
+    return Source(model, find_constants(model))

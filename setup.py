@@ -1,0 +1,33 @@
+"""Builds the fused kernels. Everything else is in pyproject.toml."""
+
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("ortclip/kernels/src")
+# No fast-math: overflow detection needs inf and NaN. No contraction: every vector width then gives the same bits.
+FLAGS = ["-std=c11", "-O3", "-fno-math-errno", "-ffp-contract=off", "-fopenmp-simd", "-fvisibility=hidden"]
+
+
+class BuildKernels(build_ext):
+    """The result is a library for ONNX Runtime to load, not a Python module."""
+
+    def get_export_symbols(self, extension):
+        return []
+
+    def build_extension(self, extension):
+        if self.compiler.compiler_type != "msvc":
+            extension.extra_compile_args, extension.libraries = FLAGS, ["m"]
+        super().build_extension(extension)
+
+
+kernels = Extension(
+    "ortclip.kernels._cpu",
+    sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
+    depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+    optional=True,  # without a compiler, steps run on their portable bodies
+    py_limited_api=True,
+)
+
+setup(ext_modules=[kernels], cmdclass={"build_ext": BuildKernels}, options={"bdist_wheel": {"py_limited_api": "cp311"}})
