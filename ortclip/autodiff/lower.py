@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.autodiff.registry import LOWERINGS
+from ortclip.autodiff.rules.sequences import elements_of
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import Inferred
-from ortclip.graph.replay import OBSTACLE, Inputs, Replay
+from ortclip.graph.replay import OBSTACLE, Inputs, Replay, output_count
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Operand, Tensor, Unsupported, qualified_name
 
 
@@ -24,10 +25,12 @@ class Lower(Replay):
         operator = qualified_name(node)
         if operator == "If" and inputs[0] is not None and (condition := inputs[0].constant) is not None:
             return self.inline(node.attributes["then_branch" if condition.item() else "else_branch"].as_graph())
+        if operator == "SequenceMap" and (unrolled := self._unrolled(node, inputs)) is not None:
+            return unrolled
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         obstacle = None
         try:
-            if (lowered := _lowered(self.op, operator, inputs, attributes, len(node.outputs))) is not None:
+            if (lowered := _lowered(self.op, operator, inputs, attributes, output_count(node))) is not None:
                 return lowered
         except Unsupported as error:
             obstacle = str(error)  # harmless unless a gradient must pass through this node
@@ -35,6 +38,19 @@ class Lower(Replay):
         if obstacle and results[0].producer is not None:
             results[0].producer.node.meta[OBSTACLE] = obstacle
         return [widened(self.op, tensor) for tensor in results]
+
+    def _unrolled(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor] | None:
+        """SequenceMap's body once for each element, if those are known."""
+        given = [x for x in inputs if x is not None]
+        count = len(elements_of(given[0]) or ())
+        columns = [elements_of(x) or [] if x.is_sequence else [x] * count for x in given]
+        if not count or any(len(column) != count for column in columns):
+            return None
+        body, rows = node.attributes["body"].as_graph(), []
+        for row in zip(*columns, strict=True):
+            self.bound.update(zip(body.inputs, row, strict=True))
+            rows.append(self.inline(body))
+        return [self.op.SequenceConstruct(*column) for column in zip(*rows, strict=True)]
 
 
 def widened(op: Builder, tensor: Tensor) -> Tensor:
@@ -53,6 +69,8 @@ def _lowered(
 ) -> tuple[Tensor, ...] | None:
     if (rule := LOWERINGS.get(operator)) is None:
         return None
+    while inputs and inputs[-1] is None:
+        inputs = inputs[:-1]
     keywords = rule.keywords(operator, op.opset, attributes, outputs=outputs, operator=operator)
 
     def lower_again(

@@ -57,9 +57,24 @@ LOWERINGS: dict[str, Rule] = {}
 ZERO_GRADIENT = frozenset(
     {
         *("Ceil", "Floor", "Round", "Sign", "Hardmax", "EyeLike", "Bernoulli"),
-        *("RandomNormalLike", "RandomUniformLike", "Shape", "Size"),
+        *("RandomNormalLike", "RandomUniformLike", "Shape", "Size", "SequenceLength"),
     }
 )
+
+_LOOPING = "loops are not differentiated; export the model with this one unrolled"
+_INTEGERS = "it computes on quantized integers; train the model as it was before it was quantized"
+# Why operators that a gradient could pass have no rule.
+REFUSALS = {
+    **dict.fromkeys(("Loop", "Scan"), _LOOPING),
+    "SequenceMap": "the length of its sequence is not fixed, and loops are not differentiated",
+    "LinearAttention": "its recurrence is a loop, and loops are not differentiated",
+    "Optional": "its value does not go straight to OptionalGetElement",
+    "OptionalGetElement": "its value does not come straight from Optional",
+    "BitCast": "it reads the bits of a number, which have no derivative",
+    **dict.fromkeys(
+        ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul"), _INTEGERS
+    ),
+}
 
 
 def gradient(

@@ -1,15 +1,31 @@
 """The reverse walk."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial, reduce
 
-from ortclip.autodiff.registry import GRADIENTS, ZERO_GRADIENT
-from ortclip.errors import Error, listing
+from ortclip.autodiff import gradients
+from ortclip.autodiff.registry import GRADIENTS, REFUSALS, ZERO_GRADIENT
+from ortclip.errors import Error, listing, printable
 from ortclip.graph import shapes
 from ortclip.graph.builder import NAMESPACE, Builder
-from ortclip.graph.replay import OBSTACLE, label
+from ortclip.graph.replay import OBSTACLE, origin
 from ortclip.graph.tensor import Call, Tensor, Unsupported
+
+
+class Blocked(Error):
+    """Every node that the gradient cannot pass, as (operator, reason, node's name), in the model's order."""
+
+    def __init__(self, obstacles: Sequence[tuple[str, str, str]]) -> None:
+        self.obstacles = obstacles
+        groups: dict[str, list[str]] = defaultdict(list)
+        for operator, reason, node in dict.fromkeys(obstacles):
+            groups[printable(f"{operator}: {reason}")].append(node)
+        super().__init__(
+            "The gradient cannot pass through these operators:\n"
+            + "".join(f"  {what}. Nodes: {listing(nodes)}\n" for what, nodes in sorted(groups.items()))
+            + "Freeze the parameters that come before them, or register a rule with ortclip.gradient."
+        )
 
 
 def backward(
@@ -17,47 +33,58 @@ def backward(
 ) -> list[Tensor]:
     """The gradient of each source, given those of the tensors in `seeds`. It is zero where no path leads."""
     forward = list(op.calls if calls is None else calls)
-    on_path = _descendants(forward, sources) & differentiable_ancestors(seeds)
+    varying, needed = _descendants(forward, sources), set(seeds)
     parts: dict[Tensor, list[Tensor]] = defaultdict(list, {tensor: [seed] for tensor, seed in seeds.items()})
-    obstacles: dict[tuple[str, str], list[str]] = defaultdict(list)
+    obstacles: list[tuple[str, str, str]] = []
 
     def summed(tensor: Tensor) -> Tensor | None:
-        parts[tensor] = [reduce(op.Add, parts[tensor])] if parts[tensor] else []
+        parts[tensor] = [reduce(partial(gradients.add, op), parts[tensor])] if parts[tensor] else []
         return next(iter(parts[tensor]), None)
 
     for call in reversed(forward):
-        wanted = [index for index, tensor in _differentiable_inputs(call) if tensor in on_path]
-        if not wanted or on_path.isdisjoint(call.outputs):
+        wanted = {} if needed.isdisjoint(call.outputs) else {i: x for i, x in _gradient_inputs(call) if x in varying}
+        if not wanted:
             continue
-        with op.scope(
-            "backward/" + call.node.metadata_props[NAMESPACE].removeprefix("forward/").removeprefix("backward/")
-        ):
+        needed.update(wanted.values())
+        place = call.node.metadata_props[NAMESPACE].removeprefix("forward/").removeprefix("backward/")
+        with op.scope(f"backward/{place}"):
             try:
                 for tensor, part in _pull_back(op, call, [summed(y) for y in call.outputs], wanted):
                     parts[tensor].append(part)
+            except Blocked as inner:
+                obstacles.extend(reversed(inner.obstacles))
             except Unsupported as reason:
-                obstacles[call.operator, str(reason)].append(label(call.node))
+                operator, name = origin(call.node)
+                obstacles.append((operator, str(reason), name))
     if obstacles:
-        lines = (f"  {operator}: {why}. Nodes: {listing(nodes[::-1])}" for (operator, why), nodes in obstacles.items())
-        raise Error(
-            "The gradient cannot pass through these operators:\n" + "\n".join(sorted(lines)) + "\n"
-            "Freeze the parameters that come before them, or register a rule with ortclip.gradient."
-        )
-    gradients = []
+        raise Blocked(obstacles[::-1])
+    results = []
     for source in sources:
-        with op.scope(f"backward/{source.name}"):
+        with op.scope(op.namespace if op.namespace.startswith("backward/") else f"backward/{source.name}"):
             found = summed(source)
-            gradients.append(shapes.zeros_like(op, source) if found is None else found)
-    return gradients
+            results.append(gradients.zeros(op, source) if found is None else found)
+    return results
+
+
+def through(op: Builder, dy: Tensor, formula: Callable[..., Tensor], *inputs: Tensor | None) -> list[Tensor | None]:
+    """For a rule: the gradients of `formula(*inputs)`, which computes the node's result from simpler operators."""
+    own = [None if x is None else op.Identity(x) for x in inputs]  # one tensor may fill two places
+    first = len(op.calls)
+    y = formula(*own)
+    seeds = {y: op.assume(op.Identity(dy), y.known_dims)}
+    found = iter(backward(op, seeds, [x for x in own if x is not None], op.calls[first:]))
+    return [None if x is None else next(found) for x in own]
 
 
 def _pull_back(
-    op: Builder, call: Call, dys: Sequence[Tensor | None], wanted: Sequence[int]
+    op: Builder, call: Call, dys: Sequence[Tensor | None], wanted: Mapping[int, Tensor]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     rule = GRADIENTS.get(call.operator)
-    if rule is None or OBSTACLE in call.node.meta:
-        raise Unsupported(call.node.meta.get(OBSTACLE, "it has no gradient rule"))
-    keywords = rule.keywords(call.operator, op.opset, call.attributes, call=call)
+    if OBSTACLE in call.node.meta:
+        raise Unsupported(call.node.meta[OBSTACLE])
+    if rule is None:
+        raise Unsupported(REFUSALS.get(call.operator, "it has no gradient rule"))
+    keywords = rule.keywords(call.operator, op.opset, call.attributes, call=call, wanted=wanted)
     if all(dy is None for dy in dys):
         return  # behind another obstacle
     if rule.several_outputs:
@@ -66,21 +93,22 @@ def _pull_back(
         raise Unsupported("only its first output has a gradient rule")
     else:
         results = rule.formula(op, dys[0], call.outputs[0], *call.operands, **keywords)
-    results = [results] if isinstance(results, Tensor) else list(results)
-    for index in wanted:
-        x, dx = call.operands[index], results[index] if index < len(results) else None
-        if x is None or dx is None:
+    results = list(results) if isinstance(results, Iterable) else [results]
+    for index, x in wanted.items():
+        dx = results[index] if index < len(results) else None
+        if dx is None:
             raise Unsupported(f"its input {index} has no gradient rule")
-        if dx.dtype != x.dtype:
-            raise Unsupported(f"its rule gave {dx} for {x}")
+        if not isinstance(dx, Tensor) or (dx.dtype, dx.is_sequence) != (gradients.gradient_type(x), x.is_sequence):
+            raise Unsupported(f"its rule gave {dx!r} for {x}")
         yield x, shapes.sum_to(op, dx, x) if rule.broadcasts else op.assume(dx, x.known_dims)
 
 
-def _differentiable_inputs(call: Call) -> list[tuple[int, Tensor]]:
-    if call.operator in ZERO_GRADIENT:
+def _gradient_inputs(call: Call) -> list[tuple[int, Tensor]]:
+    rule = GRADIENTS.get(call.operator)
+    if rule is None and call.operator in ZERO_GRADIENT:
         return []
-    settings = GRADIENTS[call.operator].settings if call.operator in GRADIENTS else ()
-    return [(i, x) for i, x in enumerate(call.operands) if x is not None and x.is_float and i not in settings]
+    operands = ((i, x) for i, x in enumerate(call.operands) if rule is None or i not in rule.settings)
+    return [(i, x) for i, x in operands if x is not None and gradients.has_gradient(x)]
 
 
 def differentiable_ancestors(tensors: Iterable[Tensor]) -> set[Tensor]:
@@ -89,7 +117,7 @@ def differentiable_ancestors(tensors: Iterable[Tensor]) -> set[Tensor]:
     pending = list(found)
     while pending:
         if (call := pending.pop().producer) is not None:
-            new = {x for _, x in _differentiable_inputs(call)} - found
+            new = {x for _, x in _gradient_inputs(call)} - found
             found |= new
             pending.extend(new)
     return found
@@ -98,6 +126,6 @@ def differentiable_ancestors(tensors: Iterable[Tensor]) -> set[Tensor]:
 def _descendants(calls: Iterable[Call], sources: Iterable[Tensor]) -> set[Tensor]:
     found = set(sources)
     for call in calls:
-        if any(x in found for _, x in _differentiable_inputs(call)):
+        if any(x in found for _, x in _gradient_inputs(call)):
             found.update(call.outputs)
     return found

@@ -115,6 +115,38 @@ class Builder:
         self.outputs.append(tensor)
         return tensor
 
+    def add_output(self, call: Call, inferred: Inferred) -> Tensor:
+        """Gives a node with subgraphs one more output, which they must give too."""
+        call.node.resize_outputs(len(call.outputs) + 1)
+        tensor = self._tensor(call.node.outputs[-1], inferred)
+        tensor.owner, tensor.producer = call.outputs[0].owner, call
+        self._name(tensor.value, f"{call.node.name}:{len(call.outputs)}")
+        call.outputs += (tensor,)
+        return tensor
+
+    def recapture(self, old: Tensor, new: Tensor) -> None:
+        """Makes this subgraph read another outer value."""
+        for node in self.graph.all_nodes():
+            for index in [index for index, value in enumerate(node.inputs) if value is old.value]:
+                node.replace_input_with(index, new.value)
+        self.captures = {new if tensor is old else tensor: None for tensor in self.captures}
+
+    def prune(self) -> None:
+        """Removes the nodes of a finished subgraph that its outputs do not need, and forgets what only they read."""
+        kept = []
+        for call in reversed(self.calls):
+            if any(value.uses() or value.is_graph_output() for value in call.node.outputs):
+                kept.append(call)
+                continue
+            bodies = (value.graph for value in call.attributes.values() if isinstance(value, Builder))
+            for node in (call.node, *(inner for body in bodies for inner in body.all_nodes())):
+                for index in range(len(node.inputs)):
+                    node.replace_input_with(index, None)
+            self.graph.remove(call.node)
+        self.calls = kept[::-1]
+        self.captures = {x: None for call in self.calls for x in call.operands if x is not None and x.owner is not self}
+        self._constants.clear()
+
     def unused_name(self, name: str) -> str:
         return self._unique(name, self._shared.values)
 
@@ -300,5 +332,5 @@ def _attribute(schema: onnx.defs.OpSchema | None, name: str, value: Any) -> ir.A
     if isinstance(value, Builder):
         return ir.AttrGraph(name, value.graph)
     known = schema is not None and name in schema.attributes
-    kind = ir.AttributeType(schema.attributes[name].type.value) if schema and known else None
+    kind = ir.AttributeType[str(schema.attributes[name].type).rpartition(".")[2]] if schema and known else None
     return ir.convenience.convert_attribute(name, int(value) if kind == ir.AttributeType.INT else value, kind)

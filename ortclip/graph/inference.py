@@ -39,6 +39,8 @@ def infer(node: ir.Node, inputs: Sequence[Tensor | None], attributes: Mapping[st
         )
         for kind, dims in _ask_onnx(node.op_type, opset, question, serialized, len(node.outputs))
     ]
+    if node.op_type in ("SequenceAt", "ConcatFromSequence") and (rank := _element_rank(inputs[0])) is not None:
+        return [Inferred(results[0].type, tuple(symbol() for _ in range(rank + attributes.get("new_axis", 0))))]
     sharpen = _SHARPENERS.get(node.op_type)
     if sharpen and all(tensor is None or tensor.known_dims is not None for tensor in inputs):
         sharper = sharpen(*inputs, **attributes)
@@ -90,6 +92,27 @@ def _read_type(proto: onnx.TypeProto) -> tuple[ir.TypeProtocol | None, tuple[int
         return kind, None
     dims = proto.tensor_type.shape.dim
     return kind, tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in dims)
+
+
+def _element_rank(x: Tensor | None) -> int | None:
+    """The rank of a tensor, or that which all elements of a sequence have."""
+    if x is None or not x.is_sequence:
+        return None if x is None or x.known_dims is None else x.rank
+    if (call := x.producer) is None:
+        return None
+    if call.operator == "SplitToSequence":
+        rank, drops_axis = (
+            _element_rank(call.inputs[0]),
+            len(call.inputs) == 1 and not call.attributes.get("keepdims", 1),
+        )
+        return None if rank is None else rank - drops_axis
+    if call.operator == "If":
+        sources = [call.attributes[name].outputs[call.outputs.index(x)] for name in ("then_branch", "else_branch")]
+    else:
+        count = {"SequenceConstruct": None, "SequenceInsert": 2, "SequenceErase": 1, "Identity": 1}
+        sources = list(call.inputs[: count.get(call.operator, 0)])
+    ranks = {_element_rank(s) for s in sources if s.producer is None or s.producer.operator != "SequenceEmpty"}
+    return ranks.pop() if len(ranks) == 1 else None
 
 
 def _sizes(shape: Tensor) -> list[Dim] | None:
@@ -160,11 +183,25 @@ def _resize(x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, *
     return tuple(dims)
 
 
+def _computed_axes(x: Tensor, axes: Tensor | None, change: int) -> Dims | None:
+    """If the model computes the axes, their number still gives the rank."""
+    if axes is None or axes.constant is not None or not (count := axes.static_dims) or not count[0]:
+        return None
+    return tuple(symbol() for _ in range(x.rank + change * count[0]))
+
+
+_REDUCING = "Sum Mean Max Min Prod L1 L2 LogSum LogSumExp SumSquare"
 _BROADCASTING = (
     "Add Sub Mul Div Pow Mod Min Max Sum Mean Where And Or Xor Equal Less Greater LessOrEqual GreaterOrEqual"
 )
 _SHARPENERS: dict[str, Callable[..., Dims | None]] = {
     **dict.fromkeys(_BROADCASTING.split(), lambda *inputs, **_: broadcast(*(x.dims for x in inputs))),
+    **dict.fromkeys(
+        (f"Reduce{name}" for name in _REDUCING.split()),
+        lambda x, axes=None, keepdims=1, **_: _computed_axes(x, axes, 0 if keepdims else -1),
+    ),
+    "Squeeze": lambda x, axes=None: _computed_axes(x, axes, -1),
+    "Unsqueeze": lambda x, axes: _computed_axes(x, axes, 1),
     "ConstantOfShape": lambda shape, **_: None if (sizes := _sizes(shape)) is None else tuple(sizes),
     "Conv": _conv,
     "Expand": lambda data, shape: None if (sizes := _sizes(shape)) is None else broadcast(data.dims, tuple(sizes)),

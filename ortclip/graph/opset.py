@@ -12,6 +12,7 @@ from ortclip.graph.inference import find_schema
 from ortclip.graph.io import to_proto
 
 OLDEST_OPSET = 7
+_UNKNOWN_DOMAIN = "ortclip.unknown"
 
 
 def modernized(model: ir.Model) -> ir.Model:
@@ -46,6 +47,8 @@ def _converted(model: ir.Model, opset: int) -> ir.Model:
         if not node.domain and find_schema(node.op_type, opset) is None:
             node.domain = _UNKNOWN_DOMAIN  # the converter refuses these, and they have nothing to convert
             model.opset_imports[_UNKNOWN_DOMAIN] = 1
+        if node.op_type == "Resize" and not node.domain:
+            _replace_withdrawn_rounding(node)
         for value in node.outputs:
             if not value.is_graph_output() and not node.domain:
                 value.shape = None  # a stale one would stop the converter, or mislead it
@@ -58,6 +61,8 @@ def _converted(model: ir.Model, opset: int) -> ir.Model:
     for node in converted.graph.all_nodes():
         if node.domain == _UNKNOWN_DOMAIN:
             node.domain = ""
+        elif node.op_type == "Resize" and not node.domain and opset == 10:
+            _round_up_when_shrinking(node)
     for value in list(converted.graph.inputs):
         if value.name in weights:
             converted.graph.inputs.remove(value)
@@ -66,4 +71,18 @@ def _converted(model: ir.Model, opset: int) -> ir.Model:
     return converted
 
 
-_UNKNOWN_DOMAIN = "ortclip.unknown"
+def _replace_withdrawn_rounding(node: ir.Node) -> None:
+    """The converter refuses this mode of Keras's upsampling, although a current one means the same."""
+    modes = ("coordinate_transformation_mode", "nearest_mode")
+    if [node.attributes.get_string(name) for name in modes] == ["tf_half_pixel_for_nn", "floor"]:
+        for name, value in zip(modes, ("half_pixel", "round_prefer_ceil"), strict=True):
+            node.attributes[name] = ir.AttrString(name, value)
+
+
+def _round_up_when_shrinking(node: ir.Node) -> None:
+    """Nearest-neighbour resizing did so at opset 10, which the converter overlooks."""
+    scales = None if node.inputs[2] is None else ir.convenience.get_const_tensor(node.inputs[2])
+    if node.attributes.get_string("mode", "nearest") == "nearest" and scales is not None and scales.numpy().min() < 1:
+        if scales.numpy().max() > 1:
+            raise ValueError(f"Resize node {node.name!r} shrinks one axis and enlarges another; export at opset 11+")
+        node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "ceil")

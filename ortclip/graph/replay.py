@@ -1,6 +1,7 @@
 """Rebuilds a graph node by node. Every rewrite of the forward pass is a replay that overrides `apply`."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import onnx_ir as ir
@@ -13,10 +14,23 @@ from ortclip.graph.tensor import Tensor, Unsupported, qualified_name
 
 Inputs = Sequence[Tensor | None]
 OBSTACLE = "ortclip.obstacle"
+_ORIGIN = "ortclip.origin"
 
 
 def describe(node: ir.Node) -> str:
-    return f"{qualified_name(node)} node {label(node)!r}"
+    operator, name = origin(node)
+    return f"{operator} node {name!r}"
+
+
+def origin(node: ir.Node) -> tuple[str, str]:
+    """The operator and the name of the user's node that this one stands for, however often it was replayed."""
+    found: tuple[str, str] = node.meta.get(_ORIGIN, (qualified_name(node), label(node)))
+    return found
+
+
+def output_count(node: ir.Node) -> int:
+    """Leaves out the unnamed outputs at the end."""
+    return max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
 
 
 def label(node: ir.Node) -> str:
@@ -49,6 +63,8 @@ class Replay:
             except Unsupported as error:
                 raise Error(f"{describe(node)}: {error}.") from error
             new = self.op.calls[first_new:]
+            for call in new:
+                call.node.meta.setdefault(_ORIGIN, origin(node))
             for value, tensor in zip(node.outputs, results, strict=False):
                 self.bound[value] = tensor
                 if value.name and tensor.producer in new and tensor.producer.operator != "Constant":
@@ -57,7 +73,7 @@ class Replay:
                     self.op.assume(tensor, [symbol() for _ in value.shape])
 
     def namespace(self, node: ir.Node) -> str:
-        return f"forward/{label(node).lstrip('/')}"
+        return f"forward/{origin(node)[1].lstrip('/')}"
 
     def initializer(self, name: str, data: ir.TensorProtocol) -> Tensor:
         return self._root.initializer(name, data)
@@ -79,12 +95,14 @@ class Replay:
             for name, attribute in node.attributes.items()
             if attribute.type == ir.AttributeType.GRAPH
         }
-        count = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
+        count = output_count(node)
         outputs: int | list[Inferred] = count
         if operator == "If":
             outputs = _either(bodies["then_branch"], bodies["else_branch"])
         elif operator in ("Loop", "Scan"):
-            outputs = [Inferred(x.value.type, None) for x in bodies["body"].outputs[-len(node.outputs) :]]
+            outputs = _looped(node, inputs, bodies["body"])
+        elif operator == "SequenceMap":
+            outputs = [Inferred(ir.SequenceType(ir.TensorType(x.dtype)), None) for x in bodies["body"].outputs]
         elif bodies or find_schema(operator, self.op.opset) is None:
             fallback = next((tensor.value.type for tensor in inputs if tensor is not None), None)
             outputs = [Inferred(value.type or fallback, None) for value in node.outputs[:count]]
@@ -102,17 +120,21 @@ class Replay:
         outer = self.op
         with outer.subgraph(graph.name or "body") as self.op:
             try:
-                for value, actual in zip(graph.inputs, [*inputs, *[None] * len(graph.inputs)], strict=False):
-                    self.bound[value] = self._body_input(value, actual)
+                scanned = len(inputs) - node.attributes.get_int("num_scan_inputs", 0)
+                for index, (value, actual) in enumerate(zip(graph.inputs, chain(inputs, repeat(None)), strict=False)):
+                    self.bound[value] = self._body_input(value, actual, scanned <= index < len(inputs))
                 for value, tensor in zip(graph.outputs, self.inline(graph), strict=True):
                     self.op.output(self.op.unused_name(f"{value.name}"), self.leaving(value, tensor))
+                self.op.prune()
                 return self.op
             finally:
                 self.op = outer
 
-    def _body_input(self, value: ir.Value, actual: Tensor | None) -> Tensor:
+    def _body_input(self, value: ir.Value, actual: Tensor | None, scanned: bool) -> Tensor:
         dtype = actual.dtype if actual is not None else value.dtype or ir.DataType.INT64
         dims = None if value.shape is None else [symbol() for _ in value.shape]
+        if dims is None and scanned and actual is not None and actual.known_dims is not None:
+            dims = [symbol() for _ in actual.dims[1:]]
         tensor = self.op.input(self.op.unused_name(f"{value.name}"), dtype, dims)
         if isinstance(value.type, ir.SequenceType):
             tensor.value.type, tensor.known_dims = ir.SequenceType(ir.TensorType(dtype)), None
@@ -130,3 +152,17 @@ def _either(first: Builder, second: Builder) -> list[Inferred]:
         dims = tuple(x if x == y else symbol() for x, y in zip(a.dims, b.dims, strict=True)) if same_rank else None
         merged.append(Inferred(a.value.type, dims))
     return merged
+
+
+def _looped(node: ir.Node, inputs: Inputs, body: Builder) -> list[Inferred]:
+    """Only ranks are known: a carried value's if the body keeps it, and one more for what the steps stack up."""
+    is_loop = node.op_type == "Loop"
+    carried = inputs[2:] if is_loop else inputs[: len(inputs) - node.attributes.get_int("num_scan_inputs", 0)]
+    results = []
+    for index, x in enumerate(body.outputs[is_loop:]):
+        rank = None if x.known_dims is None else x.rank + (index >= len(carried))
+        first = carried[index] if index < len(carried) else None
+        if first is not None and (first.known_dims is None or first.rank != rank):
+            rank = None
+        results.append(Inferred(x.value.type, None if rank is None else tuple(symbol() for _ in range(rank))))
+    return results

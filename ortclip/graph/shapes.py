@@ -131,3 +131,9 @@ def transpose(op: Builder, x: Tensor, order: Sequence[int]) -> Tensor:
 def split(op: Builder, x: Tensor, parts: int, axis: int) -> tuple[Tensor, ...]:
     """Equal parts."""
     return (x,) if parts == 1 else op.emit("Split", [x], {"axis": axis, "num_outputs": parts}, parts)
+
+
+def identity(op: Builder, length: Tensor) -> Tensor:
+    """A square matrix of booleans that is true on its diagonal."""
+    numbers = positions(op, length)
+    return op.Equal(op.Unsqueeze(numbers, [1]), numbers)

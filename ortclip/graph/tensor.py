@@ -91,6 +91,10 @@ class Tensor:
         return isinstance(self.value.type, ir.SequenceType)
 
     @property
+    def is_optional(self) -> bool:
+        return isinstance(self.value.type, ir.OptionalType)
+
+    @property
     def static_dims(self) -> tuple[int, ...] | None:
         """The sizes, if all are fixed."""
         sizes = tuple(dim for dim in self.known_dims or () if isinstance(dim, int))

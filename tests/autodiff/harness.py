@@ -26,13 +26,19 @@ def finished(op, results):
     return to_proto(ir.Model(op.graph, ir_version=10, functions=list(op.functions.values())))
 
 
+def lowered(model):
+    source = modernized(load_model(model))
+    op, _, outputs = replayed(Lower, source.graph, source.opset_imports[""])
+    return finished(op, outputs)
+
+
 def differentiated(model, sources=None):
     """A model with the extra inputs `dy/*`, whose outputs are the given model's and then its inputs' gradients."""
     source = modernized(load_model(model))
     opset = source.opset_imports[""]
-    lowered, _, outputs = replayed(Lower, source.graph, opset)
-    finished(lowered, outputs)
-    op, inputs, outputs = replayed(Replay, lowered.graph, opset)  # as the precision pass does
+    first, _, outputs = replayed(Lower, source.graph, opset)
+    finished(first, outputs)
+    op, inputs, outputs = replayed(Replay, first.graph, opset)  # as the precision pass does
     seeds = {y: op.input(f"dy/{i}", y.dtype, y.known_dims) for i, y in enumerate(outputs) if y.is_float}
     wanted = [x for x in inputs if (x.is_float if sources is None else x.name in sources)]
     return finished(op, [*outputs, *backward(op, seeds, wanted)])

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from ortclip.autodiff.registry import GRADIENTS, LOWERINGS
-from tests.autodiff.harness import differentiated, session_of
+from tests.autodiff.harness import differentiated, lowered, session_of
 
 pytestmark = pytest.mark.slow
 FLOATS = (np.float32, np.float64)
@@ -54,49 +54,60 @@ def prepared(case):
     return (model, feeds, expected) if feeds and any(y.dtype in FLOATS for y in expected) else None
 
 
+def difference_errors(forward, point, name, gradient, seeds):
+    """For several step sizes, how far the gradient is from a central difference along a random direction."""
+    x, errors = point[name], []
+    direction = np.random.default_rng(1).standard_normal(x.shape)
+    for step in 10.0 ** -np.arange(1, 7):
+        ahead, behind = (np.asarray(x + sign * step * direction, x.dtype) for sign in (1, -1))
+        high, low = (forward.run(None, point | {name: moved}) for moved in (ahead, behind))
+        if (ahead != behind).any() and all(high[i].shape == low[i].shape == s.shape for i, s in seeds.items()):
+            with np.errstate(invalid="ignore"):
+                measured = sum(np.sum((np.float64(high[i]) - low[i]) * seed) for i, seed in seeds.items())
+                terms = gradient * np.nan_to_num(np.float64(ahead) - behind)
+            errors.append(abs(measured - terms.sum()) / (np.linalg.norm(terms) + 1e-4 * step))
+    return errors
+
+
 def check(case):
     """Returns whether the case could be checked."""
     if "training_dropout" in case.name or (ready := prepared(case)) is None:
         return False
     model, feeds, expected = ready
     try:
-        original = session_of(model).run(None, feeds)
+        forward = session_of(model)
+        original = forward.run(None, feeds)
     except Exception:  # the runtime's exceptions have no common base
         return False
-    session, random = session_of(differentiated(model)), np.random.default_rng(0)
-    seeds = {
-        i: np.asarray(random.standard_normal(y.shape), y.dtype) for i, y in enumerate(original) if y.dtype in FLOATS
-    }
+    both, random = session_of(differentiated(model)), np.random.default_rng(0)
 
-    def evaluate(point):
-        results = session.run(None, point | {f"dy/{i}": seed for i, seed in seeds.items()})
-        return results[: len(expected)], results[len(expected) :]
+    def evaluate(point, like):
+        seeds = {
+            i: np.asarray(random.standard_normal(y.shape), y.dtype) for i, y in enumerate(like) if y.dtype in FLOATS
+        }
+        results = both.run(None, point | {f"dy/{i}": seed for i, seed in seeds.items()})
+        return results[: len(like)], results[len(like) :], seeds
 
-    outputs, _ = evaluate(feeds)
-    # The running variance is PyTorch's on purpose.
-    for got, *wanted in list(zip(outputs, expected, original, strict=True))[: 2 if "batchnorm" in case.name else None]:
+    compared = 2 if "batchnorm" in case.name else None  # the running variance is PyTorch's on purpose
+    for got, *wanted in list(zip(evaluate(feeds, expected)[0], expected, original, strict=True))[:compared]:
         assert any(got.shape == y.shape and np.allclose(got, y, 1e-3, 1e-5, equal_nan=True) for y in wanted), "forward"
-    if not all(np.isfinite(y).all() for y in outputs):
-        return False
+    if compared or original[0].shape != expected[0].shape:
+        forward = session_of(lowered(model))
 
     # Many cases sit on a kink or a tie, where differences mean nothing, so the point moves off them.
-    point = {name: np.asarray(x + random.uniform(0.01, 0.05, x.shape), x.dtype) for name, x in feeds.items()}
-    outputs, gradients = evaluate(point)
-    if not all(np.isfinite(y).all() for y in outputs):
-        point, (outputs, gradients) = feeds, evaluate(feeds)
-    for (name, x), gradient in zip(point.items(), gradients, strict=True):
-        assert gradient.shape == x.shape
-        direction, errors = random.standard_normal(x.shape), []
-        for step in (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6):
-            ahead, behind = (np.asarray(x + sign * step * direction, x.dtype) for sign in (1, -1))
-            high, low = evaluate(point | {name: ahead})[0], evaluate(point | {name: behind})[0]
-            if any(high[i].shape != seed.shape or low[i].shape != seed.shape for i, seed in seeds.items()):
-                continue
-            with np.errstate(invalid="ignore"):
-                measured = sum(np.sum((np.float64(high[i]) - low[i]) * seed) for i, seed in seeds.items())
-                terms = gradient * np.nan_to_num(np.float64(ahead) - behind)
-            errors.append(abs(measured - terms.sum()) / (np.linalg.norm(terms) + 1e-4 * step))
-        assert np.nanmin(errors) < 0.01, f"{name}: relative errors {errors}"
+    moved = {name: np.asarray(x + random.uniform(0.01, 0.05, x.shape), x.dtype) for name, x in feeds.items()}
+    for point in (moved, feeds):
+        outputs = forward.run(None, point)
+        if all(np.isfinite(y).all() for y in outputs):
+            break
+    else:
+        return False
+    _, gradients, seeds = evaluate(point, outputs)
+    for name, gradient in zip(point, gradients, strict=True):
+        assert gradient.shape == point[name].shape
+        if gradient.size:
+            errors = difference_errors(forward, point, name, gradient, seeds)
+            assert np.nanmin(errors) < 0.01, f"{name}: relative errors {np.round(errors, 3)}"
     return True
 
 

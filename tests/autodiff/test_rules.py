@@ -1,82 +1,83 @@
 """One test for every rule: outputs and a random projection of the Jacobian must equal PyTorch's in float64."""
 
-import re
-
 import numpy as np
 import onnx
-import onnx.parser
-import onnx_ir as ir
-import onnxruntime as ort
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 
-from ortclip.autodiff import Lower, backward
 from ortclip.autodiff.registry import GRADIENTS, LOWERINGS
-from ortclip.graph.builder import Builder, declared_dims
-from ortclip.graph.edit import remove_dead_nodes
-from ortclip.graph.io import load_model, to_proto
-from ortclip.graph.opset import modernized
+from ortclip.graph.io import load_model
 from ortclip.graph.tensor import qualified_name
 from tests.autodiff.cases import CASES
+from tests.autodiff.harness import differentiated, run, session_of
+
+NEWEST_OPSET_OF_THE_RUNTIME = 28
 
 
-def model_of(case, dynamic):
-    """The case's model, and the values of its float inputs."""
-    random = np.random.default_rng(0)
-    arrays = {
-        name: random.standard_normal(given, np.float32) if isinstance(given, tuple) else np.asarray(given)
-        for name, given in case.inputs.items()
-    }
-    feeds = {name: a for name, a in arrays.items() if a.dtype.kind == "f" and name not in case.constants}
-    outputs = ", ".join(sorted(set(re.findall(r"\by\d*\b", case.body))))
-    header = f'<ir_version: 10, opset_import: ["": {case.opset}, "com.microsoft": 1]>'
-    model = onnx.parser.parse_model(f"{header} case () => ({outputs}) {{ {case.body} }}")
-    for name, array in arrays.items():
-        if name in feeds:
-            dims = [None] * array.ndim if dynamic and name not in case.fixed else array.shape
-            model.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, dims))
-        else:
-            model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    return model, feeds
+def name_of(case):
+    return " ".join(case.body.split())[:120]
 
 
-def differentiated(model):
-    """A model with the extra inputs `dy/*`, whose outputs are the given model's and then its inputs' gradients."""
-    source = modernized(load_model(model))
-    op = Builder(opset=source.opset_imports[""])
-    inputs = {value: op.input(value.name, value.dtype, declared_dims(value)) for value in source.graph.inputs}
-    outputs = Lower(op, dict(inputs)).inline(source.graph)
-    seeds = {y: op.input(f"dy/{index}", y.dtype, y.dims) for index, y in enumerate(outputs)}
-    for index, tensor in enumerate([*outputs, *backward(op, seeds, list(inputs.values()))]):
-        op.output(f"result/{index}", op.Identity(tensor))
-    remove_dead_nodes(op.graph)
-    op.graph.opset_imports["ortclip"] = 1
-    return to_proto(ir.Model(op.graph, ir_version=10, functions=list(op.functions.values())))
-
-
-@pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "dynamic"])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(case.body.split()))
-def test_rule_matches_pytorch(case, dynamic):
-    model, feeds = model_of(case, dynamic)
+def by_pytorch(case, feeds):
     inputs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in feeds.values()]
     outputs = case.reference(*inputs)
     outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
-    seeds = [torch.randn(y.shape, generator=torch.Generator().manual_seed(1)) for y in outputs]
+    seeds = [torch.randn(y.shape, generator=torch.Generator().manual_seed(i)) for i, y in enumerate(outputs)]
     gradients = torch.autograd.grad(outputs, inputs, [seed.double() for seed in seeds], materialize_grads=True)
+    return [seed.numpy() for seed in seeds], [tensor.detach().numpy() for tensor in (*outputs, *gradients)]
 
+
+def by_differences(case, feeds):
+    """The runtime's own kernel, with each input element moved in turn."""
+    session = session_of(case.model()[0])
+    outputs = session.run(None, feeds)
+    seeds = [np.random.default_rng(i).standard_normal(y.shape, np.float32) for i, y in enumerate(outputs)]
+
+    def projected(name, index, change):
+        moved = feeds[name].copy()
+        moved[index] += change
+        results = session.run(None, feeds | {name: moved})
+        return sum(np.sum(np.float64(y) * seed) for y, seed in zip(results, seeds, strict=True))
+
+    def slope(name, index):
+        return (projected(name, index, case.step) - projected(name, index, -case.step)) / (2 * case.step)
+
+    gradients = [np.reshape([slope(name, i) for i in np.ndindex(x.shape)], x.shape) for name, x in feeds.items()]
+    return seeds, [*outputs, *gradients]
+
+
+def check(case, dynamic, dtype, rtol, atol):
+    model, feeds = case.model(dynamic, dtype)
+    seeds, expected = by_pytorch(case, feeds) if case.reference else by_differences(case, feeds)
     proto = differentiated(model)
     onnx.checker.check_model(proto, full_check=True)
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 2
-    session = ort.InferenceSession(proto.SerializeToString(), options)
-    results = session.run(None, feeds | {f"dy/{index}": seed.numpy() for index, seed in enumerate(seeds)})
+    feeds |= case.integers | {f"dy/{index}": seed.astype(dtype) for index, seed in enumerate(seeds)}
+    runs = case.opset <= NEWEST_OPSET_OF_THE_RUNTIME
+    results = run(proto, feeds) if runs else ReferenceEvaluator(proto).run(None, feeds)
+    for result, wanted in zip(results, expected, strict=True):
+        assert result.shape == wanted.shape
+        np.testing.assert_allclose(result, wanted, rtol=rtol, atol=atol)
 
-    for result, expected in zip(results, [*outputs, *gradients], strict=True):
-        assert result.shape == expected.shape
-        np.testing.assert_allclose(result, expected.detach(), rtol=1e-4, atol=2e-5)
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_rule(case, dynamic):
+    # A small step turns the kernel's own rounding into an error of about 1e-6 / step.
+    check(case, dynamic, np.float32, rtol=1e-4, atol=2e-5 / min(case.step, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in CASES if case.reference], ids=name_of)
+def test_rule_in_float64(case):
+    model, feeds = case.model(dtype=np.float64)
+    try:
+        run(model, feeds | case.integers)
+    except Exception:  # the runtime's exceptions have no common base
+        pytest.skip("the runtime cannot run the model itself in float64")
+    check(case, True, np.float64, rtol=1e-6, atol=1e-6)  # attributes are float32
 
 
 def test_every_rule_has_a_case():
-    models = (load_model(model_of(case, dynamic=False)[0]) for case in CASES)
-    covered = {qualified_name(node) for model in models for node in model.graph.all_nodes()}
+    covered = {qualified_name(node) for case in CASES for node in load_model(case.model()[0]).graph.all_nodes()}
     assert (GRADIENTS.keys() | LOWERINGS.keys()) - covered == set()

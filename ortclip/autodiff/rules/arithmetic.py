@@ -4,7 +4,9 @@ import math
 from functools import reduce
 from typing import Any
 
+from ortclip.autodiff.gradients import gradient_type
 from ortclip.autodiff.registry import gradient, lowering
+from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
 
@@ -31,7 +33,7 @@ def mean_of(op: Builder, *terms: Tensor) -> Tensor:
 
 @gradient("Identity", "Cast")
 def cast(op: Builder, dy: Tensor, y: Tensor, x: Tensor, **_: Any) -> Tensor:
-    return op.cast(dy, x.dtype)
+    return op.cast(dy, gradient_type(x))
 
 
 @gradient("Add", broadcasts=True)
@@ -134,3 +136,15 @@ def logarithm_of_one_plus(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tens
 @gradient("Erf")
 def error_function(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return dy * (2 / math.sqrt(math.pi) * op.Exp(-(x * x)))
+
+
+@gradient("Range", settings=(1,))
+def arange(
+    op: Builder, dy: Tensor, y: Tensor, start: Tensor, limit: Tensor, delta: Tensor, **_: Any
+) -> tuple[Tensor | None, ...]:
+    steps = op.cast(shapes.positions(op, shapes.shape(op, y)), y.dtype)
+    return (
+        shapes.reshape_like(op, op.ReduceSum(dy), start),
+        None,
+        shapes.reshape_like(op, op.ReduceSum(dy * steps), delta),
+    )

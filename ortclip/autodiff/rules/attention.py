@@ -90,8 +90,11 @@ def attention(
             short = shapes.size(op, k, 2) - shapes.size(op, mask, -1)
             bias = op.Pad(bias, shapes.vector(op, 0, short), -math.inf, [-1])
         biases.append(bias)
-    masked = logits = capped + (bias := reduce(op.Add, biases)) if biases else capped
-    awake = op.constant(1, q.dtype)
+    masked, logits, awake = capped, capped, op.constant(1, q.dtype)
+    if biases:
+        bias = reduce(op.Add, biases)
+        logits = capped + bias
+        masked = op.Where(bias > -math.inf, logits, -math.inf)
     if may_see_nothing := mask is not None or key_counts is not None or left_window_size >= 0:
         # A query that sees no key gives zeros. Its softmax must not see -inf alone, or the gradient would be NaN.
         sees = op.ReduceMax(bias, [-1]) > -math.inf

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
@@ -111,6 +113,19 @@ def conv(
     return dx, kernel_gradient(op, x, dy, window, group), shapes.total(op, dy, [0, *window.axes])
 
 
+@lowering("ConvTranspose")
+def conv_transpose_with_explicit_pads(
+    op: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, auto_pad: str, **attributes: Any
+) -> Tensor | None:
+    if not auto_pad.startswith("SAME") or attributes["output_shape"]:
+        return None
+    window = Window.of(w.dims[2:], **attributes)
+    cut = np.maximum(np.add(window.spans, attributes["output_padding"] or 0) - window.strides, 0)
+    halves = [cut // 2, cut - cut // 2]
+    pads = np.concatenate(halves if auto_pad == "SAME_UPPER" else halves[::-1])
+    return op.ConvTranspose(x, w, bias, **attributes | {"pads": pads.tolist()})
+
+
 @gradient("ConvTranspose")
 def conv_transpose(
     op: Builder,
@@ -130,9 +145,6 @@ def conv_transpose(
     extra = list(output_padding or [0] * count)
     if output_shape:
         cut = (shapes.shape(op, x, 2) - 1) * window.strides + window.spans + extra - list(output_shape[-count:])
-    else:
-        cut = op.constant(window.spans) + extra - window.strides
-    if output_shape or auto_pad.startswith("SAME"):
         before = op.Max(cut, 0) / 2 if auto_pad == "SAME_UPPER" else (op.Max(cut, 0) + 1) / 2
         pads = shapes.vector(op, before, cut - before - extra)
     else:
@@ -144,3 +156,34 @@ def conv_transpose(
         whole, window = op.Pad(dy, pads, None, window.axes), replace(window, pads=[0] * 2 * count)
     dx = op.Conv(whole, w, group=group, **window.attributes)
     return dx, kernel_gradient(op, whole, x, window, group), shapes.total(op, dy, [0, *window.axes])
+
+
+@lowering("CausalConvWithState")
+def causal_conv(
+    op: Builder,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    activation: str,
+    dilation: int = 1,
+) -> tuple[Tensor, ...]:
+    history = Window.of(w.dims[2:], dilations=[dilation]).spans[0] - 1
+    whole = op.Pad(x, [history, 0], None, [2]) if past is None else op.Concat(past, x, axis=2)
+    if not isinstance(channels := w.dims[0], int):
+        raise Unsupported("the number of its channels is not fixed")
+    y, length = op.Conv(whole, w, bias, group=channels, dilations=[dilation]), shapes.size(op, x, 2)
+    return y if activation == "none" else y * op.Sigmoid(y), op.Slice(whole, length, length + history, [2])
+
+
+@gradient("Col2Im")
+def fold(op: Builder, dy: Tensor, y: Tensor, x: Tensor, image: Tensor, block: Tensor, **attributes: Any) -> Tensor:
+    window = Window.of(block.integers(), **attributes)
+    patches = op.Pad(dy, window.pads, None, window.axes)
+    for i, axis in reversed(list(enumerate(window.axes))):  # each axis becomes two: within the block, and of blocks
+        starts = op.Range(0, op.Squeeze(shapes.size(op, patches, axis)) - window.spans[i] + 1, window.strides[i])
+        taps = starts + np.arange(window.kernel[i])[:, None] * window.dilations[i]
+        patches = op.Gather(patches, taps, axis=axis)
+    order = [0, 1, *range(2, patches.rank, 2), *range(3, patches.rank, 2)]
+    return shapes.reshape_like(op, shapes.transpose(op, patches, order), x)

@@ -5,7 +5,7 @@ Scatters here are ScatterElements: on several threads, the CPU's ScatterND loses
 
 from typing import Any
 
-from ortclip.autodiff.registry import gradient
+from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, HALF_TYPES, INT64, Call, Tensor, Unsupported
@@ -138,3 +138,11 @@ def pad(
             sources = op.Pad(op.cast(shapes.positions(op, length), DOUBLE), ends, mode=mode)
             dy = scatter_rows(op, dy, op.cast(sources, INT64), length, axis)
     return dy, None, d_value
+
+
+@lowering("CenterCropPad")
+def center_crop_pad(op: Builder, x: Tensor, sizes: Tensor, *, axes: list[int] | None) -> Tensor:
+    axes = [axis % x.rank for axis in axes or range(x.rank)]
+    growth = op.cast(sizes, INT64) - op.Gather(shapes.shape(op, x), axes)
+    before = growth / 2  # rounds towards zero, so the odd element is added or cut at the end
+    return op.Pad(x, shapes.vector(op, before, growth - before), None, axes)

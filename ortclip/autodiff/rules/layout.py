@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ortclip.autodiff.registry import gradient, lowering
+from ortclip.autodiff.registry import gradient
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
-from ortclip.graph.tensor import Tensor, Unsupported
+from ortclip.graph.tensor import Tensor
 
 
 @gradient("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -75,20 +75,3 @@ def split(
     return op.Concat(
         *(shapes.zeros_like(op, y) if dy is None else dy for dy, y in zip(dys, ys, strict=True)), axis=axis
     )
-
-
-@lowering("SequenceAt")
-def sequence_at(op: Builder, sequence: Tensor, position: Tensor) -> Tensor:
-    """PyTorch's exporter writes `split` and `chunk` this way."""
-    source = sequence.producer
-    if source is None or source.operator != "SplitToSequence" or source.inputs[0] is None:
-        raise Unsupported("its sequence does not come straight from SplitToSequence")
-    x, lengths = source.inputs[0], (*source.inputs, None)[1]
-    axis, [index] = source.attributes.get("axis", 0), position.integers()
-    if lengths is None:
-        return op.Gather(x, [index] if source.attributes.get("keepdims", 1) else index, axis=axis)
-    if lengths.rank == 1:
-        return op.emit("Split", [x, lengths], {"axis": axis}, (lengths.static_dims or (0,))[0])[index]
-    length = op.Reshape(op.cast(lengths, position.dtype), [1])
-    start = length * (index if index >= 0 else (shapes.size(op, x, axis) + length - 1) / length + index)
-    return op.Slice(x, start, start + length, [axis])

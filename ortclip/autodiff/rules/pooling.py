@@ -18,6 +18,46 @@ def global_average_pool(op: Builder, x: Tensor) -> Tensor:
     return op.ReduceMean(x, list(range(2, x.rank)))
 
 
+@lowering("AveragePool", "MaxPool", "LpPool")
+def unambiguous_pool(
+    op: Builder, x: Tensor, *, operator: str, outputs: int, auto_pad: str, **attributes: Any
+) -> Tensor | None:
+    """Rewrites the forms on whose windows the standard, its shape inference and the runtime disagree."""
+    window = Window.of(attributes["kernel_shape"], **attributes)
+    if outputs > 1 or not x.is_float:
+        return None
+    if not auto_pad.startswith("SAME"):
+        return _without_empty_windows(op, x, operator, window, attributes) if attributes["ceil_mode"] else None
+    if window.spans == window.kernel and all(k >= s for k, s in zip(window.kernel, window.strides, strict=True)):
+        return None
+    pads = same_padding(op, x, window, auto_pad)
+
+    def pooled(image: Tensor) -> Tensor:
+        padded = op.Pad(image, pads, -math.inf if operator == "MaxPool" else None, window.axes)
+        return op.emit(operator, [padded], attributes | {"ceil_mode": None})[0]
+
+    if operator != "AveragePool" or attributes["count_include_pad"]:
+        return pooled(x)
+    return pooled(x) / pooled(shapes.full(op, shapes.vector(op, 1, 1, shapes.shape(op, x, 2)), 1, x.dtype))
+
+
+def _without_empty_windows(
+    op: Builder, x: Tensor, operator: str, window: Window, attributes: dict[str, Any]
+) -> Tensor | None:
+    """Rounding up adds no window that starts past the input, but before opset 22 shape inference counts it."""
+    pads, count, trimmed = list(window.pads), len(window.kernel), x
+    for i, (size, span, stride) in enumerate(zip(x.dims[2:], window.spans, window.strides, strict=True)):
+        if isinstance(size, int):
+            last_start = -((span - size - pads[i] - pads[count + i]) // stride) * stride - pads[i]
+            if last_start >= size:
+                end = last_start - stride + span
+                pads[count + i] = max(end - size, 0)
+                trimmed = op.Slice(trimmed, [0], [end], [2 + i]) if end < size else trimmed
+    if pads == window.pads and trimmed is x:
+        return None
+    return op.emit(operator, [trimmed], attributes | {"pads": pads})[0]
+
+
 @gradient("GlobalMaxPool")
 def global_max_pool(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
     planes = op.Reshape(x, [0, 0, -1])

@@ -1,9 +1,9 @@
 """Matrix products."""
 
-from ortclip.autodiff.registry import gradient
+from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
-from ortclip.graph.tensor import Tensor
+from ortclip.graph.tensor import INT64, Tensor
 
 
 @gradient("MatMul")
@@ -45,3 +45,23 @@ def gemm(
     else:
         db = op.Gemm(a, dy, alpha=alpha, transA=not transA)
     return da, db, None if c is None else shapes.sum_to(op, dy if beta == 1 else dy * beta, c)
+
+
+@lowering("GroupedMatMul")
+def grouped_matmul(
+    op: Builder, x: Tensor, w: Tensor, chosen: Tensor, bias: Tensor | None = None, *, transB: int
+) -> Tensor:
+    """Multiplies by every group and then chooses: a copy of the weights for each row would take far more memory."""
+    products = shapes.swap_axes(op, op.MatMul(x, shapes.swap_axes(op, w) if transB else w), 0, 1)
+    y = op.GatherND(products, op.Unsqueeze(op.cast(chosen, INT64), [2]), batch_dims=1)
+    return y if bias is None else y + op.Gather(bias, chosen)
+
+
+@gradient("Det")
+def determinant(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    """ONNX has no inverse. Cofactor (i, j) is the determinant with unit vector j for row i, singular or not."""
+    unit = shapes.identity(op, shapes.size(op, x, -1))
+    replaced = op.Where(
+        op.Unsqueeze(unit, [1, 3]), op.Unsqueeze(op.cast(unit, x.dtype), [1]), op.Unsqueeze(x, [-4, -3])
+    )
+    return op.Det(replaced) * op.Unsqueeze(dy, [-2, -1])

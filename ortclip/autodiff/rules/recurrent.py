@@ -105,6 +105,7 @@ def _scan(
         following, results = step(body, carried, row)
         for tensor in (*following, *results):
             body.output(body.unused_name("result"), tensor)
+    body.prune()
     attributes = {
         "body": body,
         "num_scan_inputs": len(rows),

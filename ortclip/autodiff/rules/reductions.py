@@ -135,3 +135,14 @@ def running_product(op: Builder, dy: Tensor, y: Tensor, x: Tensor, axis: Tensor,
     elsewhere = running_sum(op, dy * y, y, x, axis, **order) / factors
     at_first_zero = running_sum(op, dy * op.CumProd(x + first_zero, axis, **order), y, x, axis, **order)
     return op.Where(first_zero > 0, at_first_zero, elsewhere)
+
+
+@gradient("LogCumSumExp")
+def running_log_sum_exp(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor:
+    def flipped(tensor: Tensor) -> Tensor:
+        return op.Slice(tensor, [-1], [-(2**62)], [axis], [-1])
+
+    def pulled_back(positive: Tensor) -> Tensor:  # in logarithms, where nothing overflows
+        return op.Exp(x + flipped(op.LogCumSumExp(flipped(op.Log(positive) - y), axis=axis)))
+
+    return pulled_back(op.Relu(dy)) - pulled_back(op.Relu(-dy))

@@ -62,11 +62,6 @@ def _whole_factor(x: Tensor, y: Tensor, axis: int, scale: Tensor | None) -> int 
     return 1 if before == after else None
 
 
-def _identity(op: Builder, length: Tensor) -> Tensor:
-    positions = shapes.positions(op, length)
-    return op.cast(op.Equal(op.Unsqueeze(positions, [1]), positions), FLOAT)
-
-
 def _weights(
     op: Builder,
     x: Tensor,
@@ -78,7 +73,9 @@ def _weights(
 ) -> Tensor:
     """How much of each element along an axis of `x` (rows) goes into each of `y` (columns)."""
     length = shapes.size(op, x, axis)
-    probe = op.Unsqueeze(_identity(op, length), [0, 2])  # an image one pixel high, with a channel for each element
+    probe = op.Unsqueeze(
+        op.cast(shapes.identity(op, length), FLOAT), [0, 2]
+    )  # an image one pixel high, with a channel for each element
     # The runtime merely copies when the whole shape stays, so the probe's shape must change just when that of x does.
     height = 2 - op.ReduceMin(op.cast(op.Equal(shapes.shape(op, x), shapes.shape(op, y)), INT64))
     roi = None
@@ -101,7 +98,7 @@ def _weights_keeping_aspect(
     others = [2 + j for j in range(len(resized)) if j != i]
     length = shapes.size(op, x, resized[i])
     full = shapes.vector(op, 1, length, *(shapes.size(op, x, axis) for axis in resized))
-    probe = op.Expand(op.Unsqueeze(_identity(op, length), [0, *others]), full)
+    probe = op.Expand(op.Unsqueeze(op.cast(shapes.identity(op, length), FLOAT), [0, *others]), full)
     image = op.Resize(probe, None, None, sizes, axes=list(range(2, 2 + len(resized))), **attributes)
     return op.ReduceMean(image, [0, *others], keepdims=0)
 

@@ -26,4 +26,14 @@ CASES = [
     Case("y = Clip(x, , b)", {"x": (4, 5), "b": np.float32(0)}, lambda x, b: torch.clamp(x, max=b)),
     Case("d = Cast<to=11>(x) \n y = CastLike(d, x)", {"x": (3,)}, torch.clone),
     Case("f = Floor(x) \n y = Mul(f, x)", {"x": (5,)}, lambda x: x.floor() * x),
+    Case("y = Mean(a, b, a)", {"a": (2, 3), "b": (3,)}, lambda a, b: (2 * a + b) / 3),
+    Case("y = Mod<fmod=1>(a, b)", {"a": 5 * positive(2, 3) - 6, "b": (3,)}, torch.fmod),
+    Case("y = Expm1(x)", {"x": (3,)}, torch.expm1, opset=29),
+    Case("y = Log1p(x)", {"x": positive(3)}, torch.log1p, opset=29),
+    Case(
+        "y = Range(a, b, d)",
+        {"a": np.float32(0.5), "b": np.float32(2), "d": np.float32(0.4)},
+        lambda a, b, d: a + d * torch.arange(4),
+    ),
+    Case("y = Clip<min=-0.5, max=0.5>(x)", {"x": (4, 5)}, lambda x: x.clamp(-0.5, 0.5), opset=9),
 ]
