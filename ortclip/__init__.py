@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ortclip.optim.scaling import DynamicLossScale
     from ortclip.optim.schedules import Schedule
     from ortclip.pipeline import gradients, transform
+    from ortclip.runtime.inference import Evaluation
     from ortclip.runtime.report import Report
     from ortclip.runtime.trainer import Trainer
     from ortclip.step import Step
@@ -28,6 +29,7 @@ __all__ = [
     "Builder",
     "DynamicLossScale",
     "Error",
+    "Evaluation",
     "Group",
     "Lamb",
     "Loss",
@@ -55,6 +57,7 @@ _HOMES = {
     "optim.scaling": ["DynamicLossScale"],
     "optim.schedules": ["Schedule"],
     "pipeline": ["gradients", "transform"],
+    "runtime.inference": ["Evaluation"],
     "runtime.report": ["Report"],
     "runtime.trainer": ["Trainer"],
     "step": ["Step"],

@@ -37,6 +37,8 @@ class Objective:
     wide: set[str]
     classes: dict[str, int | None]
     notes: list[str]
+    losses: Sequence[Loss]
+    attached: Attached
     # For a graph with its own backward pass: its gradients, and the input that scales them, if there can be one.
     gradients: dict[str, Tensor] = field(default_factory=dict)
     scale: Tensor | None = None
@@ -143,6 +145,8 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
         {"loss"} | _kept_wide(model, settings.keep_fp32),
         attached.classes,
         attached.notes,
+        losses,
+        attached,
         {name: _checked_gradient(op, name, outputs[output], model.weights[name]) for name, output in gradients.items()},
         model.scale,
     )

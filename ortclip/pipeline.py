@@ -17,6 +17,7 @@ from ortclip.globs import matching
 from ortclip.graph.builder import Builder
 from ortclip.graph.io import ModelLike, to_proto
 from ortclip.graph.tensor import FLOAT
+from ortclip.losses.stored import stored_loss
 from ortclip.objective import trace_objective
 from ortclip.optim.state import State
 from ortclip.optim.update import Gradients, append_update
@@ -61,6 +62,10 @@ def transform(model: ModelLike, **options: Unpack[Options]) -> Step:
         classes=objective.classes,
         statistics=list(gradients.statistics),
         frozen={name: frozen.get(name, _UNREACHED) for name in float_initializers(source.model) if name not in keys},
+        evaluation={
+            "outputs": [name for name in objective.attached.outputs if name not in source.gradients.values()],
+            "losses": [stored_loss(loss) for loss in objective.losses],
+        },
         own_gradients=bool(source.gradients),
         notes=notes,
     )

@@ -43,6 +43,8 @@ class Signature:
     # The values that the update reads from the passes before it: "loss", "count", and by key of the state,
     # "gradients" (float32, still scaled) and "statistics".
     cut: dict[str, Any] = field(default_factory=dict)
+    # What evaluation rebuilds from the original graph: its "outputs" other than gradients, and the "losses".
+    evaluation: dict[str, Any] = field(default_factory=dict)
     # Whether the model came with its own backward pass.
     own_gradients: bool = False
     # The choices that the transform made, in words.

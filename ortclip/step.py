@@ -14,6 +14,7 @@ from ortclip.errors import Error, first_line, listing
 from ortclip.files import Array, PathLike, as_path, check_writable, read_tensors, staged, write_tensors
 from ortclip.graph.io import load_model, write_model
 from ortclip.graph.modes import switch_to_inference
+from ortclip.integrity import verify
 from ortclip.signature import ORIGINAL_KEY, Signature, decode_metadata, encode_metadata
 
 _MOST_EMBEDDED_BYTES = 1024
@@ -96,6 +97,7 @@ def read_state(step: Step, path: PathLike) -> tuple[dict[str, Array], dict[str, 
             raise Error(f"{path}: belongs to another step: {name!r} is {found}, not {value.dtype}{value.shape}.")
     if lost := {*step._signature.parameters, *step._signature.hyperparameters} - inputs.keys():
         raise Error(f"The step is damaged: its graph has no input {listing(sorted(lost))}.")
+    verify(step.model, step._signature, tensors, entries, path)
     return {name: tensors[name] for name in inputs}, entries
 
 

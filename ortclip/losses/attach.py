@@ -32,6 +32,8 @@ class Attached:
     replay: Callable[[Builder, dict[ir.Value, Tensor]], Replay]
     classes: dict[str, int | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # Each built-in loss, with the output and the labels that it compares.
+    compared: list[tuple[Loss, Tensor, Tensor]] = field(default_factory=list)
 
 
 def attach_losses(model: Attached, losses: Sequence[Loss]) -> tuple[Tensor, Tensor]:
@@ -113,6 +115,7 @@ def _built_in(model: Attached, loss: Loss) -> Total:
         # Reshaping fails on a wrong count, where [N] against [N, 1] would broadcast in silence.
         cast = op.assume(op.Reshape(op.cast(labels, output.dtype), shapes.shape(op, output)), output.dims)
     model.notes.append(f"Loss: {loss.name} of {name!r} against the input {labels}.")
+    model.compared.append((loss, output, cast))
     return FORMULAS[loss.name](op, output, cast, loss)
 
 

@@ -11,6 +11,8 @@ from ortclip.errors import Error, first_line, listing, suggestion
 from ortclip.files import Array
 from ortclip.signature import IGNORED_LABEL
 
+_MOST_CLASSES = 2**63 - 1
+
 
 @dataclass(frozen=True)
 class Input:
@@ -47,33 +49,58 @@ def checked_batch(batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict
     return arrays
 
 
-def conformed(given: Any, wanted: Input) -> Array:
+def row_count(arrays: Mapping[str, Array]) -> int:
+    return next((len(array) for array in arrays.values() if array.ndim), 1)
+
+
+def conformed(given: Any, wanted: Input, first_row: int = 0) -> Array:
     """The array as the step takes it. Only conversions that keep the meaning are made."""
-    try:
-        array = np.asarray(given)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise Error(f"{wanted.name!r} is no array ({first_line(error)}).") from error
+    array = given if type(given) is np.ndarray else as_array(wanted.name, given)
     if array.dtype != wanted.dtype:
-        array = _converted(array, wanted)
+        if array.dtype.kind == "f" and wanted.dtype.kind in "biu":
+            raise Error(f"{wanted.name!r} must be {wanted.dtype}, not {array.dtype}. Convert it with astype.")
+        array = converted(array, wanted, first_row)
     if wanted.dims is not None:
         array = _shaped(array, wanted, wanted.dims)
     if wanted.holds_labels:
-        _check_labels(array, wanted)
+        _check_labels(array, wanted, first_row)
     return np.asarray(array, order="C")
 
 
-def _converted(array: Array, wanted: Input) -> Array:
-    kinds = "biuf" if wanted.dtype.kind == "f" else "biu" if wanted.dtype.kind in "biu" else "OU"
-    if array.dtype.kind not in kinds:
+def as_array(name: str, given: Any) -> Array:
+    try:
+        if hasattr(given, "detach"):  # a PyTorch tensor, which may be on a GPU or of a type that NumPy lacks
+            given = given.detach().cpu()
+            given = given.float() if given.is_floating_point() and given.element_size() < 4 else given
+        return np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"{name!r} is no array ({first_line(error)}).") from error
+
+
+def check_finite(name: str, array: Array, first_row: int = 0) -> None:
+    if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+        raise Error(f"{_first(name, array, ~finite, first_row)}.")
+
+
+def _first(name: str, array: Array, wrong: Array, first_row: int) -> str:
+    array = np.atleast_1d(array)
+    position = np.unravel_index(np.argmax(wrong), array.shape)
+    return f"{name!r} holds {array[position]} in row {first_row + position[0]}"
+
+
+def converted(array: Array, wanted: Input, first_row: int) -> Array:
+    """Floats may be rounded to fewer digits. Any other change of a value is refused."""
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    if array.dtype.kind not in ("biuf" if wanted.dtype.kind in "biuf" else "OU"):
         raise Error(f"{wanted.name!r} must be {wanted.dtype}, not {array.dtype}. Convert it with astype.")
     with np.errstate(all="ignore"):
-        converted = array.astype(wanted.dtype)
-        lost = np.isinf(converted) & np.isfinite(array) if array.dtype.kind == "f" else converted != array
+        result = array.astype(wanted.dtype)
+        rounds = array.dtype.kind == wanted.dtype.kind == "f"
+        lost = np.isinf(result) & np.isfinite(array) if rounds else result != array
     if lost.any():
-        position = np.argwhere(np.atleast_1d(lost))[0]
-        value = np.atleast_1d(array)[tuple(position)]
-        raise Error(f"{wanted.name!r} holds {value} in row {position[0]}, which does not fit {wanted.dtype}.")
-    return converted
+        raise Error(f"{_first(wanted.name, array, lost, first_row)}, which does not fit {wanted.dtype}.")
+    return result
 
 
 def _shaped(array: Array, wanted: Input, dims: tuple[int | str | None, ...]) -> Array:
@@ -89,14 +116,18 @@ def _shaped(array: Array, wanted: Input, dims: tuple[int | str | None, ...]) -> 
     return array
 
 
-def _check_labels(labels: Array, wanted: Input) -> None:
-    limit = wanted.classes or np.iinfo(np.int64).max
-    if labels.size and (labels.min() < 0 or labels.max() >= limit):
-        labels = np.atleast_1d(labels)
-        for position in np.argwhere(((labels < 0) & (labels != IGNORED_LABEL)) | (labels >= limit))[:1]:
+def _check_labels(labels: Array, wanted: Input, first_row: int) -> None:
+    limit = wanted.classes or _MOST_CLASSES
+    # Read as unsigned, a negative label is huge, so one pass finds both kinds of stray.
+    if (
+        labels.size
+        and (labels.view(np.uint64) if labels.dtype == np.int64 else labels.astype(np.uint64)).max() >= limit
+    ):
+        wrong = ((labels < 0) & (labels != IGNORED_LABEL)) | (labels >= limit)
+        if wrong.any():
             allowed = f"0 to {limit - 1}" if wanted.classes else "classes from 0"
             raise Error(
-                f"{wanted.name!r} holds {labels[tuple(position)]} in row {position[0]}. "
+                f"{_first(wanted.name, labels, wrong, first_row)}. "
                 f"Labels are {allowed}, or {IGNORED_LABEL} to be ignored."
             )
 

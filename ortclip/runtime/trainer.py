@@ -1,19 +1,23 @@
 """Runs a step, batch after batch."""
 
+import functools
+import json
 import logging
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ortclip import checks
-from ortclip.errors import Error, suggestion
+from ortclip.errors import Error, first_line, suggestion
 from ortclip.files import Array, PathLike, check_writable, staged, write_tensors
+from ortclip.integrity import checksum, model_mark
 from ortclip.optim.recipes import check_hyperparameter
-from ortclip.runtime.batch import checked_batch, describe_inputs
+from ortclip.runtime.batch import check_finite, checked_batch, conformed, describe_inputs
 from ortclip.runtime.bound import BoundStep
+from ortclip.runtime.inference import Evaluation, Inference
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.report import Report, read_report
 from ortclip.runtime.session import Session
@@ -58,7 +62,7 @@ class Trainer:
         self._step = Step(step.model, {}, step._signature, step._sources)  # without a second copy of the state
         batch = (value for value in step.model.graph.inputs if value.name in step._signature.batch)
         self._inputs = describe_inputs(batch, step._signature.classes)
-        self._stalled = 0
+        self._threads, self._stalled = threads, 0
         _log.info("Training on %s.", self.provider)
 
     def __repr__(self) -> str:
@@ -81,9 +85,36 @@ class Trainer:
         self._watch_for_stall(report)
         return report
 
+    def predict(self, batch: Mapping[str, Any]) -> dict[str, Array]:
+        """The model's outputs by name, in inference mode. Those that need labels are left out if there are none."""
+        return self._inference.predict(batch)
+
+    def evaluate(self, batches: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> Evaluation:
+        """The step's loss, and the accuracy, over one batch or several, in inference mode. It changes nothing."""
+        if not isinstance(batches, Iterable) or isinstance(batches, str):
+            raise Error(f"evaluate takes a batch or an iterable of batches, not a {type(batches).__name__}.")
+        return Evaluation.from_sums(self._inference.sums([batches] if isinstance(batches, Mapping) else batches))
+
     def weights(self) -> dict[str, Array]:
         """Float32 copies of the trainable parameters."""
         return {name: self._bound.read(name).copy() for name in self._step.parameters}
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Replaces some or all parameters and running statistics, by name. The optimizer's state stays."""
+        checks.instance("weights", weights, Mapping)
+        signature, arrays = self._step._signature, {}
+        known = dict.fromkeys((*signature.parameters, *signature.statistics))
+        declared = describe_inputs((value for value in self._step.model.graph.inputs if value.name in known), {})
+        for name, given in weights.items():
+            if name not in known:
+                why = (
+                    f"is frozen ({signature.frozen[name]})" if name in signature.frozen else "is no weight of this step"
+                )
+                raise Error(f"{name!r} {why}. {suggestion(name, known)}")
+            arrays[name] = conformed(given, declared[name])
+            check_finite(name, arrays[name])
+        for name, array in arrays.items():
+            self._bound.write(name, array)
 
     def state(self) -> dict[str, Array]:
         """Copies of everything that a checkpoint holds."""
@@ -99,22 +130,45 @@ class Trainer:
         for name, value in hyperparameters.items():
             self._bound.write(PREFIX + name, np.array(value, self._bound.read(PREFIX + name).dtype))
 
-    def save(self, path: PathLike) -> None:
-        """Writes a checkpoint, which is a state file. An older one is replaced only once the new one is whole."""
-        with staged(check_writable(path, *self._step._sources[:1])) as stand_in:
-            write_tensors(stand_in, self._views(), state_metadata(self._step))
+    def save(self, path: PathLike, properties: Mapping[str, Any] | None = None) -> None:
+        """Writes a checkpoint, which is a state file. An older one is replaced only once the new one is whole.
 
-    def load(self, path: PathLike) -> None:
-        """Continues from a checkpoint of this step."""
-        for key, array in read_state(self._step, path)[0].items():
-            self._bound.write(key, array)
-        self._stalled = 0
+        `properties` are the caller's own, such as an epoch: anything that JSON can hold.
+        """
+        self._save(path, {} if properties is None else {"properties": _as_json(properties)})
+
+    def load(self, path: PathLike) -> dict[str, Any]:
+        """Continues from a checkpoint of this step, and returns the properties that it was saved with."""
+        properties = self._load(path).get("properties")
+        return properties if isinstance(properties, dict) else {}
 
     def export(self, path: PathLike) -> None:
         """Writes the original model, with its own inputs, outputs and opset, and the trained weights."""
         signature = self._step._signature
         weights = {key: self._bound.read(key) for key in (*signature.parameters, *signature.statistics)}
         write_export(self._step, weights, path)
+
+    @functools.cached_property
+    def _inference(self) -> Inference:
+        start = functools.partial(Session, provider=self._bound.session.provider, threads=self._threads, fused=False)
+        return Inference(self._step, self._bound.read, start)
+
+    @functools.cached_property
+    def _model_mark(self) -> int:
+        return model_mark(self._step.model, self._step._signature)
+
+    def _save(self, path: PathLike, entries: Mapping[str, Any]) -> None:
+        state = self._views()
+        metadata = state_metadata(self._step, model=self._model_mark, checksum=checksum(state), **entries)
+        with staged(check_writable(path, *self._step._sources[:1])) as stand_in:
+            write_tensors(stand_in, state, metadata)
+
+    def _load(self, path: PathLike) -> dict[str, Any]:
+        state, entries = read_state(self._step, path)
+        for key, array in state.items():
+            self._bound.write(key, array)
+        self._stalled = 0
+        return entries
 
     def _views(self) -> dict[str, Array]:
         return {key: self._bound.read(key) for key in self._keys}
@@ -133,3 +187,11 @@ class Trainer:
                     "labels; or try a lower learning rate, a dynamic loss scale with a lower floor, "
                     "precision bf16 or fp32, or keep_fp32 for the layer that overflows."
                 )
+
+
+def _as_json(properties: Mapping[str, Any]) -> Any:
+    checks.instance("properties", properties, Mapping)
+    try:
+        return json.loads(json.dumps(dict(properties), allow_nan=False, default=lambda value: value.tolist()))
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+        raise Error(f"properties must be finite numbers, strings, lists and dicts ({first_line(error)}).") from error
