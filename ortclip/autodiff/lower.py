@@ -81,5 +81,5 @@ def _lowered(
         return _lowered(op, inner, op.as_tensors(inner, operands), given, count)
 
     with op.intercepted(lower_again):
-        results = rule.formula(op, *inputs, **keywords)
+        results = rule(op, *inputs, **keywords)
     return (results,) if isinstance(results, Tensor) else None if results is None else tuple(results)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import onnx
 import onnx_ir as ir
 
+from ortclip.errors import Error
 from ortclip.graph.inference import find_schema
 from ortclip.graph.tensor import Unsupported
 
@@ -28,6 +29,16 @@ class Rule:
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.formula).parameters.values())
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return self.formula(*arguments, **keywords)
+        except TypeError:
+            try:
+                inspect.signature(self.formula).bind(*arguments, **keywords)
+            except TypeError as mismatch:
+                raise Unsupported(f"its inputs do not fit its rule ({mismatch})") from mismatch
+            raise
 
     def keywords(self, operator: str, opset: int, attributes: Mapping[str, Any], /, **extras: Any) -> dict[str, Any]:
         """The attributes that the formula names, with the standard's defaults filled in.
@@ -82,10 +93,18 @@ def gradient(
 ) -> Callable[[_F], _F]:
     """Registers `formula(op, dy, y, *inputs, **attributes)`, which returns the gradient of each input in order.
 
-    Outside the standard domain, name the operator `domain::Type`.
+    Outside the standard domain, name the operator `domain::Type`. The rule replaces ortclip's own, if there is one.
+
+    `settings` numbers the float inputs that get no gradient. With `several_outputs`, dy and y are tuples, and dy holds
+    None for unused outputs. With `broadcasts`, gradients may have the output's shape, and are summed to the inputs'.
     """
+    if not operators or not all(isinstance(name, str) and name for name in operators):
+        raise Error('ortclip.gradient takes the names of operators, as in @ortclip.gradient("my.domain::Cube").')
 
     def register(formula: _F) -> _F:
+        if not getattr(formula, "__module__", "").startswith(f"{__package__}."):
+            for name in operators:
+                LOWERINGS.pop(name, None)  # or the node would be gone before the user's rule could see it
         GRADIENTS.update(dict.fromkeys(operators, Rule(formula, settings, several_outputs, broadcasts)))
         return formula
 

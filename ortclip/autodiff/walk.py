@@ -88,11 +88,11 @@ def _pull_back(
     if all(dy is None for dy in dys):
         return  # behind another obstacle
     if rule.several_outputs:
-        results = rule.formula(op, tuple(dys), call.outputs, *call.operands, **keywords)
+        results = rule(op, tuple(dys), call.outputs, *call.operands, **keywords)
     elif any(dy is not None for dy in dys[1:]):
         raise Unsupported("only its first output has a gradient rule")
     else:
-        results = rule.formula(op, dys[0], call.outputs[0], *call.operands, **keywords)
+        results = rule(op, dys[0], call.outputs[0], *call.operands, **keywords)
     results = list(results) if isinstance(results, Iterable) else [results]
     for index, x in wanted.items():
         dx = results[index] if index < len(results) else None

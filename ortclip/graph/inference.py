@@ -183,6 +183,20 @@ def _resize(x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, *
     return tuple(dims)
 
 
+def _pad(x: Tensor, pads: Tensor, value: Any = None, axes: Any = None, **_: Any) -> Dims | None:
+    if axes is not None or (known := elements(pads)) is None or known.shape != (2 * x.rank,):
+        return None
+    return tuple(map(_padded, x.dims, known.tolist()[: x.rank], known.tolist()[x.rank :]))
+
+
+def _padded(size: Dim, before: Any, after: Any) -> Dim:
+    if not isinstance(before, int) or not isinstance(after, int):
+        return symbol()
+    if isinstance(size, int):
+        return size + before + after
+    return symbol(("padded", size, before + after)) if before + after else size
+
+
 def _computed_axes(x: Tensor, axes: Tensor | None, change: int) -> Dims | None:
     """If the model computes the axes, their number still gives the rank."""
     if axes is None or axes.constant is not None or not (count := axes.static_dims) or not count[0]:
@@ -207,6 +221,7 @@ _SHARPENERS: dict[str, Callable[..., Dims | None]] = {
     "Expand": lambda data, shape: None if (sizes := _sizes(shape)) is None else broadcast(data.dims, tuple(sizes)),
     "Flatten": _flatten,
     "MatMul": _matmul,
+    "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
     "Resize": _resize,

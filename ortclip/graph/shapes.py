@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dim, product, symbol
-from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
+from ortclip.graph.tensor import FLOAT, HALF_TYPES, Operand, Tensor
 
 
 def shape(op: Builder, x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
@@ -58,7 +58,7 @@ def zeros_like(op: Builder, x: Tensor) -> Tensor:
 
 def as_matrix(op: Builder, x: Tensor) -> Tensor:
     """Folds all axes but the last into one."""
-    return x if x.rank == 2 else op.Flatten(x, axis=x.rank - 1)
+    return op.Flatten(x, axis=-1) if x.known_dims is None else x if x.rank == 2 else op.Flatten(x, axis=x.rank - 1)
 
 
 def swap_axes(op: Builder, x: Tensor, first: int = -2, second: int = -1) -> Tensor:
@@ -86,6 +86,8 @@ def element_count(op: Builder, x: Tensor, axes: Sequence[int], dtype: ir.DataTyp
 
 def sum_to(op: Builder, x: Tensor, like: Tensor) -> Tensor:
     """Undoes broadcasting: sums `x` down to the shape of `like`."""
+    if x.known_dims is None or like.known_dims is None:
+        return _sum_to_at_any_rank(op, x, like)
     if x.dims == like.dims:
         return x
     added = x.rank - like.rank
@@ -100,6 +102,13 @@ def sum_to(op: Builder, x: Tensor, like: Tensor) -> Tensor:
         dims: list[Dim] = [symbol() if axis in doubtful else dim for axis, dim in enumerate(x.dims)]
         x = op.assume(total(op, x, op.Compress(doubtful, were_one, axis=0), keepdims=True), dims)
     return op.assume(x, like.dims)
+
+
+def _sum_to_at_any_rank(op: Builder, x: Tensor, like: Tensor) -> Tensor:
+    rank, wanted = op.Shape(op.Shape(x)), shape(op, like)
+    aligned = op.Pad(wanted, vector(op, rank - op.Shape(wanted), 0), 1)
+    axes = op.Compress(positions(op, rank), op.Equal(aligned, 1), axis=0)
+    return op.assume(op.Reshape(total(op, x, axes, keepdims=True), wanted, allowzero=1), like.known_dims)
 
 
 def positions(op: Builder, length: Tensor) -> Tensor:
@@ -137,3 +146,13 @@ def identity(op: Builder, length: Tensor) -> Tensor:
     """A square matrix of booleans that is true on its diagonal."""
     numbers = positions(op, length)
     return op.Equal(op.Unsqueeze(numbers, [1]), numbers)
+
+
+def pad(
+    op: Builder, x: Tensor, pads: Tensor | Sequence[int], axes: Sequence[int], value: Operand = None, **mode: str
+) -> Tensor:
+    """Pads some axes, without Pad's own `axes`, which the runtime overlooks when it moves a Transpose past the node."""
+    places = {axis % x.rank: index for index, axis in enumerate(axes)}
+    order = [places[axis] + half if axis in places else -1 for half in (0, len(axes)) for axis in range(x.rank)]
+    every = op.Gather(vector(op, pads, 0), order)
+    return op.Pad(x, every if every.constant is None else every.constant, value, **mode)

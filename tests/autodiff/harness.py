@@ -57,4 +57,5 @@ def run(proto, feeds):
 
 
 def parsed(text, opset=20):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "my": 1]> {text}')
+    domains = f'"": {opset}, "com.microsoft": 1, "ai.onnx.ml": 1, "my": 1'
+    return onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{domains}]> {text}")

@@ -2,6 +2,8 @@
 
 import math
 
+import onnx_ir as ir
+
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
@@ -10,7 +12,8 @@ from ortclip.graph.tensor import BOOL, Tensor
 
 @gradient("Relu")
 def relu(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    return op.Where(y > 0, dy, 0)
+    positive = op.cast(y, BOOL) if y.dtype == ir.DataType.BFLOAT16 else y > 0  # CUDA cannot compare bfloat16
+    return op.Where(positive, dy, 0)
 
 
 @gradient("Sigmoid")

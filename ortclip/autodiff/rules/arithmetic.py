@@ -88,6 +88,8 @@ def extremum(op: Builder, dy: Tensor, y: Tensor, *candidates: Tensor) -> list[Te
 def clip(
     op: Builder, dy: Tensor, y: Tensor, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
 ) -> tuple[Tensor, ...]:
+    if [None if t is None or t.constant is None else t.constant.tolist() for t in (low, high)] == [0, 6]:
+        return (op.Where((y > 0) & (y < 6), dy, 0),)  # ReLU6: PyTorch's passes nothing at its corners, unlike clamp
     lowered = op.constant(False) if high is None else (x if low is None else op.Max(x, low)) > high
     raised = op.constant(False) if low is None else (x < low) & ~lowered
     return op.Where(raised | lowered, 0, dy), op.Where(raised, dy, 0), op.Where(lowered, dy, 0)

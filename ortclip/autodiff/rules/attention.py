@@ -88,7 +88,7 @@ def attention(
         bias = _additive(op, mask, q)
         if mask.dims[-1] != k.dims[2]:
             short = shapes.size(op, k, 2) - shapes.size(op, mask, -1)
-            bias = op.Pad(bias, shapes.vector(op, 0, short), -math.inf, [-1])
+            bias = shapes.pad(op, bias, shapes.vector(op, 0, short), [-1], -math.inf)
         biases.append(bias)
     masked, logits, awake = capped, capped, op.constant(1, q.dtype)
     if biases:

@@ -65,7 +65,7 @@ def spread(op: Builder, dy: Tensor, kernel: Tensor, x: Tensor, window: Window, b
         }
         return op.ConvTranspose(dy, kernel, group=group, **window.attributes | pads)
     whole = op.ConvTranspose(dy, kernel, group=group, **window.attributes | {"pads": None})
-    padded = op.Pad(whole, shapes.vector(op, [0] * len(window.kernel), op.Max(missing, 0)), None, window.axes)
+    padded = shapes.pad(op, whole, shapes.vector(op, [0] * len(window.kernel), op.Max(missing, 0)), window.axes)
     return op.Slice(padded, before, shapes.shape(op, x, 2) + before, window.axes)
 
 
@@ -92,7 +92,7 @@ def conv_with_explicit_pads(
     window = Window.of(w.dims[2:], **attributes)
     pads = same_padding(op, x, window, auto_pad)
     if pads.constant is None:
-        return op.Conv(op.Pad(x, pads, None, window.axes), w, bias, **attributes)
+        return op.Conv(shapes.pad(op, x, pads, window.axes), w, bias, **attributes)
     return op.Conv(x, w, bias, **attributes | {"pads": pads.integers()})
 
 
@@ -153,7 +153,7 @@ def conv_transpose(
     if pads.constant is not None and pads.constant.min() >= 0:
         whole, window = dy, replace(window, pads=pads.integers())
     else:
-        whole, window = op.Pad(dy, pads, None, window.axes), replace(window, pads=[0] * 2 * count)
+        whole, window = shapes.pad(op, dy, pads, window.axes), replace(window, pads=[0] * 2 * count)
     dx = op.Conv(whole, w, group=group, **window.attributes)
     return dx, kernel_gradient(op, whole, x, window, group), shapes.total(op, dy, [0, *window.axes])
 
@@ -170,7 +170,7 @@ def causal_conv(
     dilation: int = 1,
 ) -> tuple[Tensor, ...]:
     history = Window.of(w.dims[2:], dilations=[dilation]).spans[0] - 1
-    whole = op.Pad(x, [history, 0], None, [2]) if past is None else op.Concat(past, x, axis=2)
+    whole = shapes.pad(op, x, [history, 0], [2]) if past is None else op.Concat(past, x, axis=2)
     if not isinstance(channels := w.dims[0], int):
         raise Unsupported("the number of its channels is not fixed")
     y, length = op.Conv(whole, w, bias, group=channels, dilations=[dilation]), shapes.size(op, x, 2)
@@ -180,7 +180,7 @@ def causal_conv(
 @gradient("Col2Im")
 def fold(op: Builder, dy: Tensor, y: Tensor, x: Tensor, image: Tensor, block: Tensor, **attributes: Any) -> Tensor:
     window = Window.of(block.integers(), **attributes)
-    patches = op.Pad(dy, window.pads, None, window.axes)
+    patches = shapes.pad(op, dy, window.pads, window.axes)
     for i, axis in reversed(list(enumerate(window.axes))):  # each axis becomes two: within the block, and of blocks
         starts = op.Range(0, op.Squeeze(shapes.size(op, patches, axis)) - window.spans[i] + 1, window.strides[i])
         taps = starts + np.arange(window.kernel[i])[:, None] * window.dilations[i]

@@ -103,13 +103,20 @@ def slice_(
         step = op.constant([1]) if steps is None else op.cast(op.Gather(steps, [i]), INT64)
         if step.constant is not None and step.constant.item() == 1:
             before = op.Min(op.Max(op.Where(start < 0, start + length, start), 0), length)
-            dy = op.Pad(dy, shapes.vector(op, before, length - before - shapes.size(op, dy, axis)), None, [axis])
+            dy = shapes.pad(op, dy, shapes.vector(op, before, length - before - shapes.size(op, dy, axis)), [axis])
         else:  # slicing the positions themselves leaves every rule of clamping to Slice
             positions = op.Slice(shapes.positions(op, length), start, end, [0], step)
             dy = scatter_rows(op, dy, positions, length, axis)
         op.assume(dy, [x.dims[other] if other == axis else dim for other, dim in enumerate(y.dims)])
         y = dy
     return dy
+
+
+@lowering("Pad")
+def pad_every_axis(
+    op: Builder, x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None, *, mode: str
+) -> Tensor | None:
+    return None if axes is None else shapes.pad(op, x, pads, axes.integers(), value, mode=mode)
 
 
 @gradient("Pad")
@@ -124,15 +131,16 @@ def pad(
     *,
     mode: str,
 ) -> tuple[Tensor | None, ...]:
+    if axes is not None:
+        raise Unsupported("its axes are computed while the model runs")
     d_value = None if value is None else shapes.zeros_like(op, value)
     if mode == "constant":
         if value is not None:
-            added = op.Pad(shapes.zeros_like(op, x), pads, op.constant(1, x.dtype), axes)
+            added = op.Pad(shapes.zeros_like(op, x), pads, op.constant(1, x.dtype))
             d_value = shapes.reshape_like(op, shapes.total(op, op.Reshape(dy * added, [-1]), [0]), value)
-        return op.Pad(dy, -pads, None, axes), None, d_value
-    padded = range(x.rank) if axes is None else axes.integers()
-    for i, axis in enumerate(axis % x.rank for axis in padded):
-        ends, length = op.Gather(pads, [i, i + len(padded)]), shapes.size(op, x, axis)
+        return op.Pad(dy, -pads), None, d_value
+    for axis in range(x.rank):
+        ends, length = op.Gather(pads, [axis, axis + x.rank]), shapes.size(op, x, axis)
         if ends.constant is None or ends.constant.any():
             # Padding the positions themselves says where each element came from. CUDA pads no integers.
             sources = op.Pad(op.cast(shapes.positions(op, length), DOUBLE), ends, mode=mode)
@@ -145,4 +153,4 @@ def center_crop_pad(op: Builder, x: Tensor, sizes: Tensor, *, axes: list[int] | 
     axes = [axis % x.rank for axis in axes or range(x.rank)]
     growth = op.cast(sizes, INT64) - op.Gather(shapes.shape(op, x), axes)
     before = growth / 2  # rounds towards zero, so the odd element is added or cut at the end
-    return op.Pad(x, shapes.vector(op, before, growth - before), None, axes)
+    return shapes.pad(op, x, shapes.vector(op, before, growth - before), axes)

@@ -189,7 +189,7 @@ def multi_head_attention(
         query, key, value = map(_plus, (query, key, value), op.emit("Split", [bias, widths], outputs=3))
     padding = _padding_bias(op, mask, key, mask_filter_value)
     scores_bias = attention_bias if padding is None else _plus(padding, attention_bias)
-    heads = {"q_num_heads": num_heads, "kv_num_heads": num_heads}
+    heads: dict[str, Any] = {"q_num_heads": num_heads, "kv_num_heads": num_heads}
     return attention(op, query, key, value, scores_bias, scale=scale or None, is_causal=unidirectional, **heads)[0]
 
 

@@ -116,7 +116,7 @@ def lp_norm(op: Builder, x: Tensor, *, axis: int, p: int) -> Tensor:
 
 @lowering("LRN")
 def local_response_norm(op: Builder, x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
-    squares = op.Pad(x * x, [(size - 1) // 2, size // 2], None, [1])
+    squares = shapes.pad(op, x * x, [(size - 1) // 2, size // 2], [1])
     channels = shapes.size(op, x, 1)
     nearby = op.Sum(*(op.Slice(squares, [offset], channels + offset, [1]) for offset in range(size)))
     return x * op.Pow(bias + alpha / size * nearby, op.constant(-beta, x.dtype))

@@ -33,7 +33,7 @@ def unambiguous_pool(
     pads = same_padding(op, x, window, auto_pad)
 
     def pooled(image: Tensor) -> Tensor:
-        padded = op.Pad(image, pads, -math.inf if operator == "MaxPool" else None, window.axes)
+        padded = shapes.pad(op, image, pads, window.axes, -math.inf if operator == "MaxPool" else None)
         return op.emit(operator, [padded], attributes | {"ceil_mode": None})[0]
 
     if operator != "AveragePool" or attributes["count_include_pad"]:

@@ -58,7 +58,8 @@ class _Cell:
 
     def step(self, op: Builder, states: _Tensors, projected: Tensor, running: Tensor | None = None) -> list[Tensor]:
         """The next states. A row whose sequence has ended keeps its own."""
-        new = {"RNN": self._plain, "GRU": self._gru, "LSTM": self._lstm}[self.operator](op, projected, *states)
+        cells: dict[str, Callable[..., list[Tensor]]] = {"RNN": self._plain, "GRU": self._gru, "LSTM": self._lstm}
+        new = cells[self.operator](op, projected, *states)
         return new if running is None else [op.Where(running, a, b) for a, b in zip(new, states, strict=True)]
 
     def _gate(self, op: Builder, which: int, x: Tensor) -> Tensor:

@@ -20,9 +20,12 @@ class Axes:
 
     @classmethod
     def of(cls, op: Builder, x: Tensor, axes: Tensor | None, noop_with_empty_axes: int) -> "Axes":
-        if axes is None or axes.dims == (0,):
-            return cls(op, x, [] if noop_with_empty_axes else list(range(x.rank)))
-        return cls(op, x, axes if axes.constant is None else sorted(axis % x.rank for axis in axes.integers()))
+        if axes is not None and axes.dims != (0,):
+            known = axes.constant is not None and x.known_dims is not None
+            return cls(op, x, sorted(axis % x.rank for axis in axes.integers()) if known else axes)
+        if noop_with_empty_axes:
+            return cls(op, x, [])
+        return cls(op, x, shapes.positions(op, op.Shape(op.Shape(x))) if x.known_dims is None else list(range(x.rank)))
 
     def restore(self, reduced: Tensor) -> Tensor:
         return reduced if self.axes == [] else self.op.Unsqueeze(reduced, self.axes)

@@ -4,15 +4,21 @@ It is linear and acts on each axis by itself, so resizing an identity matrix giv
 The gradient therefore follows the runtime's own kernel in every mode.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ortclip.autodiff.registry import gradient
+from ortclip.autodiff.rules.indexing import scatter_rows
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import FLOAT, INT64, Tensor, Unsupported
 
 # With these, nearest-neighbour enlargement by a whole factor repeats each element that often.
 _REPEATING = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
+_WIDEST_KERNEL = 4
 
 
 @gradient("Resize", settings=(1, 2))
@@ -48,8 +54,13 @@ def resize(
         if factor and repeats:
             runs = (shapes.shape(op, dy, 0, axis), shapes.size(op, x, axis), factor, shapes.shape(op, dy, axis + 1))
             dy = shapes.total(op, shapes.reshape(op, dy, *runs), [axis + 1])
+            continue
+        probe = partial(_resized_rows, op, x=x, y=y, axis=axis, bounds=bounds, scale=scale, attributes=attributes)
+        length = shapes.size(op, x, axis)
+        if x.rank == 3 and axis == 2 and not attributes["antialias"]:
+            dy = _scatter_along_signal(op, dy, probe, length)
         else:
-            dy = _mix(op, dy, _weights(op, x, y, axis, bounds, scale, attributes), axis)
+            dy = _mix(op, dy, probe(op.cast(shapes.identity(op, length), FLOAT)), axis)
     return dy
 
 
@@ -62,8 +73,10 @@ def _whole_factor(x: Tensor, y: Tensor, axis: int, scale: Tensor | None) -> int 
     return 1 if before == after else None
 
 
-def _weights(
+def _resized_rows(
     op: Builder,
+    rows: Tensor,
+    *,
     x: Tensor,
     y: Tensor,
     axis: int,
@@ -71,11 +84,8 @@ def _weights(
     scale: Tensor | None,
     attributes: dict[str, Any],
 ) -> Tensor:
-    """How much of each element along an axis of `x` (rows) goes into each of `y` (columns)."""
-    length = shapes.size(op, x, axis)
-    probe = op.Unsqueeze(
-        op.cast(shapes.identity(op, length), FLOAT), [0, 2]
-    )  # an image one pixel high, with a channel for each element
+    """Resizes each row of a matrix just as the node resizes one axis of `x`."""
+    probe, length = op.Unsqueeze(rows, [0, 2]), shapes.size(op, rows, 0)  # an image one pixel high, a channel a row
     # The runtime merely copies when the whole shape stays, so the probe's shape must change just when that of x does.
     height = 2 - op.ReduceMin(op.cast(op.Equal(shapes.shape(op, x), shapes.shape(op, y)), INT64))
     roi = None
@@ -103,7 +113,22 @@ def _weights_keeping_aspect(
     return op.ReduceMean(image, [0, *others], keepdims=0)
 
 
+def _scatter_along_signal(op: Builder, dy: Tensor, probe: Callable[[Tensor], Tensor], length: Tensor) -> Tensor:
+    """A signal is too long for an identity matrix, so the probes are combs with teeth a kernel's width apart.
+
+    Each result reads one tooth of each comb. Plain teeth tell its weight, and numbered teeth tell which it was.
+    """
+    positions, offsets = shapes.positions(op, length), np.arange(_WIDEST_KERNEL)[:, None]
+    combs = op.cast(op.Equal(op.Mod(positions, _WIDEST_KERNEL), offsets), FLOAT)
+    weights, numbered = probe(combs), probe(combs * op.cast(positions / _WIDEST_KERNEL, FLOAT))
+    teeth = op.cast(op.Round(op.Where(op.Equal(weights, 0), 0, numbered / weights)), INT64)
+    sources = op.Max(op.Min(teeth * _WIDEST_KERNEL + offsets, length - 1), 0)
+    terms = op.Reshape(op.Unsqueeze(dy, [2]) * op.cast(weights, dy.dtype), [0, 0, -1])
+    return scatter_rows(op, terms, sources, length, 2)
+
+
 def _mix(op: Builder, dy: Tensor, weights: Tensor, axis: int) -> Tensor:
+    """`weights` says how much of each element of the input (rows) goes into each of the result (columns)."""
     weights = op.cast(weights, dy.dtype)
     if axis == dy.rank - 1:
         return op.MatMul(dy, op.Transpose(weights))

@@ -22,7 +22,7 @@ from ortclip.graph.tensor import INT64, Tensor, Unsupported
 class _Tap(NamedTuple):
     """For every sample, one position along an axis and its weight."""
 
-    index: Tensor
+    position: Tensor
     weight: Tensor
 
 
@@ -61,9 +61,9 @@ def _corners(op: Builder, x: Tensor, taps: Sequence[Sequence[_Tap]]) -> list[Ten
     """The weighted terms of an interpolation, given the taps along each spatial axis."""
     terms = []
     for corner in itertools.product(*taps):
-        index = corner[0].index
+        index = corner[0].position
         for axis, tap in enumerate(corner[1:], 3):
-            index = index * shapes.size(op, x, axis) + tap.index
+            index = index * shapes.size(op, x, axis) + tap.position
         terms.append(_read(op, x, index) * reduce(op.Mul, (tap.weight for tap in corner)))
     return terms
 

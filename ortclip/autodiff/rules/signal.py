@@ -9,7 +9,7 @@ from ortclip.graph.tensor import INT64, Tensor
 
 def _with_length(op: Builder, x: Tensor, length: Tensor, axis: int) -> Tensor:
     """Cuts or pads with zeros."""
-    return op.Pad(x, shapes.vector(op, 0, length - shapes.size(op, x, axis)), None, [axis])
+    return shapes.pad(op, x, shapes.vector(op, 0, length - shapes.size(op, x, axis)), [axis])
 
 
 @gradient("DFT")

@@ -35,5 +35,6 @@ CASES = [
         {"a": np.float32(0.5), "b": np.float32(2), "d": np.float32(0.4)},
         lambda a, b, d: a + d * torch.arange(4),
     ),
+    Case("y = Clip<min=0.0, max=6.0>(x)", {"x": np.float32([-1, 0, 3, 6, 7])}, torch.nn.functional.relu6, opset=9),
     Case("y = Clip<min=-0.5, max=0.5>(x)", {"x": (4, 5)}, lambda x: x.clamp(-0.5, 0.5), opset=9),
 ]

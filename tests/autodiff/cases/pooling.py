@@ -29,7 +29,8 @@ CASES = [
     Case("y = AveragePool<kernel_shape=[2, 2], strides=[2, 2]>(x)", X, lambda x: F.avg_pool2d(x, 2)),
     *(
         Case(
-            f"y = AveragePool<kernel_shape=[3, 3], strides=[2, 3], pads=[1, 1, 1, 1], ceil_mode={ceil}, count_include_pad={pad}>(x)",
+            f"y = AveragePool<kernel_shape=[3, 3], strides=[2, 3], pads=[1, 1, 1, 1], "
+            f"ceil_mode={ceil}, count_include_pad={pad}>(x)",
             {"x": (2, 2, 6, 8)},
             lambda x, ceil=ceil, pad=pad: F.avg_pool2d(x, 3, (2, 3), 1, bool(ceil), bool(pad)),
             opset,

@@ -74,7 +74,8 @@ CASES = [
     ),
     unlike_pytorch(
         "RNN",
-        'direction="bidirectional", activations=["Affine", "ScaledTanh"], activation_alpha=[0.5, 1.5], activation_beta=[0.1, 0.7]',
+        'direction="bidirectional", activations=["Affine", "ScaledTanh"], '
+        "activation_alpha=[0.5, 1.5], activation_beta=[0.1, 0.7]",
         directions=2,
     ),
     *(unlike_pytorch(kind, "clip=0.5") for kind in GATES),

@@ -49,6 +49,7 @@ CASES = [
         scaled(f'nearest_mode="{mode}"', 1, 1, 2, 3)
         for mode in ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
     ),
+    *(scaled(f'mode="{mode}"', 1, 1, s, x=(1, 2, 11)) for mode in ("nearest", "linear") for s in (0.6, 2.3)),
     scaled('mode="linear"', 1, 1, 2, 1.1),
     scaled('mode="linear"', 1, 1, 1.1, 1.1),
     scaled('mode="linear"', 1, 2, 2, 1, x=(1, 3, 2, 2)),
@@ -61,7 +62,8 @@ CASES = [
     sized('mode="nearest", axes=[2, 3], keep_aspect_ratio_policy="not_smaller"', 3, 3),
     sized('mode="linear"', 1, 2, 6, 3, reference=partial(F.interpolate, size=(6, 3), mode="bilinear"), computed=("s",)),
     Case(
-        'y = Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=3.0>(x, r, , s)',
+        'y = Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize", '
+        "extrapolation_value=3.0>(x, r, , s)",
         {"x": X, "r": np.float32([0, 0, 0.2, 0.3, 1, 1, 0.9, 1.4]), "s": ints(1, 2, 4, 3)},
         constants=("r",),
     ),

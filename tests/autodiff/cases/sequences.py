@@ -39,7 +39,8 @@ CASES = [
     ),
     Case(STACK, X, lambda x: x.permute(2, 0, 1)),
     Case(
-        "e = SequenceEmpty() \n s = SequenceInsert(e, x) \n n = SequenceLength(s) \n k = CastLike(n, x) \n y = Mul(x, k)",
+        "e = SequenceEmpty() \n s = SequenceInsert(e, x) \n n = SequenceLength(s) \n"
+        "k = CastLike(n, x) \n y = Mul(x, k)",
         X,
         torch.clone,
     ),
