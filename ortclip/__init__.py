@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ortclip.runtime.inference import Evaluation
     from ortclip.runtime.report import Report
     from ortclip.runtime.trainer import Trainer
+    from ortclip.sources.head import Head
+    from ortclip.sources.lora import LoRA
     from ortclip.step import Step
 
 __version__ = "0.1.0"
@@ -31,7 +33,9 @@ __all__ = [
     "Error",
     "Evaluation",
     "Group",
+    "Head",
     "Lamb",
+    "LoRA",
     "Loss",
     "Optimizer",
     "Parameter",
@@ -60,6 +64,8 @@ _HOMES = {
     "runtime.inference": ["Evaluation"],
     "runtime.report": ["Report"],
     "runtime.trainer": ["Trainer"],
+    "sources.head": ["Head"],
+    "sources.lora": ["LoRA"],
     "step": ["Step"],
 }
 

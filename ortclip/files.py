@@ -44,15 +44,18 @@ def check_writable(path: PathLike, *inputs: PathLike) -> Path:
 
 
 @contextmanager
-def staged(path: PathLike) -> Iterator[Path]:
-    """Yields a stand-in for `path`. It and every file written beside it move into place once all are flushed."""
-    output = check_writable(path)
+def staged(path: PathLike, *inputs: PathLike) -> Iterator[Path]:
+    """Yields a stand-in for `path`. It and every file written beside it move into place once all are flushed.
+
+    None does if any would replace one of `inputs`.
+    """
+    output = check_writable(path, *inputs)
     try:
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".ortclip-") as folder:
             yield Path(folder, output.name)
             written = sorted(Path(folder).iterdir(), key=lambda file: file.name == output.name)
             for file in written:
-                check_writable(output.with_name(file.name))
+                check_writable(output.with_name(file.name), *inputs)
                 _flush(file)
             for file in written:
                 file.replace(output.with_name(file.name))

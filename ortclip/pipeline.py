@@ -15,18 +15,22 @@ from ortclip.errors import Error, listing
 from ortclip.files import Array
 from ortclip.globs import matching
 from ortclip.graph.builder import Builder
-from ortclip.graph.io import ModelLike, to_proto
+from ortclip.graph.io import FILES, ModelLike, files_of, to_proto
 from ortclip.graph.tensor import FLOAT
 from ortclip.losses.stored import stored_loss
 from ortclip.objective import trace_objective
 from ortclip.optim.state import State
 from ortclip.optim.update import Gradients, append_update
 from ortclip.precision import own_precision
-from ortclip.settings import Globs, LossLike, Options, parse_options, source_settings
+from ortclip.settings import Globs, LossLike, Options, Settings, parse_options, source_settings
 from ortclip.signature import Signature
+from ortclip.sources.head import add_head
+from ortclip.sources.lora import add_adapters
 from ortclip.sources.parameters import biases_and_norms, choose_trainable, float_initializers
 from ortclip.sources.reader import read_source
+from ortclip.sources.source import Source
 from ortclip.step import Step, embed_original
+from ortclip.targets.sizes import with_sizes
 
 _UNREACHED = "the loss has no gradient for it"
 _NO_SEED = (
@@ -37,12 +41,9 @@ _NO_SEED = (
 
 def transform(model: ModelLike, **options: Unpack[Options]) -> Step:
     """Rewrites a model, or a graph that has its own gradients, into one training step. The model is not modified."""
-    parse_options(options)  # refuse nonsense before any work
-    source = read_source(model, source_settings(options))
-    settings = parse_options(options, source.defaults)
-    settings = replace(settings, precision=settings.precision or own_precision(source.model))
+    source, settings = prepare(model, options)
     candidates, frozen = choose_trainable(source, settings.train, settings.freeze)
-    objective = trace_objective(source, candidates, settings)
+    objective = trace_objective(replace(source, model=with_sizes(source.model, settings.shapes)), candidates, settings)
     trainable = objective.reached()
     if not trainable:
         raise Error(f"Nothing would train: the loss has no gradient for {listing(candidates)}.")
@@ -72,8 +73,20 @@ def transform(model: ModelLike, **options: Unpack[Options]) -> Step:
     step = finished_step(op, objective.op.graph.opset_imports, state, gradients, signature, settings)
     signature.initializers = embed_original(step.model, source.model, keys)
     step.model.metadata_props.update(signature.to_metadata())
+    step.model.meta[FILES] = files_of(source.model)
     step.state.update({key: array for key, array in source.state.items() if key in step.state})
     return step
+
+
+def prepare(model: ModelLike, options: Options) -> tuple[Source, Settings]:
+    """The model that will train, with its new head and adapters, and the settings with every default filled in."""
+    parse_options(options)  # refuse nonsense before any work
+    source = read_source(model, source_settings(options))
+    settings = parse_options(options, source.defaults)
+    settings = replace(settings, precision=settings.precision or own_precision(source.model))
+    add_head(source, settings.head)
+    add_adapters(source, settings.lora)
+    return source, settings
 
 
 def gradients(model: ModelLike, *, loss: LossLike | list[LossLike] | None = None, wrt: Globs = None) -> onnx.ModelProto:

@@ -16,9 +16,12 @@ from ortclip.optim.scaling import DynamicLossScale
 from ortclip.optim.schedules import Schedule
 from ortclip.optim.update import UpdateSettings
 from ortclip.precision import PRECISIONS
+from ortclip.sources.head import Head
+from ortclip.sources.lora import LoRA
 from ortclip.sources.reader import SourceSettings
 from ortclip.sources.weights import Weights
 from ortclip.targets import TARGETS
+from ortclip.targets.sizes import Shapes, check_shapes
 
 _T = TypeVar("_T")
 Table = Mapping[str, Any]
@@ -47,10 +50,13 @@ class Options(TypedDict, total=False):
     keep_fp32: Globs
     train: Globs
     freeze: Globs
+    lora: LoRA | Globs | Table
+    head: Head | int | Table | None
     weights: Weights | None
     gradients: Mapping[str, str] | None
     seed: str | None
     target: str | None
+    shapes: Shapes | None
 
 
 @dataclass(frozen=True)
@@ -60,11 +66,15 @@ class Settings(UpdateSettings, SourceSettings):
     keep_fp32: Sequence[str] = ()
     train: Sequence[str] = ()
     freeze: Sequence[str] = ()
+    lora: LoRA | None = None
+    head: Head | None = None
     target: str | None = None
+    shapes: Shapes | None = None
 
     def __post_init__(self) -> None:
         UpdateSettings.__post_init__(self)
         SourceSettings.__post_init__(self)
+        check_shapes({} if self.shapes is None else self.shapes)
         for name, choices in (("precision", PRECISIONS), ("target", TARGETS)):
             if getattr(self, name) is not None:
                 checks.choice(name, getattr(self, name), choices)
@@ -89,6 +99,9 @@ def parse_options(given: Table, defaults: Table | None = None) -> Settings:
         options["loss_scale"] = _built("loss_scale", DynamicLossScale, {} if isinstance(scale, str) else scale)
     if options.get("schedule") is not None:
         options["schedule"] = _built("schedule", Schedule, options["schedule"])
+    for name, kind in (("lora", LoRA), ("head", Head)):
+        if (value := options.get(name)) is not None:
+            options[name] = _built(name, kind, value) if isinstance(value, kind | Mapping) else kind(value)
     options["groups"] = tuple(map(_group, _items(options.get("groups") or ())))
     for name in ("report", "keep_fp32", "train", "freeze"):
         options[name] = tuple(dict.fromkeys(checks.strings(name, options.get(name))))

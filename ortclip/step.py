@@ -11,11 +11,12 @@ import onnx
 import onnx_ir as ir
 
 from ortclip.errors import Error, first_line, listing
-from ortclip.files import Array, PathLike, as_path, check_writable, read_tensors, staged, write_tensors
-from ortclip.graph.io import load_model, write_model
+from ortclip.files import Array, PathLike, as_path, read_tensors, staged, write_tensors
+from ortclip.graph.io import files_of, load_model, write_model
 from ortclip.graph.modes import switch_to_inference
 from ortclip.integrity import verify
 from ortclip.signature import ORIGINAL_KEY, Signature, decode_metadata, encode_metadata
+from ortclip.sources.lora import merge_adapters
 
 _MOST_EMBEDDED_BYTES = 1024
 
@@ -58,7 +59,8 @@ class Step:
     def save(self, path: PathLike) -> None:
         """Writes the graph to `path`, and the state beside it with the suffix .safetensors."""
         state_file = state_path(path)
-        with staged(path) as stand_in:
+        over_itself = any(file.resolve() == as_path(path).resolve() for file in self._sources[:1])
+        with staged(path, *([] if over_itself else files_of(self.model))) as stand_in:
             write_model(self.model, stand_in)
             write_tensors(stand_in.with_name(state_file.name), self.state, state_metadata(self))
 
@@ -160,5 +162,5 @@ def _in_own_type(name: str, master: Array, dtype: ir.DataType) -> ir.TensorProto
 
 
 def write_export(step: Step, state: Mapping[str, Array], path: PathLike) -> None:
-    with staged(check_writable(path, *step._sources)) as stand_in:
-        write_model(trained_model(step, state), stand_in)
+    with staged(path, *step._sources, *files_of(step.model)) as stand_in:
+        write_model(merge_adapters(trained_model(step, state)), stand_in)

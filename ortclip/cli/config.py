@@ -23,6 +23,9 @@ _TABLES = {
     "loss_scale": {"scale_init": "init", "scale_floor": "floor", "scale_ceiling": "ceiling"}
     | {name: name for name in ("growth_interval", "growth_factor", "backoff_factor", "hysteresis")},
     "schedule": {"schedule": "decay", "warmup": "warmup", "total": "total", "lr_end": "end", "power": "power"},
+    "lora": {"lora": "targets"} | {f"lora_{name}": name for name in ("rank", "alpha", "dropout", "seed")},
+    "head": {"head": "classes"}
+    | {f"head_{name}": name for name in ("on", "pooling", "mask", "axis", "features", "seed")},
     "loss": {"loss": "name", "loss_output": "output"}
     | {
         name: name
@@ -63,10 +66,15 @@ def merged_options(config: Path | None, flags: Mapping[str, Any]) -> dict[str, A
         given["groups"] = [_group(text) for text in given.pop("group")]
     if "gradient" in given:
         given["gradients"] = dict(_assignment("--gradient", text) for text in given.pop("gradient"))
+    if "shape" in given:
+        earlier = options["shapes"] if isinstance(options.get("shapes"), Mapping) else {}
+        given["shapes"] = {**earlier, **dict(map(_shape, given.pop("shape")))}
     return options | given
 
 
 def _as_table(table: str, value: Any, entries: Mapping[str, Any]) -> dict[str, Any]:
+    if table in ("lora", "head") and not isinstance(value, Mapping | None):
+        return {_TABLES[table][table]: value}
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, Mapping):
@@ -92,6 +100,15 @@ def _assignment(flag: str, text: str) -> tuple[str, str]:
     if not (name and equals and value):
         raise Error(f"{flag}: expected NAME=VALUE, not {text!r}.")
     return name, value
+
+
+def _shape(text: str) -> tuple[str, int | list[int]]:
+    name, value = _assignment("--shape", text)
+    try:
+        sizes = [int(size) for size in value.strip("[]()").replace("x", ",").split(",")]
+    except ValueError as error:
+        raise Error(f"--shape: expected NAME=SIZE or INPUT=SIZE,SIZE,..., not {text!r}.") from error
+    return name, sizes if len(sizes) > 1 else sizes[0]
 
 
 def _group(text: str) -> dict[str, Any]:

@@ -21,6 +21,8 @@ def _panel(title: str) -> Callable[..., Any]:
 
 _loss, _parameters, _optimizer = _panel("Loss"), _panel("Parameters"), _panel("Optimizer")
 _schedule, _clipping, _precision = _panel("Schedule"), _panel("Clipping"), _panel("Precision")
+_provider = _panel("Provider")
+_tuning = _panel("Fine-tuning")
 
 
 def transform(
@@ -53,6 +55,18 @@ def transform(
         list[str] | None, _parameters("PARAMETER=OUTPUT, for a graph with its own gradients. Repeatable.")
     ] = None,
     seed: Annotated[str | None, _parameters("The value where such a graph's backward pass starts.")] = None,
+    lora: Annotated[list[str] | None, _tuning("Adapt the matrix products that match this glob. Repeatable.")] = None,
+    lora_rank: Annotated[int | None, _tuning("Default: 8.")] = None,
+    lora_alpha: Annotated[float | None, _tuning("Adapters are scaled by alpha / rank. Default: the rank.")] = None,
+    lora_dropout: Annotated[float | None, _tuning("Dropout on an adapter's input. Default: 0.")] = None,
+    lora_seed: Annotated[int | None, _tuning("Seeds the adapters' first values. Default: 0.")] = None,
+    head: Annotated[int | None, _tuning("Give the model a fresh head with this many classes.")] = None,
+    head_on: Annotated[str | None, _tuning("The tensor that it reads. Default: a guess, announced.")] = None,
+    head_pooling: Annotated[str | None, _tuning("mean, first, last or none.")] = None,
+    head_mask: Annotated[str | None, _tuning("The input that marks padding. Default: attention_mask.")] = None,
+    head_axis: Annotated[int | None, _tuning("The features' axis. Default: the last up to rank 3, else 1.")] = None,
+    head_features: Annotated[int | None, _tuning("Their number, where the graph does not tell.")] = None,
+    head_seed: Annotated[int | None, _tuning("Seeds the head's first values. Default: 0.")] = None,
     optimizer: Annotated[str | None, _optimizer("adam, adamw, lamb or sgd. Default: adamw.")] = None,
     lr: Annotated[float | None, _optimizer("Default: 0.001.")] = None,
     betas: Annotated[str | None, _optimizer("Default: 0.9,0.999.")] = None,
@@ -94,7 +108,10 @@ def transform(
     scale_floor: Annotated[float | None, _precision("Default: 1.")] = None,
     scale_ceiling: Annotated[float | None, _precision("Default: 2^24.")] = None,
     target: Annotated[
-        str | None, _precision("Rewrite for one provider, for hosts that run the step without ortclip.")
+        str | None, _provider("cpu, cuda, rocm, migraphx or web: for hosts that run the step without ortclip.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None, _provider("Fix a dynamic size, batch=32, or an input's shape, x=32,64. Repeatable.")
     ] = None,
 ) -> None:
     """Make a training step: loss scale, backward pass, unscale, norm, clip and optimizer in one graph."""

@@ -2,8 +2,9 @@
 
 import math
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 import onnx.parser
@@ -11,11 +12,18 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, first_line
 from ortclip.files import PathLike, existing_file
+from ortclip.graph.external import DataFiles
 
 ModelLike: TypeAlias = PathLike | onnx.ModelProto | ir.Model
+_Piece: TypeAlias = bytes | ir.TensorProtocol
+
+# The key of `model.meta` that lists the files a model came from.
+FILES = "ortclip.files"
 
 # Protocol buffers end at 2 GiB; this leaves room for the graph itself.
 _MOST_INLINE_BYTES = 1800 * 2**20
+# Shape inference cannot read an external tensor, so small ones stay inside.
+_MOST_SMALL_BYTES = 1024
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 
 
@@ -33,19 +41,18 @@ def load_model(source: ModelLike) -> ir.Model:
             model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
         if not model.graph.outputs or not model.opset_imports:
             raise ValueError("it has no outputs or no opset")
-        if path is not None:
-            ir.external_data.set_base_dir(model.graph, path.resolve().parent)
         model.graph.sort()
-        for graph in model.graphs():
-            for value in graph.initializers.values():
-                _check_data(value, path)
-                if path is None and value.const_value is not None and value.dtype != ir.DataType.STRING:
-                    value.const_value = _alias(value.const_value)
+        _open_tensors(model, path)
     except Error:
         raise
     except Exception as error:  # the parsers raise many kinds, and all mean the same here
         raise Error(f"{path or 'The model'}: is not a valid ONNX model ({first_line(error)}).") from error
     return model
+
+
+def files_of(model: ir.Model) -> list[Path]:
+    """The model's own file and its data files, which no output may replace."""
+    return list(model.meta.get(FILES, ()))
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -59,29 +66,39 @@ def _alias(data: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.LazyTensor(lambda: data, data.dtype, ir.Shape(data.shape.numpy()), name=data.name)
 
 
-def _check_data(value: ir.Value, path: Path | None) -> None:
+def _open_tensors(model: ir.Model, path: Path | None) -> None:
+    files = DataFiles(path)
+    for graph in _all_graphs(model):
+        for value in graph.initializers.values():
+            data = _checked_data(value)
+            if isinstance(data, ir.ExternalTensor):
+                value.const_value = files.tensor(data)
+            elif path is None and data.dtype != ir.DataType.STRING:
+                value.const_value = _alias(data)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if isinstance(attribute.value, ir.ExternalTensor):
+                    node.attributes[name] = ir.AttrTensor(name, files.tensor(attribute.value))
+    model.meta[FILES] = [*([path.absolute()] if path else files_of(model)), *files.contents]
+
+
+def _all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    yield from model.graphs()
+    for function in model.functions.values():
+        yield from (function.graph, *function.graph.subgraphs())
+
+
+def _checked_data(value: ir.Value) -> ir.TensorProtocol:
     data = value.const_value
     if data is None or any(size < 0 for size in data.shape.numpy()):
         raise ValueError(f"the initializer {value.name!r} has no data or a negative size")
     value.shape, value.dtype = ir.Shape(data.shape.numpy()), data.dtype
-    if isinstance(data, ir.ExternalTensor):
-        _check_external(data, f"{path or 'The model'}: the data of {value.name!r}")
-    elif isinstance(data, ir.serde.TensorProtoTensor) and data.dtype != ir.DataType.STRING:
+    if isinstance(data, ir.serde.TensorProtoTensor) and data.dtype != ir.DataType.STRING:
         if data.raw.HasField("raw_data") and len(data.raw.raw_data) != data.nbytes:
             raise ValueError(f"the data of {value.name!r} does not fit its shape")
         if not data.raw.HasField("raw_data") and data.numpy().size != math.prod(data.shape.numpy()):
             raise ValueError(f"{value.name!r} has too few elements")
-
-
-def _check_external(data: ir.ExternalTensor, subject: str) -> None:
-    if not data.base_dir:
-        raise Error(f"{subject} is in a separate file. Pass the model's path, so that it can be found.")
-    folder = Path(data.base_dir).resolve()
-    file = (folder / data.location).resolve()
-    if not file.is_relative_to(folder):
-        raise Error(f"{subject} is outside the model's folder, at {str(data.location)!r}. Put it beside the model.")
-    if not file.is_file() or file.stat().st_size < (data.offset or 0) + data.nbytes:
-        raise Error(f"{subject} should be in {str(file)!r}, which is missing or cut short.")
+    return data
 
 
 def is_large(model: ir.Model) -> bool:
@@ -93,16 +110,51 @@ def is_large(model: ir.Model) -> bool:
 def write_model(model: ir.Model, path: Path) -> None:
     """Writes one file, or `path` and `path.data` if the weights are too large for one."""
     if is_large(model):
-        ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
+        data = f"{path.name}.data"
+        ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=_MOST_SMALL_BYTES)
     elif path.suffix in _TEXT_SUFFIXES:
         onnx.save(to_proto(model), path, format="onnxtxt")
     else:
-        path.write_bytes(to_proto(model).SerializeToString(deterministic=True))
+        with path.open("wb") as file:
+            for piece in _serialized(model):
+                file.write(piece if isinstance(piece, bytes) else piece.tobytes())
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model with all its weights inside."""
-    values = [value for graph in model.graphs() for value in graph.initializers.values()]
-    if any(isinstance(value.const_value, ir.ExternalTensor) for value in values):
-        model = ir.external_data.load_to_model(model.clone())
     return ir.serde.serialize_model(model)
+
+
+def _serialized(model: ir.Model) -> list[_Piece]:
+    """The model's bytes, with each weight left as it is. Serializing in one go would hold three copies of them all."""
+    weights, skeleton = {}, model.clone()
+    for name, value in skeleton.graph.initializers.items():
+        data = value.const_value
+        if data is not None and data.dtype != ir.DataType.STRING and data.nbytes > _MOST_SMALL_BYTES:
+            empty = onnx.TensorProto(name=name, data_type=int(data.dtype), dims=data.shape.numpy())
+            weights[name], value.const_value = data, ir.serde.TensorProtoTensor(empty)
+    proto = to_proto(skeleton)
+    tensors = [
+        _with_field(tensor, "raw_data", [[weights[tensor.name]]])
+        if tensor.name in weights
+        else [tensor.SerializeToString(deterministic=True)]
+        for tensor in proto.graph.initializer
+    ]
+    return _with_field(proto, "graph", [_with_field(proto.graph, "initializer", tensors)])
+
+
+def _with_field(message: Any, name: str, entries: Iterable[list[_Piece]]) -> list[_Piece]:
+    """A protocol buffer's bytes, with `entries` as the contents of one length-delimited field."""
+    number = message.DESCRIPTOR.fields_by_name[name].number
+    fields = message.ListFields()
+    before = type(message)(**{field.name: value for field, value in fields if field.number < number})
+    after = type(message)(**{field.name: value for field, value in fields if field.number > number})
+    pieces: list[_Piece] = [before.SerializeToString(deterministic=True)]
+    for entry in entries:
+        length = sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in entry)
+        pieces += [_varint(number << 3 | 2) + _varint(length), *entry]
+    return [*pieces, after.SerializeToString(deterministic=True)]
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

@@ -12,7 +12,8 @@ import numpy as np
 
 from ortclip import checks
 from ortclip.errors import Error, first_line, suggestion
-from ortclip.files import Array, PathLike, check_writable, staged, write_tensors
+from ortclip.files import Array, PathLike, staged, write_tensors
+from ortclip.graph.io import files_of
 from ortclip.integrity import checksum, model_mark
 from ortclip.optim.recipes import check_hyperparameter
 from ortclip.runtime.batch import check_finite, checked_batch, conformed, describe_inputs
@@ -160,7 +161,7 @@ class Trainer:
     def _save(self, path: PathLike, entries: Mapping[str, Any]) -> None:
         state = self._views()
         metadata = state_metadata(self._step, model=self._model_mark, checksum=checksum(state), **entries)
-        with staged(check_writable(path, *self._step._sources[:1])) as stand_in:
+        with staged(path, *files_of(self._step.model)) as stand_in:
             write_tensors(stand_in, state, metadata)
 
     def _load(self, path: PathLike) -> dict[str, Any]:

@@ -59,7 +59,8 @@ def _why_constant(value: ir.Value) -> str | None:
 def choose_trainable(source: Source, train: Sequence[str], freeze: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """The initializers that may train, and why the other float initializers do not."""
     names = list(float_initializers(source.model))
-    chosen = matching("train", train, names) if train else set(names)
+    chosen = matching("train", train, names) if train or source.frozen_by_default else set(names)
+    chosen.update(source.added)
     refused = matching("freeze", freeze, names)
     frozen = {}
     for name in names:
@@ -68,7 +69,7 @@ def choose_trainable(source: Source, train: Sequence[str], freeze: Sequence[str]
         elif name in refused:
             frozen[name] = "matches freeze"
         elif name not in chosen:
-            frozen[name] = "does not match train"
+            frozen[name] = source.frozen_by_default or "does not match train"
     if len(frozen) == len(names):
         why = "every parameter is frozen. Freeze less" if names else "the model has no float initializers. Give weights"
         raise Error(f"Nothing would train: {why}.")
