@@ -21,7 +21,8 @@ from ortclip.settings import Settings
 from ortclip.signature import NEXT, PREFIX, REPORTS, Signature
 from ortclip.sources.source import Source
 from ortclip.step import Step
-from ortclip.targets import TARGETS
+from ortclip.targets import adapt_step
+from ortclip.targets.sizes import fold_sizes
 
 IR_VERSION = 10
 _BARE_CPU = (
@@ -118,6 +119,8 @@ def finished_step(
     op: Builder, opsets: Mapping[str, int], state: State, cut: Gradients, signature: Signature, settings: Settings
 ) -> Step:
     """Completes `signature`. The caller writes it to the model once it has no more to add."""
+    if settings.shapes or settings.target == "migraphx":
+        fold_sizes(op)
     model = finished_model(op, opsets)
     signature.settings, signature.target = settings.to_json(), settings.target
     signature.parameters, signature.hyperparameters = list(cut.scaled), state.hyperparameters
@@ -128,7 +131,7 @@ def finished_step(
         "statistics": {key: x.name for key, x in cut.statistics.items()},
     }
     if settings.target is not None:
-        TARGETS[settings.target](model)
+        state.initial |= adapt_step(model, settings.target, signature.notes, fixed=bool(settings.shapes))
     elif settings.precision not in ("fp32", None):
         signature.notes.append(_BARE_CPU)
     return Step(model, state.initial, signature)

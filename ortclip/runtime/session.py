@@ -13,7 +13,7 @@ from ortclip import kernels
 from ortclip.errors import Error, first_line
 from ortclip.graph.io import is_large, to_proto, write_model
 from ortclip.runtime.providers import Provider, onnxruntime
-from ortclip.targets import TARGETS
+from ortclip.targets import adapt
 
 _FATAL_ONLY = 4  # errors arrive as exceptions, and the log would print them a second time
 _REGISTERING = threading.Lock()
@@ -31,8 +31,7 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # The model as it runs: adapted, fused and inlined.
         self.model = model.clone()
-        if provider.name in TARGETS:
-            TARGETS[provider.name](self.model)
+        adapt(self.model, provider.name)
         use_kernels = bool(model.functions) and fused is not False and _register_kernels(options, provider, fused)
         self.fused = kernels.fuse(self.model, kernels=use_kernels)
         try:

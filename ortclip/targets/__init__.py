@@ -1,9 +1,5 @@
 """Rewrites a step for what one provider lacks or gets silently wrong."""
 
-from collections.abc import Callable
+from ortclip.targets.adapt import TARGETS, adapt, adapt_step
 
-import onnx_ir as ir
-
-from ortclip.targets.rounding import round_explicitly
-
-TARGETS: dict[str, Callable[[ir.Model], None]] = {"cpu": round_explicitly}
+__all__ = ["TARGETS", "adapt", "adapt_step"]

@@ -4,26 +4,35 @@ The CPU provider runs float16 operators in float32 and drops the rounding betwee
 underflows as it would on a GPU, and it refuses bfloat16. Float32 operators between explicit casts do round.
 """
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.edit import SHAPE_READERS, subgraphs
-from ortclip.graph.tensor import FLOAT, HALF_TYPES
+from ortclip.graph.tensor import FLOAT
+from ortclip.targets.splice import inline_where
 
 _NEEDS_NO_ARITHMETIC = SHAPE_READERS | {"Cast", "Constant"}
 
 
-def round_explicitly(model: ir.Model) -> None:
+def round_explicitly(model: ir.Model, types: Collection[ir.DataType]) -> None:
+    def is_half(value: ir.Value | None) -> bool:
+        return value is not None and isinstance(value.type, ir.TensorType) and value.dtype in types
+
+    calls = (node for node in model.graph.all_nodes() if node.op_identifier() in model.functions)
+    bodies = {model.functions[call.op_identifier()].graph for call in calls if any(map(is_half, call.inputs))}
+    inline_where(model, lambda node: node.graph in bodies or any(map(is_half, node.outputs)))
     for node in list(model.graph.all_nodes()):
         if node.op_type in _NEEDS_NO_ARITHMETIC or any(subgraphs(node)):
             continue
         for index, value in enumerate(node.inputs):
-            if value is not None and _is_half(value):
+            if value is not None and is_half(value):
                 widen = _cast(node, value, FLOAT, f"{node.name}/widened{index}")
                 node.prepend(widen)
                 node.replace_input_with(index, widen.outputs[0])
         for index, value in enumerate(node.outputs):
-            if _is_half(value):
+            if is_half(value):
                 name, dtype = value.name, value.dtype or FLOAT
                 value.name, value.type = f"{node.name}/unrounded{index}", ir.TensorType(FLOAT)
                 narrow = _cast(node, None, dtype, f"{node.name}/rounded{index}")
@@ -31,10 +40,6 @@ def round_explicitly(model: ir.Model) -> None:
                 narrow.outputs[0].name, narrow.outputs[0].shape = name, value.shape
                 value.replace_all_uses_with(narrow.outputs[0], replace_graph_outputs=True)
                 narrow.replace_input_with(0, value)
-
-
-def _is_half(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType) and value.dtype in HALF_TYPES
 
 
 def _cast(beside: ir.Node, source: ir.Value | None, dtype: ir.DataType, name: str) -> ir.Node:
