@@ -132,10 +132,7 @@ def _labels(model: Attached, name: str, dtype: ir.DataType, dims: Dims) -> Tenso
 
 def _call_function(model: Attached, loss: Loss) -> Tensor:
     """Arguments are bound by name to outputs and inputs. If none names an output, the first takes the first."""
-    try:
-        function = load_model(loss.name.to_model_proto())
-    except Exception as error:  # onnxscript has no one kind
-        raise Error(f"The loss function {loss.title!r} cannot be converted: {first_line(error)}") from error
+    function = _as_model(loss)
     arguments = [value.name or "" for value in function.graph.inputs]
     known = model.inputs | model.outputs
     if arguments and (loss.output or not model.outputs.keys() & arguments) and arguments[0] not in model.inputs:
@@ -153,6 +150,20 @@ def _call_function(model: Attached, loss: Loss) -> Tensor:
     bindings = ", ".join(f"{name} = {known[name]}" for name in arguments)
     model.notes.append(f"Loss: {loss.title}({bindings}).")
     return model.replay(model.op, {value: known[value.name or ""] for value in graph.inputs}).inline(graph)[0]
+
+
+def _as_model(loss: Loss) -> ir.Model:
+    try:
+        model = load_model(loss.name.to_model_proto())
+    except Exception as error:  # onnxscript has no one kind
+        raise Error(f"The loss function {loss.title!r} cannot be converted: {first_line(error)}") from error
+    # onnxscript leaves arguments such as `temperature: float = 0.05` as dangling references, which read as 0.
+    defaults = {a.name: ir.serde.deserialize_attribute(a) for a in loss.name.to_function_proto().attribute_proto}
+    for node in model.graph.all_nodes():
+        for name, attribute in list(node.attributes.items()):
+            if attribute.ref_attr_name is not None:
+                node.attributes[name] = ir.Attr(name, attribute.type, defaults[attribute.ref_attr_name].value)
+    return model
 
 
 def _function_labels(model: Attached, value: ir.Value, loss: Loss) -> Tensor:

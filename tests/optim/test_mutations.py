@@ -1,0 +1,108 @@
+"""Takes each fix out of a copy of the source, and checks that its test in test_traps.py then fails."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
+
+BOTH = ("portable", "fused")
+UPDATE, STAGES, NORM = "optim/update.py", "optim/stages.py", "optim/norm.py"
+MATH, KERNELS = "kernels/src/update_math.h", "kernels/src/optimizer.c"
+HALF = "op.Cast(op.Cast({}, to=10), to=1)"
+NEXT_V = 'p.scalar("beta2") * p.slot("v") + second * gradient * gradient'
+DESCENT = 'p.weight - p.scalar("lr") * direction'
+SQUARE, SUM = "wide * wide", "op.ReduceSum(wide * wide, keepdims=0)"
+
+# test, paths, file, the fix, the fault
+MUTATIONS = [
+    ("unscale_comes_before", BOTH, UPDATE, "scaled_norm / divisor", "scaled_norm * 1"),
+    ("adam_computes_in_float32", ["portable"], STAGES, NEXT_V, HALF.format(NEXT_V)),
+    (
+        "adam_computes_in_float32",
+        ["fused"],
+        MATH,
+        "k.beta2 * v + k.v_gain * g * g",
+        "(_Float16)(k.beta2 * v + k.v_gain * g * g)",
+    ),
+    ("covers_every_tensor", BOTH, UPDATE, "list(squares.values())", "list(squares.values())[-1:]"),
+    ("has_its_epsilon", BOTH, UPDATE, "CLIP_EPSILON = 1e-6", "CLIP_EPSILON = 0.0"),
+    ("max_norm_is_an_option", BOTH, UPDATE, '"max_norm", settings.max_norm', '"max_norm", 1.0'),
+    (
+        "norm_of_the_master",
+        ["portable"],
+        STAGES,
+        "sum_of_squares(op, p.weight)",
+        f"sum_of_squares(op, {HALF.format('p.weight')})",
+    ),
+    (
+        "norm_of_the_master",
+        ["fused"],
+        KERNELS,
+        "chunk->squares += sum_squares(chunk->of->w + start, size);",
+        "for (size_t i = 0; i < size; i++) chunk->squares += pow((_Float16)chunk->of->w[start + i], 2);",
+    ),
+    ("does_not_overflow", ["portable"], NORM, SQUARE, "op.Cast(x * x, to=DOUBLE)"),
+    ("does_not_overflow", ["fused"], KERNELS, "(double)x[i] * x[i]", "x[i] * x[i]"),
+    ("40_million", ["portable"], NORM, SUM, "op.Cast(op.ReduceSum(x * x, keepdims=0), to=DOUBLE)"),
+    ("40_million", ["fused"], KERNELS, "double lanes[LANES]", "float lanes[LANES]"),
+    (
+        "a_skip_selects",
+        ["portable"],
+        "optim/parameter.py",
+        "op.Where(apply, value, parameter.weight)",
+        "parameter.weight + op.Cast(apply, to=FLOAT) * (value - parameter.weight)",
+    ),
+    ("a_skip_selects", ["fused"], KERNELS, "else *apply = *(const char *)x->data;", "else *apply = 1;"),
+    ("nan_is_caught", BOTH, NORM, "op.Where(l2_norm < math.inf, norm, l2_norm)", "norm"),
+    ("beta_near_one", BOTH, "optim/state.py", "np.float64(value) if exact else ", ""),
+    ("add_up_in_the_master", ["portable"], STAGES, DESCENT, HALF.format(DESCENT)),
+    (
+        "add_up_in_the_master",
+        ["fused"],
+        KERNELS,
+        "w - k.lr * direction(k, w, m, v)",
+        "(_Float16)(w - k.lr * direction(k, w, m, v))",
+    ),
+    ("tied_weight", BOTH, "autodiff/walk.py", "parts[tensor].append(part)", "parts[tensor] = [part]"),
+    (
+        "scale_has_a_floor",
+        BOTH,
+        "optim/scaling.py",
+        "policy.backoff_factor, policy.floor)",
+        "policy.backoff_factor, 0)",
+    ),
+    (
+        "after_unscaling",
+        BOTH,
+        UPDATE,
+        "_all_finite(op, grad_norm, summed)",
+        "_all_finite(op, op.Cast(scaled_norm, to=FLOAT), summed)",
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("test", "paths", "file", "fix", "fault"), MUTATIONS, ids=[f"{m[0]}-{m[1][0]}" for m in MUTATIONS]
+)
+def test_the_test_fails_without_the_fix(tmp_path, test, paths, file, fix, fault):
+    for name in ("ortclip", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("node_modules"))
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    source = tmp_path / "ortclip" / file
+    assert fix in source.read_text()
+    source.write_text(source.read_text().replace(fix, fault))
+    if source.suffix != ".py":
+        (library,) = (tmp_path / "ortclip/kernels").glob("_cpu*.so")
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, *source.parent.glob("*.c"), "-lm"], check=True)
+
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-rf", "tests/optim/test_traps.py", "-k", test]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False, env={"COLUMNS": "300"})
+
+    failures = [line for line in run.stdout.splitlines() if line.startswith("FAILED")]
+    for path in paths:  # for a wrong number, not for a broken mutant
+        assert any(f"[{path}" in line and "assert" in line.lower() for line in failures), run.stdout
