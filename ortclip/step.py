@@ -135,6 +135,14 @@ def embed_original(step: ir.Model, original: ir.Model, keys: Mapping[str, str]) 
 
 def trained_model(step: Step, state: Mapping[str, Array]) -> ir.Model:
     """The original model, in inference mode, with the weights of `state`."""
+    model = original_model(step, state)
+    if not step._signature.own_gradients:  # their backward pass needs the training behaviour
+        switch_to_inference(model)
+    return model
+
+
+def original_model(step: Step, state: Mapping[str, Array]) -> ir.Model:
+    """The model as the transform took it, with the weights of `state`."""
     try:
         serialized = base64.b64decode(step.model.metadata_props[ORIGINAL_KEY])
         model = ir.serde.deserialize_model(onnx.load_model_from_string(serialized))
@@ -148,8 +156,6 @@ def trained_model(step: Step, state: Mapping[str, Array]) -> ir.Model:
         raise
     except Exception as error:  # whatever the parsers raise
         raise Error(f"The step's copy of the original model is damaged ({first_line(error)}).") from error
-    if not step._signature.own_gradients:  # their backward pass needs the training behaviour
-        switch_to_inference(model)
     return model
 
 
