@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ortclip.optim.schedules import Schedule
     from ortclip.pipeline import gradients, transform
     from ortclip.runtime.inference import Evaluation
+    from ortclip.runtime.loop import Run, train
     from ortclip.runtime.report import Report
     from ortclip.runtime.trainer import Trainer
     from ortclip.sources.head import Head
@@ -40,12 +41,14 @@ __all__ = [
     "Optimizer",
     "Parameter",
     "Report",
+    "Run",
     "Schedule",
     "Step",
     "Tensor",
     "Trainer",
     "gradient",
     "gradients",
+    "train",
     "transform",
 ]
 
@@ -62,6 +65,7 @@ _HOMES = {
     "optim.schedules": ["Schedule"],
     "pipeline": ["gradients", "transform"],
     "runtime.inference": ["Evaluation"],
+    "runtime.loop": ["Run", "train"],
     "runtime.report": ["Report"],
     "runtime.trainer": ["Trainer"],
     "sources.head": ["Head"],

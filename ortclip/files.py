@@ -1,7 +1,9 @@
 """Writing files so that a failure leaves the old ones whole, and reading tensor files with clear errors."""
 
 import os
+import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,7 +53,7 @@ def staged(path: PathLike, *inputs: PathLike) -> Iterator[Path]:
     """
     output = check_writable(path, *inputs)
     try:
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".ortclip-") as folder:
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=_staging_prefix(output)) as folder:
             yield Path(folder, output.name)
             written = sorted(Path(folder).iterdir(), key=lambda file: file.name == output.name)
             for file in written:
@@ -63,6 +65,18 @@ def staged(path: PathLike, *inputs: PathLike) -> Iterator[Path]:
             _flush(output.parent)
     except (OSError, safetensors.SafetensorError) as error:
         raise Error(f"{output}: cannot be written: {getattr(error, 'strerror', None) or first_line(error)}.") from error
+
+
+def prepare_output(path: Path) -> None:
+    """Before long work: removes what killed attempts to write `path` left, and proves that its folder takes files."""
+    for folder in path.parent.glob(f"{_staging_prefix(path)}*"):
+        shutil.rmtree(folder, ignore_errors=True)
+    with staged(path):
+        pass
+
+
+def _staging_prefix(output: Path) -> str:
+    return f".ortclip-{zlib.crc32(os.fsencode(output.name)):08x}-"
 
 
 def _flush(path: Path) -> None:
@@ -84,10 +98,21 @@ def write_tensors(path: Path, tensors: Mapping[str, Array], metadata: dict[str, 
 
 def read_tensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors and the metadata of a safetensors file."""
+    with _opened(path) as file:
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+def read_metadata(path: PathLike) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Any]:
     source = existing_file(path)
     try:
         with safetensors.safe_open(source, framework="numpy") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+            yield file
     except (OSError, TypeError, ValueError, AttributeError, safetensors.SafetensorError) as error:
         raise Error(f"{source}: is not a whole safetensors file ({first_line(error)}).") from error

@@ -1,49 +1,144 @@
 """`ortclip train`."""
 
+import os
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import ortclip
-from ortclip.cli.export import StepPath, tuned_path
+from ortclip.cli.export import tuned_path
 from ortclip.cli.output import Json, show, tell
+from ortclip.cli.transform import _panel, describe_step
+from ortclip.errors import Error, listing
+
+if TYPE_CHECKING:
+    from ortclip.runtime.loop import Run
+    from ortclip.step import Step
+
+_data, _validation, _files = _panel("Data"), _panel("Validation"), _panel("Checkpoints and logs")
+_model, _runtime = _panel("For a plain model, as in `ortclip transform`"), _panel("Runtime")
+
+_TRANSFORM_FLAGS = ("loss", "optimizer", "lr", "max_norm", "precision", "accumulate", "train", "freeze")
 
 
 def train(
-    step: StepPath,
-    data: Annotated[Path, typer.Option(help="An .npz file with an array for each input of the step.")],
-    epochs: Annotated[int, typer.Option(min=1)] = 1,
-    batch_size: Annotated[int, typer.Option(min=1)] = 32,
+    context: typer.Context,
+    model: Annotated[Path, typer.Argument(help="A step, or a plain model, which is transformed first.")],
+    data: Annotated[Path, _data("An .npz file, a safetensors file or a folder of .npy: an array for each input.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: MODEL.tuned.onnx.")] = None,
-    provider: Annotated[str, typer.Option(help="auto, cuda, rocm, migraphx or cpu.")] = "auto",
-    threads: Annotated[int | None, typer.Option(min=1, help="Default: one per core.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Seeds the shuffling.")] = 0,
+    epochs: Annotated[int | None, typer.Option(help="Default: 1, or as many as --steps takes.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Stop after this many batches in all.")] = None,
+    lr: Annotated[float | None, typer.Option(help="The learning rate. Default: the step's own.")] = None,
     as_json: Json = False,
+    array: Annotated[list[str] | None, _data("INPUT=ARRAY, where their names differ. Repeatable.")] = None,
+    batch_size: Annotated[int | None, _data("Over all ranks. Default: 32, or the model's fixed size.")] = None,
+    shuffle: Annotated[bool, _data("Shuffle the rows in each epoch. Default: on.")] = True,
+    seed: Annotated[int, _data("Seeds the shuffling. Default: 0.")] = 0,
+    validation: Annotated[str | None, _validation("Data like --data, or a share of it to hold out: 0.1.")] = None,
+    validate_every: Annotated[int | None, _validation("In steps. Default: after each epoch.")] = None,
+    keep_best: Annotated[
+        bool, _validation("Write the weights with the lowest validation loss.", "--keep-best")
+    ] = False,
+    patience: Annotated[int | None, _validation("Stop after this many validations without a new best.")] = None,
+    checkpoint: Annotated[Path | None, _files("Default: beside the output, as NAME.checkpoint.safetensors.")] = None,
+    checkpoint_every: Annotated[int | None, _files("In steps. Default: every five minutes.")] = None,
+    resume: Annotated[bool, _files("Continue from the checkpoint, if there is one.", "--resume")] = False,
+    state: Annotated[Path | None, _files("Start a new run from this checkpoint's weights and moments.")] = None,
+    log: Annotated[Path | None, _files("Write a line of JSON for each step and validation.")] = None,
+    plot: Annotated[Path | None, _files("Plot loss, norm, scale and skips: a .png, .svg or .pdf.")] = None,
+    provider: Annotated[str, _runtime("auto, cuda, rocm, migraphx or cpu. Default: auto.")] = "auto",
+    threads: Annotated[int | None, _runtime("Default: one per core, shared among the ranks.")] = None,
+    config: Annotated[Path | None, _model("A TOML file with any options of the transform.")] = None,
+    loss: Annotated[str | None, _model("A built-in loss, or a scalar output. Default: a guess, announced.")] = None,
+    optimizer: Annotated[str | None, _model("adam, adamw, lamb or sgd. Default: adamw.")] = None,
+    max_norm: Annotated[str | None, _model("A number, or none. Default: 1.")] = None,
+    precision: Annotated[str | None, _model("fp32, fp16 or bf16. Default: the model's own.")] = None,
+    accumulate: Annotated[int | None, _model("Batches per update. Default: 1.")] = None,
+    train: Annotated[list[str] | None, _model("Train only what matches this glob. Repeatable.")] = None,
+    freeze: Annotated[list[str] | None, _model("Do not train what matches this glob. Repeatable.")] = None,
 ) -> None:
-    """Train a step on a data set, and write the trained model."""
-    import numpy as np
-    from rich.console import Console
-    from rich.progress import Progress
+    """Train on a data set, and write the trained model. Under torchrun, the ranks share each batch."""
+    from ortclip.cli.config import _assignment
+    from ortclip.cli.progress import progress
+    from ortclip.runtime.loop import Loop
+    from ortclip.runtime.plan import Plan, RunOptions
 
-    from ortclip.files import check_writable
-    from ortclip.runtime.data import Dataset
+    output = output or tuned_path(model.absolute() if model.is_dir() else model)
+    checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
+    plan = Plan.from_options(
+        {name: value for name, value in context.params.items() if name in RunOptions.__annotations__}
+        | {"arrays": dict(_assignment("--array", text) for text in array or ())}
+        | {"validation": _share_or_path(validation), "checkpoint": checkpoint}
+    )
+    # torchrun sets all three. Other launchers leave one or another in the environment of single processes too.
+    parallel = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    first = not parallel or os.environ["RANK"] == "0"
+    say = tell if first else lambda _: None
+    step = _step(model, config, {name: context.params[name] for name in _TRANSFORM_FLAGS}, say)
+    with ExitStack() as stack:
+        if parallel:
+            trainer: ortclip.Trainer = stack.enter_context(_parallel_trainer()(step, provider, threads=threads))
+        else:
+            trainer = ortclip.Trainer(step, provider, threads=threads)
+        del step  # the trainer has its own copy of the state
+        if state is not None:
+            trainer.load(state)
+        loop = Loop(trainer, data, plan, reads=[path for path in (model, config, state) if path], writes=[output])
+        if lr is not None:
+            trainer.set(lr=lr)
+        ranks = f" in {trainer._ranks.size} processes" if parallel else ""
+        resumed = f", from step {loop.position.step:,}" if loop.position.step else ""
+        say(f"Training on {trainer.provider}{ranks}{resumed}.")
+        with progress(loop.total, loop.position.step, loop.position.skipped, silent=not first) as observer:
+            run = loop.run(observer)
+        if not loop.position.finished:
+            say(f"Stopped after step {run.steps:,} and saved {checkpoint}. Add --resume to continue.")
+            raise typer.Exit(128 + (loop.signal or signal.SIGTERM))
+        trainer.export(output)
+    if first:
+        result = {"model": str(output), "checkpoint": str(checkpoint), "provider": trainer.provider, **asdict(run)}
+        show(result, [*_describe_run(run), f"Wrote {output} and {checkpoint}."], as_json=as_json)
 
-    trainer = ortclip.Trainer(step, provider, threads=threads)
-    output = check_writable(output or tuned_path(step), data, *trainer._step._sources)
-    dataset, random = Dataset(data, trainer._inputs), np.random.default_rng(seed)
-    tell(f"Training on {trainer.provider}: {dataset.rows:,} rows.")
-    steps = skips = 0
-    with Progress(console=Console(stderr=True)) as progress:
-        task = progress.add_task("", total=epochs * -(-dataset.rows // batch_size))
-        for _ in range(epochs):
-            for batch in dataset.batches(batch_size, random):
-                report = trainer.step(batch)
-                steps, skips = steps + 1, skips + report.skipped
-                status = (
-                    f"loss {report.loss:.4g}  norm {report.grad_norm:.3g}  scale {report.loss_scale:g}  skips {skips}"
-                )
-                progress.update(task, advance=1, description=status)
-    trainer.export(output)
-    result = {"model": str(output), "provider": trainer.provider, "steps": steps, "skipped": skips, "loss": report.loss}
-    show(result, [f"{steps} steps, {skips} skipped, last loss {report.loss:.4g}.", f"Wrote {output}."], as_json=as_json)
+
+def _share_or_path(text: str | None) -> float | Path | None:
+    try:
+        return None if text is None else Path(text) if os.path.exists(text) else float(text)
+    except ValueError:
+        return Path(text or "")
+
+
+def _step(model: Path, config: Path | None, flags: Mapping[str, Any], say: Callable[[str], None]) -> "Step":
+    from ortclip.cli.config import merged_options
+    from ortclip.graph.io import load_model
+    from ortclip.signature import METADATA_KEY
+
+    if os.path.isdir(model) or METADATA_KEY not in load_model(model).metadata_props:
+        step = ortclip.transform(model, **merged_options(config, flags))
+        for line in describe_step(step):
+            say(line)
+        return step
+    given = [name for name, value in {**flags, "config": config}.items() if value not in (None, (), [])]
+    if fixed := [f"--{name.replace('_', '-')}" for name in given if name != "lr"]:
+        raise Error(f"{model}: is a step already, so {listing(fixed)} cannot apply. Transform the model again.")
+    return ortclip.Step.load(model)
+
+
+def _parallel_trainer() -> Any:
+    try:
+        from ortclip.torch.distributed import DistributedTrainer
+    except ImportError as error:
+        raise Error(f"Several processes need PyTorch, which did not load ({error}).") from error
+    return DistributedTrainer
+
+
+def _describe_run(run: "Run") -> Iterator[str]:
+    early = " Stopped early: the validation loss no longer fell." if run.stopped_early else ""
+    yield f"{run.steps:,} steps, {run.skipped:,} skipped, loss {run.loss:.4g} over the last epoch.{early}"
+    if run.validation is not None:
+        accuracy = "" if run.validation.accuracy is None else f", accuracy {run.validation.accuracy:.2%}"
+        yield f"Validation on {run.validation.rows:,} rows: loss {run.validation.loss:.4g}{accuracy}."

@@ -11,10 +11,11 @@ from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.dims import Dims, product, symbol
 from ortclip.graph.io import load_model
 from ortclip.graph.opset import modernized
-from ortclip.graph.replay import Replay
+from ortclip.graph.replay import Replay, origin
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor
 from ortclip.losses.formulas import FORMULAS, Total, before_activation, class_axis
 from ortclip.losses.loss import BUILT_IN, Loss
+from ortclip.signature import IGNORED_LABEL
 
 _ACTIVATIONS = {"bce_with_logits": "Sigmoid"} | dict.fromkeys(
     ("cross_entropy", "causal_lm", "kl_div", "distillation"), "Softmax"
@@ -86,7 +87,23 @@ def _scalar(op: Builder, loss: Tensor, subject: str) -> Total:
         raise Error(f"{subject} {loss}, but a loss is one float. Reduce it, or use a built-in loss.")
     if any(not isinstance(dim, int) and dim.name for dim in loss.known_dims or ()):
         raise Error(f"{subject} {loss}, with a value for each row. Reduce it to one, or use a built-in loss.")
+    if (mean := _mean_over_labels(op, loss)) is not None:
+        return mean
     return Total(loss if loss.known_dims == () else op.Reshape(loss, []), op.constant(1, loss.dtype))
+
+
+def _mean_over_labels(op: Builder, loss: Tensor) -> Total | None:
+    """The sum and the count of a loss that is one of ONNX's own operators, as `autodiff` lowers their mean."""
+    call = loss.producer
+    if call is None or not call.inputs or (first := call.inputs[0]) is None:
+        return None
+    if call.operator in ("Identity", "Cast"):
+        return _mean_over_labels(op, first)
+    if origin(call.node)[0] not in ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"):
+        return None
+    if call.operator == "ReduceMean":
+        return Total(op.ReduceSum(first, keepdims=0), op.cast(op.Size(first), first.dtype))
+    return Total(first, call.inputs[1]) if call.operator == "Div" and call.inputs[1] is not None else None
 
 
 def _output(model: Attached, loss: Loss) -> tuple[str, Tensor]:
@@ -110,6 +127,8 @@ def _built_in(model: Attached, loss: Loss) -> Total:
         labels = _labels(model, loss.labels, INT64, output.dims[:axis] + output.dims[axis + 1 :])
         model.classes[loss.labels] = classes if isinstance(classes, int) else None
         cast = op.cast(labels, INT64)
+        if loss.ignore_index != IGNORED_LABEL:
+            cast = op.Where(op.Equal(cast, loss.ignore_index), IGNORED_LABEL, cast)
     else:
         labels = _labels(model, loss.labels, FLOAT, output.dims)
         # Reshaping fails on a wrong count, where [N] against [N, 1] would broadcast in silence.
@@ -132,7 +151,7 @@ def _labels(model: Attached, name: str, dtype: ir.DataType, dims: Dims) -> Tenso
 
 def _call_function(model: Attached, loss: Loss) -> Tensor:
     """Arguments are bound by name to outputs and inputs. If none names an output, the first takes the first."""
-    function = _as_model(loss)
+    function = function_model(loss)
     arguments = [value.name or "" for value in function.graph.inputs]
     known = model.inputs | model.outputs
     if arguments and (loss.output or not model.outputs.keys() & arguments) and arguments[0] not in model.inputs:
@@ -152,13 +171,14 @@ def _call_function(model: Attached, loss: Loss) -> Tensor:
     return model.replay(model.op, {value: known[value.name or ""] for value in graph.inputs}).inline(graph)[0]
 
 
-def _as_model(loss: Loss) -> ir.Model:
+def function_model(loss: Loss) -> ir.Model:
     try:
         model = load_model(loss.name.to_model_proto())
     except Exception as error:  # onnxscript has no one kind
         raise Error(f"The loss function {loss.title!r} cannot be converted: {first_line(error)}") from error
     # onnxscript leaves arguments such as `temperature: float = 0.05` as dangling references, which read as 0.
-    defaults = {a.name: ir.serde.deserialize_attribute(a) for a in loss.name.to_function_proto().attribute_proto}
+    declared = loss.name.to_function_proto().attribute_proto if hasattr(loss.name, "to_function_proto") else ()
+    defaults = {a.name: ir.serde.deserialize_attribute(a) for a in declared}
     for node in model.graph.all_nodes():
         for name, attribute in list(node.attributes.items()):
             if attribute.ref_attr_name is not None:

@@ -22,18 +22,28 @@ class Input:
     dims: tuple[int | str | None, ...] | None
     holds_labels: bool
     classes: int | None
+    ignored: int = IGNORED_LABEL
+
+    @property
+    def row_axis(self) -> int:
+        """The first, unless another is named like a batch, as a recurrent model's second may be."""
+        return next((i for i, dim in enumerate(self.dims or ()) if isinstance(dim, str) and "batch" in dim.lower()), 0)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join('?' if d is None else str(d) for d in self.dims or ())}]"
 
 
-def describe_inputs(values: Iterable[ir.Value], classes: Mapping[str, int | None]) -> dict[str, Input]:
+def describe_inputs(
+    values: Iterable[ir.Value], classes: Mapping[str, int | None], ignored: Mapping[str, int] | None = None
+) -> dict[str, Input]:
     inputs = {}
     for value in values:
         name = value.name or ""
         dims = None if value.shape is None else tuple(d if isinstance(d, int) else d.value for d in value.shape)
         dtype = (value.dtype or ir.DataType.FLOAT).numpy()
-        inputs[name] = Input(name, dtype, dims, name in classes, classes.get(name))
+        inputs[name] = Input(
+            name, dtype, dims, name in classes, classes.get(name), (ignored or {}).get(name, IGNORED_LABEL)
+        )
     return inputs
 
 
@@ -49,8 +59,8 @@ def checked_batch(batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict
     return arrays
 
 
-def row_count(arrays: Mapping[str, Array]) -> int:
-    return next((len(array) for array in arrays.values() if array.ndim), 1)
+def row_count(arrays: Mapping[str, Array], inputs: Mapping[str, Input]) -> int:
+    return next((array.shape[inputs[name].row_axis] for name, array in arrays.items() if array.ndim), 1)
 
 
 def conformed(given: Any, wanted: Input, first_row: int = 0) -> Array:
@@ -123,7 +133,7 @@ def _check_labels(labels: Array, wanted: Input, first_row: int) -> None:
         labels.size
         and (labels.view(np.uint64) if labels.dtype == np.int64 else labels.astype(np.uint64)).max() >= limit
     ):
-        wrong = ((labels < 0) & (labels != IGNORED_LABEL)) | (labels >= limit)
+        wrong = ((labels < 0) | (labels >= limit)) & (labels != IGNORED_LABEL) & (labels != wanted.ignored)
         if wrong.any():
             allowed = f"0 to {limit - 1}" if wanted.classes else "classes from 0"
             raise Error(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +41,8 @@ class Evaluation:
     rows: int
 
     @classmethod
-    def from_sums(cls, sums: Array) -> "Evaluation":
-        loss, count, right, judged, rows = sums.tolist()
+    def from_sums(cls, sums: Sequence[float]) -> "Evaluation":
+        loss, count, right, judged, rows = sums
         if not rows:
             raise Error("There are no batches to evaluate. A generator can be used only once.")
         return cls(loss / count if count else math.nan, right / judged if judged else None, int(rows))
@@ -76,7 +76,8 @@ class Inference:
         self._totals = tuple(totals)
         self._counts_labels = objective.count.constant is None
         self._keys = {objective.weights[name].name: places[name] for name in weights}
-        self._inputs = describe_inputs((x.value for x in objective.batch.values()), objective.classes)
+        batch = (x.value for x in objective.batch.values())
+        self._inputs = describe_inputs(batch, objective.classes, signature.ignored_labels())
         self._needs = {name: _inputs_behind(self._model, name) & self._inputs.keys() for name in results}
         self._read, self._batch = read, signature.batch
         self._session = functools.cache(lambda names: start(part(self._model, outputs=names)))
@@ -96,7 +97,7 @@ class Inference:
         for batch in batches:
             arrays = self._checked(batch, self._inputs.keys())
             loss, count, *accuracy = (x.item() for x in self._run(self._totals, weights, arrays))
-            rows = row_count(arrays)
+            rows = row_count(arrays, self._inputs)
             count = count if self._counts_labels else rows
             sums += [loss * count, count, *(accuracy or (0, 0)), rows]
         return sums

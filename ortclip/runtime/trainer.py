@@ -20,6 +20,7 @@ from ortclip.runtime.batch import check_finite, checked_batch, conformed, descri
 from ortclip.runtime.bound import BoundStep
 from ortclip.runtime.inference import Evaluation, Inference
 from ortclip.runtime.providers import candidates
+from ortclip.runtime.ranks import Ranks
 from ortclip.runtime.report import Report, read_report
 from ortclip.runtime.session import Session
 from ortclip.signature import LOSS_SCALE, PREFIX
@@ -37,6 +38,8 @@ class Trainer:
     `provider` is "auto" (CUDA, then AMD's, then CPU) or a name, which then never falls back.
     `fused` is None to use the compiled kernels where they exist, True to insist, and False for standard operators.
     """
+
+    _ranks = Ranks()
 
     def __init__(
         self, step: Step | PathLike, provider: str = "auto", *, threads: int | None = None, fused: bool | None = None
@@ -62,7 +65,7 @@ class Trainer:
         self._keys = list(step.state)
         self._step = Step(step.model, {}, step._signature, step._sources)  # without a second copy of the state
         batch = (value for value in step.model.graph.inputs if value.name in step._signature.batch)
-        self._inputs = describe_inputs(batch, step._signature.classes)
+        self._inputs = describe_inputs(batch, step._signature.classes, step._signature.ignored_labels())
         self._threads, self._stalled = threads, 0
         _log.info("Training on %s.", self.provider)
 
@@ -94,7 +97,8 @@ class Trainer:
         """The step's loss, and the accuracy, over one batch or several, in inference mode. It changes nothing."""
         if not isinstance(batches, Iterable) or isinstance(batches, str):
             raise Error(f"evaluate takes a batch or an iterable of batches, not a {type(batches).__name__}.")
-        return Evaluation.from_sums(self._inference.sums([batches] if isinstance(batches, Mapping) else batches))
+        sums = self._inference.sums([batches] if isinstance(batches, Mapping) else batches)
+        return Evaluation.from_sums(self._ranks.total(sums.tolist()))
 
     def weights(self) -> dict[str, Array]:
         """Float32 copies of the trainable parameters."""
@@ -166,10 +170,13 @@ class Trainer:
 
     def _load(self, path: PathLike) -> dict[str, Any]:
         state, entries = read_state(self._step, path)
+        self._restore(state)
+        return entries
+
+    def _restore(self, state: Mapping[str, Array]) -> None:
         for key, array in state.items():
             self._bound.write(key, array)
         self._stalled = 0
-        return entries
 
     def _views(self) -> dict[str, Array]:
         return {key: self._bound.read(key) for key in self._keys}

@@ -1,0 +1,87 @@
+"""Opens named arrays on disk. Only those that are asked for are read, and all but .npz are mapped."""
+
+import functools
+import json
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from ortclip.errors import Error, first_line
+from ortclip.files import Array, existing_file
+
+_SAFETENSORS_TYPES = {"BOOL": np.dtype(bool), "BF16": np.dtype(ml_dtypes.bfloat16)} | {
+    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
+    for kind in "fiu"
+    for size in (1, 2, 4, 8)
+    if (kind, size) != ("f", 1)
+}
+
+
+class ArrayFiles:
+    """An .npz file, a safetensors file, or a folder of .npy files. A file is known by its contents, not its name."""
+
+    def __init__(self, path: Path) -> None:
+        self.files = npy_files(path) if path.is_dir() else [existing_file(path)]
+        try:
+            self._readers = _readers(path)
+        except (OSError, ValueError, RuntimeError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+            raise Error(
+                f"is not a whole .npz or safetensors file ({first_line(error)}). Save named arrays with numpy.savez."
+            ) from error
+        self.names = list(self._readers)
+
+    def __getitem__(self, name: str) -> Array:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # about headers that old versions of NumPy wrote
+                return np.asarray(self._readers[name]())
+        except Exception as error:  # zipfile, zlib and numpy each have their own
+            if "allow_pickle" in str(error) or "Python objects" in str(error):
+                raise Error(
+                    f"{name!r} holds pickled objects, which are never loaded. Save it as numbers, in rows of one length."
+                ) from error
+            raise Error(f"{name!r} cannot be read ({first_line(error)}).") from error
+
+
+def npy_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[!.]*.[nN][pP][yY]"))
+
+
+def _readers(path: Path) -> dict[str, Callable[[], Array]]:
+    if path.is_dir():
+        return {file.stem: functools.partial(np.lib.format.open_memmap, file, "r") for file in npy_files(path)}
+    with path.open("rb") as file:
+        start = file.read(8)
+        if start.startswith(np.lib.format.MAGIC_PREFIX):
+            raise Error("holds one array without a name. Give its folder, with a file NAME.npy for each input.")
+        if not start.startswith((b"PK\3\4", b"PK\5\6")):
+            return _safetensors_readers(path, file, int.from_bytes(start, "little"))
+    with zipfile.ZipFile(path) as archive:
+        members = [name for name in archive.namelist() if name.endswith(".npy")]
+    return {member.removesuffix(".npy"): functools.partial(_read_member, path, member) for member in members}
+
+
+def _read_member(path: Path, member: str) -> Array:
+    with zipfile.ZipFile(path) as archive, archive.open(member) as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _safetensors_readers(path: Path, file: IO[bytes], header_size: int) -> dict[str, Callable[[], Array]]:
+    """The library checks the header. It cannot map a tensor, so the offsets are read here."""
+    with safetensors.safe_open(path, framework="numpy") as checked:
+        names = checked.keys()
+    header = json.loads(file.read(header_size))
+
+    def mapped(name: str) -> Array:
+        entry = header[name]
+        if entry["dtype"] not in _SAFETENSORS_TYPES:
+            raise ValueError(f"NumPy has no type {entry['dtype']}")
+        offset = 8 + header_size + entry["data_offsets"][0]
+        return np.memmap(path, _SAFETENSORS_TYPES[entry["dtype"]], "r", offset, tuple(entry["shape"]))
+
+    return {name: functools.partial(mapped, name) for name in names}
