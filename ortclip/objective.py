@@ -117,6 +117,8 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
     modern = modernized(source.model)
     graph, op = modern.graph, Builder("objective", modern.opset_imports[""])
     op.graph.opset_imports.update(modern.opset_imports)
+    for node in filter(normalizes_by_batch, graph) if source.biased_variance else ():
+        node.attributes["biased"] = ir.AttrInt64("biased", 1)
     model = _Model(op, graph, trainable)
     gradients = {name: source.gradients[name] for name in trainable if name in source.gradients}
     if source.gradients and len(gradients) < len(trainable):
@@ -125,7 +127,8 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
     if gradients:
         loss_output = _own_loss(source, settings.loss)
         losses = [] if loss_output is None else [Loss(loss_output)]
-        model.seed = find_seed(graph, list(gradients.values()), loss_output, settings.seed)
+        known_seed = graph.initializers.get(source.seed or "")
+        model.seed = known_seed or find_seed(graph, list(gradients.values()), loss_output, settings.seed)
         model.backward_nodes = set(graph) - ancestors(v for v in graph.outputs if v.name == loss_output)
     batch = model.bind_batch()
     outputs = dict(zip((value.name or "" for value in graph.outputs), model.inline(graph), strict=True))

@@ -58,23 +58,25 @@ def transform(model: ModelLike, **options: Unpack[Options]) -> Step:
     gradients = forward_and_backward(op, state, source, objective, keys, settings, notes)
     append_update(op, state, gradients, settings, {keys[name] for name in biases_and_norms(source.model) & keys.keys()})
 
+    original = (source.forward or source).model
+    losses = parse_options({}, source.forward.defaults).loss if source.forward else objective.losses
     signature = Signature(
         batch=list(objective.batch),
         classes=objective.classes,
         statistics=list(gradients.statistics),
         frozen={name: frozen.get(name, _UNREACHED) for name in float_initializers(source.model) if name not in keys},
         evaluation={
-            "outputs": [name for name in objective.attached.outputs if name not in source.gradients.values()],
-            "losses": [stored_loss(loss) for loss in objective.losses],
+            "outputs": [x.name for x in original.graph.outputs if x.name not in source.gradients.values()],
+            "losses": [stored_loss(loss) for loss in losses],
         },
-        own_gradients=bool(source.gradients),
+        own_gradients=bool(source.gradients) and source.forward is None,
         notes=notes,
     )
     step = finished_step(op, objective.op.graph.opset_imports, state, gradients, signature, settings)
-    signature.initializers = embed_original(step.model, source.model, keys)
+    signature.initializers = embed_original(step.model, original, keys)
     step.model.metadata_props.update(signature.to_metadata())
     step.model.meta[FILES] = files_of(source.model)
-    step.state.update({key: array for key, array in source.state.items() if key in step.state})
+    step.state.update(source.resumed(step.state))
     return step
 
 
@@ -94,8 +96,7 @@ def gradients(model: ModelLike, *, loss: LossLike | list[LossLike] | None = None
 
     By default that is every parameter that `transform` would train.
     """
-    settings = parse_options({"loss": loss})
-    source = read_source(model, settings)
+    source, settings = prepare(model, {"loss": loss})
     if source.gradients:
         raise Error("The model already outputs its gradients.")
     initializers = list(float_initializers(source.model))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ortclip import checks
 from ortclip.errors import Error, suggestion
+from ortclip.files import PathLike
 from ortclip.losses import Loss
 from ortclip.optim.groups import Group
 from ortclip.optim.recipes import OPTIMIZERS, AdamW, Optimizer
@@ -53,6 +54,8 @@ class Options(TypedDict, total=False):
     lora: LoRA | Globs | Table
     head: Head | int | Table | None
     weights: Weights | None
+    checkpoint: PathLike | None
+    keep_backward: bool
     gradients: Mapping[str, str] | None
     seed: str | None
     target: str | None
@@ -80,15 +83,21 @@ class Settings(UpdateSettings, SourceSettings):
                 checks.choice(name, getattr(self, name), choices)
 
     def to_json(self) -> dict[str, Any]:
-        return {field.name: _plain(getattr(self, field.name)) for field in fields(self) if field.name != "weights"}
+        names = (field.name for field in fields(self) if field.name not in ("weights", "checkpoint"))
+        return {name: _plain(getattr(self, name)) for name in names}
 
 
 def parse_options(given: Table, defaults: Table | None = None) -> Settings:
     """`defaults` are a training graph's own options. What the user gave wins over them."""
     _refuse_unknown("transform", given, Options.__annotations__)
     options = {**(defaults or {}), **given}
-    options["optimizer"] = _optimizer(given.get("optimizer"), (defaults or {}).get("optimizer") or AdamW())
+    options["optimizer"] = _optimizer(given.get("optimizer"), _optimizer((defaults or {}).get("optimizer"), AdamW()))
     shorthand = {name: value for name in ("output", "class_axis") if (value := options.pop(name, None)) is not None}
+    own_loss, loss = (defaults or {}).get("loss"), given.get("loss")
+    if isinstance(own_loss, Mapping) and isinstance(loss, str | Mapping):
+        table = {"name": loss} if isinstance(loss, str) else loss
+        if table.get("name", own_loss["name"]) == own_loss["name"]:  # the same loss, with other settings
+            options["loss"] = {**own_loss, **table}
     options["loss"] = _losses(
         options.get("loss") if given.get("loss") is not None else (defaults or {}).get("loss"), shorthand
     )

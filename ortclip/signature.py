@@ -50,6 +50,11 @@ class Signature:
     # The choices that the transform made, in words.
     notes: list[str] = field(default_factory=list)
 
+    def ignored_labels(self) -> dict[str, int]:
+        """For each input of labels, the one that its loss ignores beside -100."""
+        losses = (loss for loss in self.evaluation.get("losses", ()) if isinstance(loss, dict))
+        return {str(loss.get("labels")): loss.get("ignore_index", IGNORED_LABEL) for loss in losses}
+
     def to_metadata(self) -> dict[str, str]:
         return encode_metadata(asdict(self))
 

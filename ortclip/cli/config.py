@@ -46,8 +46,9 @@ def read_config(path: Path) -> dict[str, Any]:
         options = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise Error(f"{path}: is not valid TOML in UTF-8: {first_line(error)}.") from error
-    if isinstance(options.get("weights"), str):
-        options["weights"] = path.parent / options["weights"]
+    for name in ("weights", "checkpoint"):
+        if isinstance(options.get(name), str):
+            options[name] = path.parent / options[name]
     return options
 
 

@@ -27,7 +27,7 @@ _tuning = _panel("Fine-tuning")
 
 def transform(
     context: typer.Context,
-    model: Annotated[Path, typer.Argument(help="An ONNX model, or a graph that outputs its gradients.")],
+    model: Annotated[Path, typer.Argument(help="An ONNX model, a training graph, or the folder of one.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: MODEL.train.onnx.")] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of options. Flags win over it.")] = None,
     as_json: Json = False,
@@ -55,6 +55,12 @@ def transform(
         list[str] | None, _parameters("PARAMETER=OUTPUT, for a graph with its own gradients. Repeatable.")
     ] = None,
     seed: Annotated[str | None, _parameters("The value where such a graph's backward pass starts.")] = None,
+    checkpoint: Annotated[
+        Path | None, _parameters("onnxruntime-training's checkpoint. Default: the one beside its training model.")
+    ] = None,
+    keep_backward: Annotated[
+        bool | None, _parameters("Keep that model's gradient operators, to run on that runtime.", "--keep-backward")
+    ] = None,
     lora: Annotated[list[str] | None, _tuning("Adapt the matrix products that match this glob. Repeatable.")] = None,
     lora_rank: Annotated[int | None, _tuning("Default: 8.")] = None,
     lora_alpha: Annotated[float | None, _tuning("Adapters are scaled by alpha / rank. Default: the rank.")] = None,
@@ -122,7 +128,8 @@ def transform(
     flags = {name: value for name, value in context.params.items() if name not in _NOT_OPTIONS}
     options = merged_options(config, flags)
     output = output or model.absolute().parent / f"{model.absolute().stem}.train.onnx"
-    inputs = [path for path in (model, config, options.get("weights")) if isinstance(path, str | Path)]
+    given = (model, config, options.get("weights"), options.get("checkpoint"))
+    inputs = [path for path in given if isinstance(path, str | Path)]
     files = [check_writable(path, *inputs) for path in (output, state_path(output))]
     step = ortclip.transform(model, **options)
     step.save(output)

@@ -8,8 +8,9 @@ import numpy as np
 
 from ortclip import checks
 from ortclip.errors import Error
+from ortclip.signature import IGNORED_LABEL
 
-_CLASSIFICATION = ("class_axis", "label_smoothing", "class_weights")
+_CLASSIFICATION = ("class_axis", "label_smoothing", "class_weights", "ignore_index")
 # The settings that each built-in loss reads, beside `output`, `labels` and `weight`.
 BUILT_IN = {
     "cross_entropy": _CLASSIFICATION,
@@ -35,6 +36,8 @@ class Loss:
     class_axis: int | None = None
     label_smoothing: float = 0.0
     class_weights: Sequence[float] | None = None
+    # A label that is ignored, as -100 always is.
+    ignore_index: int = IGNORED_LABEL
     pos_weight: Sequence[float] | None = None
     delta: float = 1.0
     temperature: float = 1.0
@@ -48,6 +51,7 @@ class Loss:
         checks.number("loss weight", self.weight)
         checks.integer("class_axis", 0 if self.class_axis is None else self.class_axis)
         checks.number("label_smoothing", self.label_smoothing, least=0, most=1)
+        checks.integer("ignore_index", self.ignore_index)
         checks.number("delta", self.delta, above=0)
         checks.number("temperature", self.temperature, above=0)
         for setting in ("class_weights", "pos_weight"):

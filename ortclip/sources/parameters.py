@@ -66,6 +66,8 @@ def choose_trainable(source: Source, train: Sequence[str], freeze: Sequence[str]
     for name in names:
         if name in source.constants and name not in train:
             frozen[name] = source.constants[name]
+        elif name in source.frozen and not train:
+            frozen[name] = source.frozen[name]
         elif name in refused:
             frozen[name] = "matches freeze"
         elif name not in chosen:

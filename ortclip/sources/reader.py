@@ -1,12 +1,15 @@
 """Recognises what kind of thing a transform was given."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ortclip import checks
 from ortclip.errors import Error
+from ortclip.files import PathLike
 from ortclip.graph.io import ModelLike, load_model
 from ortclip.signature import METADATA_KEY
+from ortclip.sources import ort_training
 from ortclip.sources.gradients import find_gradients
 from ortclip.sources.parameters import find_constants, float_initializers
 from ortclip.sources.source import Source
@@ -18,17 +21,25 @@ class SourceSettings:
     weights: Weights | None = None
     gradients: Mapping[str, str] | None = None
     seed: str | None = None
+    checkpoint: PathLike | None = None
+    keep_backward: bool = False
 
     def __post_init__(self) -> None:
         checks.instance("gradients", self.gradients or {}, Mapping)
         checks.strings("gradients", [name for pair in (self.gradients or {}).items() for name in pair])
         checks.instance("seed", self.seed or "", str)
+        checks.instance("checkpoint", "" if self.checkpoint is None else self.checkpoint, str, os.PathLike)
+        checks.flag("keep_backward", self.keep_backward)
 
 
 def read_source(given: ModelLike, settings: SourceSettings) -> Source:
-    model = load_model(given)
+    model = load_model(given := ort_training.model_in(given))
     if METADATA_KEY in model.metadata_props:
         raise Error("The model is already a training step. Transform the original, or `ortclip export` this one first.")
+    if source := ort_training.read(model, given, settings.checkpoint, settings.weights, settings.keep_backward):
+        if settings.gradients or settings.seed:
+            raise Error("gradients and seed do not apply: onnxruntime-training's graphs name theirs. Leave them out.")
+        return source
     if settings.weights is not None:
         bind_weights(model, read_arrays(settings.weights))
     if gradients := find_gradients(model, settings.gradients):

@@ -1,11 +1,13 @@
 """A model, with what is known about how to train it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 
 from ortclip.files import Array
+from ortclip.signature import slot_key
 
 
 @dataclass
@@ -25,3 +27,17 @@ class Source:
     added: list[str] = field(default_factory=list)
     # If set, the reason why no other parameter trains unless `train` matches it.
     frozen_by_default: str | None = None
+    # Single parameters that do not train unless `train` matches them, with the reason.
+    frozen: dict[str, str] = field(default_factory=dict)
+    # Where its own backward pass starts, if the graph's format says so. Such a seed needs no proof.
+    seed: str | None = None
+    # The same model and loss without that backward pass, if it can be cut off. Export and evaluation use it.
+    forward: "Source | None" = None
+    # Whether running variances follow the biased variance, as in ONNX Runtime, rather than PyTorch's.
+    biased_variance: bool = False
+
+    def resumed(self, fresh: Mapping[str, Array]) -> dict[str, Array]:
+        """What a step with the state `fresh` takes over. Adam's first moment is no use to an optimizer without `v`."""
+        fits = {key: x for key, x in self.state.items() if key in fresh and x.shape == fresh[key].shape}
+        m, v = slot_key("m", ""), slot_key("v", "")
+        return {key: x for key, x in fits.items() if not key.startswith(m) or v + key.removeprefix(m) in fits}

@@ -51,6 +51,7 @@ def batch_norm(
     epsilon: float,
     momentum: float,
     training_mode: int,
+    biased: int = 0,
 ) -> tuple[Tensor, ...]:
     """Always decomposed: in training mode the CPU kernel overwrites its input, and CUDA has none."""
     axes = [0, *range(2, x.rank)]
@@ -66,7 +67,7 @@ def batch_norm(
         return (y,)
     count = shapes.element_count(op, x, axes, x.dtype)
     unbiased = variance * count / op.Max(count - 1, 1)  # as PyTorch keeps it; ONNX's own is biased
-    statistics = zip((running_mean, running_variance), (mean, unbiased), strict=True)
+    statistics = zip((running_mean, running_variance), (mean, variance if biased else unbiased), strict=True)
     return y, *(old * momentum + op.cast(new, old.dtype) * (1 - momentum) for old, new in statistics)
 
 
