@@ -80,7 +80,8 @@ def as_product(node: ir.Node) -> Product | None:
     if node.domain and any(node.attributes.get_int(name) for name in ("transBatchA", "transBatchB")):
         return None
     for side in (1, 0):
-        value, views = node.inputs[side], []
+        value = node.inputs[side]
+        views: list[ir.Node] = []
         while value is not None and (view := value.producer()) and qualified_name(view) in _VIEWS and view.inputs:
             value, views = view.inputs[0], [view, *views]
         if value is None or not value.is_initializer() or value.shape is None or len(value.shape) != 2:

@@ -1,0 +1,86 @@
+"""`ortclip check`."""
+
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ortclip.cli.output import Json, show
+from ortclip.cli.transform import transform
+from ortclip.errors import listing
+
+if TYPE_CHECKING:
+    from ortclip.inspection.check import Findings
+
+
+def check(
+    model: Annotated[Path, typer.Argument(help="An ONNX model, or a graph that outputs its gradients.")],
+    data: Annotated[
+        Path | None, typer.Option(help="Arrays as `ortclip train` takes them. Compares the gradients on one batch.")
+    ] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Rows in that batch. Default: 8.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of transform's options. Flags win over it.")] = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Say whether a model can train, what would train, and every obstacle. It takes the options of transform."""
+    from ortclip.cli.config import merged_options
+    from ortclip.inspection import check as checking
+
+    options = merged_options(config, flags)
+    findings = checking.check(model, data, batch_size=batch_size, progress=_progress, **options)
+    result = {"passed": findings.passed, "can_train": not findings.obstacles} | asdict(findings)
+    show(result, _describe(model, findings), as_json=as_json)
+    raise typer.Exit(0 if findings.passed else 1)
+
+
+# The flags are transform's own, so that the two commands cannot drift apart.
+_own = [p for p in inspect.signature(check).parameters.values() if p.kind != p.VAR_KEYWORD]
+_taken = {"context", "output", *(p.name for p in _own)}
+_shared = [p for p in inspect.signature(transform).parameters.values() if p.name not in _taken]
+check.__signature__ = inspect.Signature([*_own, *_shared])  # type: ignore[attr-defined]
+check.__annotations__ = {p.name: p.annotation for p in (*_own, *_shared)}
+
+
+def _progress(names: Sequence[str]) -> Iterable[str]:
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    return track(names, "Comparing gradients", console=console, transient=True, disable=not console.is_terminal)
+
+
+def _describe(model: Path, findings: "Findings") -> Iterator[str]:
+    yield from findings.notes
+    if parameters := findings.parameters:
+        yield f"Would train {sum(parameters.values()):,} values in {len(parameters)} tensors: {listing(parameters, 6)}."
+    by_reason = defaultdict(list)
+    for name, reason in findings.frozen.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        yield f"Frozen ({reason}): {listing(names, most=6)}."
+    if findings.blocked:
+        yield f"Behind an obstacle: {listing(findings.blocked)}."
+    for obstacle in findings.obstacles:
+        where = f"{obstacle.operator}: {obstacle.reason}. Nodes: {listing(obstacle.nodes)}. {obstacle.remedy}"
+        yield f"Obstacle: {where if obstacle.operator else obstacle.reason}"
+    yield from _describe_gradients(findings)
+    if findings.obstacles:
+        yield f"{model} cannot train."
+    else:
+        yield f"{model} can train." if findings.passed else f"{model} would train with wrong gradients."
+
+
+def _describe_gradients(findings: "Findings") -> Iterator[str]:
+    counts = Counter(comparison.verdict for comparison in findings.gradients)
+    if errors := [c.error for c in findings.gradients if c.verdict == "agrees" and c.error is not None]:
+        yield f"Finite differences agree for {counts['agrees']} of {counts.total()} tensors, within {max(errors):.1e}."
+    if unresolved := [c.parameter for c in findings.gradients if c.verdict == "unresolved"]:
+        yield f"Not compared, as rounding or kinks hide the slope on this batch: {listing(unresolved)}."
+    for comparison in findings.gradients:
+        if comparison.verdict == "differs":
+            yield f"The gradient of {comparison.parameter!r} differs from finite differences by {comparison.error:.1%}."

@@ -1,0 +1,1 @@
+"""Reading models and steps: diff, inspect and check."""
