@@ -53,6 +53,15 @@ class BoundStep:
         array: Array = self._buffers[self._side][key].numpy()
         return array
 
+    def value(self, key: str) -> Any:
+        """The OrtValue that the next run reads, for another session to read too."""
+        return self._buffers[self._side][key]
+
+    def bind_memory(self, name: str, shape: list[int], address: int) -> None:
+        """From now on, a float32 input is read from the caller's memory on the provider's device."""
+        for binding in self._bindings:
+            binding.bind_input(name, self.session.provider.device, 0, np.float32, shape, address)
+
     def write(self, key: str, array: Array) -> None:
         self._buffers[self._side][key].update_inplace(np.asarray(array, order="C"))
 

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ortclip import checks
 from ortclip.errors import Error, first_line, suggestion
 from ortclip.files import Array, PathLike, staged, write_tensors
+from ortclip.graph.io import files_of
 from ortclip.graph.io import files_of
 from ortclip.integrity import checksum, model_mark
 from ortclip.optim.recipes import check_hyperparameter
@@ -54,9 +56,10 @@ class Trainer:
             )
         *preferred, last = candidates(provider)
         step = step if isinstance(step, Step) else Step.load(step)
+        model = self._model_to_bind(step)
         for candidate in (*preferred, last):
             try:
-                self._bound = BoundStep(Session(step.model, candidate, threads=threads, fused=fused), step.state)
+                self._bound = BoundStep(Session(model, candidate, threads=threads, fused=fused), step.state)
                 break
             except Error as error:
                 if candidate is last:
@@ -152,6 +155,9 @@ class Trainer:
         signature = self._step._signature
         weights = {key: self._bound.read(key) for key in (*signature.parameters, *signature.statistics)}
         write_export(self._step, weights, path)
+
+    def _model_to_bind(self, step: Step) -> ir.Model:
+        return step.model
 
     @functools.cached_property
     def _inference(self) -> Inference:
