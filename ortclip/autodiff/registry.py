@@ -68,7 +68,7 @@ LOWERINGS: dict[str, Rule] = {}
 ZERO_GRADIENT = frozenset(
     {
         *("Ceil", "Floor", "Round", "Sign", "Hardmax", "EyeLike", "Bernoulli"),
-        *("RandomNormalLike", "RandomUniformLike", "Shape", "Size", "SequenceLength"),
+        *("RandomNormalLike", "RandomUniformLike", "Shape", "Size", "SequenceLength", "MelWeightMatrix"),
     }
 )
 
@@ -102,7 +102,7 @@ def gradient(
         raise Error('ortclip.gradient takes the names of operators, as in @ortclip.gradient("my.domain::Cube").')
 
     def register(formula: _F) -> _F:
-        if not getattr(formula, "__module__", "").startswith(f"{__package__}."):
+        if not str(formula.__module__).startswith(f"{__package__}."):
             for name in operators:
                 LOWERINGS.pop(name, None)  # or the node would be gone before the user's rule could see it
         GRADIENTS.update(dict.fromkeys(operators, Rule(formula, settings, several_outputs, broadcasts)))

@@ -75,7 +75,7 @@ class Tensor:
     @property
     def dims(self) -> Dims:
         if self.known_dims is None:
-            raise Unsupported(f"the rank of {self.name!r} is unknown; declare the shapes of the model's inputs")
+            raise Unsupported(f"the rank of {self.name!r} is unknown; declare its shape in the model")
         return self.known_dims
 
     @property

@@ -11,6 +11,8 @@ from ortclip.graph.io import load_model, to_proto
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import Replay
 
+NEWEST_OPSET_OF_THE_RUNTIME = 28
+
 
 def replayed(kind, graph, opset):
     op = Builder(opset=opset)

@@ -1,5 +1,6 @@
 """ONNX's own node tests: the lowered forward pass gives their outputs, and its gradient agrees with differences."""
 
+import contextlib
 import functools
 import warnings
 
@@ -8,10 +9,12 @@ import onnx
 import pytest
 
 from ortclip.autodiff.registry import GRADIENTS, LOWERINGS
-from tests.autodiff.harness import differentiated, lowered, session_of
+from tests.autodiff.harness import NEWEST_OPSET_OF_THE_RUNTIME, differentiated, lowered, session_of
 
 pytestmark = pytest.mark.slow
 FLOATS = (np.float32, np.float64)
+# One is random, and the other a step function: any two different numbers normalise to -1 and 1.
+NO_DERIVATIVE = ("test_training_dropout", "test_mvn_zero_variance")
 
 
 @functools.cache
@@ -33,6 +36,7 @@ def prepared(case):
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     node = model.graph.node[0]
+    model.ir_version = min(model.ir_version, 10)
     inputs, expected = (
         [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in arrays]
         for arrays in case.data_sets[0]
@@ -54,6 +58,16 @@ def prepared(case):
     return (model, feeds, expected) if feeds and any(y.dtype in FLOATS for y in expected) else None
 
 
+def on_the_runtime(model, feeds):
+    """A session and its outputs. If the runtime lacks a kernel for the model's opset, the model gets an older one."""
+    for version in (NEWEST_OPSET_OF_THE_RUNTIME, 21):
+        model.opset_import[0].version = min(model.opset_import[0].version, version)
+        with contextlib.suppress(Exception):  # the runtime's exceptions have no common base
+            session = session_of(model)
+            return session, session.run(None, feeds)
+    return None
+
+
 def difference_errors(forward, point, name, gradient, seeds):
     """For several step sizes, how far the gradient is from a central difference along a random direction."""
     x, errors = point[name], []
@@ -71,14 +85,12 @@ def difference_errors(forward, point, name, gradient, seeds):
 
 def check(case):
     """Returns whether the case could be checked."""
-    if "training_dropout" in case.name or (ready := prepared(case)) is None:
+    if case.name.startswith(NO_DERIVATIVE) or (ready := prepared(case)) is None:
         return False
     model, feeds, expected = ready
-    try:
-        forward = session_of(model)
-        original = forward.run(None, feeds)
-    except Exception:  # the runtime's exceptions have no common base
+    if (running := on_the_runtime(model, feeds)) is None:
         return False
+    forward, original = running
     both, random = session_of(differentiated(model)), np.random.default_rng(0)
 
     def evaluate(point, like):
@@ -95,7 +107,9 @@ def check(case):
         forward = session_of(lowered(model))
 
     # Many cases sit on a kink or a tie, where differences mean nothing, so the point moves off them.
-    moved = {name: np.asarray(x + random.uniform(0.01, 0.05, x.shape), x.dtype) for name, x in feeds.items()}
+    # The recurrent ones saturate, which leaves a gradient too small for float32 differences to see.
+    shrink = 0.2 if model.graph.node[0].op_type in ("RNN", "GRU", "LSTM") else 1
+    moved = {name: np.asarray(shrink * x + random.uniform(0.01, 0.05, x.shape), x.dtype) for name, x in feeds.items()}
     for point in (moved, feeds):
         outputs = forward.run(None, point)
         if all(np.isfinite(y).all() for y in outputs):

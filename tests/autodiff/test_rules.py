@@ -4,15 +4,14 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnx.helper import tensor_dtype_to_np_dtype
 from onnx.reference import ReferenceEvaluator
 
 from ortclip.autodiff.registry import GRADIENTS, LOWERINGS
 from ortclip.graph.io import load_model
 from ortclip.graph.tensor import qualified_name
 from tests.autodiff.cases import CASES
-from tests.autodiff.harness import differentiated, run, session_of
-
-NEWEST_OPSET_OF_THE_RUNTIME = 28
+from tests.autodiff.harness import NEWEST_OPSET_OF_THE_RUNTIME, differentiated, run, session_of
 
 
 def name_of(case):
@@ -52,7 +51,9 @@ def check(case, dynamic, dtype, rtol, atol):
     seeds, expected = by_pytorch(case, feeds) if case.reference else by_differences(case, feeds)
     proto = differentiated(model)
     onnx.checker.check_model(proto, full_check=True)
-    feeds |= case.integers | {f"dy/{index}": seed.astype(dtype) for index, seed in enumerate(seeds)}
+    types = {value.name: value.type.tensor_type.elem_type for value in proto.graph.input}
+    feeds |= case.integers
+    feeds |= {f"dy/{i}": seed.astype(tensor_dtype_to_np_dtype(types[f"dy/{i}"])) for i, seed in enumerate(seeds)}
     runs = case.opset <= NEWEST_OPSET_OF_THE_RUNTIME
     results = run(proto, feeds) if runs else ReferenceEvaluator(proto).run(None, feeds)
     for result, wanted in zip(results, expected, strict=True):

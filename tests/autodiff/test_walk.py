@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ortclip
-from ortclip.autodiff import backward, registry
+from ortclip.autodiff import backward
 from ortclip.graph.io import load_model
 from ortclip.graph.replay import Replay
 from tests.autodiff.case import Case, ints
@@ -20,15 +20,6 @@ def refusal(text, sources=None, opset=20):
     with pytest.raises(ortclip.Error) as caught:
         differentiated(parsed(text, opset), sources)
     return str(caught.value)
-
-
-@pytest.fixture
-def own_rules():
-    before = dict(registry.GRADIENTS), dict(registry.LOWERINGS)
-    yield
-    for table, saved in zip((registry.GRADIENTS, registry.LOWERINGS), before, strict=True):
-        table.clear()
-        table.update(saved)
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from ortclip.autodiff.registry import gradient
+from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
+from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import FLOAT, Tensor
 
 
@@ -42,3 +43,23 @@ def dequantize(
     op: Builder, dy: Tensor, y: Tensor, x: Tensor, scale: Tensor, *_: Tensor, axis: int, block_size: int = 0, **__: Any
 ) -> Tensor:
     return op.cast(dy, FLOAT) * _per_element(op, scale, x, axis, block_size)
+
+
+_PACKED_PRODUCT = "com.microsoft::MatMulNBits"
+
+
+@lowering(_PACKED_PRODUCT)
+def packed_matmul_with_shape(op: Builder, x: Tensor, *packed: Tensor | None, **attributes: Any) -> Tensor:
+    """ONNX cannot infer this operator's sizes, so a Reshape states them. The bias is added apart, so that it trains."""
+    [y] = op.emit(_PACKED_PRODUCT, [x, *packed[:4]], attributes, [Inferred(x.value.type, None)])
+    y = shapes.reshape(op, y, shapes.shape(op, x, 0, -1), attributes["N"])
+    return y + packed[4] if len(packed) > 4 else y
+
+
+@gradient(_PACKED_PRODUCT, settings=(1, 2, 3, 4))
+def packed_matmul(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *packed: Tensor | None, **attributes: Any) -> Tensor:
+    """Multiplying an identity matrix unpacks the weights, whatever their format."""
+    unit = op.cast(shapes.identity(op, op.constant([attributes["K"]])), x.dtype)
+    kind = Inferred(x.value.type, (attributes["K"], attributes["N"]))
+    [weights] = op.emit(_PACKED_PRODUCT, [unit, *packed], attributes | {"accuracy_level": None}, [kind])
+    return shapes.reshape_like(op, op.Gemm(shapes.as_matrix(op, dy), weights, transB=1), x)

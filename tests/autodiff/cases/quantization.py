@@ -20,4 +20,9 @@ CASES = [
         constants=("s",),
     ),
     Case(PAIR, {"x": (2, 9), "s": SCALES, "z": np.int8([3, -1])}, per_channel, constants=("s",)),
+    Case(
+        "y = com.microsoft.MatMulNBits<K=16, N=3, bits=4, block_size=16>(x, w, s, , , b)",
+        {"x": (1, 2, 16), "w": np.arange(24, dtype=np.uint8).reshape(3, 1, 8) * 9, "s": SCALES[[0, 1, 1]], "b": (3,)},
+        constants=("s",),
+    ),
 ]
