@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ortclip.errors import Error
-from ortclip.graph.builder import Builder
+from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.dims import symbol
 from ortclip.graph.inference import Inferred, find_schema
 from ortclip.graph.tensor import Tensor, Unsupported, qualified_name
@@ -15,6 +15,8 @@ from ortclip.graph.tensor import Tensor, Unsupported, qualified_name
 Inputs = Sequence[Tensor | None]
 OBSTACLE = "ortclip.obstacle"
 _ORIGIN = "ortclip.origin"
+# onnxruntime-training's kernels allocate these by the shape that the graph declares.
+_SIZED_BY_DECLARATION = ("MaxPoolGrad", "AveragePoolGrad")
 
 
 def describe(node: ir.Node) -> str:
@@ -103,6 +105,8 @@ class Replay:
             outputs = _looped(node, inputs, bodies["body"])
         elif operator == "SequenceMap":
             outputs = [Inferred(ir.SequenceType(ir.TensorType(x.dtype)), None) for x in bodies["body"].outputs]
+        elif operator in _SIZED_BY_DECLARATION:
+            outputs = [Inferred(node.outputs[0].type, declared_dims(node.outputs[0]))]
         elif bodies or find_schema(operator, self.op.opset) is None:
             fallback = next((tensor.value.type for tensor in inputs if tensor is not None), None)
             outputs = [Inferred(value.type or fallback, None) for value in node.outputs[:count]]
