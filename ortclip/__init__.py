@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from ortclip.autodiff.registry import gradient
     from ortclip.graph.builder import Builder
     from ortclip.graph.tensor import Tensor
+    from ortclip.inspection.compare import Diff, diff
+    from ortclip.inspection.overview import Inspection, inspect
     from ortclip.losses import Loss
     from ortclip.optim.groups import Group
     from ortclip.optim.parameter import Parameter
@@ -30,11 +32,13 @@ __all__ = [
     "Adam",
     "AdamW",
     "Builder",
+    "Diff",
     "DynamicLossScale",
     "Error",
     "Evaluation",
     "Group",
     "Head",
+    "Inspection",
     "Lamb",
     "LoRA",
     "Loss",
@@ -46,8 +50,10 @@ __all__ = [
     "Step",
     "Tensor",
     "Trainer",
+    "diff",
     "gradient",
     "gradients",
+    "inspect",
     "train",
     "transform",
 ]
@@ -57,6 +63,8 @@ _HOMES = {
     "autodiff.registry": ["gradient"],
     "graph.builder": ["Builder"],
     "graph.tensor": ["Tensor"],
+    "inspection.compare": ["Diff", "diff"],
+    "inspection.overview": ["Inspection", "inspect"],
     "losses": ["Loss"],
     "optim.groups": ["Group"],
     "optim.parameter": ["Parameter"],

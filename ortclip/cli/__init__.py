@@ -7,13 +7,15 @@ from typing import Annotated
 import typer
 
 import ortclip
-from ortclip.cli import check, export, train, transform
+from ortclip.cli import check, diff, export, inspect, train, transform
 from ortclip.cli.output import tell
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(transform.transform)
 app.command()(train.train)
 app.command()(export.export)
+app.command()(diff.diff)
+app.command()(inspect.inspect)
 app.command()(check.check)
 
 

@@ -1,0 +1,29 @@
+"""`ortclip inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import ortclip
+from ortclip.cli.diff import BatchSize, Data, Everything
+from ortclip.cli.export import StepPath
+from ortclip.cli.output import Json, show
+
+
+def inspect(
+    step: StepPath,
+    checkpoint: Annotated[
+        Path | None, typer.Option("--checkpoint", "--state", help="Default: the state file beside the step.")
+    ] = None,
+    data: Data = None,
+    batch_size: BatchSize = 32,
+    everything: Everything = False,
+    as_json: Json = False,
+) -> None:
+    """List a step's parameters, state and memory, and audit its data flow. With --data, find overflow and underflow."""
+    from ortclip.inspection.overview_text import overview_text
+
+    report = ortclip.inspect(step, checkpoint=checkpoint, data=data, batch_size=batch_size).to_json()
+    show(report, [overview_text(report, everything=everything)], as_json=as_json)
+    raise typer.Exit(int(not report["passed"]))

@@ -1,0 +1,99 @@
+"""`ortclip.inspect`: what a step holds, whether its update is sound, and what it does on data."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from ortclip.errors import Error
+from ortclip.files import PathLike
+from ortclip.inspection.audit import Finding, audit
+from ortclip.inspection.overflow import Trial, try_on
+from ortclip.inspection.parameters import dims_of, parameter_rows, size_of
+from ortclip.inspection.probe import BATCH_SIZE, Batch, batch_inputs
+from ortclip.inspection.stages import stages
+from ortclip.inspection.subject import Subject, SubjectLike, open_subject
+from ortclip.inspection.tensors import Data, type_name
+from ortclip.signature import PREFIX
+
+JSON_FORMAT = 1
+
+
+@dataclass(repr=False, eq=False)
+class Inspection:
+    """`print` shows it as `ortclip inspect` does."""
+
+    _step: Subject
+    _findings: list[Finding]
+    _trial: Trial | None
+
+    @property
+    def passed(self) -> bool:
+        """Whether the audit found no fault, and the data, if any, gave nothing that is not finite."""
+        return not any(finding.faults for finding in self._findings) and not (self._trial and self._trial.non_finite)
+
+    def __repr__(self) -> str:
+        return f"<ortclip.Inspection of {self._step.title}: {'passed' if self.passed else 'failed'}>"
+
+    def __str__(self) -> str:
+        from ortclip.inspection.overview_text import overview_text
+
+        return overview_text(self.to_json())
+
+    def to_json(self) -> dict[str, Any]:
+        """The result in the schema of docs/inspect.md."""
+        step, signature = self._step, self._step.step
+        weights = {*signature.parameters, *signature.statistics}
+        state = {key: value for key, value in step.state_inputs().items() if key not in weights}
+        scalars = {key: Data(x).shown() for key, x in step.state.items() if key in state and not x.shape}
+        return {
+            "format": JSON_FORMAT,
+            "step": step.title,
+            "passed": self.passed,
+            "target": signature.target,
+            "settings": step.settings,
+            "notes": signature.notes,
+            "stages": [asdict(stage) for stage in stages(step)],
+            "inputs": list(map(_described, batch_inputs(step))),
+            "parameters": [asdict(row) for row in parameter_rows(step)],
+            "state": [_described(value) | {"value": scalars.get(key)} for key, value in state.items()],
+            "memory": _memory(step, state),
+            "audit": [asdict(finding) for finding in self._findings],
+            "data": self._trial and asdict(self._trial),
+        }
+
+
+def inspect(
+    step: SubjectLike, *, checkpoint: PathLike | None = None, data: Batch | None = None, batch_size: int = BATCH_SIZE
+) -> Inspection:
+    """Lists a step's parameters and state, and audits its data flow. Only `data` needs a runtime."""
+    subject = open_subject(step, "step", checkpoint)
+    if subject.is_checkpoint:
+        raise Error(f"{subject.title}: is a checkpoint. Inspect its step, and give this file as the checkpoint option.")
+    return Inspection(subject, audit(subject), None if data is None else try_on(subject, data, batch_size))
+
+
+def _described(value: ir.Value) -> dict[str, Any]:
+    return {"name": value.name, "type": type_name(value.dtype), "shape": dims_of(value)}
+
+
+def _bytes(values: Iterable[ir.Value]) -> int:
+    return int(sum(size_of(x) * x.dtype.itemsize for x in values if x.dtype and x.dtype != ir.DataType.STRING))
+
+
+def _memory(step: Subject, state: Mapping[str, ir.Value]) -> dict[str, Any]:
+    """Bytes. The state beside the weights is split by slot: m, v, and so on."""
+    signature, inputs = step.step, step.state_inputs()
+    weights, slots = {*signature.parameters, *signature.statistics}, defaultdict(list)
+    for key, value in state.items():
+        slot, _, owner = key.removeprefix(PREFIX).partition("/")
+        slots[slot if owner in weights else "scalars"].append(value)
+    parts = {
+        "trained": _bytes(inputs[name] for name in signature.parameters),
+        "frozen": _bytes(step.model.graph.initializers.values()),
+        "statistics": _bytes(inputs[name] for name in signature.statistics),
+        "state": _bytes(state.values()),
+    }
+    return parts | {"total": sum(parts.values()), "slots": {slot: _bytes(values) for slot, values in slots.items()}}

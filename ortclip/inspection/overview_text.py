@@ -1,0 +1,92 @@
+"""An inspection as text, for the terminal."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ortclip.inspection.stages import setting_text
+from ortclip.inspection.text import counted, joined, memory, shortened, table
+from ortclip.signature import PREFIX
+
+Report = Mapping[str, Any]
+_MARKS = {"passed": "ok", "failed": "FAILED", "not applicable": "n/a"}
+_MOST_ROWS = 24
+_MOST_FAULTS = 4
+_ORIGINS = {"data": "The batch's input", "state": "The state's tensor", "weight": "The frozen weight"}
+
+
+def overview_text(report: Report, *, everything: bool = False) -> str:
+    most = None if everything else _MOST_ROWS
+    lines = [report["step"] + (f", for the target {report['target']}" if report["target"] else "")]
+    lines += table(((s["name"], s["summary"]) for s in report["stages"] if s["settings"]), "<<")
+    lines += ["", "Inputs", *table(((x["name"], _form(x)) for x in report["inputs"]), "<<")]
+    lines += [*_parameters(report, most), *_state(report), *_memory(report["memory"]), "", "Audit"]
+    for finding in report["audit"]:
+        lines.append(f"  {_MARKS[finding['status']]:6}  {finding['claim']}")
+        lines += shortened([f"          {fault}" for fault in finding["faults"]], most and _MOST_FAULTS)
+    if report["data"]:
+        lines += [*_non_finite(report["data"]), *_underflow(report["data"], most)]
+    return joined(lines)
+
+
+def _form(value: Report, key: str = "type") -> str:
+    return f"{value[key]}[{', '.join('?' if dim is None else str(dim) for dim in value['shape'])}]"
+
+
+def _parameters(report: Report, most: int | None) -> Iterator[str]:
+    trained, frozen = ([row for row in report["parameters"] if row["trained"] == kind] for kind in (True, False))
+    for title, rows, last in (("Trained", trained, "group"), ("Frozen", frozen, "reason")):
+        if rows:
+            yield from (
+                "",
+                f"{title}: {counted(len(rows), 'tensor')}, {counted(sum(r['size'] for r in rows), 'value')}",
+            )
+            cells = [(r["name"], _form(r, "stored"), r["precision"], r[last] or "default") for r in rows]
+            yield from shortened(table([("name", "stored as", "computes in", last), *cells], "<<<<"), most)
+
+
+def _state(report: Report) -> Iterator[str]:
+    slots = [slot for slot in report["memory"]["slots"] if slot != "scalars"]
+    folders = tuple(f"{PREFIX}{slot}/" for slot in slots)
+    rows = [
+        (f"{folder}*", counted(sum(x["name"].startswith(folder) for x in report["state"]), "tensor"))
+        for folder in folders
+    ]
+    for x in (x for x in report["state"] if not x["name"].startswith(folders)):
+        rows.append((x["name"], _form(x) if x["value"] is None else setting_text(x["value"])))
+    yield from ("", "State", *table(rows, "<<"))
+
+
+def _memory(sizes: Report) -> Iterator[str]:
+    slots = ", ".join(f"{slot} {memory(size)}" for slot, size in sizes["slots"].items())
+    notes = {"trained": "float32 masters", "state": slots, "total": "without activations and gradients"}
+    rows = [(key, memory(size), notes.get(key, "")) for key, size in sizes.items() if key != "slots" and size]
+    yield from ("", "Memory", *table(rows, "<><"))
+
+
+def _non_finite(trial: Report) -> Iterator[str]:
+    yield from ("", f"On the data, at a loss scale of {trial['loss_scale']:g}")
+    if (fault := trial["non_finite"]) is None:
+        yield f"  The loss, the gradients and the new weights are finite in {trial['batches']:,} of {trial['batches']:,} batches."
+        return
+    when = f"in the batch from row {fault['row']}"
+    if fault["node"] is None:
+        yield f"  {_ORIGINS[fault['stage']]} {fault['value']!r} already holds {fault['found']}, {when}."
+        return
+    layer = f" of {fault['layer']!r}" if fault["layer"] and fault["layer"] != fault["stage"] else ""
+    yield f"  The first {fault['found']} appears in the {fault['stage']} stage{layer}, {when}:"
+    yield f"  the {fault['operator']} node {fault['node']!r} writes it to {fault['value']!r} ({fault['type']})."
+    if fault["type"] == "float16" and fault["found"] == "inf":
+        scale = "a lower loss scale, which a dynamic one finds by skipping steps; or " * (fault["stage"] == "backward")
+        yield f"  Float16 ends at 65504. Try {scale}keep_fp32 for this layer, or precision bf16."
+
+
+def _underflow(trial: Report, most: int | None) -> Iterator[str]:
+    shares = ("zero", "subnormal", "overflow")
+    rows = [row for row in trial["underflow"] if most is None or any(row[share] for share in shares)]
+    if not rows:
+        yield "  No gradient is too small or too large for float16."
+        return
+    rows.sort(key=lambda row: (-row["overflow"], -row["zero"], -row["subnormal"]))
+    cells = [(row["name"], row["kind"], *(f"{row[share]:.2%}" for share in shares)) for row in rows]
+    yield from ("", "Gradients in float16 at this scale, worst first")
+    yield from shortened(table([("name", "kind", "lost to zero", *shares[1:]), *cells], "<<>>>"), most)

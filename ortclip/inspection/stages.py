@@ -1,0 +1,147 @@
+"""A step by its stages, and what the transform made of each of the model's nodes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from ortclip.graph.builder import NAMESPACE
+from ortclip.graph.opset import modernized
+from ortclip.graph.replay import label
+from ortclip.graph.tensor import HALF_TYPES
+from ortclip.inspection.changes import Change, described
+from ortclip.inspection.edits import differing
+from ortclip.inspection.structure import attributes, operator_of
+from ortclip.inspection.subject import Subject
+from ortclip.inspection.tensors import type_name
+
+# In the order of the data, each with the options that shape it.
+STAGES: dict[str, tuple[str, ...]] = {
+    "cast": ("precision", "keep_fp32"),
+    "forward": (),
+    "loss": ("loss",),
+    "loss_scale": ("loss_scale",),
+    "backward": ("train", "freeze", "gradients", "seed"),
+    "accumulate": ("accumulate",),
+    "unscale": (),
+    "norm": ("norm_type",),
+    "skip": (),
+    "clip": ("max_norm", "clip_eps", "clip_value"),
+    "schedule": ("schedule",),
+    "optimizer": ("optimizer", "groups", "no_decay"),
+    "statistics": (),
+    "report": ("report",),
+    "constant": (),
+}
+_PURPOSES = {
+    "unscale": "divides the norm and the clip coefficient by the scale",
+    "skip": "no update unless the norm and the loss are finite",
+    "schedule": "counts the updates",
+    "statistics": "running statistics",
+    "report": "loss, grad_norm, loss_scale, skipped, updated",
+}
+# Settings that say nothing to a reader while they have this value.
+_QUIET = {"grad_averaging": True, "bias_correction": "moments", "decay_order": "before", "labels": "labels"}
+_QUIET |= dict.fromkeys(("weight", "delta", "temperature", "hysteresis", "floor"), 1)
+_QUIET |= {"growth_factor": 2, "backoff_factor": 0.5, "ceiling": 2**24, "l2": 0, "label_smoothing": 0}
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    nodes: int
+    summary: str
+    settings: dict[str, Any]
+
+
+def namespace_of(node: ir.Node) -> str:
+    return node.metadata_props.get(NAMESPACE, "")
+
+
+def stage_of(node: ir.Node) -> str:
+    return namespace_of(node).partition("/")[0] or "other"
+
+
+def layer_of(node: ir.Node) -> str:
+    """The model's node, or the parameter, that a node of the step was added for."""
+    stage, _, rest = namespace_of(node).partition("/")
+    return (rest.removeprefix("cast/") if stage == "backward" else rest) or "loss"
+
+
+def stages(step: Subject) -> list[Stage]:
+    counts = Counter(stage_of(node) for node in step.model.graph.all_nodes())
+    found = []
+    for name in (name for name in dict.fromkeys((*STAGES, *counts)) if counts[name]):
+        settings = {key: step.settings[key] for key in STAGES.get(name, ()) if key in step.settings}
+        found.append(Stage(name, counts[name], _summary(name, settings, step), settings))
+    return found
+
+
+def _summary(stage: str, settings: Mapping[str, Any], step: Subject) -> str:
+    signature, words = step.step, setting_text(settings)
+    if stage == "backward":
+        whose = "the graph's own " if signature.own_gradients else ""
+        return f"{whose}gradients of {len(signature.parameters):,} parameters, {len(signature.frozen):,} frozen"
+    if stage == "loss":
+        told = [note.removeprefix("Loss: ").rstrip(".") for note in signature.notes if note.startswith("Loss: ")]
+        return "; ".join(filter(None, (*told, words)))
+    if stage == "loss_scale":
+        scale = settings.get(stage)
+        return (
+            f"dynamic, {words}" if isinstance(scale, dict) else f"fixed at {setting_text(scale)}" if scale else "none"
+        )
+    return words or _PURPOSES.get(stage, "")
+
+
+def setting_text(value: Any) -> str:
+    """Settings in few words: those that are off or unremarkable are left out."""
+    if isinstance(value, Mapping):
+        shown = {key: x for key, x in value.items() if x is not False and x not in (None, [], _QUIET.get(key))}
+        bare = ("name", "optimizer", "loss", "loss_scale")
+        return ", ".join(
+            filter(None, (setting_text(x) if k in bare else f"{k}={setting_text(x)}" for k, x in shown.items()))
+        )
+    if isinstance(value, list):
+        items = [setting_text(item) for item in value]
+        return "; ".join(filter(None, items)) if value and isinstance(value[0], dict) else f"({', '.join(items)})"
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def forward_changes(original: ir.Model, step: Subject) -> Iterator[Change]:
+    """Compares each of the model's nodes, at the step's opset, with the nodes that stand for it in the step."""
+    versions = [model.opset_imports.get("") for model in (original, step.model)]
+    if versions[0] != versions[1]:
+        yield described(Change("changed", "opset", "ai.onnx"), {"version": (versions[0], versions[1])})
+    groups: dict[str, list[ir.Node]] = defaultdict(list)
+    for node in step.model.graph.all_nodes():
+        if stage_of(node) == "forward" or (step.step.own_gradients and stage_of(node) == "backward"):
+            groups[layer_of(node)].append(node)
+    opset = versions[1] or 1
+    for node in modernized(original).graph.all_nodes():
+        if node.op_type != "Constant":  # equal constants are shared, which changes no result
+            change = Change("changed", "node", label(node), operator_of(node), stage="forward")
+            nodes = groups.get(label(node).lstrip("/"))
+            if not nodes:
+                yield Change("removed", "node", change.name, change.operator, stage="forward")
+            elif details := _rewriting(node, nodes, opset):
+                yield described(change, details)
+
+
+def _rewriting(node: ir.Node, nodes: Iterable[ir.Node], opset: int) -> dict[str, tuple[Any, Any]]:
+    nodes = list(nodes)
+    # A target may put casts around a node, to round as a GPU would.
+    core = [n for n in nodes if n.op_type != "Cast" or node.op_type == "Cast"] or nodes
+    operators = [operator_of(n) for n in core]
+    details: dict[str, tuple[Any, Any]] = {}
+    if operators == [operator_of(node)]:
+        details = differing(attributes(node, opset), attributes(core[0], opset))
+    elif node.op_type != "Cast" or set(operators) != {"Cast"}:
+        details["operator"] = operator_of(node), operators[0] if len(operators) == 1 else operators
+    types = {value.dtype for n in nodes for value in n.outputs}
+    if (own := node.outputs[0].dtype) not in types and (half := types & set(HALF_TYPES)):
+        details["type"] = own and type_name(own), type_name(half.pop())
+    elif own in HALF_TYPES and own not in types:
+        details["type"] = type_name(own), type_name(nodes[-1].outputs[0].dtype)
+    return details

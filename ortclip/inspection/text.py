@@ -1,0 +1,42 @@
+"""Small pieces of the reports' text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ortclip.errors import printable
+
+
+def one_line(text: object) -> str:
+    """A name from a model can neither drive the terminal nor start a line of its own."""
+    return printable(str(text)).replace("\n", "\\n")
+
+
+def joined(lines: Iterable[str]) -> str:
+    return "\n".join(map(one_line, lines))
+
+
+def table(rows: Iterable[Sequence[object]], align: str) -> list[str]:
+    """`align` has "<" or ">" for each column."""
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [("  " + "  ".join(map("{:{}{}}".format, row, align, widths))).rstrip() for row in cells]
+
+
+def shortened(lines: Sequence[str], most: int | None) -> Iterator[str]:
+    """Hides the end of a long list, and says how to see it."""
+    if most is None or len(lines) <= most + 1:
+        yield from lines
+    else:
+        yield from lines[:most]
+        yield f"  ... and {len(lines) - most:,} more (--all shows them)"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def memory(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5 or unit == "GB":
+            break
+        size /= 1000
+    return f"{size:.3g} {unit}"
