@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, first_line
 from ortclip.files import PathLike, existing_file
+from ortclip.graph import limits
 from ortclip.graph.external import DataFiles
 
 ModelLike: TypeAlias = PathLike | onnx.ModelProto | ir.Model
@@ -36,7 +37,10 @@ def load_model(source: ModelLike) -> ir.Model:
         if isinstance(source, ir.Model):
             model = source.clone()
         else:
-            model = ir.serde.deserialize_model(source if isinstance(source, onnx.ModelProto) else _parse(Path(source)))
+            proto = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
+            limits.check_proto(proto)
+            model = ir.serde.deserialize_model(proto)
+        limits.check_model(model)
         if "ai.onnx" in model.opset_imports:
             model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
         if not model.graph.outputs or not model.opset_imports:
@@ -45,6 +49,8 @@ def load_model(source: ModelLike) -> ir.Model:
         _open_tensors(model, path)
     except Error:
         raise
+    except limits.Excess as error:
+        raise Error(f"{path or 'The model'}: {error}.") from error
     except Exception as error:  # the parsers raise many kinds, and all mean the same here
         raise Error(f"{path or 'The model'}: is not a valid ONNX model ({first_line(error)}).") from error
     return model
@@ -56,8 +62,10 @@ def files_of(model: ir.Model) -> list[Path]:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
+    limits.check_file_size(path.stat().st_size)
     if path.suffix in _TEXT_SUFFIXES:
-        return onnx.parser.parse_model(path.read_text(encoding="utf-8-sig"))
+        limits.check_text(text := path.read_text(encoding="utf-8-sig"))
+        return onnx.parser.parse_model(text)
     return onnx.load_model_from_string(path.read_bytes())
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ortclip.graph.io import to_proto
+from ortclip.losses.attach import function_model
 from ortclip.losses.loss import Loss
 
 
@@ -25,7 +27,7 @@ class _Function:
 def stored_loss(loss: Loss) -> dict[str, Any]:
     table = {field.name: getattr(loss, field.name) for field in fields(loss)}
     if not isinstance(loss.name, str | None):
-        serialized = loss.name.to_model_proto().SerializeToString(deterministic=True)
+        serialized = to_proto(function_model(loss)).SerializeToString(deterministic=True)
         table["name"] = {"name": loss.title, "model": base64.b64encode(serialized).decode()}
     return {name: value.item() if isinstance(value, np.generic) else value for name, value in table.items()}
 

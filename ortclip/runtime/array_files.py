@@ -43,7 +43,7 @@ class ArrayFiles:
         except Exception as error:  # zipfile, zlib and numpy each have their own
             if "allow_pickle" in str(error) or "Python objects" in str(error):
                 raise Error(
-                    f"{name!r} holds pickled objects, which are never loaded. Save it as numbers, in rows of one length."
+                    f"{name!r} holds pickled objects, which are never loaded. Save numbers, in rows of one length."
                 ) from error
             raise Error(f"{name!r} cannot be read ({first_line(error)}).") from error
 

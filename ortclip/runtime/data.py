@@ -118,7 +118,7 @@ class Arrays:
                 if size not in (None, fixed * ranks) or not 0 < fixed <= len(self._rows):
                     raise Error(
                         f"cannot be cut into batches of {size or fixed}: it has {len(self._rows)} rows, and the input "
-                        f"{name!r} takes exactly {fixed}. Leave the batch size out, or export the model with a dynamic one."
+                        f"{name!r} takes exactly {fixed}. Leave the batch size out, or export a dynamic one."
                     )
                 return fixed, True
         return -(-(size or BATCH_SIZE) // ranks), False

@@ -15,6 +15,7 @@ from typing import Any, Unpack
 from ortclip import checks
 from ortclip.errors import Error
 from ortclip.files import Array, check_writable, prepare_output, read_metadata
+from ortclip.graph.io import files_of
 from ortclip.runtime.data import Arrays, Batching, Data, Stream, open_data
 from ortclip.runtime.inference import Evaluation
 from ortclip.runtime.log import Log
@@ -220,14 +221,10 @@ class Loop:
         return validation
 
     def _check_files(self, reads: Sequence[Path], writes: Sequence[Path]) -> None:
-        plan = self._plan
+        plan, step = self._plan, self._trainer._step
         outputs = [path for path in (*writes, plan.checkpoint, plan.best, plan.log, plan.plot) if path is not None]
         for index, path in enumerate(outputs):
-            check_writable(
-                path,
-                *reads,
-                *self._trainer._step._sources,
-            )
+            check_writable(path, *reads, *step._sources, *files_of(step.model))
             if path.resolve() in [other.resolve() for other in outputs[:index]]:
                 raise Error(f"{path}: is the name of two outputs. Choose another for one.")
         if plan.checkpoint is not None and not plan.resume and _is_unfinished(plan.checkpoint):
@@ -237,6 +234,8 @@ class Loop:
 
     def _start(self) -> Position:
         plan, identity = self._plan, self._data.identity
+        if self._ranks.total([self._ranks.on_first(lambda: identity) != identity])[0]:
+            raise Error("The ranks differ in their data, batch size or seed. Each needs the same: it takes its share.")
         if (path := plan.checkpoint) is None or not plan.resume:
             return Position(data=identity)
         if not self._ranks.on_first(path.exists):

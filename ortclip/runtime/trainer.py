@@ -15,7 +15,6 @@ from ortclip import checks
 from ortclip.errors import Error, first_line, suggestion
 from ortclip.files import Array, PathLike, staged, write_tensors
 from ortclip.graph.io import files_of
-from ortclip.graph.io import files_of
 from ortclip.integrity import checksum, model_mark
 from ortclip.optim.recipes import check_hyperparameter
 from ortclip.runtime.batch import check_finite, checked_batch, conformed, describe_inputs

@@ -1,0 +1,162 @@
+"""Data parallelism: the step is cut where the gradients end, and the ranks average them before the update."""
+
+import itertools
+import math
+import os
+import zlib
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from ortclip import checks
+from ortclip.errors import Error, first_line
+from ortclip.files import Array, PathLike
+from ortclip.graph.edit import ancestors, reads
+from ortclip.runtime.batch import checked_batch, row_count
+from ortclip.runtime.parts import part
+from ortclip.runtime.providers import candidates
+from ortclip.runtime.report import Report, read_report
+from ortclip.runtime.session import Session
+from ortclip.runtime.trainer import Trainer
+from ortclip.step import Step
+from ortclip.torch.distributed_ranks import TorchRanks, use_own_gpu
+
+__all__ = ["DistributedTrainer"]
+
+_BUCKET_ELEMENTS = 25 * 2**20 // 4
+# Each tensor starts on a 256-byte boundary of the shared buffer, as it would in memory of its own.
+_ALIGNMENT = 64
+
+
+class DistributedTrainer(Trainer):
+    """A Trainer that is one rank among several. Every rank makes the same calls, each with a batch of its own.
+
+    All start from rank 0's state and stay identical. Only rank 0 reads and writes checkpoints and exports.
+    """
+
+    _ranks: TorchRanks
+
+    def __init__(
+        self, step: Step | PathLike, provider: str = "auto", *, threads: int | None = None, fused: bool | None = None
+    ) -> None:
+        if candidates(provider)[0].device != "cpu":
+            use_own_gpu()
+        if threads is None:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        super().__init__(step, provider, threads=threads, fused=fused)
+        self._device = self._bound.session.provider.device
+        if self._device != "cpu" and not torch.cuda.is_available():
+            raise Error(f"The step runs on {self.provider}, but this PyTorch has no GPU. Install a build that has.")
+        passes = part(self._step.model, outputs=[*self._cut.values(), *self._scalars])
+        self._passes = Session(passes, self._bound.session.provider, threads=threads, fused=fused)
+        self._passes_read = {value.name for value in self._passes.model.graph.inputs}
+        self._count_is_fixed = not _depends_on_inputs(passes.graph.outputs[-1])
+        self._share_memory()
+        self._ranks = TorchRanks(on_gpu=self._device != "cpu")
+        mark = zlib.crc32(repr((self._model_mark, self._shapes, self._step._signature.settings)).encode())
+        if self._ranks.total([self._ranks.on_first(lambda: mark) != mark])[0]:
+            raise Error("The ranks have different steps. Give each the same files.")
+        self._follow_first()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Ends the process group, if this trainer made it."""
+        self._ranks.close()
+
+    def step(self, batch: Mapping[str, Any] | None) -> Report:
+        """One step on all the ranks' batches. None stands for no rows. If one rank's batch fails, all raise."""
+        rows, loss, count, failure = 0, 0.0, 0.0, None
+        try:
+            if batch is None:
+                self._flat.zero_()
+            else:
+                arrays = checked_batch(batch, self._inputs)
+                rows, (loss, count) = row_count(arrays, self._inputs), self._run_passes(arrays)
+        except Error as error:
+            failure = error
+        failures, busy, all_rows, all_count, loss_by_rows, loss_by_count = self._ranks.total(
+            [failure is not None, batch is not None, rows, count, loss * rows, loss * count]
+        )
+        if failures or not busy:
+            raise failure or Error("The batch of another rank failed." if failures else "No rank has a batch.")
+        if self._count_is_fixed and all_count == busy:  # a loss with no known count is taken for a mean over rows
+            share, loss, all_count = rows / all_rows, loss_by_rows / all_rows, 1
+        else:
+            share, loss = (count / all_count, loss_by_count / all_count) if all_count else (0, loss_by_count)
+        self._flat[: self._gradients_end].mul_(share)
+        self._flat[self._gradients_end :].mul_(rows / all_rows)
+        self._ranks.sum_in_place(self._flat.split(_BUCKET_ELEMENTS))  # type: ignore[no-untyped-call]
+        self._bound.run(
+            {name: np.array(x, np.float32) for name, x in zip(self._scalars, (loss, all_count), strict=True)}
+        )
+        report = read_report(self._bound.scalars)
+        self._watch_for_stall(report)
+        return report
+
+    def export(self, path: PathLike) -> None:
+        if self._ranks.rank == 0:
+            super().export(path)
+
+    def _save(self, path: PathLike, entries: Mapping[str, Any]) -> None:
+        if self._ranks.rank == 0:
+            super()._save(path, entries)
+
+    def _load(self, path: PathLike) -> dict[str, Any]:
+        entries = self._ranks.on_first(lambda: Trainer._load(self, path))
+        self._follow_first()
+        return entries
+
+    def _follow_first(self) -> None:
+        for key in self._keys:
+            self._restore({key: self._ranks.from_first(self._bound.read(key))})
+
+    def _model_to_bind(self, step: Step) -> ir.Model:
+        """The update alone. What it reads from the passes becomes its inputs."""
+        cut = step._signature.cut
+        try:
+            self._cut: dict[str, str] = {**cut["gradients"], **cut["statistics"]}
+            self._scalars: tuple[str, str] = (cut["loss"], cut["count"])
+            self._shapes = {key: list(step.state[key].shape) for key in self._cut}
+            names = checks.strings("The step's cut", [*self._cut.values(), *self._scalars])
+        except (KeyError, TypeError) as error:
+            raise Error(f"The step's metadata is damaged at 'cut' ({first_line(error)}).") from error
+        update = part(step.model, inputs=names)
+        update.graph.inputs[:] = [v for v in update.graph.inputs if v.name not in step._signature.batch or v.uses()]
+        return update
+
+    def _share_memory(self) -> None:
+        """The passes write into one buffer, the ranks reduce it where it lies, and the update reads it there."""
+        sizes = [-(-max(math.prod(shape), 1) // _ALIGNMENT) * _ALIGNMENT for shape in self._shapes.values()]
+        starts = list(itertools.accumulate(sizes, initial=0))
+        self._flat = torch.zeros(starts[-1], dtype=torch.float32, device=self._device)
+        self._gradients_end = starts[len(self._step._signature.cut["gradients"])]
+        self._binding = self._passes.runtime.io_binding()
+        for (key, name), start in zip(self._cut.items(), starts, strict=False):
+            address = self._flat[start:].data_ptr()
+            self._binding.bind_output(name, self._device, 0, np.float32, self._shapes[key], address)
+            self._bound.bind_memory(name, self._shapes[key], address)
+        self._results = [np.zeros((), np.float32) for _ in self._scalars]
+        for name, result in zip(self._scalars, self._results, strict=True):
+            self._binding.bind_output(name, "cpu", 0, np.float32, [], result.ctypes.data)
+
+    def _run_passes(self, batch: Mapping[str, Array]) -> list[float]:
+        """Returns the loss and the count."""
+        try:
+            for name in self._passes_read & batch.keys():
+                self._binding.bind_cpu_input(name, batch[name])
+            for key in self._passes_read - batch.keys():
+                self._binding.bind_ortvalue_input(key, self._bound.value(key or ""))
+            self._passes.runtime.run_with_iobinding(self._binding, self._passes.run_options)
+        except Exception as error:  # the runtime's exceptions share no base
+            raise Error(f"The step failed on this batch, and the state is unchanged: {first_line(error)}") from error
+        return [result.item() for result in self._results]
+
+
+def _depends_on_inputs(value: ir.Value) -> bool:
+    return any(read.is_graph_input() for node in ancestors([value]) for read in reads(node))
