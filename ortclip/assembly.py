@@ -34,7 +34,8 @@ _BARE_CPU = (
 def state_key(name: str, objective: Objective) -> str:
     """A weight keeps its name, unless the step needs that name for something else."""
     reserved = name in (*REPORTS, "__metadata__") or name in objective.batch or name.startswith(PREFIX)
-    return f"model/{name}_" if reserved or name.removesuffix(NEXT) in objective.weights.keys() - {name} else name
+    clashes = name.endswith(NEXT) and name.removesuffix(NEXT) in objective.weights
+    return f"model/{name}_" if reserved or clashes else name
 
 
 def replay_objective(

@@ -23,6 +23,7 @@ FILES = "ortclip.files"
 
 # Protocol buffers end at 2 GiB; this leaves room for the graph itself.
 _MOST_INLINE_BYTES = 1800 * 2**20
+_LEAST_STREAMED_BYTES = 64 * 2**20
 # Shape inference cannot read an external tensor, so small ones stay inside.
 _MOST_SMALL_BYTES = 1024
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
@@ -111,8 +112,12 @@ def _checked_data(value: ir.Value) -> ir.TensorProtocol:
 
 def is_large(model: ir.Model) -> bool:
     """Whether the weights must go in a file of their own."""
+    return _weight_bytes(model) > _MOST_INLINE_BYTES
+
+
+def _weight_bytes(model: ir.Model) -> int:
     tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
-    return sum(data.nbytes for data in tensors if data and data.dtype != ir.DataType.STRING) > _MOST_INLINE_BYTES
+    return sum(data.nbytes for data in tensors if data and data.dtype != ir.DataType.STRING)
 
 
 def write_model(model: ir.Model, path: Path) -> None:
@@ -122,6 +127,8 @@ def write_model(model: ir.Model, path: Path) -> None:
         ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=_MOST_SMALL_BYTES)
     elif path.suffix in _TEXT_SUFFIXES:
         onnx.save(to_proto(model), path, format="onnxtxt")
+    elif _weight_bytes(model) < _LEAST_STREAMED_BYTES:
+        path.write_bytes(to_proto(model).SerializeToString(deterministic=True))
     else:
         with path.open("wb") as file:
             for piece in _serialized(model):

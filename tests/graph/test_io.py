@@ -39,7 +39,8 @@ def large(monkeypatch):
     monkeypatch.setattr(external, "_LEAST_MAPPED_BYTES", 1)
 
 
-def test_a_streamed_model_has_the_bytes_that_protobuf_would_write(tmp_path):
+def test_a_streamed_model_has_the_bytes_that_protobuf_would_write(tmp_path, monkeypatch):
+    monkeypatch.setattr(io, "_LEAST_STREAMED_BYTES", 0)
     proto = wide()
     proto.doc_string, proto.graph.doc_string = "model", "graph"
     onnx.helper.set_model_props(proto, {"key": "value"})
