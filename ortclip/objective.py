@@ -11,14 +11,14 @@ from ortclip.errors import Error, listing
 from ortclip.globs import matching
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.edit import ancestors
-from ortclip.graph.modes import normalizes_by_batch
-from ortclip.graph.opset import modernized
+from ortclip.graph.modes import for_training, normalizes_by_batch
 from ortclip.graph.replay import Inputs, label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, qualified_name
 from ortclip.losses import Attached, Loss, attach_losses
 from ortclip.settings import Settings
 from ortclip.signature import LOSS_SCALE, PREFIX
 from ortclip.sources.gradients import find_seed
+from ortclip.sources.repair.classifiers import expose_probabilities
 from ortclip.sources.source import Source
 
 
@@ -114,7 +114,8 @@ class _LossFunction(Lower):
 
 
 def trace_objective(source: Source, trainable: Sequence[str], settings: Settings) -> Objective:
-    modern = modernized(source.model)
+    modern = for_training(source.model, settings.batch_norm)
+    class_notes = expose_probabilities(modern)
     graph, op = modern.graph, Builder("objective", modern.opset_imports[""])
     op.graph.opset_imports.update(modern.opset_imports)
     for node in filter(normalizes_by_batch, graph) if source.biased_variance else ():
@@ -134,6 +135,7 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
     outputs = dict(zip((value.name or "" for value in graph.outputs), model.inline(graph), strict=True))
     attached = Attached(op, batch, outputs, _LossFunction)
     loss, count = attach_losses(attached, losses) if losses else (op.constant(0.0), op.constant(1.0))
+    attached.notes += class_notes
     if not losses:
         attached.notes.append("The graph has no scalar output, so the step reports a loss of 0.")
     if model.seed is not None:

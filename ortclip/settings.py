@@ -10,6 +10,7 @@ import numpy as np
 from ortclip import checks
 from ortclip.errors import Error, suggestion
 from ortclip.files import PathLike
+from ortclip.graph.modes import BATCH_NORM_MODES
 from ortclip.losses import Loss
 from ortclip.optim.groups import Group
 from ortclip.optim.recipes import OPTIMIZERS, AdamW, Optimizer
@@ -56,6 +57,8 @@ class Options(TypedDict, total=False):
     weights: Weights | None
     checkpoint: PathLike | None
     keep_backward: bool
+    repair: bool
+    batch_norm: str | None
     gradients: Mapping[str, str] | None
     seed: str | None
     target: str | None
@@ -67,6 +70,7 @@ class Settings(UpdateSettings, SourceSettings):
     loss: Sequence[Loss] = (Loss(),)
     precision: str | None = None
     keep_fp32: Sequence[str] = ()
+    batch_norm: str | None = None
     train: Sequence[str] = ()
     freeze: Sequence[str] = ()
     lora: LoRA | None = None
@@ -78,7 +82,7 @@ class Settings(UpdateSettings, SourceSettings):
         UpdateSettings.__post_init__(self)
         SourceSettings.__post_init__(self)
         check_shapes({} if self.shapes is None else self.shapes)
-        for name, choices in (("precision", PRECISIONS), ("target", TARGETS)):
+        for name, choices in (("precision", PRECISIONS), ("batch_norm", BATCH_NORM_MODES), ("target", TARGETS)):
             if getattr(self, name) is not None:
                 checks.choice(name, getattr(self, name), choices)
 

@@ -58,6 +58,10 @@ def transform(
     checkpoint: Annotated[
         Path | None, _parameters("onnxruntime-training's checkpoint. Default: the one beside its training model.")
     ] = None,
+    repair: Annotated[bool | None, _parameters("Undo what the exporter did to the parameters. Default: on.")] = None,
+    batch_norm: Annotated[
+        str | None, _parameters("train or eval: normalise by the batch or by running statistics. Default: as exported.")
+    ] = None,
     keep_backward: Annotated[
         bool | None, _parameters("Keep that model's gradient operators, to run on that runtime.", "--keep-backward")
     ] = None,

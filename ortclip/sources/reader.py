@@ -12,6 +12,7 @@ from ortclip.signature import METADATA_KEY
 from ortclip.sources import ort_training
 from ortclip.sources.gradients import find_gradients
 from ortclip.sources.parameters import find_constants, float_initializers
+from ortclip.sources.repair.mend import needs_repaired_names, repair
 from ortclip.sources.source import Source
 from ortclip.sources.weights import Weights, bind_weights, read_arrays
 
@@ -23,6 +24,7 @@ class SourceSettings:
     seed: str | None = None
     checkpoint: PathLike | None = None
     keep_backward: bool = False
+    repair: bool = True
 
     def __post_init__(self) -> None:
         checks.instance("gradients", self.gradients or {}, Mapping)
@@ -30,6 +32,7 @@ class SourceSettings:
         checks.instance("seed", self.seed or "", str)
         checks.instance("checkpoint", "" if self.checkpoint is None else self.checkpoint, str, os.PathLike)
         checks.flag("keep_backward", self.keep_backward)
+        checks.flag("repair", self.repair)
 
 
 def read_source(given: ModelLike, settings: SourceSettings) -> Source:
@@ -40,11 +43,16 @@ def read_source(given: ModelLike, settings: SourceSettings) -> Source:
         if settings.gradients or settings.seed:
             raise Error("gradients and seed do not apply: onnxruntime-training's graphs name theirs. Leave them out.")
         return source
-    if settings.weights is not None:
-        bind_weights(model, read_arrays(settings.weights))
+    weights = None if settings.weights is None else read_arrays(settings.weights)
+    if weights is not None and (settings.gradients or not settings.repair or not needs_repaired_names(model, weights)):
+        bind_weights(model, weights)
+        weights = None
     if gradients := find_gradients(model, settings.gradients):
         constants = dict.fromkeys(float_initializers(model).keys() - gradients, "the graph has no gradient for it")
         return Source(model, constants, gradients, notes=["The graph has its own gradients; its backward pass stays."])
     if settings.seed is not None:
         raise Error("seed is for graphs that output their own gradients, and this one does not. Name them: gradients.")
-    return Source(model, find_constants(model))
+    notes = repair(model) if settings.repair else []
+    if weights is not None:
+        bind_weights(model, weights)
+    return Source(model, find_constants(model), notes=notes)

@@ -1,0 +1,76 @@
+"""Moves weights to where they can train: among the initializers of the main graph."""
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from ortclip.errors import Error, first_line
+from ortclip.graph.tensor import FLOAT_TYPES
+from ortclip.sources.parameters import VERDICT, setting
+from ortclip.sources.repair import evidence, report
+from ortclip.sources.repair.editor import Editor, redirect
+
+
+def inline_functions_with_weights(model: ir.Model) -> None:
+    """A function has no initializers, so one that holds a weight must go."""
+    nodes = (node for function in model.functions.values() for node in function.all_nodes())
+    if any(_tensor_of(node) is not None and _is_weight(node.outputs[0]) for node in nodes):
+        try:
+            InlinePass()(model)
+        except Exception as error:  # the pass has no one kind
+            raise Error(f"The model's functions cannot be inlined ({first_line(error)}). Switch repair off.") from error
+
+
+def lift_subgraph_initializers(editor: Editor) -> None:
+    lifted: dict[str, ir.Value] = {}
+    for graph in list(editor.graph.subgraphs()):
+        for name, value in list(graph.initializers.items()):
+            if value.dtype not in FLOAT_TYPES or value.const_value is None or not evidence.dims(value):
+                continue
+            if value.is_graph_input() or value.is_graph_output():
+                continue
+            # Both branches of an If may hold the same weight.
+            if name not in lifted or not np.array_equal(evidence.elements(lifted[name]), evidence.elements(value)):
+                if name not in editor.graph.initializers:
+                    editor.release(name)
+                lifted[name] = editor.initializer(name, value.const_value)
+                lifted[name].metadata_props.update(value.metadata_props)
+                editor.report.add(report.LIFTED, lifted[name].name)
+            redirect(value.uses(), lifted[name])
+            del graph.initializers[name]
+
+
+def lift_constants(editor: Editor) -> None:
+    """Constant nodes train in a model that keeps its weights there. Beside real weights they train only by name."""
+    has_weights = any(map(_is_weight, evidence.float_initializers(editor.model).values()))
+    for node in list(editor.graph.all_nodes()):
+        output = node.outputs[0] if node.outputs else None
+        if (data := _tensor_of(node)) is None or output is None or output.is_graph_output():
+            continue
+        if has_weights and _is_weight(output) and editor.model.producer_name != "pytorch":
+            editor.replace_by_initializer(node, data).meta[VERDICT] = "a Constant node"
+        elif not has_weights and not all(
+            setting(*use, editor.model) and use[1] < 3 for use in evidence.readers(output)
+        ):
+            editor.report.add(report.LIFTED, editor.replace_by_initializer(node, data).name)
+
+
+def _tensor_of(node: ir.Node) -> ir.TensorProtocol | None:
+    """A Constant node's floats, unless they are a literal."""
+    if node.op_type != "Constant" or node.domain or any(a.is_ref() for a in node.attributes.values()):
+        return None
+    data = node.attributes.get_tensor("value")
+    if data is None or data.dtype not in FLOAT_TYPES:
+        return None
+    return data if data.size > 1 or (len(data.shape) and _follows_weight(node.outputs[0])) else None
+
+
+def _follows_weight(value: ir.Value) -> bool:
+    """Whether one number is the bias of a layer with one output."""
+    nodes = [node for node, _ in evidence.readers(value)]
+    nodes += [before for node in nodes if node.op_type == "Add" for before in node.predecessors()]
+    return any(node.op_type in evidence.PRODUCTS for node in nodes)
+
+
+def _is_weight(value: ir.Value) -> bool:
+    return evidence.is_multiplied(value) or evidence.is_looked_up(value)

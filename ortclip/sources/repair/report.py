@@ -1,0 +1,76 @@
+"""What the repairs tell the user: one note for each kind of damage, with the names that it touched."""
+
+from collections import defaultdict
+
+from ortclip.errors import listing
+
+_UNOPTIMIZED = "export with optimize=False, or with do_constant_folding=False if dynamo=False"
+
+LIFTED = "Repaired: weights from Constant nodes, functions or subgraphs are initializers now: {names}."
+SEPARATED = "Repaired: separated {count} that the exporter had merged with others of equal value: {names}."
+SEPARATED_BY_GUESS = (
+    "Repaired, by a guess: different layers read one tensor of equal elements, so each has its own now: {names}. "
+    "If they are meant to share it, switch repair off."
+)
+TIED = "Repaired: tied to the copies that the exporter had made of them: {names}."
+BIASES = "Repaired: restored the biases that the exporter had deleted for being zero: {names}."
+RENAMED = "Repaired: recovered the names of {count}, and PyTorch's layout for linear weights: {names}."
+REPEATS = "Repaired: entries that folding had repeated are one again in {names}."
+BATCH_MODE = "Repaired: the exporter wrote training-mode BatchNorm as inference. It uses the batch again in {names}."
+REARRANGED = (
+    "The exporter reshaped, sliced or joined {names}. They train in that form, without any rows that it dropped. "
+    f"To keep PyTorch's form, {_UNOPTIMIZED}."
+)
+COMPUTED = (
+    "Warning: the exporter replaced {names} by values computed from them, which train in their place. "
+    f"To train the parameters themselves, {_UNOPTIMIZED}."
+)
+UNTIED = (
+    "Warning: the exporter cut {names} into several tensors, which train apart. That is exact unless they overlap. "
+    f"To avoid it, {_UNOPTIMIZED}."
+)
+MAYBE_COPIES = (
+    "Warning: different layers read {names}, and go on sharing them. If they are copies (copy.deepcopy) and not "
+    "tied, export with dynamo=True, or with do_constant_folding=False and keep_initializers_as_inputs=True."
+)
+FOLDED_NORM = (
+    "Warning: BatchNorm was folded into {names}, so they train as plain layers, without batch statistics. To keep it, "
+    "export with optimize=False, or with training=TrainingMode.TRAINING and do_constant_folding=False if dynamo=False."
+)
+INFERENCE_MODE = (
+    "Warning: the exporter wrote training-mode BatchNorm as inference in {names}, which cannot be undone here. "
+    "Export with dynamo=False and training=TrainingMode.TRAINING."
+)
+MISSING = (
+    "The graph lacks the module's {names}. That is harmless if they are unused or tied to others; "
+    "if the exporter optimized them away, export with optimize=False."
+)
+NO_RECORDS = (
+    "Warning: the exporter's metadata was stripped, so there is no telling whether it deleted a bias of zeros, or "
+    "folded a BatchNorm, at {names}. Keep the metadata, or export with optimize=False."
+)
+FIXED_BATCH = (
+    "Warning: the first axis of {names} is fixed, so every batch must have that size. "
+    "To free it, export with dynamic_shapes, or with dynamic_axes if dynamo=False."
+)
+QUANTIZED = "Warning: quantized weights do not train: {names}. To train them, start from the float model."
+
+
+class Report:
+    def __init__(self) -> None:
+        self._names: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._new_names: dict[str, str] = {}
+
+    def add(self, kind: str, name: str | None) -> None:
+        self._names[kind][name or ""] = None
+
+    def rename(self, old: str, new: str) -> None:
+        self._new_names[old] = new
+
+    def notes(self) -> list[str]:
+        """Repairs first, warnings last."""
+        notes = []
+        for kind, touched in self._names.items():
+            names = [self._new_names.get(name, name) for name in touched]
+            notes.append(kind.format(count=f"{len(names)} tensor{'s' * (len(names) > 1)}", names=listing(names, 3)))
+        return sorted(notes, key=lambda note: note.startswith("Warning") - note.startswith("Repaired"))

@@ -1,0 +1,97 @@
+"""Fresh models from both of PyTorch's exporters train as PyTorch trains them."""
+
+import copy
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+import ortclip
+from tests.models.architectures import ARCHITECTURES, EXPORTERS, export
+from tests.models.following import exported, follow, follow_freely, interface, stripped
+from tests.support import infer
+
+WITH_BATCH_NORM = ("resnet", "mobilenet")
+FOLDING_EXPORTERS = ("dynamo", "torchscript")
+QUICK = {("bert", "torchscript"), ("lstm", "torchscript"), ("mobilenet", "torchscript-training")}
+
+
+@functools.cache
+def _exported_once(name, exporter):
+    torch.manual_seed(0)
+    module = ARCHITECTURES[name].build().train(name in WITH_BATCH_NORM and exporter != "torchscript")
+    return module, export(copy.deepcopy(module), ARCHITECTURES[name].inputs(4), exporter)
+
+
+def fresh(name, exporter):
+    module, model = _exported_once(name, exporter)
+    torch.manual_seed(1)
+    return copy.deepcopy(module), model
+
+
+def cases(keep):
+    return [
+        pytest.param(name, exporter, marks=() if (name, exporter) in QUICK else pytest.mark.slow)
+        for name in ARCHITECTURES
+        for exporter in EXPORTERS
+        if keep(name, exporter)
+    ]
+
+
+def loses_batch_norm(name, exporter):
+    return name in WITH_BATCH_NORM and exporter in FOLDING_EXPORTERS
+
+
+@pytest.mark.parametrize(("name", "exporter"), cases(lambda *case: not loses_batch_norm(*case)))
+def test_follows_pytorch(name, exporter, tmp_path):
+    module, model = fresh(name, exporter)
+    inputs = ARCHITECTURES[name].inputs
+    example = inputs(4)
+    feed = {key: x.numpy() for key, x in example.items()}
+    ortclip.transform(model, loss="cross_entropy").export(tmp_path / "repaired.onnx")
+    expected = module.eval()(*example.values()).detach()
+    np.testing.assert_allclose(infer(tmp_path / "repaired.onnx", **feed)["logits"], expected, atol=1e-4)
+
+    step, trainer = follow(module.train(), model, inputs)
+
+    assert not [note for note in step.notes if note.startswith("Warning") and name != "lstm"]
+    assert interface(exported(trainer, tmp_path)) == interface(model)
+    state = trainer.state()
+    for key, statistic in module.named_buffers():
+        if "running" in key:
+            np.testing.assert_allclose(state[key], statistic, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "exporter"), cases(loses_batch_norm))
+def test_a_folded_batch_norm_is_announced_and_still_trains(name, exporter):
+    _, model = fresh(name, exporter)
+    step = ortclip.transform(model, loss="cross_entropy")
+    assert any("BatchNorm was folded" in note and "optimize=False" in note for note in step.notes)
+    trainer = ortclip.Trainer(step, "cpu")
+    batch = {"image": ARCHITECTURES[name].inputs(4)["image"].numpy(), "labels": np.array([0, 1, 1, 1])}
+    losses = [trainer.step(batch).loss for _ in range(10)]
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "exporter"),
+    # Without the records, nothing says that a convolution had a bias, or a BatchNorm was in training mode.
+    cases(lambda name, exporter: exporter == "dynamo" and name not in (*WITH_BATCH_NORM, "vit", "whisper")),
+)
+def test_follows_pytorch_without_the_exporters_metadata(name, exporter):
+    module, model = fresh(name, exporter)
+    follow_freely(module.train(), stripped(model), ARCHITECTURES[name].inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["vit", "whisper"])
+def test_a_bias_that_may_have_been_deleted_is_announced(name):
+    notes = ortclip.transform(stripped(fresh(name, "dynamo")[1]), loss="cross_entropy").notes
+    assert any("metadata was stripped" in note and "optimize=False" in note for note in notes)
+
+
+def test_without_repair_the_export_trains_another_model():
+    module, model = fresh("bert", "torchscript")
+    with pytest.raises(AssertionError, match="approx"):
+        follow_freely(module, model, ARCHITECTURES["bert"].inputs, repair=False)
