@@ -82,8 +82,10 @@ def as_array(name: str, given: Any) -> Array:
         if hasattr(given, "detach"):  # a PyTorch tensor, which may be on a GPU or of a type that NumPy lacks
             given = given.detach().cpu()
             given = given.float() if given.is_floating_point() and given.element_size() < 4 else given
+        if hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
+            return np.from_dlpack(given)
         return np.asarray(given)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise Error(f"{name!r} is no array ({first_line(error)}).") from error
 
 

@@ -4,6 +4,7 @@ import functools
 import tempfile
 import threading
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import onnx_ir as ir
 from ortclip import kernels
 from ortclip.errors import Error, first_line
 from ortclip.graph.io import is_large, to_proto, write_model
-from ortclip.runtime.providers import Provider, onnxruntime
+from ortclip.kernels import gpu
+from ortclip.runtime.providers import Provider, onnxruntime, webgpu_device
 from ortclip.targets import adapt
 
 _FATAL_ONLY = 4  # errors arrive as exceptions, and the log would print them a second time
@@ -20,7 +22,7 @@ _REGISTERING = threading.Lock()
 
 
 class Session:
-    """`fused` is None to use the compiled kernels if they are there, and True to insist."""
+    """`fused` is None to use the compiled kernels if they are there, and True to insist, which a GPU needs."""
 
     def __init__(self, model: ir.Model, provider: Provider, *, threads: int | None, fused: bool | None) -> None:
         self.provider = provider
@@ -29,10 +31,12 @@ class Session:
         options.intra_op_num_threads = threads or 0
         # Threads that spin between runs would starve whatever prepares the next batch.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(provider.device != "cpu")))
         # The model as it runs: adapted, fused and inlined.
         self.model = model.clone()
-        adapt(self.model, provider.name)
         use_kernels = bool(model.functions) and fused is not False and _register_kernels(options, provider, fused)
+        with gpu.kernels_set_aside(self.model) if use_kernels and provider.device != "cpu" else nullcontext():
+            self.added_state = adapt(self.model, provider.name, replayed=provider.capture)
         self.fused = kernels.fuse(self.model, kernels=use_kernels)
         try:
             self.runtime: Any = _open(self.model, options, provider)
@@ -47,9 +51,15 @@ class Session:
 
 
 def _open(model: ir.Model, options: Any, provider: Provider) -> Any:
-    start = functools.partial(
-        onnxruntime().InferenceSession, sess_options=options, providers=[provider.runtime_name], enable_fallback=0
-    )
+    settings = {"device_id": str(provider.device_id)} if provider.device == "cuda" else {}
+    if provider.name == "cuda":
+        # TF32 is on by default, and would round the operands of every float32 product to 10 bits.
+        settings |= {"use_tf32": "0", "enable_cuda_graph": str(int(provider.capture))}
+    chosen: list[tuple[str, dict[str, str]]] | None = [(provider.runtime_name, settings)]
+    if provider.name == "web":
+        options.add_provider_for_devices([webgpu_device()], {})
+        chosen = None
+    start = functools.partial(onnxruntime().InferenceSession, sess_options=options, providers=chosen, enable_fallback=0)
     if not is_large(model):
         return start(to_proto(model).SerializeToString())
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -59,6 +69,8 @@ def _open(model: ir.Model, options: Any, provider: Provider) -> Any:
 
 def _register_kernels(options: Any, provider: Provider, insist: bool | None) -> bool:
     library = kernels.cpu_library() if provider.name == "cpu" else None
+    if insist and provider.name in gpu.COMPILERS:
+        library = gpu.library(provider.name)
     if library is not None:
         with _REGISTERING:
             options.register_custom_ops_library(library._name)

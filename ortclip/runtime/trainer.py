@@ -6,6 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,14 @@ from ortclip.files import Array, PathLike, staged, write_tensors
 from ortclip.graph.io import files_of
 from ortclip.integrity import checksum, model_mark
 from ortclip.optim.recipes import check_hyperparameter
-from ortclip.runtime.batch import check_finite, checked_batch, conformed, describe_inputs
-from ortclip.runtime.bound import BoundStep
+from ortclip.runtime.batch import check_finite, conformed, describe_inputs
+from ortclip.runtime.device import bind
 from ortclip.runtime.inference import Evaluation, Inference
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.ranks import Ranks
-from ortclip.runtime.report import Report, read_report
+from ortclip.runtime.report import Report
 from ortclip.runtime.session import Session
-from ortclip.signature import LOSS_SCALE, PREFIX
+from ortclip.signature import PREFIX
 from ortclip.step import Step, read_state, state_metadata, write_export
 
 # How many updates in a row may be skipped with no smaller loss scale left to try.
@@ -38,12 +39,20 @@ class Trainer:
 
     `provider` is "auto" (CUDA, then AMD's, then CPU) or a name, which then never falls back.
     `fused` is None to use the compiled kernels where they exist, True to insist, and False for standard operators.
+    The GPU kernels are experimental, so only True uses them. `capture` replays the step as one CUDA graph.
     """
 
     _ranks = Ranks()
 
     def __init__(
-        self, step: Step | PathLike, provider: str = "auto", *, threads: int | None = None, fused: bool | None = None
+        self,
+        step: Step | PathLike,
+        provider: str = "auto",
+        *,
+        threads: int | None = None,
+        fused: bool | None = None,
+        device_id: int = 0,
+        capture: bool = False,
     ) -> None:
         if threads is not None:
             checks.integer("threads", threads, least=1)
@@ -53,12 +62,12 @@ class Trainer:
             raise Error(
                 f"Trainer takes the result of ortclip.transform, or a step's path, not a {type(step).__name__}."
             )
-        *preferred, last = candidates(provider)
+        *preferred, last = candidates(provider, device_id, capture)
         step = step if isinstance(step, Step) else Step.load(step)
         model = self._model_to_bind(step)
         for candidate in (*preferred, last):
             try:
-                self._bound = BoundStep(Session(model, candidate, threads=threads, fused=fused), step.state)
+                self._bound = bind(model, step.state, candidate, threads=threads, fused=fused)
                 break
             except Error as error:
                 if candidate is last:
@@ -76,7 +85,7 @@ class Trainer:
 
     @property
     def provider(self) -> str:
-        """The provider that the step runs on: "cuda", "rocm", "migraphx" or "cpu"."""
+        """The provider that the step runs on: "cuda", "rocm", "migraphx", "web" or "cpu"."""
         return self._bound.session.provider.name
 
     @property
@@ -86,10 +95,8 @@ class Trainer:
 
     def step(self, batch: Mapping[str, Any]) -> Report:
         """Runs one batch. A batch that is refused, or on which the model fails, changes nothing."""
-        self._bound.run(checked_batch(batch, self._inputs))
-        report = read_report(self._bound.scalars)
-        self._watch_for_stall(report)
-        return report
+        self._bound.run(self._bound.checked(batch, self._inputs))
+        return self._report()
 
     def predict(self, batch: Mapping[str, Any]) -> dict[str, Array]:
         """The model's outputs by name, in inference mode. Those that need labels are left out if there are none."""
@@ -160,7 +167,8 @@ class Trainer:
 
     @functools.cached_property
     def _inference(self) -> Inference:
-        start = functools.partial(Session, provider=self._bound.session.provider, threads=self._threads, fused=False)
+        provider = replace(self._bound.session.provider, capture=False)
+        start = functools.partial(Session, provider=provider, threads=self._threads, fused=False)
         return Inference(self._step, self._bound.read, start)
 
     @functools.cached_property
@@ -186,11 +194,16 @@ class Trainer:
     def _views(self) -> dict[str, Array]:
         return {key: self._bound.read(key) for key in self._keys}
 
-    def _watch_for_stall(self, report: Report) -> None:
+    def _report(self) -> Report:
+        report = self._bound.report()
+        for earlier, scale_shrank in self._bound.outcomes(report):
+            self._watch_for_stall(earlier, scale_shrank)
+        return report
+
+    def _watch_for_stall(self, report: Report, shrank: bool) -> None:
         if report.updated:
             self._stalled = 0
         elif report.skipped:
-            shrank = LOSS_SCALE in self._keys and self._bound.read(LOSS_SCALE) < report.loss_scale
             self._stalled = 0 if shrank else self._stalled + 1
             if self._stalled >= PATIENCE:
                 self._stalled = 0

@@ -84,23 +84,21 @@ def _drawn(op: Builder, salt: int, node: ir.Node, counter: Tensor, *inputs: Tens
 
 
 def uniform(op: Builder, counter: Tensor, salt: int, like: Tensor) -> Tensor:
-    """Float32 in [0, 1). Rows and columns are hashed by themselves, which leaves two rounds for the whole tensor."""
-    constants = (pow(16807, 1000 * salt + power, PRIME) for power in range(3, 1000))
+    """Float32 in [0, 1). Each row and each column gets two hashes, which leaves two rounds for the whole tensor."""
+    powers = (pow(16807, 16 * salt + power, PRIME) for power in range(3, 19))
 
-    def scrambled(x: Tensor, key: Tensor | int) -> Tensor:
-        for _ in range(2):
-            x = op.Mod(x * op.Mod(x + key, PRIME) + next(constants), PRIME)
-            key = next(constants)
-        return x
+    def pair() -> Tensor:
+        return op.constant([[next(powers)], [next(powers)]])
 
-    seed = scrambled(op.Mod(counter, PRIME), next(constants))
+    def mixed(x: Tensor, key: Tensor) -> Tensor:
+        return op.Mod(x * (x + key) + pair(), PRIME)
+
     split = max(like.rank - 1, 0)
-    rows = op.Unsqueeze(op.Mod(shapes.positions(op, shapes.volume(op, like, 0, split)), PRIME), [1])
-    columns = op.Mod(shapes.positions(op, shapes.volume(op, like, split)), PRIME)
-    a, b, c, d = (
-        scrambled(op.Mod(places + next(constants), PRIME), scrambled(seed, next(constants)))
-        for places in (rows, rows, columns, columns)
-    )
-    mixed = op.Mod(a * c + b, PRIME)
-    digits = op.Mod(mixed * (mixed + d), PRIME) / 4  # 24 bits, which float32 holds exactly
+    rows, columns = shapes.volume(op, like, 0, split), shapes.volume(op, like, split)
+    places = mixed(op.Mod(shapes.positions(op, rows + columns) + pair(), PRIME), pair())
+    hashes = mixed(mixed(places, op.Mod(counter, PRIME)), pair())
+    a, b = (op.Transpose(op.Slice(hashes, [i, 0], shapes.vector(op, i + 1, rows))) for i in range(2))
+    c, d = (op.Slice(hashes, shapes.vector(op, i, rows), [i + 1, 2**31 - 1]) for i in range(2))
+    x = op.Mod(a * c + b, PRIME)
+    digits = op.Mod(x * (x + d), PRIME) / 4  # 24 bits, which float32 holds exactly
     return shapes.reshape_like(op, op.cast(digits, FLOAT) * 2.0**-24, like)

@@ -18,7 +18,7 @@ from ortclip.graph.edit import ancestors, reads
 from ortclip.runtime.batch import checked_batch, row_count
 from ortclip.runtime.parts import part
 from ortclip.runtime.providers import candidates
-from ortclip.runtime.report import Report, read_report
+from ortclip.runtime.report import Report
 from ortclip.runtime.session import Session
 from ortclip.runtime.trainer import Trainer
 from ortclip.step import Step
@@ -95,9 +95,7 @@ class DistributedTrainer(Trainer):
         self._bound.run(
             {name: np.array(x, np.float32) for name, x in zip(self._scalars, (loss, all_count), strict=True)}
         )
-        report = read_report(self._bound.scalars)
-        self._watch_for_stall(report)
-        return report
+        return self._report()
 
     def export(self, path: PathLike) -> None:
         if self._ranks.rank == 0:

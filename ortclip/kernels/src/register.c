@@ -10,7 +10,13 @@
 #endif
 
 extern const Kernel SUM_OF_SQUARES, ADAM, LAMB;
+#ifdef GPU_PROVIDER  // linked with optimizer.cu alone
+#define PROVIDER GPU_PROVIDER
 static const Kernel *const KERNELS[] = {&SUM_OF_SQUARES, &ADAM, &LAMB};
+#else
+#define PROVIDER "CPUExecutionProvider"
+static const Kernel *const KERNELS[] = {&SUM_OF_SQUARES, &ADAM, &LAMB};
+#endif
 enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
 
 static CustomOp operators[KERNEL_COUNT];
@@ -28,7 +34,7 @@ static int characteristic(const int *types, size_t index) {
 }
 
 static const char *name(const CustomOp *op) { return kernel_of(op)->name; }
-static const char *provider(const CustomOp *op) { return "CPUExecutionProvider"; }
+static const char *provider(const CustomOp *op) { return PROVIDER; }
 static int input_type(const CustomOp *op, size_t index) { return kernel_of(op)->inputs[index]; }
 static int output_type(const CustomOp *op, size_t index) { return kernel_of(op)->outputs[index]; }
 static size_t input_count(const CustomOp *op) { return length(kernel_of(op)->inputs); }

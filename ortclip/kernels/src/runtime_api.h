@@ -41,6 +41,7 @@ typedef struct {
     X(90, Status *, KernelContext_GetInput, (const Context *, size_t, const Value **))                  \
     X(91, Status *, KernelContext_GetOutput, (Context *, size_t, const int64_t *, size_t, Value **))    \
     X(99, void, ReleaseTensorTypeAndShapeInfo, (ShapeInfo *))                                           \
+    X(193, Status *, KernelContext_GetGPUComputeStream, (const Context *, void **))                     \
     X(274, Status *, KernelContext_ParallelFor, (const Context *, void (*)(void *, size_t), size_t, size_t, void *))
 
 typedef struct {
