@@ -8,6 +8,7 @@ import typer
 
 import ortclip
 from ortclip.cli import check, diff, export, inspect, train, transform
+from ortclip.cli.doctor import doctor
 from ortclip.cli.output import tell
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,6 +18,7 @@ app.command()(export.export)
 app.command()(diff.diff)
 app.command()(inspect.inspect)
 app.command()(check.check)
+app.command()(doctor)
 
 
 def _print_version(asked: bool) -> None:

@@ -88,16 +88,19 @@ class BoundStep:
         """From now on, a float32 input is read from the caller's memory on the provider's device."""
         provider = self.session.provider
         for binding in self._bindings:
-            binding.bind_input(name, provider.device, provider.device_id, np.float32, shape, address)
+            binding.bind_input(name, provider.memory, provider.device_id, np.float32, shape, address)
 
     def write(self, key: str, array: Array) -> None:
         self._buffers[self._side][key].update_inplace(np.asarray(array, order="C"))
 
     def _allocate(self, array: Array) -> Any:
-        provider, create = self.session.provider, onnxruntime().OrtValue.ortvalue_from_shape_and_type
+        provider, ort_value, shape = self.session.provider, onnxruntime().OrtValue, list(array.shape)
+        if provider.device == "cuda":  # the only way that all three of these providers have
+            return ort_value.ortvalue_from_numpy(np.asarray(array, order="C"), provider.memory, provider.device_id)
         if provider.name == "web":  # only the session has an allocator
-            create = self.session.runtime.create_ortvalue_from_shape_and_type
-        value = create(list(array.shape), array.dtype, provider.device, provider.device_id)
+            value = self.session.runtime.create_ortvalue_from_shape_and_type(shape, array.dtype, provider.memory)
+        else:
+            value = ort_value.ortvalue_from_shape_and_type(shape, array.dtype)
         value.update_inplace(np.asarray(array, order="C"))
         return value
 

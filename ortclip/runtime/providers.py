@@ -14,7 +14,7 @@ class Provider:
     # Also the name of the extra that installs it, and of its target.
     name: str
     runtime_name: str
-    # What OrtValue calls its memory.
+    # What PyTorch and, but for MIGraphX, the runtime call its memory.
     device: str
     # Whether it runs nodes as they are written, so that the graph's order makes an update in place safe.
     in_place: bool = True
@@ -23,6 +23,12 @@ class Provider:
     # What the user chose.
     device_id: int = 0
     capture: bool = False
+
+    @property
+    def memory(self) -> str:
+        """The device's name for OrtValue. Since the runtime knows vendors, "cuda" means NVIDIA's."""
+        knows_vendors = hasattr(onnxruntime().OrtDevice, "device_vendor_id")
+        return "gpu" if self.name == "migraphx" and knows_vendors else self.device
 
 
 # Best first. Those after the CPU are used only when asked for.

@@ -1,10 +1,12 @@
 """Opens a model on one provider, with the rewrites and kernels that suit it."""
 
 import functools
+import importlib.util
+import io
 import tempfile
 import threading
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,7 @@ class Session:
 def _open(model: ir.Model, options: Any, provider: Provider) -> Any:
     settings = {"device_id": str(provider.device_id)} if provider.device == "cuda" else {}
     if provider.name == "cuda":
+        _preload_cuda()
         # TF32 is on by default, and would round the operands of every float32 product to 10 bits.
         settings |= {"use_tf32": "0", "enable_cuda_graph": str(int(provider.capture))}
     chosen: list[tuple[str, dict[str, str]]] | None = [(provider.runtime_name, settings)]
@@ -65,6 +68,14 @@ def _open(model: ir.Model, options: Any, provider: Provider) -> Any:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         write_model(model, Path(folder, "model.onnx"))
         return start(str(Path(folder, "model.onnx")))
+
+
+@functools.cache
+def _preload_cuda() -> None:
+    """NVIDIA's libraries from pip are not on the loader's path."""
+    if importlib.util.find_spec("nvidia") and hasattr(onnxruntime(), "preload_dlls"):
+        with redirect_stdout(io.StringIO()):  # it prints what it misses, which the system may well have
+            onnxruntime().preload_dlls()
 
 
 def _register_kernels(options: Any, provider: Provider, insist: bool | None) -> bool:

@@ -137,7 +137,7 @@ class DistributedTrainer(Trainer):
         self._binding = self._passes.runtime.io_binding()
         for (key, name), start in zip(self._cut.items(), starts, strict=False):
             address = self._flat[start:].data_ptr()
-            self._binding.bind_output(name, self._device, 0, np.float32, self._shapes[key], address)
+            self._binding.bind_output(name, self._passes.provider.memory, 0, np.float32, self._shapes[key], address)
             self._bound.bind_memory(name, self._shapes[key], address)
         self._results = [np.zeros((), np.float32) for _ in self._scalars]
         for name, result in zip(self._scalars, self._results, strict=True):
