@@ -221,6 +221,7 @@ _SHARPENERS: dict[str, Callable[..., Dims | None]] = {
     "Expand": lambda data, shape: None if (sizes := _sizes(shape)) is None else broadcast(data.dims, tuple(sizes)),
     "Flatten": _flatten,
     "MatMul": _matmul,
+    "MaxUnpool": lambda x, indices, shape=None, **_: None if shape is None else tuple(_sizes(shape) or ()) or None,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,

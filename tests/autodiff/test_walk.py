@@ -77,6 +77,11 @@ def test_quantized_integers_do_not_hide_a_path():
             y = Add(f, x) }""")
 
 
+def test_a_recurrent_activation_without_an_agreed_default_is_refused():
+    assert "needs a value in activation_alpha" in refusal("""g (float[3, 1, 2] x, float[1, 2, 2] w) => (y) {
+        y = RNN<hidden_size=2, activations=["ThresholdedRelu"]>(x, w, w) }""")
+
+
 def test_a_malformed_fused_node_is_an_error():
     assert "do not fit" in refusal("g (float[2] x) => (float[2] y) { y = com.microsoft.BiasAdd(x) }")
 

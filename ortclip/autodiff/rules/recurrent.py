@@ -22,14 +22,15 @@ _Tensors = Sequence[Tensor]
 
 _DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 # The parameters that each activation takes from the node's lists, with their defaults.
-_ACTIVATIONS: dict[str, dict[str, float]] = {
+# None is where the runtime's default is not the standard's.
+_ACTIVATIONS: dict[str, dict[str, float | None]] = {
     **{name: {} for name in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
-    "Affine": {"alpha": 1.0, "beta": 0.0},
+    "Affine": {"alpha": None, "beta": 0.0},
     "Elu": {"alpha": 1.0},
     "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
     "LeakyRelu": {"alpha": 0.01},
-    "ScaledTanh": {"alpha": 1.0, "beta": 1.0},
-    "ThresholdedRelu": {"alpha": 1.0},
+    "ScaledTanh": {"alpha": None, "beta": None},
+    "ThresholdedRelu": {"alpha": None},
 }
 
 
@@ -37,7 +38,11 @@ def _activation(given: str, parameters: dict[str, Iterator[float]]) -> _Activati
     name = next((name for name in _ACTIVATIONS if name.lower() == given.lower()), None)
     if name is None:
         raise Unsupported(f"its activation {given!r} is unknown")
-    own = {key: next(parameters[key], default) for key, default in _ACTIVATIONS[name].items()}
+    own: dict[str, float] = {}
+    for key, default in _ACTIVATIONS[name].items():
+        if (value := next(parameters[key], default)) is None:
+            raise Unsupported(f"its activation {name} needs a value in activation_{key}")
+        own[key] = value
     if name == "Affine":
         return lambda _, x: own["alpha"] * x + own["beta"]
     if name == "ScaledTanh":

@@ -18,6 +18,10 @@ CASES = [
         lambda x: F.max_pool1d(x, 2, 1, 0, 2),
     ),
     Case("y = MaxPool<kernel_shape=[2, 1, 2]>(x)", {"x": (1, 2, 3, 2, 3)}, lambda x: F.max_pool3d(x, (2, 1, 2), 1)),
+    Case(
+        "y = MaxUnpool<kernel_shape=[2, 2], strides=[2, 2]>(x, i, s)",
+        {"x": (1, 1, 2, 2), "i": ints(5, 7, 13, 15).reshape(1, 1, 2, 2), "s": ints(1, 1, 5, 5)},
+    ),
     Case("y = GlobalMaxPool(x)", X, lambda x: F.adaptive_max_pool2d(x, 1)),
     Case("y = GlobalLpPool<p=3>(x)", X, lambda x: x.norm(3, (2, 3), keepdim=True)),
     Case("y = LpPool<kernel_shape=[3, 2], strides=[2, 1]>(x)", X, lambda x: F.lp_pool2d(x, 2, (3, 2), (2, 1))),
