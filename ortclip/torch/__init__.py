@@ -1,0 +1,36 @@
+"""PyTorch modules and optimizers that run in ONNX Runtime. docs/pytorch.md describes them."""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from ortclip.errors import Error
+
+if TYPE_CHECKING:
+    from ortclip.torch.debug import DebugOptions, LogLevel
+    from ortclip.torch.module import ORTModule
+    from ortclip.torch.optimizers import Adam, AdamW, Lamb
+    from ortclip.torch.whole_step import copy_weights, transform
+
+__all__ = ["Adam", "AdamW", "DebugOptions", "Lamb", "LogLevel", "ORTModule", "copy_weights", "transform"]
+
+# Imported on first use: the optimizers and data parallelism need no exporter.
+_HOMES = {
+    "debug": ["DebugOptions", "LogLevel"],
+    "module": ["ORTModule"],
+    "optimizers": ["Adam", "AdamW", "Lamb"],
+    "whole_step": ["copy_weights", "transform"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            if importlib.util.find_spec("torch") is None:
+                raise Error(f"ortclip.torch.{name} needs PyTorch. Install it with `pip install torch`.")
+            return getattr(importlib.import_module(f"ortclip.torch.{home}"), name)
+    raise AttributeError(f"module 'ortclip.torch' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,59 @@
+"""ORTModule's debug options, under the names that onnxruntime-training gave them."""
+
+import enum
+import sys
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from ortclip import checks
+from ortclip.errors import Error, printable
+from ortclip.files import PathLike, as_path, staged
+from ortclip.graph.io import write_model
+
+
+class LogLevel(enum.IntEnum):
+    VERBOSE = 0
+    DEVINFO = 1
+    INFO = 2
+    WARNING = 3
+    ERROR = 4
+    FATAL = 5
+
+
+@dataclass(frozen=True)
+class DebugOptions:
+    """`save_onnx` writes each graph, without weights, to `save_path` as `<onnx_prefix>_<graph>_<mode>.onnx`.
+
+    `compare` runs PyTorch beside each new export, once, and refuses an export that disagrees with it.
+    """
+
+    log_level: LogLevel = LogLevel.WARNING
+    save_onnx: bool = False
+    onnx_prefix: str = ""
+    save_path: PathLike = ""
+    _: KW_ONLY
+    compare: bool = True
+
+    def __post_init__(self) -> None:
+        checks.instance("log_level", self.log_level, LogLevel)
+        checks.flag("save_onnx", self.save_onnx)
+        checks.flag("compare", self.compare)
+        checks.instance("onnx_prefix", self.onnx_prefix, str)
+        if self.save_onnx and not self.onnx_prefix.strip():
+            raise Error("save_onnx needs an onnx_prefix, with which the files' names begin.")
+        if self.save_onnx and not as_path(self.save_path).is_dir():
+            raise Error(f"{self.save_path}: save_path is not a folder. Create it first.")
+
+
+def inform(options: DebugOptions, message: str) -> None:
+    if options.log_level <= LogLevel.INFO:
+        print(f"ortclip: {printable(message)}", file=sys.stderr)
+
+
+def save_graph(options: DebugOptions, training: bool, name: str, model: ir.Model) -> None:
+    if options.save_onnx:
+        path = Path(options.save_path, f"{options.onnx_prefix}_{name}_{'training' if training else 'inference'}.onnx")
+        with staged(path) as stand_in:
+            write_model(model, stand_in)

@@ -1,0 +1,74 @@
+"""ONNX forms of the PyTorch operators whose usual translation is slow or wrong in training."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import opset20
+
+op: Any = opset20
+
+
+def linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    """One Gemm that reads the weight where it lies. The usual MatMul transposes it, and its gradient, every step."""
+    if len(weight.shape) == 1:
+        return op.MatMul(input, weight) if bias is None else op.Add(op.MatMul(input, weight), bias)
+    if len(input.shape) == 2:
+        return op.Gemm(input, weight, bias, transB=1)
+    rows = op.Gemm(op.Flatten(input, axis=len(input.shape) - 1), weight, bias, transB=1)
+    return op.Reshape(rows, op.Concat(op.Shape(input, end=-1), op.Shape(weight, end=1), axis=0), allowzero=1)
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """The usual translation never applies its dropout."""
+
+    def number(x: float) -> Any:
+        return op.Constant(value=ir.tensor(x, query.dtype))
+
+    def positions(x: Any) -> Any:
+        return op.Range(0, op.Squeeze(op.Shape(x, start=-2, end=-1)), 1)
+
+    ranks, scores_shape = len(key.shape), ir.Shape([*query.shape[:-1], key.shape[-2]])
+    same_batch = enable_gqa or list(query.shape[:-2]) == list(key.shape[:-2])
+    if is_causal:
+        attn_mask = op.GreaterOrEqual(op.Unsqueeze(positions(query), [1]), positions(key))
+    if enable_gqa:
+        key, value = (_repeated(x, query.shape[-3]) for x in (key, value))
+    if scale is None:
+        factor = op.Reciprocal(op.Sqrt(op.Cast(op.Shape(query, start=-1), to=query.dtype)))
+    scaled = op.Mul(query, factor if scale is None else number(scale))
+    scores = op.MatMul(scaled, op.Transpose(key, perm=[*range(ranks - 2), ranks - 1, ranks - 2]))
+    if attn_mask is not None:
+        if is_causal or attn_mask.dtype == ir.DataType.BOOL:
+            attn_mask = op.Where(attn_mask, number(0.0), number(-math.inf))
+        # A query that may attend to nothing gives zeros, as in PyTorch, and not NaN.
+        attn_mask = op.Cast(attn_mask, to=query.dtype)
+        sees = op.Greater(op.ReduceMax(attn_mask, [-1], keepdims=1), number(-math.inf))
+        scores = op.Add(scores, op.Where(sees, attn_mask, number(0.0)))
+    weights = op.Softmax(scores, axis=-1)
+    if dropout_p:
+        weights, _ = op.Dropout(weights, op.Constant(value_float=dropout_p), op.Constant(value=ir.tensor(True)))
+        weights.dtype, weights.shape = query.dtype, scores_shape if same_batch else None
+    result = op.MatMul(weights, value)
+    return result if attn_mask is None else op.Mul(result, op.Cast(sees, to=query.dtype))
+
+
+def _repeated(x: Any, heads: int) -> Any:
+    return op.Gather(x, [head * x.shape[-3] // heads for head in range(heads)], axis=-3)
+
+
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.linear.default: linear,
+    torch.ops.aten.scaled_dot_product_attention.default: attention,
+}

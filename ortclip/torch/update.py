@@ -1,0 +1,154 @@
+"""ortclip's unscale, norm, clip and update graph, run on PyTorch's tensors in place."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from ortclip.files import Array
+from ortclip.graph.builder import Builder
+from ortclip.graph.tensor import Tensor
+from ortclip.optim import recipes
+from ortclip.optim.groups import Group
+from ortclip.optim.parameter import Formula, Parameter, Stage
+from ortclip.optim.scaling import LossScale
+from ortclip.pipeline import update_step
+from ortclip.runtime.in_place import updatable_in_place
+from ortclip.runtime.report import Report, read_report
+from ortclip.signature import LOSS_SCALE, NEXT, PREFIX, REPORTS, slot_key
+from ortclip.torch import memory
+
+
+class _OwnCount:
+    """A parameter whose stages read the hyperparameter `step` where they ask for t.
+
+    A step has one count of updates, but PyTorch keeps one for each parameter, which lags while that has no gradient.
+    """
+
+    def __init__(self, parameter: Parameter) -> None:
+        self._parameter = parameter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parameter, name)
+
+    def scalar(self, name: str, formula: Formula | None = None) -> Tensor:
+        def counted(op: Builder, scalar: Callable[[str], Tensor]) -> Tensor:
+            def renamed(key: str) -> Tensor:
+                return scalar("step" if key == "t" else key)
+
+            return formula(op, renamed) if formula else renamed(name)
+
+        return self._parameter.scalar(name, counted)
+
+
+def _counting(stage: Stage) -> Stage:
+    return lambda op, parameter, value: stage(op, cast(Parameter, _OwnCount(parameter)), value)
+
+
+@dataclass(frozen=True)
+class Adam(recipes.Adam):
+    step: float = 1.0
+
+    def stages(self) -> Iterator[Stage]:
+        return map(_counting, super().stages())
+
+
+@dataclass(frozen=True)
+class AdamW(recipes.AdamW):
+    step: float = 1.0
+
+    def stages(self) -> Iterator[Stage]:
+        return map(_counting, super().stages())
+
+
+@dataclass(frozen=True)
+class Lamb(recipes.Lamb):
+    step: float = 1.0
+
+    def stages(self) -> Iterator[Stage]:
+        return map(_counting, super().stages())
+
+
+@dataclass
+class Cohort:
+    """Parameters that share their settings and their count. Every tensor is float32 and contiguous."""
+
+    recipe: recipes.Optimizer
+    weights: list[torch.Tensor]
+    gradients: list[torch.Tensor]
+    # For each parameter, its tensors by slot.
+    slots: list[dict[str, torch.Tensor]]
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """Equal for cohorts that one graph serves."""
+        return type(self.recipe), *self.slots[0], *(weight.shape for weight in self.weights)
+
+
+class Update:
+    """The graph for one layout of cohorts. Tensors and hyperparameters come anew with each run."""
+
+    def __init__(self, cohorts: Sequence[Cohort], clips: bool, loss_scale: LossScale) -> None:
+        self._names = [[f"{c}.{i}" for i in range(len(cohort.weights))] for c, cohort in enumerate(cohorts)]
+        weights, groups = {}, []
+        for names, cohort in zip(self._names, cohorts, strict=True):
+            weights |= {n: np.broadcast_to(np.float32(0), w.shape) for n, w in zip(names, cohort.weights, strict=True)}
+            groups.append(Group(names, **{f.name: getattr(cohort.recipe, f.name) for f in fields(cohort.recipe)}))
+        options: dict[str, Any] = {"max_norm": 1.0 if clips else None, "loss_scale": loss_scale, "groups": groups}
+        step = update_step(weights, optimizer=cohorts[0].recipe, **options)
+        self._session = memory.open_session(step.model, cohorts[0].weights[0].device)
+        graph = self._session.model.graph
+        self._in_place = updatable_in_place(graph)
+        slots = {slot for cohort in cohorts for slot in cohort.slots[0]}
+        large = {*weights, *(slot_key(slot, name) for slot in slots for name in weights)}
+        self._scalars = {key: np.array(array) for key, array in step.state.items() if key not in large}
+        self._scalars["batch_loss"] = np.zeros((), np.float32)
+        self._results = {
+            name: np.zeros((), value.dtype.numpy())
+            for value in graph.outputs
+            if (name := value.name or "").removesuffix(NEXT) not in large and value.dtype
+        }
+        self._binding = self._session.runtime.io_binding()
+        for name, array in self._results.items():
+            self._binding.bind_output(name, "cpu", 0, array.dtype, [], array.ctypes.data)
+        self._addresses: dict[str, int] = {}
+
+    def run(self, cohorts: Sequence[Cohort], max_norm: float | None, loss: float, scaling: dict[str, float]) -> Report:
+        """`scaling` holds the loss scale and its counters, and is updated too."""
+        given = {"batch_loss": loss, PREFIX + "max_norm": max_norm, **scaling}
+        copies = []
+        for index, (names, cohort) in enumerate(zip(self._names, cohorts, strict=True)):
+            given |= {f"{PREFIX}group{index}/{name}": x for name, x in cohort.recipe.hyperparameters().items()}
+            for name, weight, gradient, slots in zip(
+                names, cohort.weights, cohort.gradients, cohort.slots, strict=True
+            ):
+                self._bind(f"{name}.grad", gradient, None)
+                for key, tensor in ((name, weight), *((slot_key(slot, name), x) for slot, x in slots.items())):
+                    if key in self._in_place:
+                        self._bind(key, tensor, tensor)
+                    else:
+                        copies.append((tensor, torch.empty_like(tensor)))
+                        self._bind(key, *copies[-1])
+        for key, array in self._scalars.items():
+            array[()] = given.get(key, array)
+            self._binding.bind_cpu_input(key, array)
+        memory.run(self._session, self._binding, "The optimizer's step")
+        for tensor, new in copies:
+            tensor.copy_(new)
+        scaling |= _scaling_of(self._results)
+        return read_report({name: self._results[name] for name in REPORTS})
+
+    def _bind(self, key: str, tensor: torch.Tensor, result: torch.Tensor | None) -> None:
+        if self._addresses.get(key) != tensor.data_ptr():  # the layout fixes all else
+            self._binding.bind_input(key, *memory.place(tensor))
+            self._addresses[key] = tensor.data_ptr()
+        elif result is tensor:
+            return
+        if result is not None:
+            self._binding.bind_output(key + NEXT, *memory.place(result))
+
+
+def _scaling_of(results: Mapping[str, Array]) -> dict[str, float]:
+    return {key.removesuffix(NEXT): array.item() for key, array in results.items() if key.startswith(LOSS_SCALE)}

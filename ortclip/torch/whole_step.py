@@ -1,0 +1,135 @@
+"""From a PyTorch module to one training step that needs no PyTorch, and the trained weights back."""
+
+import base64
+import glob
+import inspect
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from ortclip import checks, pipeline
+from ortclip.errors import Error, listing
+from ortclip.files import Array, PathLike, read_tensors
+from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.io import to_proto
+from ortclip.runtime.trainer import Trainer
+from ortclip.settings import Options
+from ortclip.signature import ORIGINAL_KEY, PREFIX
+from ortclip.sources.parameters import float_initializers
+from ortclip.step import Step
+from ortclip.torch.export import Call, Export, export, remove_stops
+from ortclip.torch.module import ORTModule
+from ortclip.torch.surroundings import Surroundings, readable
+
+
+def transform(module: torch.nn.Module, example_inputs: Any, **options: Unpack[Options]) -> Step:
+    """`ortclip.transform` of the module, in its present train or eval mode. The module is not modified.
+
+    `example_inputs` is a tensor, a tuple of arguments, or a dict of keyword arguments.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise Error(f"ortclip.torch.transform takes a torch.nn.Module, not a {type(module).__name__}.")
+    module = module.module if isinstance(module, ORTModule) else module
+    try:
+        with torch.enable_grad():
+            call = Call(module, Surroundings(module), _arguments(module, example_inputs))
+            exported = export(call, writes_statistics=False)
+        model = _with_weights(call, exported)
+    except Error as error:
+        raise Error(f"{type(module).__name__} cannot be exported. {error}") from error
+
+    wanted = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+    others = [glob.escape(name) for name in float_initializers(model) if name not in wanted]
+    options["freeze"] = [*checks.strings("freeze", options.get("freeze")), *others]
+    if not any(options.get(name) for name in ("train", "lora", "head")):
+        options["train"] = wanted  # by name, since a scalar would otherwise pass for a constant
+    step = pipeline.transform(model, **options)
+    _remove_stops(step)
+    if limits := exported.sizes.limits(call.varying_shapes):
+        shapes = ", ".join(f"{value.name}{value.shape}" for value in model.graph.inputs)
+        note = (
+            f"The module's code looks at sizes, so the step is right only while {' and '.join(limits)}, for {shapes}."
+        )
+        step._signature.notes.append(note)
+        step.model.metadata_props.update(step._signature.to_metadata())
+        warnings.warn(note, stacklevel=2)
+    return step
+
+
+def copy_weights(source: Trainer | Step | Mapping[str, Array] | PathLike, module: torch.nn.Module) -> None:
+    """Copies trained parameters and running statistics into the module, from a trainer, a step or a checkpoint."""
+    checks.instance("module", module, torch.nn.Module)
+    if isinstance(source, str | os.PathLike):
+        source = read_tensors(source)[0]
+    state = source._views() if isinstance(source, Trainer) else source.state if isinstance(source, Step) else source
+    checks.instance("source", state, Trainer, Step, Mapping, str)
+    own = dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
+    # A weight whose name the step needed is kept as model/<name>_.
+    renamed = {f"model/{name}_": name for name in own}
+    weights = {renamed.get(key, key): array for key, array in state.items() if not key.startswith(PREFIX)}
+    if strangers := [name for name in weights if name not in own]:
+        raise Error(f"{type(module).__name__} has no parameter or buffer {listing(strangers)}. Nothing was copied.")
+    if unfit := [name for name, array in weights.items() if tuple(array.shape) != own[name].shape]:
+        raise Error(f"{type(module).__name__} has another shape for {listing(unfit)}. Nothing was copied.")
+    with torch.no_grad():
+        for name, array in weights.items():
+            own[name].copy_(torch.tensor(array))
+
+
+def _arguments(module: torch.nn.Module, example: Any) -> dict[int | str, Any]:
+    if isinstance(example, Mapping):
+        return dict(example)
+    return dict(enumerate(example if isinstance(example, tuple | list) else (example,)))
+
+
+def _with_weights(call: Call, exported: Export) -> ir.Model:
+    """Turns the module's tensors into initializers, and names everything as the module does."""
+    graph, names = exported.model.graph, call.names
+    if changed := [names[i] for i in exported.changed if not names[i].endswith("num_batches_tracked")]:
+        raise Error(f"It changes {listing(changed)} in place, and a step carries only BatchNorm's. Use ORTModule.")
+    if not exported.names:
+        raise Error("It returns no tensor that it computed.")
+    del graph.outputs[len(exported.names) :]
+    for value in graph.inputs:  # a running statistic would hide behind the copy that the trace ran on
+        for node in value.consumers():
+            if node.op_type == "Identity" and not node.outputs[0].is_graph_output():
+                node.outputs[0].replace_all_uses_with(value)
+    remove_dead_nodes(graph)
+
+    own, inputs = len(call.surroundings.tensors), list(graph.inputs)
+    public = [*map(readable, names[:own]), *(_argument_name(call.module, name) for name in names[own:])]
+    public += [f"output{'_' if name else ''}{name}" if name[:1] in "0123456789" else name for name in exported.names]
+    values = ir.convenience.create_value_mapping(graph)
+    for name in values.keys() & set(public):
+        values[name].name = f"inner/{name}"
+    for index, (value, name) in enumerate(zip((*inputs, *graph.outputs), public, strict=True)):
+        value.name = name if name not in public[:index] else f"{name}_{index}"
+    for value, tensor in zip(inputs[:own], call.tensors, strict=False):
+        graph.inputs.remove(value)
+        value.const_value = ir.tensor(tensor.detach().to("cpu", copy=True).contiguous(), name=value.name)
+        graph.register_initializer(value)
+    return exported.model
+
+
+def _argument_name(module: torch.nn.Module, path: str) -> str:
+    """`0.mask` is `batch.mask` if the first argument of forward is called batch."""
+    position, dot, rest = path.partition(".")
+    if not position.isdigit():
+        return path
+    formal = inspect.signature(module.forward).parameters.values()
+    names = [p.name for p in formal if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return (names[int(position)] if int(position) < len(names) else f"input_{position}") + dot + rest
+
+
+def _remove_stops(step: Step) -> None:
+    """From the step, and from its copy of the original."""
+    remove_stops(step.model.graph)
+    serialized = base64.b64decode(step.model.metadata_props[ORIGINAL_KEY])
+    original = ir.serde.deserialize_model(onnx.load_model_from_string(serialized))
+    remove_stops(original.graph)
+    step.model.metadata_props[ORIGINAL_KEY] = base64.b64encode(to_proto(original).SerializeToString()).decode()

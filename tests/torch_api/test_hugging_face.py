@@ -1,0 +1,70 @@
+import copy
+
+import pytest
+import torch
+import transformers
+
+from ortclip.torch import AdamW, ORTModule
+
+pytestmark = pytest.mark.slow
+
+
+def bert(dropout):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    dropouts = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+    return transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=50, **sizes, **dropouts))
+
+
+def sentences(count, length, seed):
+    """The label is the first token's parity, and every other sentence is padded."""
+    ids = torch.randint(1, 7, (count, length), generator=torch.Generator().manual_seed(seed))
+    ids[::2, -2:] = 0
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids[:, 0] % 2}
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_bert_follows_pytorch_for_50_steps(dropout):
+    plain = bert(dropout)
+    ours = ORTModule(copy.deepcopy(plain))
+    optimizer, reference = AdamW(ours.parameters(), max_norm=1.0), torch.optim.AdamW(plain.parameters())
+    losses = []
+    for step in range(50):
+        batch = sentences(6 + step % 3, 8 + step % 5, step)
+        torch.manual_seed(step)
+        result = ours(**batch)
+        optimizer.backward(result.loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.manual_seed(step)
+        expected = plain(**batch)
+        expected.loss.backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        reference.step()
+        reference.zero_grad()
+        losses.append((result.loss.item(), expected.loss.item()))
+    assert type(result) is type(expected) and list(result) == list(expected)
+    assert ours._exports.count == 1
+    loss_gap = max(abs(a - b) for a, b in losses)
+    weight_gap = max((a - b).abs().max().item() for a, b in zip(ours.parameters(), plain.parameters(), strict=True))
+    print(f"loss {losses[0][0]:.3f} to {losses[-1][0]:.3f}; gaps: loss {loss_gap:.1e}, weights {weight_gap:.1e}")
+    assert loss_gap < 1e-4
+    assert weight_gap < 1e-4
+
+
+def test_bert_trains_under_the_trainer_of_transformers(tmp_path):
+    batch = sentences(60, 8, 0)
+    data = [{name: column[row] for name, column in batch.items()} | {"unread": 0} for row in range(60)]
+    results = []
+    for wrap, optimizer in ((ORTModule, AdamW), (lambda module: module, torch.optim.AdamW)):
+        model = wrap(bert(0.1))
+        arguments = transformers.TrainingArguments(
+            tmp_path, per_device_train_batch_size=8, max_steps=40, save_steps=40, use_cpu=True, disable_tqdm=True
+        )
+        optimizers = (optimizer(model.parameters(), lr=3e-3), None)
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data, optimizers=optimizers)
+        results.append((trainer.train().training_loss, trainer.evaluate()["eval_loss"]))
+        assert (tmp_path / "checkpoint-40" / "model.safetensors").exists()
+    print(results)
+    assert results[0] == pytest.approx(results[1], abs=1e-4)
+    assert results[0][1] < 0.69

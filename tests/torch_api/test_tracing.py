@@ -1,0 +1,177 @@
+"""Whatever a trace bakes in or an exporter drops must come out right, or be refused."""
+
+import random
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ortclip
+from ortclip.torch import ORTModule, translations
+from tests.torch_api.twins import Function, Twins, rows
+
+TEMPERATURE = 1.0
+
+
+def test_a_size_that_python_reads():
+    twins = Twins(Function(lambda self, x: self.layer(x) * (2 if x.shape[0] > 4 else 3) / int(x.shape[1])))
+    for shape, exports in (((3, 2), 1), ((4, 2), 1), ((5, 2), 2), ((9, 2), 2), ((3, 3), 3), ((2, 2), 3)):
+        twins.agree(rows(*shape, 4))
+        assert twins.exports == exports
+
+
+def test_a_size_of_one_and_broadcasting():
+    twins = Twins(Function(lambda self, x, y: (self.layer(x) + self.layer(y)).squeeze()))
+    for first, second in ((3, 3), (3, 1), (1, 1), (5, 5)):
+        twins.agree(rows(first, 4), rows(second, 4))
+
+
+def test_python_values_that_change(monkeypatch):
+    offsets = [0.0]
+
+    def forward(self, x, gain=1):
+        return self.layer(x) * self.config.scale * gain / TEMPERATURE + offsets[0] + self.table
+
+    twins = Twins(Function(forward, config=types.SimpleNamespace(scale=1.0), table=rows(4)))
+    twins.agree(rows(3, 4))
+    for module in twins:
+        module.table = torch.ones(4)
+    twins.agree(rows(3, 4))
+    assert twins.exports == 1
+    for module in twins:
+        module.config.scale = 2.0
+    twins.agree(rows(3, 4))
+    monkeypatch.setitem(globals(), "TEMPERATURE", 5.0)
+    twins.agree(rows(3, 4))
+    offsets[0] = 1.0
+    twins.agree(rows(3, 4))
+    twins.agree(rows(3, 4), gain=3)
+    twins.agree(rows(3, 4))
+    assert twins.exports == 5
+
+
+def test_what_forward_and_its_hooks_assign():
+    def forward(self, x):
+        hidden = self.layer(x)
+        self.penalty = hidden.square().mean()
+        self.average = 0.5 * self.average + hidden.detach().mean(0)
+        self.total.add_(hidden.detach().sum())
+        return hidden + self.average
+
+    module, seen = Function(forward, average=nn.Buffer(torch.zeros(4)), total=nn.Buffer(torch.zeros(()))), {}
+    module.layer.register_forward_hook(lambda layer, inputs, output: seen.update(hidden=output))
+    twins = Twins(module)
+    for size in (3, 5, 6):
+        twins.agree(rows(size, 4))
+        twins.ours(rows(size, 4))
+        hidden = seen["hidden"]
+        twins.plain(rows(size, 4))
+        torch.testing.assert_close((hidden, twins.ours.penalty), (seen["hidden"], twins.plain.penalty))
+        torch.testing.assert_close(*(torch.autograd.grad(m.penalty, m.layer.weight) for m in twins))
+
+
+def test_every_way_to_stop_a_gradient():
+    def forward(self, x, ids):
+        hidden = self.layer(x)
+        with torch.no_grad():
+            target = self.teacher(hidden) @ self.layer.weight.T
+        straight_through = hidden + (hidden.round() - hidden).detach()
+        return hidden * hidden.data, hidden * target, straight_through, self.table(ids), target
+
+    module = Function(forward, teacher=nn.Linear(4, 4), table=nn.Embedding(5, 3, padding_idx=2))
+    Twins(module).agree(rows(3, 4), torch.tensor([[2, 1], [0, 2]]))
+
+
+def test_losses_that_onnx_lacks():
+    def forward(self, x, labels, shares):
+        logits, weight = self.layer(x), torch.tensor([1.0, 2, 3, 4])
+        smoothed = F.cross_entropy(logits, labels, weight, label_smoothing=0.2)
+        return smoothed, F.cross_entropy(logits, shares, weight, label_smoothing=0.1), F.cross_entropy(logits, labels)
+
+    Twins(Function(forward)).agree(rows(3, 4), torch.tensor([3, -100, 0]), rows(3, 4).softmax(1))
+
+
+def test_attention_with_dropout_masks_and_shared_heads():
+    def forward(self, x, mask):
+        q = self.layer(x)
+        masked = F.scaled_dot_product_attention(q, q, x, mask, dropout_p=0.4)
+        causal = F.scaled_dot_product_attention(q, q[:, :2], x[:, :2], is_causal=True, scale=0.3, enable_gqa=True)
+        return masked, causal, q * torch.randn_like(q)
+
+    mask = rows(5, 5) > 0
+    mask[1] = False
+    Twins(Function(forward)).agree(rows(2, 4, 5, 4), mask)
+
+
+def test_checkpointing_inside_and_around():
+    twins = Twins(Function(lambda self, x: F.dropout(checkpoint(self.layer, x, use_reentrant=False), 0.5)))
+    found = []
+    for module in twins:
+        torch.manual_seed(0)
+        checkpoint(lambda x, module=module: module(x).square(), rows(6, 4), use_reentrant=False).sum().backward()
+        found.append(module.layer.weight.grad)
+    torch.testing.assert_close(*found)
+
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, dy: -dy)
+
+
+def clamps_its_weight(self, x):
+    self.layer.weight.data.clamp_(-0.1, 0.1)
+    return self.layer(x)
+
+
+def hooks_a_tensor(self, x):
+    hidden = self.layer(x)
+    hidden.register_hook(torch.neg)
+    return hidden
+
+
+def branches(self, x):
+    return self.layer(x) if x.sum() > 0 else -self.layer(x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (branches, r"depends on the values in a tensor.*test_tracing.py:\d+: return self.layer"),
+        (lambda self, x: Reverse.apply(self.layer(x)), "autograd.Function 'Reverse'"),
+        (lambda self, x: self.layer(x) * random.random(), "random numbers"),
+        (clamps_its_weight, "in place"),
+        (hooks_a_tensor, "hook"),
+    ],
+)
+def test_what_a_graph_cannot_do_is_refused(forward, message):
+    module = Function(forward)
+    weight = module.layer.weight
+    with pytest.raises(ortclip.Error, match=message):
+        Twins(module).ours(rows(3, 4))
+    assert module.layer.weight is weight
+
+
+def test_falling_back_is_announced_once():
+    twins = Twins(Function(branches), fallback=True)
+    with pytest.warns(UserWarning, match="run in PyTorch") as caught:
+        twins.agree(rows(3, 4))
+        twins.agree(-rows(3, 4))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [(translations.op.Relu, "the result is off"), (translations.op.Identity, "the gradient of 'layer.weight' is off")],
+)
+def test_a_wrong_translation_is_caught(monkeypatch, wrong, message):
+    # Adding 0 * round(x) changes no value, and no gradient either unless round is mistranslated.
+    def forward(self, x):
+        hidden = F.dropout(self.layer(x), 0.5)
+        return hidden.round() if wrong is translations.op.Relu else hidden + (hidden - hidden.detach()).round()
+
+    monkeypatch.setitem(translations.TRANSLATIONS, torch.ops.aten.round.default, lambda self: wrong(self))
+    with pytest.raises(ortclip.Error, match=message):
+        ORTModule(Function(forward))(rows(3, 4))

@@ -1,0 +1,60 @@
+"""Runs a module under ORTModule beside a copy of it in plain PyTorch."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from ortclip.torch import DebugOptions, ORTModule
+
+
+class Function(nn.Module):
+    """A linear layer, and any forward pass around it."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.function = nn.Linear(4, 4), function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+class Twins:
+    def __init__(self, module, **options):
+        # ORTModule's own comparison is off, so that it cannot stand in for the test's.
+        self.plain, self.ours = copy.deepcopy(module), ORTModule(module, DebugOptions(compare=False), **options)
+
+    def __iter__(self):
+        return iter((self.ours, self.plain))
+
+    @property
+    def exports(self):
+        return self.ours._exports.count
+
+    def agree(self, *args, tolerance=1e-5, **kwargs):
+        """Asserts equal results, gradients and buffers, and returns our result."""
+        found = []
+        for module in self:
+            module.zero_grad()
+            torch.manual_seed(1)
+            result = module(*args, **kwargs)
+            tensors = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+            if losses := [(x.float() * torch.randn(x.shape)).sum() for x in tensors if x.requires_grad]:
+                sum(losses).backward()
+            flags = [x.requires_grad for x in tensors]
+            found.append((result, (tensors, flags, gradients(module), dict(module.named_buffers()))))
+        torch.testing.assert_close(found[0][1], found[1][1], atol=tolerance, rtol=tolerance)
+        assert type(found[0][0]) is type(found[1][0])
+        return found[0][0]
+
+
+def gradients(module):
+    return {name: parameter.grad for name, parameter in module.named_parameters()}
+
+
+def rows(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
