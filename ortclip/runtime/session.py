@@ -21,6 +21,7 @@ from ortclip.targets import adapt
 
 _FATAL_ONLY = 4  # errors arrive as exceptions, and the log would print them a second time
 _REGISTERING = threading.Lock()
+_KEPT_BACKWARD = ". Its gradient operators need onnxruntime-training. For any other, transform without keep_backward."
 
 
 class Session:
@@ -43,7 +44,9 @@ class Session:
         try:
             self.runtime: Any = _open(self.model, options, provider)
         except Exception as error:  # the runtime's exceptions share no base
-            raise Error(f"ONNX Runtime cannot load the model on {provider.name}: {first_line(error)}") from error
+            kept = any(node.domain == "com.microsoft" and "Grad" in node.op_type for node in self.model.graph)
+            problem = first_line(error) + (_KEPT_BACKWARD if kept else "")
+            raise Error(f"ONNX Runtime cannot load the model on {provider.name}: {problem}") from error
         if provider.runtime_name not in self.runtime.get_providers():
             raise Error(
                 f"The provider {provider.name!r} is installed but did not start. Check its driver and libraries."
