@@ -75,7 +75,8 @@ def read_artifacts(
 
 def _gradients(model: ir.Model, path: Path | None) -> dict[str, ir.Value]:
     """By trainable parameter."""
-    inputs, gradients = {value.name for value in model.graph.inputs}, {}
+    inputs = {value.name for value in model.graph.inputs}
+    gradients: dict[str, ir.Value] = {}
     for node in model.graph:
         if node.op_type == _ACCUMULATOR:
             buffer, gradient, *_ = (*node.inputs, None, None)

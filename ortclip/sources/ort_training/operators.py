@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ortclip.errors import Error, listing
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import label
+from ortclip.graph.tensor import Unsupported
 from ortclip.signature import IGNORED_LABEL
 from ortclip.sources.ort_training.aten import aten
 from ortclip.sources.ort_training.rewrite import Before, Rule, fixed, is_read, keep_only, replace
@@ -97,6 +98,21 @@ def _split(op: Before, x: ir.Value, sizes: ir.Value, *, axis: int = 0) -> list[i
     return list(op.emit("Split", [x, sizes], {"axis": axis}, len(op.node.outputs)))
 
 
+def _recurrent(op_type: str, outputs: int, op: Before, *inputs: ir.Value | None, **attributes: Any) -> list[ir.Value]:
+    return list(op.emit(op_type, inputs, attributes, outputs))
+
+
+def _fake_quant(
+    op: Before, x: ir.Value, scale: ir.Value, zero: ir.Value, *, quant_min: int = 0, quant_max: int = 255
+) -> ir.Value:
+    """The pair of operators that the runtime fused."""
+    kinds = {(0, 255): ir.DataType.UINT8, (-128, 127): ir.DataType.INT8}
+    if (quant_min, quant_max) not in kinds:
+        raise Unsupported(f"it quantizes to the range from {quant_min} to {quant_max}")
+    zero = op.Cast(zero, to=int(kinds[quant_min, quant_max]))
+    return op.DequantizeLinear(op.QuantizeLinear(x, scale, zero), scale, zero)
+
+
 def _scale(op: Before, x: ir.Value, factor: ir.Value, *, scale_down: int = 0) -> ir.Value:
     return (op.Div if scale_down else op.Mul)(x, op.like(op.Reshape(factor, []), x))
 
@@ -144,6 +160,9 @@ _RULES: dict[tuple[str, str], Rule] = {
     (MICROSOFT, "ConcatTraining"): partial(_renamed, "Concat"),
     (MICROSOFT, "SplitTraining"): _split,
     (MICROSOFT, "ShrunkenGather"): partial(_renamed, "Gather"),
+    (MICROSOFT, "LSTMTraining"): partial(_recurrent, "LSTM", 3),
+    (MICROSOFT, "GRUTraining"): partial(_recurrent, "GRU", 2),
+    (MICROSOFT, "FakeQuant"): _fake_quant,
     (MICROSOFT, "Scale"): _scale,
     (MICROSOFT, "Gelu"): _gelu,
     (MICROSOFT, "BiasGelu"): _gelu,

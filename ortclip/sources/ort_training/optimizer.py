@@ -45,7 +45,11 @@ def _adamw(node: ir.Node) -> dict[str, Any]:
     }
 
 
-_OPTIMIZERS = {"AdamWOptimizer": _adamw, "SGDOptimizerV2": lambda _: {"name": "sgd"}}
+def _sgd(node: ir.Node) -> dict[str, Any]:
+    return {"name": "sgd"}
+
+
+_OPTIMIZERS = {"AdamWOptimizer": _adamw, "SGDOptimizerV2": _sgd}
 
 
 def _number(node: ir.Node, name: str, default: float) -> float:
@@ -61,7 +65,7 @@ def optimizer_state(checkpoint: Checkpoint, trainable: Iterable[ir.Value]) -> di
     if (progress := checkpoint.progress) is None:
         return {}
     state: dict[str, Array] = {UPDATES: np.array(progress.updates, np.int64)}
-    if not any(progress.moments.values()):  # SGD has none
+    if not any("momentum1" in moments for moments in progress.moments.values()):  # SGD saves one, and never uses it
         return state
     for value in trainable:
         name = value.name or ""
