@@ -17,6 +17,8 @@ UPDATES = PREFIX + "updates"
 LOSS_SCALE = PREFIX + "loss_scale"
 IGNORED_LABEL = -100
 
+_VALUE_KINDS: dict[str, Any] = {"classes": int | None, "frozen": str, "initializers": str}
+
 
 def slot_key(slot: str, parameter: str) -> str:
     """Where the state keeps a tensor that belongs to a parameter, such as Adam's `m`."""
@@ -67,7 +69,9 @@ class Signature:
         for name, value in known.items():
             default = getattr(defaults, name)
             wrong_kind = not isinstance(value, str | None if default is None else type(default))
-            if wrong_kind or (isinstance(value, list) and not all(isinstance(item, str) for item in value)):
+            items = value if isinstance(value, list) else value.values() if isinstance(value, dict) else ()
+            item_kind = str if isinstance(value, list) else _VALUE_KINDS.get(name, object)
+            if wrong_kind or not all(isinstance(item, item_kind) for item in items):
                 raise Error(f"{source}: its metadata is damaged at {name!r}.")
         return cls(**known)
 

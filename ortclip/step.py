@@ -15,7 +15,7 @@ from ortclip.files import Array, PathLike, as_path, read_tensors, staged, write_
 from ortclip.graph.io import files_of, load_model, write_model
 from ortclip.graph.modes import switch_to_inference
 from ortclip.integrity import verify
-from ortclip.signature import ORIGINAL_KEY, Signature, decode_metadata, encode_metadata
+from ortclip.signature import ORIGINAL_KEY, REPORTS, Signature, decode_metadata, encode_metadata
 from ortclip.sources.lora import merge_adapters
 
 _MOST_EMBEDDED_BYTES = 1024
@@ -97,8 +97,10 @@ def read_state(step: Step, path: PathLike) -> tuple[dict[str, Array], dict[str, 
         if value.dtype is None or array.dtype != value.dtype.numpy() or array.shape != dims:
             found = f"{array.dtype}{list(array.shape)}"
             raise Error(f"{path}: belongs to another step: {name!r} is {found}, not {value.dtype}{value.shape}.")
-    if lost := {*step._signature.parameters, *step._signature.hyperparameters} - inputs.keys():
-        raise Error(f"The step is damaged: its graph has no input {listing(sorted(lost))}.")
+    roles, scalars = step._signature, {v.name for v in step.model.graph.outputs if v.dtype and v.shape == ()}
+    lost = ({*roles.parameters, *roles.statistics, *roles.hyperparameters} - inputs.keys()) | (set(REPORTS) - scalars)
+    if lost:
+        raise Error(f"The step is damaged: its graph has no input or output {listing(sorted(lost))}.")
     verify(step.model, step._signature, tensors, entries, path)
     return {name: tensors[name] for name in inputs}, entries
 

@@ -14,6 +14,7 @@ from ortclip.errors import Error, first_line
 from ortclip.files import PathLike, existing_file
 from ortclip.graph import limits
 from ortclip.graph.external import DataFiles
+from ortclip.graph.validity import check_structure
 
 ModelLike: TypeAlias = PathLike | onnx.ModelProto | ir.Model
 _Piece: TypeAlias = bytes | ir.TensorProtocol
@@ -46,6 +47,8 @@ def load_model(source: ModelLike) -> ir.Model:
             model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
         if not model.graph.outputs or not model.opset_imports:
             raise ValueError("it has no outputs or no opset")
+        for graph in _all_graphs(model):
+            check_structure(graph, model.opset_imports.get(""))
         model.graph.sort()
         _open_tensors(model, path)
     except Error:

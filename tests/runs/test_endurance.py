@@ -83,7 +83,8 @@ def test_fifty_kills_lose_nothing(folder, record_property):
             os.kill(child, signal.SIGKILL)
             assert int(launcher.stdout.readline()) == -signal.SIGKILL
             during_a_save += any(folder.glob(".ortclip-*"))
-            assert reached <= (reached := position(checkpoint))
+            earlier, reached = reached, position(checkpoint)
+            assert reached >= earlier
         for name in ("broken", "unbroken"):
             start(name, f"--steps {reached + 100}")
             assert int(launcher.stdout.readline()) == 0
