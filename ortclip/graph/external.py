@@ -1,6 +1,7 @@
 """Tensors whose data is in a file beside the model."""
 
 import mmap
+import weakref
 from pathlib import Path
 from typing import IO
 
@@ -8,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.errors import Error, first_line
+from ortclip.files import Array
 
 # Smaller files are read whole: that holds no descriptor, and the file may then change or go.
 _LEAST_MAPPED_BYTES = 256 * 2**20
@@ -68,18 +70,23 @@ class _Stored(ir.LazyTensor):
         self._path, self._contents, self._start = path, contents, data.offset or 0
 
     def tobytes(self) -> bytes:
-        return bytes(self._view())
+        return self._view().tobytes()
 
     def tofile(self, file: IO[bytes]) -> None:
-        file.write(self._view())
+        file.write(self._view().data)
 
-    def _view(self) -> memoryview:
+    def _view(self) -> Array:
+        """The bytes. A mapped file's pages leave the process again when nothing refers to this array."""
         end = self._start + self.nbytes
         if isinstance(self._contents, mmap.mmap) and self._contents.size() < end:  # reading would kill the process
             raise Error(f"{self._path}: was cut short while in use. Load the model again.")
-        return memoryview(self._contents)[self._start : end]
+        view = np.frombuffer(self._contents, np.uint8, self.nbytes, self._start)
+        if isinstance(self._contents, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and self.nbytes > mmap.PAGESIZE:
+            first = self._start - self._start % mmap.PAGESIZE
+            weakref.finalize(view, self._contents.madvise, mmap.MADV_DONTNEED, first, end - first)
+        return view
 
     def _unpacked(self) -> ir.TensorProtocol:
         if self.dtype.bitwidth < 8:
-            return ir.PackedTensor(np.frombuffer(self._view(), np.uint8), self.dtype, shape=self.shape)
-        return ir.Tensor(np.frombuffer(self._view(), self.dtype.numpy()).reshape(self.shape.numpy()), self.dtype)
+            return ir.PackedTensor(self._view(), self.dtype, shape=self.shape)
+        return ir.Tensor(self._view().view(self.dtype.numpy()).reshape(self.shape.numpy()), self.dtype)
