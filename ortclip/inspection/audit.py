@@ -19,11 +19,12 @@ from ortclip.inspection.flow import Fate, Terms, fates, kept, norm_terms
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
 from ortclip.signature import LOSS_SCALE, NEXT, PREFIX, slot_key
+from ortclip.targets.randomness import COUNTER
 
 Faults = Iterator[str]
 _MAX_NORM = PREFIX + "max_norm"
-# These move on a skipped step by design: the scale backs off, and the window starts again.
-_BOOKKEEPING = (LOSS_SCALE, PREFIX + "window/", slot_key("gradient_sum", ""), slot_key("pending", ""))
+# These move on a skipped step by design: the scale backs off, the window starts again, and new numbers are drawn.
+_BOOKKEEPING = (LOSS_SCALE, PREFIX + "window/", slot_key("gradient_sum", ""), slot_key("pending", ""), COUNTER)
 
 
 @dataclass(frozen=True)
@@ -90,11 +91,16 @@ class _Flow:
         self.nodes = list(graph)
         self.update = self._behind([self.grad_norm, *self.writes.values()])
         self.norm_nodes = self._behind([self.grad_norm])
-        self.coefficients = {n.outputs[0]: n for n in self.update if self._caps_at_one(n)}
+        self.coefficients: dict[ir.Value, ir.Node] = {}
+        own_state = {self.inputs[key] for keys in self.owned.values() for key in keys}
+        for node in self.update:
+            if (quotient := _quotient(node)) and self._is_raw(quotient[1], own_state):
+                self.coefficients[node.outputs[0]] = node
         shared = set(self.norm_nodes)
         weighing = self._behind(self.writes[name] for name in self.parameters if name in self.writes)
         own = self._descendants(weighing, (self.inputs[name] for name in self.parameters))
-        self.norms = [n for n in weighing if n.op_type.startswith("Reduce") and n not in shared and n.outputs[0] in own]
+        reductions = (node for node in weighing if node.op_type.startswith(("Reduce", "MatMul")))
+        self.norms = [node for node in reductions if node not in shared and node.outputs[0] in own]
 
     def gradients(self) -> Faults:
         for node in self.update:
@@ -103,9 +109,9 @@ class _Flow:
         # What all updates share is left out: the clip coefficient, and conditions.
         origins = {x: {name} for x, name in self.scaled.items()}
         for node in self.update:
-            if node.op_type not in COMPARISONS | {"IsNaN", "IsInf"} and not self._is_global(node):
-                if names := set().union(*(origins.get(x, ()) for x in reads(node))):
-                    origins.update(dict.fromkeys(node.outputs, names))
+            shared = node.op_type in COMPARISONS | {"IsNaN", "IsInf"} or self._is_global(node)
+            if not shared and (names := set[str]().union(*(origins.get(x, ()) for x in reads(node)))):
+                origins.update(dict.fromkeys(node.outputs, names))
         for name in self.parameters:
             if name not in self.writes:
                 yield f"{name!r} is never written"
@@ -193,13 +199,10 @@ class _Flow:
     def _updates(self) -> Iterator[tuple[str, ir.Value]]:
         return ((name, self.writes[key]) for name, keys in self.owned.items() for key in keys if key in self.writes)
 
-    def _caps_at_one(self, node: ir.Node) -> bool:
-        """Whether the node is min(1, x / y), where y comes from the gradients before any update has touched them."""
-        if (quotient := _quotient(node)) is None:
-            return False
-        own = {self.inputs[key] for keys in self.owned.values() for key in keys}
-        seen, pending = set(), [quotient[1]]
-        while pending and own.isdisjoint(pending):
+    def _is_raw(self, value: ir.Value, state: set[ir.Value]) -> bool:
+        """Whether the value comes from the gradients before any clip or optimizer has touched them."""
+        seen, pending = set(), [value]
+        while pending and not any(x in state or x in self.coefficients for x in pending):
             seen.update(pending)
             producers = filter(None, (x.producer() for x in pending if x not in self.cut))
             pending = list({x for producer in producers for x in reads(producer)} - seen)

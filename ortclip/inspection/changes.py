@@ -60,7 +60,7 @@ def compare_models(a: ir.Model, b: ir.Model, *, ports: str = "auto") -> tuple[Al
     opsets = [{domain or "ai.onnx": version for domain, version in m.opset_imports.items()} for m in (a, b)]
     aliases, changes = _compare_functions(a, b)
     graphs = vertices(a.graph, _opset(a), aliases), vertices(b.graph, _opset(b))
-    return align(*graphs, ports=ports), [*compare_tables("opset", *opsets, "version"), *changes]
+    return align(*graphs, ports=ports), [*compare_tables("opset", opsets[0], opsets[1], "version"), *changes]
 
 
 def compare_tables(subject: str, a: Mapping[str, Any], b: Mapping[str, Any], what: str = "value") -> Iterator[Change]:

@@ -130,7 +130,8 @@ def _graphs(a: Subject, b: Subject) -> Diff:
     if not b.signature:
         return Diff("models", changes + [change_of(edit) for edit in alignment.edits], a, b, alignment)
     changes += [replace(change_of(edit), stage=_stage(edit)) for edit in alignment.edits]
-    state = _state(a.state, b.state) if a.state and b.state else []
+    # A key that only one side has is already reported, as an input.
+    state = _state(*({key: x for key, x in side.state.items() if key in a.state and key in b.state} for side in (a, b)))
     return Diff("steps", [*_settings(a, b), *changes, *state], a, b, alignment, stages(b))
 
 

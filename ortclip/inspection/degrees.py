@@ -54,6 +54,27 @@ def scalar(value: ir.Value | None) -> float | None:
     return float(array.item()) if (array := literal(value)) is not None and array.size == 1 else None
 
 
+def clamped_maximum(node: ir.Node) -> ir.Value | None:
+    """The largest magnitude of a tensor, if the node keeps it between constants.
+
+    A norm divides by this to stay in range, and multiplies by it afterwards, so the constants cancel.
+    """
+    if node.op_type not in ("Where", "Min", "Max", "Clip"):
+        return None
+    free = [x for x in node.inputs[node.op_type == "Where" :] if x is not None and scalar(x) is None]
+    if len(free) != 1 or (producer := free[0].producer()) is None:
+        return None
+    return free[0] if producer.op_type == "ReduceMax" else clamped_maximum(producer)
+
+
+def is_ones(value: ir.Value | None) -> bool:
+    node = None if value is None else value.producer()
+    if node is not None and node.op_type == "ConstantOfShape":
+        return "value" in node.attributes and bool((node.attributes["value"].as_tensor().numpy() == 1).all())
+    data = literal(node.inputs[0] if node is not None and node.op_type == "Expand" else value)
+    return data is not None and bool((data == 1).all())
+
+
 class Degrees:
     """`given` fixes the degree of some values, whatever computes them."""
 
@@ -93,6 +114,8 @@ class Degrees:
             return 0.0 if "value" in node.attributes and node.attributes["value"].as_tensor().numpy().any() else ANY
         if operator in _LIKE_FIRST:
             return degrees[0]
+        if (largest := clamped_maximum(node)) is not None:
+            return self[largest]
         if operator in _SUMS:
             return MIXED if operator == "Where" and degrees[0] is MIXED else _agreed(degrees[_SUMS[operator]])
         if operator in COMPARISONS:

@@ -18,8 +18,14 @@ if TYPE_CHECKING:
 
 _SIGNS = {"added": "+", "removed": "-", "changed": "~", "rewired": ">"}
 _HEADINGS = {
-    **{"setting": "Settings", "opset": "Opsets", "input": "Inputs", "output": "Outputs", "function": "Functions"},
-    **{"node": "Nodes", "weight": "Weights", "state": "State"},
+    "setting": "Settings",
+    "opset": "Opsets",
+    "input": "Inputs",
+    "output": "Outputs",
+    "function": "Functions",
+    "node": "Nodes",
+    "weight": "Weights",
+    "state": "State",
 }
 _MOST_LINES = {"models": 40, "checkpoints": 20, "steps": 6, "model_and_step": 6}
 _MOST_ITEMS = 8
@@ -121,6 +127,8 @@ def _forward_summary(changes: Iterable[Change]) -> Iterator[str]:
             kinds.append(f"computed in {narrowed['b']}")
         if details.pop("operator", None):
             kinds.append("rewritten with other operators")
+        if details.pop("output count", None):
+            kinds.append("given more outputs, for the backward pass")
         for kind in kinds + [f"with another {name}" for name in details]:
             groups[kind][change.operator or ""] += 1
     for kind, operators in groups.items():

@@ -82,7 +82,7 @@ def compare_runs(
             if moved.relative > (tolerance if x.dtype.kind == "f" else 0) if moved else not np.array_equal(x, y):
                 node, shapes = v.producer(), [list(x.shape), list(y.shape)]
                 names = (u.name or "", v.name or "", label(node) if node else "", operator_of(node) if node else "")
-                first = Divergence(*names, row, shapes, moved and moved.largest, moved and moved.relative)
+                first = Divergence(*names, row, shapes, *((moved.largest, moved.relative) if moved else (None, None)))
                 return Comparison(len(watched), tolerance, first)
     return Comparison(len(watched), tolerance, None)
 

@@ -1,14 +1,17 @@
 """The fewest edits that a pairing of two graphs implies."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ortclip.inspection.matching import Pairs, pairings
+from ortclip.inspection.matching import Matcher, Pairs
 from ortclip.inspection.structure import Vertex, declared
 from ortclip.inspection.tensors import Data
 
 _MOST_SEARCHED = 500
+_MOST_RETRIES = 8
+_RETRIED_VERTICES = 8000
 
 
 class Edit(NamedTuple):
@@ -31,16 +34,37 @@ class Alignment:
 def align(a: Sequence[Vertex], b: Sequence[Vertex], *, ports: str = "auto") -> Alignment:
     """`ports` pairs inputs and outputs by "name", by "position", or ("auto") by whichever fits."""
     pinned = _pinned(a, b, "input", ports) | _pinned(a, b, "output", ports)
-    found = []
-    for pairs in pairings(a, b, pinned, same_names=ports != "auto"):
-        found.append(Alignment(a, b, pairs, list(_edits(a, b, pairs))))
-        if len(found[-1].edits) <= 1 or all(_only_values(edit) for edit in found[-1].edits):
-            break
-    return min(found, key=lambda alignment: len(alignment.edits))
+    matcher = Matcher(a, b, pinned, same_names=ports != "auto")
+
+    def best_of(assumed: Pairs, best: Alignment | None) -> Alignment:
+        for pairs in matcher.pairings(assumed):
+            edits = list(_edits(a, b, pairs))
+            if best is None or len(edits) < len(best.edits):
+                best = Alignment(a, b, pairs, edits)
+            if _settled(best):
+                break
+        return best or Alignment(a, b)
+
+    best = best_of({}, None)
+    # Twins that were paired the wrong way round look like rewiring, so a small graph gets second tries.
+    for x, y in itertools.islice(_suspects(best), min(_MOST_RETRIES, _RETRIED_VERTICES // (len(a) + len(b) + 1))):
+        if not _settled(best):
+            best = best_of({x: y}, best)
+    return best
 
 
-def _only_values(edit: Edit) -> bool:
-    return edit.action == "changed" and edit.vertex.kind == "weight"
+def _settled(alignment: Alignment) -> bool:
+    edits = alignment.edits
+    return len(edits) <= 1 or all(edit.action == "changed" and edit.vertex.kind == "weight" for edit in edits)
+
+
+def _suspects(alignment: Alignment) -> Iterator[tuple[Vertex, Vertex]]:
+    """The old and the new source of each edge that moved, where they could be the same."""
+    for x, y in alignment.pairs.items():
+        for slot in (slot for slot in x.sources if slot in y.sources):
+            old, new = x.sources[slot][0], y.sources[slot][0]
+            if alignment.pairs.get(old) is not new and old.role == new.role and not old.is_interface:
+                yield old, new
 
 
 def _pinned(a: Sequence[Vertex], b: Sequence[Vertex], kind: str, ports: str) -> Pairs:
@@ -65,9 +89,10 @@ def _edits(a: Sequence[Vertex], b: Sequence[Vertex], pairs: Pairs) -> Iterator[E
         moved = [slot for slot in x.sources | y.sources if _image(x.sources.get(slot), pairs) != y.sources.get(slot)]
         changed = differing({"operator": x.operator, **x.fields}, {"operator": y.operator, **y.fields})
         # A new type or shape that only follows from an edit further up is no edit of its own.
-        if moved or changed or any(source in disturbed for source, _ in y.sources.values()):
-            disturbed.add(y)
-        elif y.kind == "node" and (changed := _redeclared(x, y)):
+        follows = moved or any(source in disturbed for source, _ in y.sources.values())
+        if not changed and not follows and y.kind == "node":
+            changed = _redeclared(x, y)
+        if changed or follows:
             disturbed.add(y)
         if changed:
             yield Edit("changed", y, changed)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ortclip.graph.edit import SHAPE_READERS
-from ortclip.inspection.degrees import COMPARISONS, LAYOUT, scalar
+from ortclip.inspection.degrees import COMPARISONS, LAYOUT, clamped_maximum, is_ones, scalar
 
 
 class Terms(NamedTuple):
@@ -25,7 +25,7 @@ def norm_terms(nodes: Iterable[ir.Node], sources: Mapping[ir.Value, str]) -> dic
     for node in nodes:
         data = node.inputs[1:] if node.op_type == "Where" else node.inputs
         terms = [found[value] for value in data if value is not None and value in found]
-        if not terms or node.op_type in SHAPE_READERS | COMPARISONS:
+        if not terms or node.op_type in SHAPE_READERS | COMPARISONS or clamped_maximum(node) is not None:
             continue
         if len(terms) == 1 or len(set(data)) == 1 == (node.op_type == "Mul"):
             counts = terms[0].counts
@@ -48,6 +48,8 @@ def _form(node: ir.Node, forms: Sequence[bool | None], parameters: int) -> bool 
         return form if all(scalar(value) in (None, 1) for value in node.inputs) else None
     if name in ("Add", "Sum") and len(forms) == len(node.inputs):
         return form if form or parameters == 1 else None
+    if form and name == "MatMul":  # a sum, for providers that reduce no doubles
+        return any(map(is_ones, node.inputs)) or None
     if form:
         return {"ReduceSum": True, "Sqrt": False}.get(name)
     if (name == "Mul" and node.inputs[0] is node.inputs[1]) or (name == "Pow" and scalar(node.inputs[1]) == 2):
@@ -64,7 +66,7 @@ class Fate(NamedTuple):
 
 
 # ReduceMax, Min and their like are missing on purpose: they may drop a NaN.
-_SPREADING = LAYOUT | {"Add", "Sub", "Sum", "Mul", "Abs", "Neg", "Sqrt", "Pow", "Concat"}
+_SPREADING = LAYOUT | {"Add", "Sub", "Sum", "Mul", "Abs", "Neg", "Sqrt", "Pow", "Concat", "MatMul"}
 _SPREADING |= {"ReduceSum", "ReduceMean", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
 
 

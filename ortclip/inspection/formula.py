@@ -1,7 +1,7 @@
 """Writes nodes as formulas. Nothing here knows what a stage should compute: all is read from the nodes."""
 
+import itertools
 import re
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
@@ -31,49 +31,64 @@ Term = tuple[str, int]
 def formulas(nodes: Sequence[ir.Node], *, brief: bool = False) -> list[str]:
     """One assignment for each value that has a name of its own, several readers, or a reader elsewhere.
 
-    `brief` drops the folders from names.
+    `brief` drops the folders from names, and numbers the values whose name says nothing.
     """
     inside = set(nodes)
     terms: dict[ir.Value, Term] = {}
-    taken: Counter[str] = Counter()
+    numbers = itertools.count(1)
 
     def term(value: ir.Value | None) -> Term:
-        if value is None:
-            return "_", _ATOM
-        if value not in terms:
-            producer = value.producer()
-            constant = producer is not None and producer.op_type == "Constant"
-            data = ir.convenience.get_const_tensor(value) if constant and "value" in producer.attributes else None
-            text = (value.name or "").removeprefix(PREFIX) if data is None else _literal(Data(data))
-            terms[value] = text, _PREFIXES["Neg"][1] if text.startswith("-") else _ATOM
-        return terms[value]
+        if value is not None and value not in terms:
+            terms[value] = _leaf(value)
+        return ("_", _ATOM) if value is None else terms[value]
 
     def name(value: ir.Value) -> str:
         text = (value.name or "_").removeprefix(PREFIX)
         if brief and not value.is_graph_output():
-            text = text.rpartition("/")[2]
-            taken[text] += 1
-            text += "'" * (taken[text] - 1)
+            text = _role(value) or (f"t{next(numbers)}" if _is_generated(value) else text.rpartition("/")[2])
         terms[value] = text, _ATOM
         return text
 
     lines = []
-    for node in nodes:
-        if node.op_type == "Constant" and len(inside) > 1 and any(n.op_type != "Constant" for n in inside):
-            continue
-        text, precedence = (
-            term(node.outputs[0]) if node.op_type == "Constant" else _expression(node, list(map(term, node.inputs)))
-        )
-        value = node.outputs[0]
+    for node in [node for node in nodes if node.op_type != "Constant"] or nodes:
+        value, operands = node.outputs[0], list(map(term, node.inputs))
+        text, precedence = _leaf(value) if node.op_type == "Constant" else _expression(node, operands)
         readers = [use.node for use in value.uses()]
-        private = len(node.outputs) == 1 and not value.is_graph_output() and set(readers) <= inside
-        generated = re.fullmatch(rf"(.*/)?{re.escape(node.op_type)}(_\d+)?", value.name or "")
-        short = (len(readers) == 1 and len(text) <= _LONGEST_INLINE) or text in (term(x)[0] for x in node.inputs)
-        if private and generated and short:
+        private = len(node.outputs) == 1 and not value.is_graph_output() and bool(readers) and set(readers) <= inside
+        short = (len(readers) == 1 and len(text) <= _LONGEST_INLINE) or (
+            operands == [(text, _ATOM)] and "(" not in text
+        )
+        if private and short and _is_generated(value) and not (brief and _role(value)):
             terms[value] = text, precedence
         elif (names := ", ".join(map(name, node.outputs))) != text:
             lines.append(f"{names} = {text}")
     return lines
+
+
+def _is_generated(value: ir.Value) -> bool:
+    node = value.producer()
+    return node is not None and bool(re.fullmatch(rf"(.*/)?{re.escape(node.op_type)}([_.:]\d+)?", value.name or ""))
+
+
+def _role(value: ir.Value) -> str | None:
+    """`new_m` for the value that is selected into `m.next`."""
+    for use in value.uses():
+        written = use.node.outputs[0].name or ""
+        if use.node.op_type == "Where" and use.idx == 1 and written.endswith(NEXT):
+            return f"new_{written.removesuffix(NEXT).rpartition('/')[2]}"
+    return None
+
+
+def _leaf(value: ir.Value) -> Term:
+    node = value.producer()
+    constant = node is not None and node.op_type == "Constant" and not _has_reference(node)
+    data = ir.convenience.get_const_tensor(value) if constant else None
+    text = (value.name or "").removeprefix(PREFIX) if data is None else _literal(Data(data))
+    return text, _PREFIXES["Neg"][1] if text.startswith("-") else _ATOM
+
+
+def _has_reference(node: ir.Node) -> bool:
+    return any(attribute.is_ref() for attribute in node.attributes.values())
 
 
 def _literal(data: Data) -> str:
@@ -153,7 +168,8 @@ def parameter_formulas(step: Subject, name: str) -> list[str]:
     }
     lines = []
     for title, chosen in parts.items():
-        lines += [f"{title}:", *(f"  {line}" for line in formulas([n for n in graph if n in chosen])), ""]
+        written = formulas([node for node in graph if node in chosen], brief=title == "update")
+        lines += [f"{title}:", *(f"  {line}" for line in written), ""]
     return [*lines[:-1], *definitions(step.model, (n for n in graph if any(n in part for part in parts.values())))]
 
 

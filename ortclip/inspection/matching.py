@@ -7,6 +7,7 @@ paired first, and the pairs then grow along the edges, best evidence first.
 
 import heapq
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -31,40 +32,44 @@ class _Keys(NamedTuple):
     form_below: int
 
 
-def pairings(a: Sequence[Vertex], b: Sequence[Vertex], pinned: Pairs, *, same_names: bool) -> Iterator[Pairs]:
-    """Yields one pairing for each order of trusting the evidence. In a repetitive graph these can disagree.
+class Matcher:
+    """With `same_names`, inputs and outputs that are not pinned stay unpaired."""
 
-    With `same_names`, inputs and outputs that are not pinned stay unpaired.
-    """
-    pins = {vertex: number for number, pair in enumerate(pinned.items()) for vertex in pair}
-    keys = _hashes(a, pins) | _hashes(b, pins)
+    def __init__(self, a: Sequence[Vertex], b: Sequence[Vertex], pinned: Pairs, *, same_names: bool) -> None:
+        self._a, self._b, self._pinned, self._same_names = a, b, pinned, same_names
+        pins = {vertex: number for number, pair in enumerate(pinned.items()) for vertex in pair}
+        self._keys = _hashes(a, pins) | _hashes(b, pins)
 
-    def by(*names: str) -> Callable[[Vertex], Hashable]:
-        # A constant is placed by its readers: the same value elsewhere is often chance.
-        blind = all(name.endswith("above") for name in names)
-        return lambda v: None if blind and not v.sources else tuple(getattr(keys[v], name) for name in names)
-
-    def by_name(vertex: Vertex) -> Hashable:
-        return vertex.role, vertex.name
-
-    both, above, below, form_above, form_below = by("above", "below"), *map(by, _Keys._fields[1:])
-    for order in (
-        (both, above, below, form_above, form_below),
-        (both, form_below, below, above, form_above),
-        (both,),
-        (both, by_name),
-    ):
-        pairing = _Pairing(a, b, keys, same_names)
-        for x, y in pinned.items():
-            pairing.join(x, y)
-        for key in order:
-            pairing.anchor(key)
-        pairing.grow()
-        for fallback in (by("own"), by_name):
-            pairing.anchor(fallback, connected=True)
+    def pairings(self, assumed: Pairs) -> Iterator[Pairs]:
+        """One pairing for each order of trusting the evidence. In a repetitive graph these can disagree."""
+        both, above, below, form_above, form_below = self._by("above", "below"), *map(self._by, _Keys._fields[1:])
+        for order in (
+            (both, above, below, form_above, form_below),
+            (both, form_below, below, above, form_above),
+            (both, below),
+            (both,),
+            (both, _by_name),
+        ):
+            pairing = _Pairing(self._a, self._b, self._keys, self._same_names)
+            for x, y in (self._pinned | assumed).items():
+                pairing.join(x, y)
+            for key in order:
+                pairing.anchor(key)
             pairing.grow()
-        pairing.finish()
-        yield pairing.forward
+            for fallback in (self._by("own"), _by_name):
+                pairing.anchor(fallback, connected=True)
+                pairing.grow()
+            pairing.finish()
+            yield pairing.forward
+
+    def _by(self, *names: str) -> Callable[[Vertex], Hashable]:
+        # A constant is placed by its readers: the same value elsewhere is often chance.
+        blind, key = all(name.endswith("above") for name in names), operator.attrgetter(*names)
+        return lambda vertex: None if blind and not vertex.sources else key(self._keys[vertex])
+
+
+def _by_name(vertex: Vertex) -> Hashable:
+    return vertex.role, vertex.name
 
 
 def _hashes(graph: Sequence[Vertex], pins: Mapping[Vertex, int]) -> dict[Vertex, _Keys]:
@@ -112,9 +117,10 @@ class _Pairing:
         """Pairs the free vertices whose key is unique on both sides."""
         left, right = (_grouped(self._free(side), key) for side in (self._a, self._b))
         for value, (x, *others) in left.items():
-            if value is not None and not others and len(ys := right.get(value, ())) == 1:
-                if not connected or x.kind == "weight" or self._belong_together(x, ys[0]):
-                    self.join(x, ys[0])
+            if value is None or others or len(ys := right.get(value, [])) != 1:
+                continue
+            if not connected or x.kind == "weight" or self._belong_together(x, ys[0]):
+                self.join(x, ys[0])
 
     def grow(self) -> None:
         """Looks past inserted and removed nodes only when no direct neighbours are left to pair."""
@@ -134,16 +140,20 @@ class _Pairing:
 
     def finish(self) -> None:
         """Pairs twins that nothing tells apart, and then nodes that differ in their operator."""
-        left, right = (_grouped(self._free(side), lambda v: self._keys[v].above) for side in (self._a, self._b))
-        for key, twins in left.items():
-            for x, y in zip(twins, right.get(key, ()), strict=False):
+        self._pair_in_order(lambda v: self._keys[v].above)
+        self._pair_in_order(lambda v: v if v.readers or v.kind != "node" else self._keys[v].own)  # dead ends
+        for x in self._free(self._a):
+            if x.kind == "node" and x not in self._taken and (other := self._replacement(x)) is not None:
+                self.join(x, other)
+                self.grow()
+
+    def _pair_in_order(self, key: Callable[[Vertex], Hashable]) -> None:
+        left, right = (_grouped(self._free(side), key) for side in (self._a, self._b))
+        for value, twins in left.items():
+            for x, y in zip(twins, right.get(value, ()), strict=False):
                 if x not in self._taken and y not in self._taken:
                     self.join(x, y)
                     self.grow()
-        for x in self._free(self._a):
-            if x.kind == "node" and x not in self._taken and (y := self._replacement(x)) is not None:
-                self.join(x, y)
-                self.grow()
 
     def _replacement(self, x: Vertex) -> Vertex | None:
         partners = ((self.forward[reader], slot) for reader, slot in x.readers if reader in self.forward)
@@ -206,4 +216,6 @@ class _Pairing:
         """Lower is better. Inputs are ordered, so the readers of an unchanged vertex leave it no choice."""
         (sources, readers), kx, ky = self._agreement(x, y), self._keys[x], self._keys[y]
         alike = sum(p == q for p, q in zip(kx, ky, strict=True))
-        return -(kx == ky and readers > 0), -(2 * (sources + readers) + alike), -(x.name == y.name)
+        # A subgraph waits for its owner, or the branches of twins would be mixed.
+        waits = bool(x.place) and not readers
+        return -(kx == ky and readers > 0), waits, -(2 * (sources + readers) + alike), -(x.name == y.name)

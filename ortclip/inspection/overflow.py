@@ -61,7 +61,7 @@ class Trial:
 
 def try_on(step: Subject, data: Batch, size: int) -> Trial:
     """Every batch starts from the same state. Underflow is measured on the batch that fails, or else on the first."""
-    watch, count, first, fault = _Watch(step), 0, {}, None
+    watch, count, first, fault = _Watch(step), 0, dict[str, Array](), None
     for row, batch in batches(data, batch_inputs(step), size):
         count, fault = count + 1, watch.first_fault(batch, row)
         first = batch if fault or not first else first
@@ -131,7 +131,7 @@ class _Watch:
                 by_design.add(value)
         culprits = [value for value in self._values if value in traced]
         culprit = next((value for value in culprits if value not in by_design), next(iter(culprits), None))
-        return culprit and self._described(culprit, bad[culprit], row)
+        return None if culprit is None else self._described(culprit, bad[culprit], row)
 
     def _described(self, value: ir.Value, found: str, row: int) -> NonFinite:
         if (node := self._nodes[value]) is None:
@@ -178,10 +178,14 @@ def _gradients(step: Subject, graph: ir.Graph) -> Sequence[tuple[tuple[str, str]
                 scaled.add(value)
             if value.name in parameters:
                 found.append(((parameters[value.name], "parameter"), value))
-            elif stage_of(node) == "backward" and _is_float(value) and layer_of(node) not in step.step.parameters:
-                if any(layer_of(use.node) != layer_of(node) for use in value.uses()):
-                    found.append(((layer_of(node), "layer"), value))
+            elif stage_of(node) == "backward" and _is_float(value) and _leaves_layer(value, step.step.parameters):
+                found.append(((layer_of(node), "layer"), value))
     return found
+
+
+def _leaves_layer(value: ir.Value, parameters: Sequence[str]) -> bool:
+    layer = layer_of(node) if (node := value.producer()) else None
+    return any(layer_of(use.node) != layer for use in value.uses()) and layer not in parameters
 
 
 def _widen(model: ir.Model) -> None:

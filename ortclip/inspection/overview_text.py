@@ -17,7 +17,7 @@ _ORIGINS = {"data": "The batch's input", "state": "The state's tensor", "weight"
 def overview_text(report: Report, *, everything: bool = False) -> str:
     most = None if everything else _MOST_ROWS
     lines = [report["step"] + (f", for the target {report['target']}" if report["target"] else "")]
-    lines += table(((s["name"], s["summary"]) for s in report["stages"] if s["settings"]), "<<")
+    lines += table(((s["name"], s["summary"]) for s in report["stages"] if any(s["settings"].values())), "<<")
     lines += ["", "Inputs", *table(((x["name"], _form(x)) for x in report["inputs"]), "<<")]
     lines += [*_parameters(report, most), *_state(report), *_memory(report["memory"]), "", "Audit"]
     for finding in report["audit"]:
@@ -66,7 +66,7 @@ def _memory(sizes: Report) -> Iterator[str]:
 def _non_finite(trial: Report) -> Iterator[str]:
     yield from ("", f"On the data, at a loss scale of {trial['loss_scale']:g}")
     if (fault := trial["non_finite"]) is None:
-        yield f"  The loss, the gradients and the new weights are finite in {trial['batches']:,} of {trial['batches']:,} batches."
+        yield f"  The loss, the gradients and the new weights are finite. Batches run: {trial['batches']:,}."
         return
     when = f"in the batch from row {fault['row']}"
     if fault["node"] is None:

@@ -20,10 +20,10 @@ from ortclip.inspection.tensors import type_name
 # In the order of the data, each with the options that shape it.
 STAGES: dict[str, tuple[str, ...]] = {
     "cast": ("precision", "keep_fp32"),
-    "forward": (),
+    "forward": ("lora", "head", "batch_norm", "shapes"),
     "loss": ("loss",),
     "loss_scale": ("loss_scale",),
-    "backward": ("train", "freeze", "gradients", "seed"),
+    "backward": ("train", "freeze", "gradients", "seed", "keep_backward"),
     "accumulate": ("accumulate",),
     "unscale": (),
     "norm": ("norm_type",),
@@ -45,7 +45,8 @@ _PURPOSES = {
 # Settings that say nothing to a reader while they have this value.
 _QUIET = {"grad_averaging": True, "bias_correction": "moments", "decay_order": "before", "labels": "labels"}
 _QUIET |= dict.fromkeys(("weight", "delta", "temperature", "hysteresis", "floor"), 1)
-_QUIET |= {"growth_factor": 2, "backoff_factor": 0.5, "ceiling": 2**24, "l2": 0, "label_smoothing": 0}
+_QUIET |= {"growth_factor": 2, "backoff_factor": 0.5, "ceiling": 2**24}
+_QUIET |= {"l2": 0, "label_smoothing": 0, "ignore_index": -100}
 
 
 @dataclass(frozen=True)

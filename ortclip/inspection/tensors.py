@@ -16,12 +16,18 @@ import safetensors
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
 
-_PIECE = 2**20
+_PIECE = 2**18
 _MOST_SHOWN = 8
 _SAFETENSORS_TYPES = {
     **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("INT", "UINT") for bits in (8, 16, 32, 64)},
-    **{"F16": "FLOAT16", "BF16": "BFLOAT16", "F32": "FLOAT", "F64": "DOUBLE", "BOOL": "BOOL", "C64": "COMPLEX64"},
-    **{"F8_E4M3": "FLOAT8E4M3FN", "F8_E5M2": "FLOAT8E5M2"},
+    "F16": "FLOAT16",
+    "BF16": "BFLOAT16",
+    "F32": "FLOAT",
+    "F64": "DOUBLE",
+    "BOOL": "BOOL",
+    "C64": "COMPLEX64",
+    "F8_E4M3": "FLOAT8E4M3FN",
+    "F8_E5M2": "FLOAT8E5M2",
 }
 
 

@@ -52,7 +52,8 @@ class Views:
             self.drawings[number] |= self._leaf(members)
             return number
         groups, depth = self._split(members, depth)
-        boxes, box_of = [], {}
+        boxes: list[dict[str, Any]] = []
+        box_of: dict[int, int] = {}
         for name, group in groups.items():
             box_of |= dict.fromkeys(group, len(boxes))
             counts = Counter(self._items[member].status for member in group)
