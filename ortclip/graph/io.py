@@ -14,6 +14,7 @@ from ortclip.errors import Error, first_line
 from ortclip.files import PathLike, existing_file
 from ortclip.graph import limits
 from ortclip.graph.external import DataFiles
+from ortclip.graph.maps import with_maps, without_maps
 from ortclip.graph.validity import check_structure
 
 ModelLike: TypeAlias = PathLike | onnx.ModelProto | ir.Model
@@ -41,7 +42,7 @@ def load_model(source: ModelLike) -> ir.Model:
         else:
             proto = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
             limits.check_proto(proto)
-            model = ir.serde.deserialize_model(proto)
+            model = ir.serde.deserialize_model(without_maps(proto))
         limits.check_model(model)
         if "ai.onnx" in model.opset_imports:
             model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
@@ -129,9 +130,9 @@ def write_model(model: ir.Model, path: Path) -> None:
         data = f"{path.name}.data"
         ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=_MOST_SMALL_BYTES)
     elif path.suffix in _TEXT_SUFFIXES:
-        onnx.save(to_proto(model), path, format="onnxtxt")
+        onnx.save(with_maps(to_proto(model)), path, format="onnxtxt")
     elif _weight_bytes(model) < _LEAST_STREAMED_BYTES:
-        path.write_bytes(to_proto(model).SerializeToString(deterministic=True))
+        path.write_bytes(with_maps(to_proto(model)).SerializeToString(deterministic=True))
     else:
         with path.open("wb") as file:
             for piece in _serialized(model):
@@ -151,7 +152,7 @@ def _serialized(model: ir.Model) -> list[_Piece]:
         if data is not None and data.dtype != ir.DataType.STRING and data.nbytes > _MOST_SMALL_BYTES:
             empty = onnx.TensorProto(name=name, data_type=int(data.dtype), dims=data.shape.numpy())
             weights[name], value.const_value = data, ir.serde.TensorProtoTensor(empty)
-    proto = to_proto(skeleton)
+    proto = with_maps(to_proto(skeleton))
     tensors = [
         _with_field(tensor, "raw_data", [[weights[tensor.name]]])
         if tensor.name in weights

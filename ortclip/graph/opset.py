@@ -10,6 +10,7 @@ from ortclip.graph.builder import OPSET
 from ortclip.graph.contents import MOST_ELEMENTS
 from ortclip.graph.inference import find_schema
 from ortclip.graph.io import to_proto
+from ortclip.graph.maps import without_maps
 
 OLDEST_OPSET = 7
 _UNKNOWN_DOMAIN = "ortclip.unknown"
@@ -56,7 +57,7 @@ def _converted(model: ir.Model, opset: int) -> ir.Model:
         if value.shape is not None and value.producer() is not None:
             value.shape = ir.Shape([None] * len(value.shape))
     model.ir_version = max(model.ir_version, 4)  # from here on, initializers need not be inputs
-    converted = ir.serde.deserialize_model(onnx.version_converter.convert_version(to_proto(model), OPSET))
+    converted = ir.serde.deserialize_model(without_maps(onnx.version_converter.convert_version(to_proto(model), OPSET)))
     converted.opset_imports.pop(_UNKNOWN_DOMAIN, None)
     for node in converted.graph.all_nodes():
         if node.domain == _UNKNOWN_DOMAIN:

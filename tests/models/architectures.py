@@ -1,12 +1,8 @@
-"""Small, freshly initialised versions of well-known architectures, and their exports."""
+"""Small, freshly initialised versions of well-known architectures."""
 
-import contextlib
-import io
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import onnx
 import torch
 import transformers as hf
 from torch import nn
@@ -177,28 +173,3 @@ ARCHITECTURES = {
     "whisper": Architecture(whisper, lambda rows: {"audio": torch.randn(rows, 4, 12), "decoder_ids": _words(rows, 5)}),
     "lstm": Architecture(Tagger, lambda rows: {"words": _words(rows)}),
 }
-
-EXPORTERS = {
-    "dynamo": {"dynamo": True},
-    "dynamo-unoptimized": {"dynamo": True, "optimize": False},
-    "torchscript": {"dynamo": False},
-    "torchscript-training": {
-        "dynamo": False,
-        "training": torch.onnx.TrainingMode.TRAINING,
-        "do_constant_folding": False,
-    },
-}
-
-
-def export(module, example, exporter, **options):
-    """The module as the exporter writes it, with a dynamic batch size. `example` is a dict of tensors."""
-    options = {"input_names": list(example), "output_names": ["logits"], **EXPORTERS[exporter], **options}
-    arguments = tuple(example.values())
-    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-        warnings.simplefilter("ignore")
-        if options["dynamo"]:
-            options.setdefault("dynamic_shapes", tuple({0: "batch"} for _ in example))
-            return torch.onnx.export(module, arguments, verbose=False, **options).model_proto
-        options.setdefault("dynamic_axes", {name: {0: "batch"} for name in example})
-        torch.onnx.export(module, arguments, buffer := io.BytesIO(), **options)
-    return onnx.load_model_from_string(buffer.getvalue())

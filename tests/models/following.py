@@ -53,6 +53,9 @@ def locate(module, weights):
     parameters = dict(module.named_parameters())
     flat = torch.cat([p.detach().ravel() for p in parameters.values()]).numpy()
     starts = dict(zip(parameters, np.cumsum([0, *(p.numel() for p in parameters.values())]), strict=False))
+    for name, parameter in module.named_parameters(remove_duplicate=False):  # a tied one has several names
+        starts[name] = next(starts[first] for first, p in parameters.items() if p is parameter)
+        parameters[name] = parameter
     places = {}
     for name, array in weights.items():
         if name in parameters and np.array_equal(array.ravel(), parameters[name].detach().ravel()):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import ortclip
-from tests.models.architectures import ARCHITECTURES, EXPORTERS, export
+from tests.models.architectures import ARCHITECTURES
+from tests.models.exporters import EXPORTERS, export
 from tests.models.following import exported, follow, follow_freely, interface, stripped
 from tests.support import infer
 
@@ -21,7 +22,7 @@ QUICK = {("bert", "torchscript"), ("lstm", "torchscript"), ("mobilenet", "torchs
 def _exported_once(name, exporter):
     torch.manual_seed(0)
     module = ARCHITECTURES[name].build().train(name in WITH_BATCH_NORM and exporter != "torchscript")
-    return module, export(copy.deepcopy(module), ARCHITECTURES[name].inputs(4), exporter)
+    return module, export(module, ARCHITECTURES[name].inputs(4), exporter)
 
 
 def fresh(name, exporter):

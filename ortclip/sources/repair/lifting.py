@@ -49,10 +49,13 @@ def lift_constants(editor: Editor) -> None:
             continue
         if has_weights and _is_weight(output) and editor.model.producer_name != "pytorch":
             editor.replace_by_initializer(node, data).meta[VERDICT] = "a Constant node"
-        elif not has_weights and not all(
-            setting(*use, editor.model) and use[1] < 3 for use in evidence.readers(output)
-        ):
+        elif not has_weights and not all(_is_setting(*use, editor.model) for use in evidence.readers(output)):
             editor.report.add(report.LIFTED, editor.replace_by_initializer(node, data).name)
+
+
+def _is_setting(node: ir.Node, index: int, model: ir.Model) -> bool:
+    """Running statistics do not train either, but may have to be updated."""
+    return node.op_type != "BatchNormalization" and setting(node, index, model) is not None
 
 
 def _tensor_of(node: ir.Node) -> ir.TensorProtocol | None:

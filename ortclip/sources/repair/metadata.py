@@ -47,6 +47,8 @@ def read_call(node: ir.Node) -> Call | None:
             arguments.append("")
         else:
             arguments[-1] += character
+    if depth >= 0:  # cut short, so a missing argument would pass for None
+        return None
     scopes = _QUOTED.findall(node.metadata_props.get(_SCOPES, ""))
     return Call(match[1], match[2], tuple(a.strip() for a in arguments if a.strip()), "".join(scopes[-2:-1]))
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 
 import numpy as np
 import onnx_ir as ir
@@ -32,21 +32,22 @@ def separate_uniform(editor: Editor) -> None:
     suspects = [v for v in uniform if len(v.uses()) > 1 and (v.name not in constants or "name" in constants[v.name])]
     if not suspects:
         return
-    layers, claims, taken = _layers(editor.model, set(uniform)), {}, set(values)
+    layers, claims, taken = _layers(editor.model, uniform), {}, set(values)
     order = {node: position for position, node in enumerate(editor.graph.all_nodes())}
     for value in suspects:
         names: dict[Hashable, str] = {}
         uses = [(node, index) for node, index in value.uses() if node in layers]
         # The first use that could be a parameter keeps the name.
         for use in sorted(uses, key=lambda use: (bool(setting(*use, editor.model)), order[use[0]], use[1])):
-            key = layers[use[0]], use[1] if use[0].op_type not in ("Add", "Mul") else 0
-            if key not in names:
-                names[key] = _new_name(use, value, taken) if names else value.name or ""
-            claims[use] = Claim(names[key])
+            slot = use[1] if use[0].op_type not in ("Add", "Mul") else 0
+            keys = [(layer, slot) for layer in (layers[use[0]], _fed_weight(use[0], uniform)) if layer is not None]
+            known = next((names[key] for key in keys if key in names), None)
+            claims[use] = Claim(known or (_new_name(use, value, taken) if names else value.name or ""))
+            names |= dict.fromkeys(keys, claims[use].name)
     regroup(editor, claims, report.SEPARATED_BY_GUESS)
 
 
-def _layers(model: ir.Model, uniform: set[ir.Value]) -> dict[ir.Node, Hashable]:
+def _layers(model: ir.Model, uniform: Container[ir.Value]) -> dict[ir.Node, Hashable]:
     """Identifies each node by the last distinctive weight before it, and by the uniform tensors read since."""
     known, numbers = known_modules(model), dict[Hashable, int]()
     latest: dict[ir.Value, tuple[int, int]] = {}  # the position of the last node that read a weight, and its layer
@@ -69,20 +70,33 @@ def _layers(model: ir.Model, uniform: set[ir.Value]) -> dict[ir.Node, Hashable]:
     return layers
 
 
-def _distinctive_weight(node: ir.Node, uniform: set[ir.Value]) -> ir.Value | None:
+def _distinctive_weight(node: ir.Node, uniform: Container[ir.Value]) -> ir.Value | None:
     if node.op_type not in (*evidence.PRODUCTS, "Gather"):
         return None
     weights = (evidence.initializer_behind(x) for x in node.inputs)
     return next((x for x in weights if x is not None and x not in uniform and evidence.dims(x)), None)
 
 
-def _next_weight(node: ir.Node, uniform: set[ir.Value]) -> ir.Value | None:
+def _next_weight(node: ir.Node, uniform: Container[ir.Value]) -> ir.Value | None:
     reached = [node]
     for _ in range(_MOST_STEPS):
         following = (after for one in reached for after in one.successors() if after.op_type not in SHAPE_READERS)
         reached = list(dict.fromkeys(following))
         if weights := [weight for one in reached if (weight := _distinctive_weight(one, uniform)) is not None]:
             return weights[0]
+    return None
+
+
+def _fed_weight(node: ir.Node, uniform: Container[ir.Value]) -> tuple[ir.Value, int] | None:
+    """The weight that a normalisation's result meets with nothing mixed in, and after how many nodes."""
+    for distance in range(2 if node.op_type.endswith("Normalization") or node.op_type == "Mul" else 0):
+        following = [after for after in node.successors() if after.op_type not in SHAPE_READERS]
+        for after in following:
+            if (weight := _distinctive_weight(after, uniform)) is not None:
+                return weight, distance
+        if len(following) != 1 or len(following[0].predecessors()) != 1:
+            break
+        node = following[0]
     return None
 
 
