@@ -6,8 +6,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("ortclip/kernels/src")
-# No fast-math: overflow detection needs inf and NaN. No contraction: every vector width then gives the same bits.
-FLAGS = ["-std=c11", "-O3", "-fno-math-errno", "-ffp-contract=off", "-fopenmp-simd", "-fvisibility=hidden"]
+# No fast-math: overflow detection needs inf and NaN. No contraction: the update then has the same bits everywhere.
+FLAGS = ["-std=c11", "-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fopenmp-simd"]
 
 
 class BuildKernels(build_ext):
@@ -18,7 +18,7 @@ class BuildKernels(build_ext):
 
     def build_extension(self, extension):
         if self.compiler.compiler_type != "msvc":
-            extension.extra_compile_args, extension.libraries = FLAGS, ["m"]
+            extension.extra_compile_args, extension.libraries = [*FLAGS, "-fvisibility=hidden"], ["m"]
         super().build_extension(extension)
 
 

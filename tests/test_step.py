@@ -21,7 +21,8 @@ import numpy as np, onnxruntime, safetensors.numpy
 
 x = np.random.default_rng(0).standard_normal((64, 6)).astype(np.float32)
 batches, losses = [{"x": x, "labels": x[:, :3].argmax(1)}] * 100, []
-session, state = onnxruntime.InferenceSession("model.train.onnx"), safetensors.numpy.load_file("model.train.safetensors")
+session = onnxruntime.InferenceSession("model.train.onnx")
+state = safetensors.numpy.load_file("model.train.safetensors")
 names = [output.name for output in session.get_outputs()]
 for batch in batches:
     out = dict(zip(names, session.run(None, state | batch)))

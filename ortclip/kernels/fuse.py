@@ -11,7 +11,11 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ortclip.graph.builder import NAMESPACE, OPSET
+from ortclip.graph.edit import remove_dead_nodes
 from ortclip.graph.functions import DOMAIN, fingerprint
+from ortclip.kernels.convolution import fuse_convolutions
+from ortclip.kernels.elementwise import fuse_elementwise
+from ortclip.kernels.scatter import fuse_scatters
 from ortclip.optim.norm import sum_of_squares_function
 from ortclip.optim.recipes import Adam, AdamW, Lamb
 from ortclip.optim.update import update_rule
@@ -50,6 +54,16 @@ def fuse(model: ir.Model, *, kernels: bool) -> bool:
         node.domain = DOMAIN  # only now, or the inliner would take it for a call
     model.graph.sort()
     return bool(merged)
+
+
+def fuse_passes(model: ir.Model) -> bool:
+    """Puts CPU kernels into the forward and backward passes of a model without functions. Returns whether it did."""
+    for rewrite in (fuse_convolutions, fuse_scatters, fuse_elementwise):
+        rewrite(model.graph)
+        remove_dead_nodes(model.graph)
+    if used := any(node.domain == DOMAIN for node in model.graph):
+        model.opset_imports[DOMAIN] = 1
+    return used
 
 
 def _by_name(formal: Sequence[ir.Value], actual: Sequence[ir.Value | None]) -> dict[str | None, ir.Value]:

@@ -55,12 +55,8 @@ def build(provider: str, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:  # several ranks may build at once
             built = Path(scratch, result.name)
-            done = subprocess.run(
-                [*command, *map(str, inputs[: len(UNITS)]), "-o", str(built)],
-                capture_output=True,
-                text=True,
-                check=False,
-            )
+            command += [*map(str, inputs[: len(UNITS)]), "-o", str(built)]
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
             if done.returncode:
                 raise Error(f"{name} could not compile the fused kernels: {done.stderr.strip()[:1000]}")
             built.replace(result)

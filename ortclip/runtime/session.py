@@ -37,10 +37,12 @@ class Session:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(provider.device != "cpu")))
         # The model as it runs: adapted, fused and inlined.
         self.model = model.clone()
-        use_kernels = bool(model.functions) and fused is not False and _register_kernels(options, provider, fused)
+        use_kernels = fused is not False and _register_kernels(options, provider, fused)
         with gpu.kernels_set_aside(self.model) if use_kernels and provider.device != "cpu" else nullcontext():
             self.added_state = adapt(self.model, provider.name, replayed=provider.capture)
         self.fused = kernels.fuse(self.model, kernels=use_kernels)
+        if use_kernels and provider.name == "cpu":
+            self.fused = kernels.fuse_passes(self.model)
         try:
             self.runtime: Any = _open(self.model, options, provider)
         except Exception as error:  # the runtime's exceptions share no base
@@ -56,7 +58,7 @@ class Session:
 
 
 def _open(model: ir.Model, options: Any, provider: Provider) -> Any:
-    settings = {"device_id": str(provider.device_id)} if provider.device == "cuda" else {}
+    settings = {"device_id": str(provider.device_id)} if provider.device_id else {}
     if provider.name == "cuda":
         _preload_cuda()
         # TF32 is on by default, and would round the operands of every float32 product to 10 bits.

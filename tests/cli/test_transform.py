@@ -33,7 +33,8 @@ params = ["w2", "b2"]
 betas = [0.5, 0.9]
 """
 FLAGS = """--precision fp16 --max-norm none --freeze b1 --no-decay --loss cross_entropy --label-smoothing 0.1
-    --optimizer lamb --lr 0.01 --ratio-bounds 0,inf --scale-init 128 --hysteresis 2 --schedule cosine --warmup 2 --total 10"""
+    --optimizer lamb --lr 0.01 --ratio-bounds 0,inf --scale-init 128 --hysteresis 2
+    --schedule cosine --warmup 2 --total 10"""
 
 
 def test_transform_train_export(run):

@@ -1,5 +1,10 @@
 """Each kernel is held to its portable body."""
 
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -7,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import ortclip
 from ortclip.kernels import library
-from tests.support import Stages, mlp, mlp_batch, normal, same_bits
+from tests.support import ROOT, Stages, mlp, mlp_batch, normal, same_bits
 
 SHAPES = [(), (0,), (1,), (15,), (3, 0, 2), (17, 61), (32769,), (3, 33333)]
 OPTIMIZERS = [ortclip.Adam(weight_decay=0.1), ortclip.AdamW(), ortclip.Lamb(), ortclip.Lamb(l2=0.1)]
@@ -34,6 +39,38 @@ def test_kernels_equal_their_bodies_on_any_number_of_threads(optimizer):
     assert same_bits(fused, trained(optimizer, True, 5))
 
 
+@pytest.mark.slow
+def test_every_kernel_under_address_sanitizer(tmp_path):
+    for name in ("ortclip", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    (built,) = (tmp_path / "ortclip/kernels").glob("_cpu*.so")
+    flags = [
+        "-shared",
+        "-fPIC",
+        "-O1",
+        "-g",
+        "-fsanitize=address,undefined",
+        "-fno-sanitize-recover=all",
+        "-ffp-contract=off",
+    ]
+    subprocess.run(["cc", *flags, "-o", built, *built.parent.glob("src/*.c"), "-lm"], check=True)
+    preloaded = [
+        subprocess.check_output(["cc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = {"LD_PRELOAD": " ".join(preloaded), "ASAN_OPTIONS": "detect_leaks=0"}
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qsx", "tests/kernels"],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
+
+
 def test_an_edited_body_is_not_replaced():
     step = ortclip.transform(mlp(), optimizer=ortclip.AdamW(weight_decay=0))
     (descent,) = (node for f in step.model.functions.values() for node in f if node.op_type == "Sub")
@@ -52,10 +89,6 @@ def test_a_saved_step_is_fused_and_has_only_standard_operators(tmp_path):
 
 @pytest.mark.slow
 def test_our_declarations_match_the_runtimes_header(tmp_path):
-    import shutil
-    import subprocess
-    from pathlib import Path
-
     if not shutil.which("micromamba"):
         pytest.skip("the header comes from conda-forge, and micromamba is not installed")
     install = [

@@ -85,7 +85,10 @@ def normalized_model():
             y, new_mean, new_var = BatchNormalization<training_mode=1>(h, scale, bias, mean, var)
         }""",
         w=normal(6, 3),
-        **{name: np.full(3, value, np.float32) for name, value in dict(scale=1.5, bias=0.1, mean=0, var=1).items()},
+        **{
+            name: np.full(3, value, np.float32)
+            for name, value in {"scale": 1.5, "bias": 0.1, "mean": 0, "var": 1}.items()
+        },
     )
 
 

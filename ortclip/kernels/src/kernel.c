@@ -6,6 +6,8 @@ Api api;
 
 Status *invalid(const char *message) { return api.CreateStatus(STATUS_INVALID_ARGUMENT, message); }
 
+Status *out_of_memory(void) { return api.CreateStatus(STATUS_FAIL, "ortclip: out of memory"); }
+
 Status *read_input(Context *context, size_t index, Tensor *tensor) {
     const Value *value;
     ShapeInfo *shape;

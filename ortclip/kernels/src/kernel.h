@@ -34,10 +34,15 @@ typedef struct {
 
 extern Api api;
 
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+// How many parts of the given size it takes to cover `whole`.
+static inline size_t parts(size_t whole, size_t size) { return (whole + size - 1) / size; }
+
 Status *read_input(Context *context, size_t index, Tensor *tensor);
 // Allocates the output, unless the host has bound it, and sets the data of `tensor`, whose shape is given.
 Status *make_output(Context *context, size_t index, Tensor *tensor);
 Status *invalid(const char *message);
+Status *out_of_memory(void);
 // Calls task(work, i) for each i below `count`, on the session's threads if `elements` is worth waking them.
 Status *parallel_for(Context *context, void (*task)(void *, size_t), size_t count, size_t elements, void *work);
 

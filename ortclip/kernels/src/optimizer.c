@@ -73,7 +73,7 @@ static void lamb_measure_chunk(void *work, size_t index) {
     Chunk *chunk = ((Work *)work)->chunks + index;
     float directions[BLOCK];
     for (size_t start = chunk->start, end = start + chunk->size; start < end; start += BLOCK) {
-        size_t size = end - start < BLOCK ? end - start : BLOCK;
+        size_t size = smaller(BLOCK, end - start);
         lamb_moments(((Work *)work)->scalars, *chunk->of, start, start + size, directions);
         chunk->squares += sum_squares(chunk->of->w + start, size);
         chunk->direction_squares += sum_squares(directions, size);
@@ -99,16 +99,16 @@ static void keep(float *next, const float *old, size_t size) {
 static Status *allocate_tensors(Work *work, size_t count) {
     work->tensor_count = count;
     work->tensors = calloc(count + 1, sizeof *work->tensors);
-    return work->tensors ? NULL : api.CreateStatus(STATUS_FAIL, "ortclip: out of memory");
+    return work->tensors ? NULL : out_of_memory();
 }
 
 static Status *cut_into_chunks(Work *work) {
     for (size_t i = 0; i < work->tensor_count; i++) work->elements += work->tensors[i].size;
     work->chunks = calloc(work->elements / CHUNK + work->tensor_count + 1, sizeof *work->chunks);
-    if (!work->chunks) return api.CreateStatus(STATUS_FAIL, "ortclip: out of memory");
+    if (!work->chunks) return out_of_memory();
     for (const Operands *t = work->tensors; t < work->tensors + work->tensor_count; t++)
         for (size_t start = 0; start < t->size; start += CHUNK)
-            work->chunks[work->chunk_count++] = (Chunk){t, start, t->size - start < CHUNK ? t->size - start : CHUNK};
+            work->chunks[work->chunk_count++] = (Chunk){t, start, smaller(CHUNK, t->size - start)};
     return NULL;
 }
 

@@ -15,7 +15,8 @@ extern const Kernel SUM_OF_SQUARES, ADAM, LAMB;
 static const Kernel *const KERNELS[] = {&SUM_OF_SQUARES, &ADAM, &LAMB};
 #else
 #define PROVIDER "CPUExecutionProvider"
-static const Kernel *const KERNELS[] = {&SUM_OF_SQUARES, &ADAM, &LAMB};
+extern const Kernel CONVOLUTION, ELEMENTWISE, SCATTER_ADD;
+static const Kernel *const KERNELS[] = {&SUM_OF_SQUARES, &ADAM, &LAMB, &CONVOLUTION, &ELEMENTWISE, &SCATTER_ADD};
 #endif
 enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
 

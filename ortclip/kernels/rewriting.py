@@ -1,0 +1,41 @@
+"""What the rewrites that put kernels in place of standard operators have in common."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ortclip.graph.builder import NAMESPACE
+from ortclip.graph.functions import DOMAIN
+from ortclip.graph.tensor import FLOAT
+
+
+def made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type == op_type and not node.domain else None
+
+
+def constant_of(value: ir.Value | None) -> np.ndarray | None:
+    """The elements of a small constant."""
+    data = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    return data.numpy() if data is not None and data.size <= 64 else None
+
+
+def dims_of(value: ir.Value | None) -> tuple[int | None, ...] | None:
+    shape = None if value is None else value.shape
+    return None if shape is None else tuple(dim if isinstance(dim, int) else None for dim in shape)
+
+
+def is_float32(value: ir.Value | None) -> bool:
+    return value is not None and value.type == ir.TensorType(FLOAT) and value.shape is not None
+
+
+def replace(node: ir.Node, kernel: str, settings: Sequence[int], operands: Sequence[ir.Value | None]) -> None:
+    """Lets a kernel make the node's output. What only the node needed stays behind, to be removed as dead."""
+    name = f"{node.outputs[0].name}/{kernel}"
+    table = ir.node("Constant", [], {"value": ir.tensor(np.array(settings, np.int64))}, name=f"{name}/settings")
+    table.outputs[0].name = table.name
+    namespace = {NAMESPACE: node.metadata_props.get(NAMESPACE, "fused")}
+    fused = ir.Node(DOMAIN, kernel, [table.outputs[0], *operands], name=name, metadata_props=namespace)
+    if node.graph is not None:
+        ir.convenience.replace_nodes_and_values(node.graph, node, [node], [table, fused], node.outputs, fused.outputs)

@@ -1,0 +1,31 @@
+"""Puts a kernel in place of a scatter into zeros. The runtime's copies the zeros, and indexes every element."""
+
+import onnx_ir as ir
+
+from ortclip.graph.tensor import INT64
+from ortclip.kernels.rewriting import constant_of, dims_of, is_float32, made_by, replace
+
+
+def fuse_scatters(graph: ir.Graph) -> None:
+    for node in list(graph):
+        if made_by(node.outputs[0], "ScatterElements") and node.attributes.get_string("reduction") == "add":
+            _fuse(node)
+
+
+def _fuse(node: ir.Node) -> None:
+    data, indices, updates = node.inputs
+    zeros = made_by(data, "Expand")
+    fill = None if zeros is None else constant_of(zeros.inputs[0])
+    dims = dims_of(updates)
+    if zeros is None or fill is None or fill.ndim or fill.any() or not dims or not is_float32(updates):
+        return
+    if indices is None or indices.dtype != INT64:
+        return
+    axis = node.attributes.get_int("axis", 0) % len(dims)
+    spread = made_by(indices, "Expand")
+    reshape = made_by(spread.inputs[0], "Reshape") if spread else None
+    sizes = constant_of(reshape.inputs[1]) if reshape else None
+    one_per_slice = [-1 if other == axis else 1 for other in range(len(dims))]
+    if spread and sizes is not None and sizes.tolist() == one_per_slice:
+        indices = spread.inputs[0]
+    replace(node, "ScatterAdd", [axis], [zeros.inputs[1], indices, updates])

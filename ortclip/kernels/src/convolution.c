@@ -1,0 +1,188 @@
+// Conv and ConvTranspose over the whole batch at once, for weights that change at every step.
+//
+// Inputs: the geometry, x, w and an optional bias. A "swapped" tensor is stored with its first two axes exchanged,
+// which is how a weight gradient is a convolution.
+#include <stdlib.h>
+#include <string.h>
+
+#include "gathered_product.h"
+
+enum { AXES = 3 };  // fewer spatial axes are led by axes of size 1
+
+// As kernels/convolution.py writes it. `extra` is ConvTranspose's output_padding, or else the most outputs wanted.
+typedef struct {
+    int64_t transposed, groups, x_swapped, w_swapped, y_swapped;
+    struct { int64_t stride, dilation, before, after, extra; } axes[AXES];
+} Geometry;
+
+// Two leading axes, which are batch and channel or the weight's two, and the spatial ones.
+typedef struct {
+    float *data;
+    ptrdiff_t counts[2], steps[2], sizes[AXES], strides[AXES];
+} Image;
+
+typedef struct {
+    ptrdiff_t count, start, step;
+} Run;
+
+typedef struct {
+    Image from, to;
+    ptrdiff_t before[AXES];
+} Padding;
+
+static void lay_out(Image *image, int swapped) {
+    ptrdiff_t size = 1;
+    for (int axis = AXES; axis--; size *= image->sizes[axis]) image->strides[axis] = size;
+    image->steps[!swapped] = size;
+    image->steps[swapped] = size * image->counts[!swapped];
+}
+
+static Image image_of(const Tensor *tensor, int swapped) {
+    Image image = {tensor->data, {tensor->dims[swapped], tensor->dims[!swapped]}, {0}, {1, 1, 1}};
+    for (size_t axis = 2; axis < tensor->rank; axis++) image.sizes[AXES + axis - tensor->rank] = tensor->dims[axis];
+    lay_out(&image, swapped);
+    return image;
+}
+
+static void pad_planes(void *work, size_t first) {
+    const Padding *p = work;
+    const Image *from = &p->from, *to = &p->to;
+    for (ptrdiff_t second = 0; second < from->counts[1]; second++) {
+        const float *source = from->data + first * from->steps[0] + second * from->steps[1];
+        float *plane = to->data + first * to->steps[0] + second * to->steps[1];
+        memset(plane, 0, to->sizes[0] * to->strides[0] * sizeof *plane);
+        for (ptrdiff_t z = 0; z < from->sizes[0]; z++)
+            for (ptrdiff_t y = 0; y < from->sizes[1]; y++, source += from->sizes[2])
+                memcpy(plane + (z + p->before[0]) * to->strides[0] + (y + p->before[1]) * to->strides[1] + p->before[2],
+                       source, from->sizes[2] * sizeof *plane);
+    }
+}
+
+// Every sum of one element from each run, the last run fastest.
+static ptrdiff_t *table(const Run *runs, size_t run_count, size_t *length) {
+    *length = 1;
+    for (size_t i = 0; i < run_count; i++) *length *= runs[i].count;
+    ptrdiff_t *offsets = calloc(*length + 1, sizeof *offsets);
+    for (size_t i = run_count, filled = 1; offsets && *length && i--; filled *= runs[i].count)
+        for (ptrdiff_t n = runs[i].count; n--;)
+            for (size_t j = 0; j < filled; j++) offsets[n * filled + j] = offsets[j] + runs[i].start + n * runs[i].step;
+    return offsets;
+}
+
+// Which outputs a product makes along one axis, and from which taps.
+typedef struct {
+    Run x_outputs, y_outputs, x_taps, w_taps;
+} Sweep;
+
+static Status *sweep(Context *context, const Geometry *g, const Image *x, const Image *w, const Image *y,
+                     const float *bias, const Sweep *sweeps) {
+    int in = !g->transposed;  // the weight's axis of input channels
+    ptrdiff_t inputs = x->counts[1] / g->groups, outputs = y->counts[1] / g->groups;
+    Run x_rows[1 + AXES] = {{x->counts[0], 0, x->steps[0]}}, y_rows[1 + AXES] = {{y->counts[0], 0, y->steps[0]}};
+    Run x_depth[1 + AXES] = {{inputs, 0, x->steps[1]}}, w_depth[1 + AXES] = {{inputs, 0, w->steps[in]}};
+    Run w_columns = {outputs, 0, w->steps[!in]}, y_columns = {outputs, 0, y->steps[1]};
+    for (int axis = 0; axis < AXES; axis++) {
+#define SCALED(run, image) (Run){sweeps[axis].run.count, sweeps[axis].run.start * image->strides[axis], sweeps[axis].run.step * image->strides[axis]}
+        x_rows[1 + axis] = SCALED(x_outputs, x), y_rows[1 + axis] = SCALED(y_outputs, y);
+        x_depth[1 + axis] = SCALED(x_taps, x), w_depth[1 + axis] = SCALED(w_taps, w);
+#undef SCALED
+    }
+    Product p = {.bias = bias, .groups = g->groups};
+    p.a = (Gathered){x->data, table(x_rows, 1 + AXES, &p.rows), table(x_depth, 1 + AXES, &p.depth), inputs * x->steps[1]};
+    p.b = (Gathered){w->data, table(w_depth, 1 + AXES, &p.depth), table(&w_columns, 1, &p.columns),
+                     w->counts[0] / g->groups * w->steps[0]};
+    p.c = (Gathered){y->data, table(y_rows, 1 + AXES, &p.rows), table(&y_columns, 1, &p.columns), outputs * y->steps[1]};
+    ptrdiff_t *tables[] = {p.a.rows, p.a.columns, p.b.rows, p.b.columns, p.c.rows, p.c.columns};
+    int allocated = 1;
+    for (int i = 0; i < 6; i++) allocated &= tables[i] != NULL;
+    Status *status = allocated ? multiply(context, &p) : out_of_memory();
+    for (int i = 0; i < 6; i++) free(tables[i]);
+    return status;
+}
+
+// In a transposed convolution, outputs that are a stride apart read the same taps: an ordinary convolution each.
+static Sweep transposed_sweep(const Geometry *g, int axis, ptrdiff_t phase, ptrdiff_t taps, ptrdiff_t outputs,
+                              ptrdiff_t padded_by) {
+    ptrdiff_t stride = g->axes[axis].stride, dilation = g->axes[axis].dilation, reach = phase + g->axes[axis].before;
+    ptrdiff_t first = 0, step = 1, count = outputs > phase ? parts(outputs - phase, stride) : 0;
+    while (first < taps && (reach - first * dilation) % stride) first++;
+    while (step * dilation % stride) step++;
+    ptrdiff_t used = parts(taps - first, step), start = padded_by + (reach - first * dilation) / stride;
+    return (Sweep){{count, 0, 1}, {count, phase, stride}, {used, start, -step * dilation / stride}, {used, first, step}};
+}
+
+static Status *convolve(Context *context, const Geometry *g, const Image *x, const Image *w, const Image *y,
+                        const float *bias, const ptrdiff_t *padded_by) {
+    ptrdiff_t phases = g->transposed ? g->axes[0].stride * g->axes[1].stride * g->axes[2].stride : 1;
+    for (ptrdiff_t phase = 0; phase < phases; phase++) {
+        Sweep sweeps[AXES];
+        for (ptrdiff_t axis = 0, rest = phase; axis < AXES; rest /= g->axes[axis++].stride) {
+            ptrdiff_t stride = g->axes[axis].stride, taps = w->sizes[axis], outputs = y->sizes[axis];
+            Sweep plain = {{outputs, 0, stride}, {outputs, 0, 1}, {taps, 0, g->axes[axis].dilation}, {taps, 0, 1}};
+            sweeps[axis] = g->transposed ? transposed_sweep(g, axis, rest % stride, taps, outputs, padded_by[axis]) : plain;
+        }
+        TRY(sweep(context, g, x, w, y, bias, sweeps));
+    }
+    return NULL;
+}
+
+// Sets the spatial sizes of the output, and of the padded input.
+static Status *measure(const Geometry *g, const Image *w, Image *y, Padding *padding) {
+    for (int axis = 0; axis < AXES; axis++) {
+        ptrdiff_t stride = g->axes[axis].stride, before = g->axes[axis].before, after = g->axes[axis].after;
+        ptrdiff_t size = padding->from.sizes[axis], span = g->axes[axis].dilation * (w->sizes[axis] - 1) + 1;
+        if (stride < 1 || g->axes[axis].dilation < 1 || before < 0 || after < 0 || g->axes[axis].extra < 0 || span < 1)
+            return invalid("ortclip: a convolution's strides, dilations or pads are out of range");
+        if (g->transposed) {
+            y->sizes[axis] = (size - 1) * stride + span + g->axes[axis].extra - before - after;
+            after = (y->sizes[axis] - 1 + before) / stride - (size - 1);
+            after = after > 0 ? after : 0;
+            before = span - 1 > before ? parts(span - 1 - before, stride) : 0;
+        } else {
+            ptrdiff_t room = size + before + after - span;
+            y->sizes[axis] = room < 0 ? 0 : smaller(room / stride + 1, g->axes[axis].extra);
+        }
+        if (y->sizes[axis] < 1) return invalid("ortclip: an input is smaller than its convolution's kernel");
+        padding->before[axis] = before;
+        padding->to.sizes[axis] = before + size + after;
+    }
+    return NULL;
+}
+
+static Status *convolution(Context *context) {
+    size_t inputs;
+    Tensor settings, x, w, bias = {0}, y;
+    TRY(api.KernelContext_GetInputCount(context, &inputs));
+    TRY(read_input(context, 0, &settings));
+    TRY(read_input(context, 1, &x));
+    TRY(read_input(context, 2, &w));
+    if (inputs > 3) TRY(read_input(context, 3, &bias));
+    const Geometry *g = settings.data;
+    if (settings.size * sizeof(int64_t) != sizeof *g || x.rank < 3 || x.rank > 2 + AXES || w.rank != x.rank || g->groups < 1)
+        return invalid("ortclip: a convolution's operands have the wrong rank");
+
+    Image image = image_of(&x, !!g->x_swapped), weight = image_of(&w, !!g->w_swapped);
+    Image result = {NULL, {image.counts[0], g->transposed ? weight.counts[1] * g->groups : weight.counts[0]}};
+    ptrdiff_t channels = g->transposed ? weight.counts[0] : weight.counts[1] * g->groups;
+    if (image.counts[1] != channels || weight.counts[0] % g->groups || (inputs > 3 && bias.size != result.counts[1]))
+        return invalid("ortclip: an input's channels do not fit its convolution's weights");
+    Padding padding = {image, image};
+    TRY(measure(g, &weight, &result, &padding));
+    lay_out(&result, !!g->y_swapped);
+    y.rank = x.rank, y.dims[0] = result.counts[!!g->y_swapped], y.dims[1] = result.counts[!g->y_swapped];
+    for (size_t axis = 2; axis < y.rank; axis++) y.dims[axis] = result.sizes[AXES + axis - y.rank];
+    TRY(make_output(context, 0, &y));
+    result.data = y.data;
+
+    if (!memcmp(padding.to.sizes, image.sizes, sizeof image.sizes))
+        return convolve(context, g, &image, &weight, &result, bias.data, padding.before);
+    lay_out(&padding.to, 0);
+    size_t padded = image.counts[0] * padding.to.steps[0];
+    if (!(padding.to.data = malloc((padded + 1) * sizeof(float)))) return out_of_memory();
+    Status *status = parallel_for(context, pad_planes, image.counts[0], padded, &padding);
+    if (!status) status = convolve(context, g, &padding.to, &weight, &result, bias.data, padding.before);
+    free(padding.to.data);
+    return status;
+}
+
+const Kernel CONVOLUTION = {"Convolution", convolution, {ELEMENT_INT64, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};

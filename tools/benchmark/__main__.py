@@ -1,0 +1,141 @@
+"""Times ortclip and its peers in turns, on the same models, data and threads (Linux only).
+
+    python tools/benchmark [WORKLOAD ...] [--with CONTENDER ...]
+
+`lamb` needs `pip install --no-deps timm`, and `onnxsim` its package. `ort-training` needs --ort-training-python, the
+Python of an environment with onnxruntime-training-cpu 1.19.2.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+import onnxruntime
+import torch
+import workloads
+
+UPDATES = ("adamw", "lamb")
+PYTORCH = ("eager", "compile")
+# The least that an update must move per parameter: the norm reads g, then (w, g, m, v) are read and (w, m, v) written.
+UPDATE_BYTES = {"adamw": 4 * (1 + 7), "lamb": 4 * (1 + 6 + 4)}
+UPDATE_PARAMETERS = 22.6e6
+
+
+class Contender:
+    def __init__(self, name, workload, folder, options):
+        self.name, self.rounds, self._log = name, [], Path(folder, f"{name}.log")
+        python = options.ort_training_python if name == "ort-training" else sys.executable
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [python, Path(__file__).with_name("contenders.py"), name, workload, folder],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                env=os.environ | {"OMP_NUM_THREADS": str(options.threads)},
+            )
+        self.start = json.loads(self._process.stdout.readline() or "null")
+
+    def refusal(self):
+        return [*self._log.read_text().strip().splitlines()[-1:], "it crashed"][0][:110]
+
+    def run_round(self):
+        print(file=self._process.stdin, flush=True)
+        self.rounds.append(json.loads(self._process.stdout.readline()))
+        time.sleep(0.05)  # until its threads stop spinning
+
+    def stop(self):
+        self._process.communicate()
+
+    @property
+    def seconds(self):
+        return np.array([one["seconds"] for one in self.rounds])
+
+
+def fastest(work):
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def floor_seconds(workload, flops, threads):
+    """What the matrix products alone would take at the runtime's best rate, or the update at memory's."""
+    if workload in UPDATES:
+        a, b = torch.ones(2, 2**26)
+        return UPDATE_BYTES[workload] * UPDATE_PARAMETERS / (3 * a.nbytes / fastest(lambda: a.add_(b)))
+    text = (
+        '<ir_version: 10, opset_import: ["": 20]> g (float[2048, 2048] a) => (float[2048, 2048] y) { y = MatMul(a, a) }'
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session, a = (
+        onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options),
+        np.ones((2048, 2048), "f"),
+    )
+    return flops / (2 * 2048**3 / fastest(lambda: session.run(None, {"a": a})))
+
+
+def measure(workload, options, folder):
+    flops = 0 if workload in UPDATES else workloads.export(workload, Path(folder))
+    names = [name for name in options.contenders if workload not in UPDATES or name in ("ortclip", "portable", "eager")]
+    everyone = [Contender(name, workload, folder, options) for name in names]
+    running = [contender for contender in everyone if contender.start]
+    for _ in range(options.rounds):
+        for contender in running:
+            contender.run_round()
+    for contender in everyone:
+        contender.stop()
+    floor = floor_seconds(workload, flops, options.threads)
+    peer = min((c for c in running if c.name in PYTORCH), key=lambda c: np.median(c.seconds))
+    agreed = True
+    for c in everyone:
+        if not c.start:
+            print(f"| {workload} | {c.name} | did not run: {c.refusal()} |")
+            continue
+        low, ratio, high = np.percentile(c.seconds / peer.seconds, [25, 50, 75])
+        # The first result shows that the model is the same. Later ones drift, and not every peer clips and decays.
+        errors = np.abs(np.divide(c.start["results"], peer.start["results"]) - 1)
+        agreed &= bool(errors[0] < (1e-2 if workload in UPDATES else 1e-4))  # PyTorch's float32 norm is the less exact
+        cells = [
+            f"{np.median(c.seconds) * 1e3:.4g}",
+            f"{ratio:.2f} ({low:.2f}–{high:.2f})",
+            f"{np.median(c.seconds) / floor:.2f}",
+        ]
+        cells += [f"{c.rounds[-1]['memory']:.0f}", f"{c.start['first']:.1f}", f"{errors[0]:.0e}, {errors[-1]:.0e}"]
+        print(f"| {workload} | {c.name} | {' | '.join(cells)} |", flush=True)
+    return agreed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=[*UPDATES, *workloads.WORKLOADS])
+    parser.add_argument("--with", dest="contenders", nargs="+", default=["ortclip", "portable", *PYTORCH])
+    parser.add_argument("--ort-training-python")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    if not set(PYTORCH) & set(options.contenders):
+        parser.error("--with needs eager or compile to compare against")
+    torch.set_num_threads(options.threads)
+    print(
+        "| Work | Contender | ms | ÷ PyTorch (quartiles) | ÷ floor | Peak MiB | First step, s | Loss error, steps 1, 3 |"
+    )
+    print("| --- " * 8 + "|")
+    agreed = True
+    for workload in options.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            agreed &= measure(workload, options, folder)
+    sys.exit(None if agreed else "The contenders disagree on a first loss.")
+
+
+main()

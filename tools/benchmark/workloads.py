@@ -1,0 +1,106 @@
+"""The models and batches. All are freshly initialised from one seed, without dropout, so that losses must agree."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+
+class Logits(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        mask = {} if x.is_floating_point() else {"attention_mask": torch.ones_like(x)}
+        return self.model(x, **mask).logits
+
+
+def mlp():
+    layers = nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
+    return nn.Sequential(*layers), torch.randn(32, 64), torch.randint(10, (32,))
+
+
+def bert(layers=6, batch=8, vocabulary=30522):
+    sizes = {"hidden_size": 384, "num_hidden_layers": layers, "num_attention_heads": 12, "intermediate_size": 1536}
+    config = transformers.BertConfig(
+        vocab_size=vocabulary, **sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+    )
+    model = transformers.BertForSequenceClassification(config)
+    return Logits(model), torch.randint(1, vocabulary, (batch, 128)), torch.randint(2, (batch,))
+
+
+def distilgpt2():
+    config = transformers.GPT2Config(n_layer=6, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
+    return Logits(transformers.GPT2LMHeadModel(config)), *torch.randint(50257, (2, 4, 128))
+
+
+def resnet18():
+    config = transformers.ResNetConfig(
+        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=10
+    )
+    return (
+        Logits(transformers.ResNetForImageClassification(config)),
+        torch.randn(16, 3, 64, 64),
+        torch.randint(10, (16,)),
+    )
+
+
+def cnn():
+    def block(inputs, outputs, stride):
+        return nn.Conv2d(inputs, outputs, 3, stride, 1), nn.ReLU()
+
+    blocks = *block(3, 32, 1), *block(32, 64, 2), *block(64, 64, 1), *block(64, 128, 2), *block(128, 128, 1)
+    model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
+    return model, torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
+
+
+WORKLOADS = {
+    "mlp": mlp,
+    "bert": bert,
+    "distilgpt2": distilgpt2,
+    "resnet18": resnet18,
+    "cnn": cnn,
+    # Ten times the parameters, and ten times the batch.
+    "bert-x1": lambda: bert(1, 2, 200),
+    "bert-x10-layers": lambda: bert(12, 2, 200),
+    "bert-x10-batch": lambda: bert(1, 20, 200),
+}
+
+
+def build(name):
+    torch.manual_seed(0)
+    module, x, labels = WORKLOADS[name]()
+    return module.train(), x, labels
+
+
+def loss_of(module, x, labels):
+    return F.cross_entropy(module(x).flatten(0, -2), labels.flatten())
+
+
+def export(name, folder: Path) -> float:
+    """Writes model.onnx and batch.npz, and returns the floating-point operations of the step's matrix products."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    module, x, labels = build(name)
+    np.savez(folder / "batch.npz", x=x.numpy(), labels=labels.numpy())
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module,
+            (x,),
+            folder / "model.onnx",
+            input_names=["x"],
+            output_names=["logits"],
+            dynamic_axes={"x": {0: "batch"}},
+            dynamo=False,
+            training=torch.onnx.TrainingMode.TRAINING,
+            do_constant_folding=False,
+            keep_initializers_as_inputs=True,
+        )
+    with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        loss_of(module, x, labels).backward()
+    return counter.get_total_flops()
