@@ -34,6 +34,12 @@ def bind(
         require_fixed_sizes(model, "Graph capture")
     if provider.device == "cpu":
         return BoundStep(Session(model, provider, threads=threads, fused=fused), state)
+    return bind_on_device(model, state, provider, threads=threads, fused=fused)
+
+
+def bind_on_device(
+    model: ir.Model, state: Mapping[str, Array], provider: Provider, *, threads: int | None, fused: bool | None
+) -> BoundStep:
     model, columns = model.clone(), list(scalar_outputs(model.graph, state))
     columns += [value.name for value in model.graph.outputs if value.name == LOSS_SCALE + NEXT]
     own = add_history(model, columns)
@@ -51,7 +57,8 @@ def bind(
 class DeviceStep(BoundStep):
     def __init__(self, session: Session, state: Mapping[str, Array], columns: list[str]) -> None:
         self._columns, self._types = columns, {key: array.dtype for key, array in state.items()}
-        self._in_flight = self._shares_memory = False
+        self._in_flight = False
+        self._shared: dict[str, tuple[list[int], int]] = {}
         # The rows that the steps since the last fetch will have, shared with their reports.
         self._page: list[dict[str, Any]] = []
         self._unfetched = 0
@@ -78,7 +85,7 @@ class DeviceStep(BoundStep):
             self._fetch()
         binding = self._bindings[self._side]
         # The caller may reuse its own device memory as soon as this returns, and may not have finished writing it.
-        borrowed = self._shares_memory or not all(isinstance(x, np.ndarray) for x in batch.values())
+        borrowed = bool(self._shared) or not all(isinstance(x, np.ndarray) for x in batch.values())
         try:
             self._in_flight |= borrowed
             self._wait()
@@ -123,7 +130,7 @@ class DeviceStep(BoundStep):
         return super().value(key)
 
     def bind_memory(self, name: str, shape: list[int], address: int) -> None:
-        self._shares_memory = True
+        self._shared[name] = shape, address
         super().bind_memory(name, shape, address)
 
     def _wait(self) -> None:
@@ -142,6 +149,8 @@ class DeviceStep(BoundStep):
         # Binding copies an input to wherever its readers are, so these would stay as they were at the first step.
         for key in self._on_host & self._types.keys():
             binding.bind_ortvalue_input(key, self._buffers[self._side][key])
+        for name in self._on_host & self._shared.keys():
+            self.bind_memory(name, *self._shared[name])
 
     def _fetch(self) -> None:
         for row in self.read(HISTORY)[: self._unfetched][::-1].tolist():
@@ -155,7 +164,7 @@ class DeviceStep(BoundStep):
     def _download(self, key: str, side: int) -> Array:
         self._wait()
         value, runtime = self._buffers[side][key], onnxruntime()
-        opaque = self.session.provider.name == "web"
+        opaque = self.session.provider.name == "web"  # its buffers have no address
         array: Array = np.empty(value.shape(), self._types[key]) if opaque else value.numpy()
         if opaque and array.size:
             runtime.copy_tensors([value], [runtime.OrtValue.ortvalue_from_numpy(array)])

@@ -16,8 +16,8 @@ from ortclip.pipeline import transform
 from ortclip.runtime.trainer import Trainer
 from ortclip.signature import slot_key
 
-# Relative. The providers round 16-bit products at different points.
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
+# Relative. cuDNN may convolve by transforms, and the providers round 16-bit products at different points.
+TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 8e-2}
 _COMPARED_STEPS, _TIMED_STEPS = 3, 10
 # At the default of 65536 the first float16 steps would be skipped, and compare nothing.
 _LOSS_SCALE = 128.0
@@ -102,7 +102,9 @@ def _example(graph: str, weights: Mapping[str, tuple[int, ...]]) -> tuple[onnx.M
     random = np.random.default_rng(0)
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> example {graph}')
     for name, shape in weights.items():
-        model.graph.initializer.append(onnx.numpy_helper.from_array(random.standard_normal(shape, np.float32) / 4, name))
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(random.standard_normal(shape, np.float32) / 4, name)
+        )
     x, logits = (value[0].type.tensor_type for value in (model.graph.input, model.graph.output))
     sizes, classes = ([dim.dim_value for dim in tensor.shape.dim] for tensor in (x, logits))
     is_text = x.elem_type == onnx.TensorProto.INT64

@@ -1,0 +1,29 @@
+"""Runs scripts on another of the runtime's wheels, which shadows the installed one and leaves it alone."""
+
+import os
+import subprocess
+import sys
+
+from tests.support import ROOT
+
+WHEELS = {
+    "cuda": "onnxruntime-gpu==1.32.0",
+    "rocm": "onnxruntime-rocm==1.22.2.post3",
+    "migraphx": "onnxruntime-migraphx==1.27.1",
+    "web": "onnxruntime-ep-webgpu==0.4.0",
+}
+
+
+def install(provider, folder):
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder]
+    subprocess.run([*command, WHEELS[provider]], check=True)
+    return folder
+
+
+def python(folder, *arguments, **environment):
+    """Returns what it printed."""
+    environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}", **environment}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
