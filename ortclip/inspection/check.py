@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Unpack
+from typing import Any, Unpack
 
 import onnx_ir as ir
 
@@ -171,7 +171,7 @@ def _try_runtime(findings: Findings, model: ir.Model, step: Step | None) -> None
         except Error as error:
             findings.obstacles.append(Obstacle(str(error)))
     # The runtime stops at the first operator that it does not know.
-    schemas = getattr(runtime.capi._pybind_state, "get_all_operator_schema", list)()
+    schemas: list[Any] = getattr(runtime.capi._pybind_state, "get_all_operator_schema", list)()
     known = {(schema.domain, schema.name) for schema in schemas} | {key[:2] for key in model.functions}
     live = ancestors(model.graph.outputs)
     unknown = [n for n in model.graph.all_nodes() if schemas and n in live and (n.domain, n.op_type) not in known]
