@@ -80,7 +80,7 @@ class _Part:
 
 def first_batch(step: Step, data: PathLike, size: int | None) -> dict[str, Array]:
     values = (value for value in step.model.graph.inputs if value.name in step._signature.batch)
-    inputs = describe_inputs(values, step._signature.classes)
+    inputs = describe_inputs(values, step._signature.classes, step._signature.ignored_labels())
     fixed = any(x.dims and isinstance(x.dims[x.row_axis], int) for x in inputs.values())
     batching = Batching(inputs, {}, Ranks(), size or (None if fixed else _ROWS), seed=0, shuffle=True)
     # Only the first epoch warns of rows that are left over.
