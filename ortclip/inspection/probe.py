@@ -54,7 +54,9 @@ class Probe:
     def __init__(self, subject: Subject, model: ir.Model, watched: Sequence[ir.Value]) -> None:
         onnxruntime()
         self._title, self._names = subject.title, [value.name for value in watched]
-        self._inputs = describe_inputs(batch_inputs(subject), subject.signature.classes if subject.signature else {})
+        classes = subject.signature.classes if subject.signature else {}
+        ignored = subject.signature.ignored_labels() if subject.signature else {}
+        self._inputs = describe_inputs(batch_inputs(subject), classes, ignored)
         keys = subject.state_inputs().keys() if subject.signature else set()
         if missing := keys - subject.state.keys():
             raise Error(f"{subject.title}: running it needs its state file, with {listing(sorted(missing), most=3)}.")
