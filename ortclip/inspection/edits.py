@@ -10,7 +10,7 @@ from ortclip.inspection.structure import Vertex, declared
 from ortclip.inspection.tensors import Data
 
 _MOST_SEARCHED = 500
-_MOST_RETRIES = 8
+_MOST_RETRIES = 12
 _RETRIED_VERTICES = 8000
 
 
@@ -59,12 +59,16 @@ def _settled(alignment: Alignment) -> bool:
 
 
 def _suspects(alignment: Alignment) -> Iterator[tuple[Vertex, Vertex]]:
-    """The old and the new source of each edge that moved, where they could be the same."""
-    for x, y in alignment.pairs.items():
-        for slot in (slot for slot in x.sources if slot in y.sources):
-            old, new = x.sources[slot][0], y.sources[slot][0]
-            if alignment.pairs.get(old) is not new and old.role == new.role and not old.is_interface:
-                yield old, new
+    """Vertices at the edits, or just above them, that could be each other's partners."""
+    pairs, back = alignment.pairs, {y: x for x, y in alignment.pairs.items()}
+    near = [v for edit in alignment.edits[:_MOST_RETRIES] for v in (edit.vertex, back.get(edit.vertex)) if v]
+    near += [source for vertex in near for source, _ in list(vertex.sources.values())[:_MOST_RETRIES]]
+    near += [partner for vertex in near if (partner := pairs.get(vertex) or back.get(vertex))]
+    first = set(alignment.a)
+    left, right = ([v for v in dict.fromkeys(near) if (v in first) == side] for side in (True, False))
+    for x, y in itertools.product(left, right):
+        if x.role == y.role and pairs.get(x) is not y and not x.is_interface:
+            yield x, y
 
 
 def _pinned(a: Sequence[Vertex], b: Sequence[Vertex], kind: str, ports: str) -> Pairs:

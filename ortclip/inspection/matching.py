@@ -46,7 +46,6 @@ class Matcher:
         for order in (
             (both, above, below, form_above, form_below),
             (both, form_below, below, above, form_above),
-            (both, below),
             (both,),
             (both, _by_name),
         ):
@@ -216,6 +215,4 @@ class _Pairing:
         """Lower is better. Inputs are ordered, so the readers of an unchanged vertex leave it no choice."""
         (sources, readers), kx, ky = self._agreement(x, y), self._keys[x], self._keys[y]
         alike = sum(p == q for p, q in zip(kx, ky, strict=True))
-        # A subgraph waits for its owner, or the branches of twins would be mixed.
-        waits = bool(x.place) and not readers
-        return -(kx == ky and readers > 0), waits, -(2 * (sources + readers) + alike), -(x.name == y.name)
+        return -(kx == ky and readers > 0), -(2 * (sources + readers) + alike), -(x.name == y.name)

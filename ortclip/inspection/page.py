@@ -94,7 +94,8 @@ def _item(vertex: Vertex, status: str, notes: list[str]) -> Item:
     facts = [f"{name} = {x.shown() if isinstance(x, Data) else x}" for name, x in vertex.fields.items() if vertex.node]
     facts += [f"{value.name}: {type_text(value) or '?'}" for value in vertex.values]
     if vertex.node is not None and vertex.namespace:
-        path = [stage_of(vertex.node), *layer_of(vertex.node).replace(".", "/").split("/")]
+        layer = layer_of(vertex.node)
+        path = [stage_of(vertex.node), *layer.split("/" if "/" in layer else ".")[:-1]]
     else:
         path = ["other"] if vertex.node is None else vertex.name.strip("/").split("/")[:-1]
     title, name = one_line(vertex.operator or vertex.kind), one_line(vertex.name)

@@ -1,7 +1,7 @@
 """A step by its stages, and what the transform made of each of the model's nodes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,24 +120,38 @@ def forward_changes(original: ir.Model, step: Subject) -> Iterator[Change]:
         if stage_of(node) == "forward" or (step.step.own_gradients and stage_of(node) == "backward"):
             groups[layer_of(node)].append(node)
     opset = versions[1] or 1
-    for node in modernized(original).graph.all_nodes():
+    model = modernized(original).graph
+    shared = ir.convenience.create_value_mapping(model).keys() & ir.convenience.create_value_mapping(step.model.graph)
+    for node in model.all_nodes():
         if node.op_type != "Constant":  # equal constants are shared, which changes no result
             change = Change("changed", "node", label(node), operator_of(node), stage="forward")
             nodes = groups.get(label(node).lstrip("/"))
             if not nodes:
                 yield Change("removed", "node", change.name, change.operator, stage="forward")
-            elif details := _rewriting(node, nodes, opset):
+            elif details := _rewriting(node, nodes, opset, shared):
                 yield described(change, details)
 
 
-def _rewriting(node: ir.Node, nodes: Iterable[ir.Node], opset: int) -> dict[str, tuple[Any, Any]]:
-    nodes = list(nodes)
+def _aliases(value: ir.Value | None) -> Iterator[str | None]:
+    """The names of a value, and of what it was cast from."""
+    while value is not None:
+        yield value.name
+        node = value.producer()
+        value = node.inputs[0] if node is not None and node.op_type in ("Cast", "Identity") else None
+
+
+def _rewriting(node: ir.Node, nodes: Sequence[ir.Node], opset: int, shared: set[str]) -> dict[str, tuple[Any, Any]]:
+    """`shared` has the names of the values that are in both the model and the step."""
     # A target may put casts around a node, to round as a GPU would.
     core = [n for n in nodes if n.op_type != "Cast" or node.op_type == "Cast"] or nodes
     operators = [operator_of(n) for n in core]
     details: dict[str, tuple[Any, Any]] = {}
     if operators == [operator_of(node)]:
         details = differing(attributes(node, opset), attributes(core[0], opset))
+        for index, (old, new) in enumerate(zip(node.inputs, core[0].inputs, strict=False)):
+            names = [name for name in _aliases(new) if name in shared]
+            if old is not None and old.name in shared and names and old.name not in names:
+                details[f"input {index}"] = old.name, names[0]
     elif node.op_type != "Cast" or set(operators) != {"Cast"}:
         details["operator"] = operator_of(node), operators[0] if len(operators) == 1 else operators
     types = {value.dtype for n in nodes for value in n.outputs}

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, listing
 from ortclip.files import PathLike, existing_file
-from ortclip.graph.io import ModelLike, load_model
+from ortclip.graph.io import ModelLike, files_of, load_model
 from ortclip.inspection.tensors import open_tensors
 from ortclip.signature import METADATA_KEY, Signature, decode_metadata
 from ortclip.step import Step, original_model, state_path
@@ -62,6 +62,7 @@ def open_subject(source: SubjectLike, title: str, checkpoint: PathLike | None = 
     else:
         files = [Path(source)] if isinstance(source, str | os.PathLike) else []
         subject = Subject(str(source) if files else title, load_model(source), files=files)
+        subject.files = [*files, *files_of(subject.model)]
         if METADATA_KEY not in subject.model.metadata_props:
             return subject
         subject.signature = Signature.from_metadata(subject.model.metadata_props, subject.title)

@@ -63,7 +63,10 @@ class Views:
             box = {"title": name, "name": words or f"{len(group):,} unchanged", "status": status, "note": note}
             boxes.append(box | {"view": self.add(name, group, number, depth)})
         links = {(box_of[s], box_of[m], "same") for m in members for s, _ in self._items[m].reads if s in box_of}
-        self.drawings[number] |= _placed(boxes, _direct(links), across=parent is None and bool(self._notes))
+        stages = parent is None and bool(self._notes)
+        if stages:  # they feed one another in every direction, so the arrows only give their order
+            links = {(index, index + 1, "same") for index in range(len(boxes) - 1)}
+        self.drawings[number] |= _placed(boxes, _direct(links), wide=stages)
         return number
 
     def add_changes(self) -> int | None:
@@ -140,18 +143,18 @@ def _direct(links: Iterable[tuple[int, int, str]]) -> list[tuple[int, int, str]]
 
 
 def _placed(
-    boxes: Sequence[dict[str, Any]], links: Sequence[tuple[int, int, str]], across: bool = False
+    boxes: Sequence[dict[str, Any]], links: Sequence[tuple[int, int, str]], wide: bool = False
 ) -> dict[str, Any]:
     sizes = []
     for box in boxes:
-        most = _MOST_CHARACTERS * (2 if across else 1)
+        most = _MOST_CHARACTERS * (3 if wide else 1)
         for key in (key for key in ("title", "name", "note") if len(box.get(key, "")) > most):
             box[key] = box[key][: most - 1] + "…" if key == "note" else "…" + box[key][1 - most :]
-        longest = most if across else max(len(box["title"]), len(box["name"]))
+        longest = most if wide else max(len(box["title"]), len(box["name"]))
         # Few distinct widths, so that layers of one structure share a layout.
         sizes.append((24 + 30 * -(-int(longest * _CHARACTER) // 30), _HEIGHT))
     extent, centres, curves = _layout(
-        tuple(sizes), tuple(dict.fromkeys(link[:2] for link in links)), 0.2 if across else 0.35
+        tuple(sizes), tuple(dict.fromkeys(link[:2] for link in links)), 0.19 if wide else 0.35
     )
     return {
         "size": extent,

@@ -8,7 +8,6 @@ import tracemalloc
 import numpy as np
 import onnx
 import onnx.parser
-import onnx_ir as ir
 import pytest
 import safetensors.numpy
 
@@ -82,19 +81,25 @@ def test_functions_are_compared_by_their_bodies():
 
 
 def test_external_weights_are_streamed(tmp_path):
+    count, size = 64, 2**20
+    model = net(f"y = Sum(x, {', '.join(f'w{i}' for i in range(count))})")
+    for i in range(count):
+        weight = model.graph.initializer.add(name=f"w{i}", data_type=1, dims=[size], data_location=1)
+        weight.external_data.add(key="location", value="weights")
+        weight.external_data.add(key="offset", value=str(4 * size * i))
     for name, last in (("a", 1), ("b", 3)):
-        weight = np.ones(20_000_000, np.float32)
-        weight[-1] = last
-        model = ir.from_proto(net("y = Add(x, w)", w=np.float32(0)))
-        model.graph.initializers["w"].const_value = ir.Tensor(weight, name="w")
-        ir.save(model, tmp_path / f"{name}.onnx", external_data=f"{name}.data")
-    diff = ortclip.diff
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.onnx").write_bytes(model.SerializeToString())
+        with open(tmp_path / name / "weights", "wb") as file:
+            file.seek(4 * (size * count - 1))
+            file.write(np.float32(last).tobytes())
+    diff = ortclip.diff  # imported before the measuring starts
     tracemalloc.start()
-    (change,) = diff(tmp_path / "a.onnx", tmp_path / "b.onnx").changes
+    (change,) = diff(tmp_path / "a" / "model.onnx", tmp_path / "b" / "model.onnx").changes
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (change.largest, change.relative) == (2, pytest.approx(2 / np.sqrt(weight.size)))
-    assert peak < weight.nbytes / 2
+    assert (change.name, change.largest, change.relative) == ("w63", 2, 2)
+    assert peak < 4 * size * count / 10
 
 
 def test_data_names_the_first_tensor_that_differs():
@@ -139,6 +144,13 @@ def test_a_step_of_another_model_or_with_an_edited_forward_pass_is_noticed():
     report = ortclip.diff(mlp(), step).to_json()
     assert [change["name"] for change in report["changes"]] == ["b1"]
     assert [change["details"] for change in report["forward"]] == [{"operator": {"a": "Tanh", "b": "Relu"}}]
+
+
+def test_a_forward_pass_that_is_wired_differently_is_noticed():
+    step = ortclip.transform(mlp(), precision="fp16")
+    values = {value.name: value for node in step.model.graph for value in node.outputs}
+    values["logits"].producer().inputs[0].producer().replace_input_with(0, values["h"])
+    assert ortclip.diff(mlp(), step).to_json()["forward"][-1]["details"]["input 0"] == {"a": "a", "b": "h"}
 
 
 def test_formulas_come_from_the_nodes():

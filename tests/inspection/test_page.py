@@ -48,7 +48,7 @@ def test_stages_drill_down_search_and_parameters(page, tmp_path):  # noqa: F811
     page.locator("#results button").first.click()
     assert "Tanh" in page.locator(".box.selected").text_content()
     page.fill("#search", "b2")
-    page.get_by_role("button", name="Parameters").click()
+    page.click("[data-tab=parameters]")
     (row,) = page.locator("#parameters tr:has(td)").all_inner_texts()
     assert "b2" in row and "frozen" in row
     assert {url.partition("#")[0] for url in requests} == {(tmp_path / "page.html").as_uri()}
@@ -73,6 +73,6 @@ def test_changes_are_coloured_and_hostile_names_stay_text(page, tmp_path):  # no
     page.locator(".box.added").click()
     page.locator(".box.selected").wait_for()
     assert HOSTILE.replace("\x1b", "\\x1b") in page.inner_text("#details")
-    page.get_by_role("button", name="Changes", exact=True).first.click()
+    page.click("[data-tab=changes]")
     assert "</script><img" in page.inner_text("#changes")
     assert page.locator("img").count() == 0 and page.evaluate("window.pwned") is None
