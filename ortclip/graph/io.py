@@ -79,6 +79,11 @@ def _alias(data: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.LazyTensor(lambda: data, data.dtype, ir.Shape(data.shape.numpy()), name=data.name)
 
 
+def _own_copy(data: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Reading a Constant node names its tensor."""
+    return ir.serde.deserialize_tensor(ir.serde.serialize_tensor(data))
+
+
 def _open_tensors(model: ir.Model, path: Path | None) -> None:
     files = DataFiles(path)
     for graph in _all_graphs(model):
@@ -92,6 +97,8 @@ def _open_tensors(model: ir.Model, path: Path | None) -> None:
             for name, attribute in list(node.attributes.items()):
                 if isinstance(attribute.value, ir.ExternalTensor):
                     node.attributes[name] = ir.AttrTensor(name, files.tensor(attribute.value))
+                elif path is None and attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
+                    node.attributes[name] = ir.AttrTensor(name, _own_copy(attribute.value))
     model.meta[FILES] = [*([path.absolute()] if path else files_of(model)), *files.contents]
 
 

@@ -16,6 +16,7 @@ from ortclip.sources.source import Source
 
 # Under this key of a value's `meta`, a repair leaves why it is constant, or None for a parameter.
 VERDICT = "ortclip.constant"
+NAMED_AS_BUFFER = "a buffer, by its name"
 
 _SCALE = "a quantization scale"
 _STATISTIC = "a running statistic"
@@ -40,7 +41,12 @@ _SETTINGS = {
     "GatherBlockQuantized": {2: _SCALE},
 }
 _PARAMETER_NAME = re.compile(r"(^|[./_])(weight|bias|kernel|gamma|beta|logit_scale)(:0)?$")
-_BUFFER_NAME = re.compile(r"(^|[./_])(mean|std|variance|running_var|inv_freq|mask|(cos|sin)_cached?)(:0)?$")
+_BUFFER_NAME = re.compile(r"(^|[./_])(mean|std|variance|running_var|inv_freq|mask|eps|epsilon|(cos|sin)_cached?)(:0)?$")
+# What the dynamo exporter calls a tensor that `forward` fills, and TensorFlow a literal operand.
+_LITERAL_NAMES = {
+    "pytorch": re.compile(r"(new_)?(zeros|ones|full)(_like)?(_\d+)?"),
+    "tf2onnx": re.compile(r".*/[xy]:0"),
+}
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div")
 
 
@@ -107,9 +113,11 @@ def _by_structure(value: ir.Value, model: ir.Model) -> str | None:
     if _PARAMETER_NAME.search(name):
         return None
     if _BUFFER_NAME.search(name):
-        return "a buffer, by its name"
+        return NAMED_AS_BUFFER
     if _standardizes_input(value):
         return "it normalises the input"
+    if (literal := _LITERAL_NAMES.get(model.producer_name or "")) and literal.fullmatch(name):
+        return "a literal"
     if from_pytorch and evidence.is_generated(name) and evidence.is_uniform(value):
         if data.size == 1:
             return "a scalar"

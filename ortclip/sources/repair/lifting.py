@@ -42,15 +42,16 @@ def lift_subgraph_initializers(editor: Editor) -> None:
 
 def lift_constants(editor: Editor) -> None:
     """Constant nodes train in a model that keeps its weights there. Beside real weights they train only by name."""
-    has_weights = any(map(_is_weight, evidence.float_initializers(editor.model).values()))
-    for node in list(editor.graph.all_nodes()):
-        output = node.outputs[0] if node.outputs else None
-        if (data := _tensor_of(node)) is None or output is None or output.is_graph_output():
+    constants = {node: data for node in editor.graph.all_nodes() if (data := _tensor_of(node)) is not None}
+    weights = {node for node in constants if _is_weight(node.outputs[0])}
+    are_all = bool(weights) and not any(map(evidence.dims, evidence.float_initializers(editor.model).values()))
+    for node, data in constants.items():
+        if (output := node.outputs[0]).is_graph_output():
             continue
-        if has_weights and _is_weight(output) and editor.model.producer_name != "pytorch":
-            editor.replace_by_initializer(node, data).meta[VERDICT] = "a Constant node"
-        elif not has_weights and not all(_is_setting(*use, editor.model) for use in evidence.readers(output)):
+        if are_all and not all(_is_setting(*use, editor.model) for use in evidence.readers(output)):
             editor.report.add(report.LIFTED, editor.replace_by_initializer(node, data).name)
+        elif not are_all and node in weights and editor.model.producer_name != "pytorch":
+            editor.replace_by_initializer(node, data).meta[VERDICT] = "a Constant node"
 
 
 def _is_setting(node: ir.Node, index: int, model: ir.Model) -> bool:

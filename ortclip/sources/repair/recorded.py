@@ -73,8 +73,8 @@ class Records:
         """Not a weight that was put in after the export, of which the records know nothing."""
         if evidence.initializer_behind(value) is not value or value.graph is not self.editor.graph:
             return False
-        by_exporter = evidence.is_generated(value.name) or not evidence.dims(value) or evidence.is_uniform(value)
-        return bool(self.inventory.sources(value) or folded_from(value) or by_exporter)
+        is_recorded = self.inventory.sources(value) or folded_from(value)
+        return bool(is_recorded) or evidence.is_generated(value.name) or evidence.is_uniform(value)
 
     def _claim(self, node: ir.Node, index: int, value: ir.Value, call: Call) -> Claim:
         if node.op_type in evidence.RECURRENT and (names := self._recurrent(node, index, call)):

@@ -1,5 +1,6 @@
 """Repairs by structure and values alone, for models whose exporter left no records."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable
@@ -8,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.graph.edit import SHAPE_READERS
-from ortclip.sources.parameters import find_constants, setting
+from ortclip.sources.parameters import NAMED_AS_BUFFER, find_constants, setting
 from ortclip.sources.repair import evidence, report
 from ortclip.sources.repair.editor import Editor, Use
 from ortclip.sources.repair.recorded import add_bias
@@ -18,18 +19,28 @@ from ortclip.sources.repair.scopes import first_call, known_modules, module_of
 _NORMALIZATION_INPUTS = {1: "weight", 2: "bias", 3: "running_mean", 4: "running_var"}
 # How far a layer's next weight may lie.
 _MOST_STEPS = 16
+_MERGING_PRODUCERS = ("pytorch", "tf2onnx")
+# The dynamo exporter leaves larger tensors alone, equal or not.
+_MOST_MERGED_ELEMENTS = 1024
 
 
 def separate_uniform(editor: Editor) -> None:
     """Splits a tensor of equal elements among the layers that read it. One layer that runs twice keeps sharing."""
     values = evidence.float_initializers(editor.model)
-    uniform = {value: None for value in values.values() if evidence.dims(value) and evidence.is_uniform(value)}
-    kinds = Counter((evidence.dims(value), value.dtype, evidence.elements(value).flat[0]) for value in uniform)
-    if any(count > 1 and np.prod(kind[0]) <= 1024 for kind, count in kinds.items()):
+    worth_reading = (v for v in values.values() if evidence.dims(v) and (_is_small(v) or len(v.uses()) > 1))
+    uniform = dict.fromkeys(filter(evidence.is_uniform, worth_reading))
+    kinds = Counter(
+        (evidence.dims(value), value.dtype, evidence.elements(value).flat[0]) for value in filter(_is_small, uniform)
+    )
+    if any(count > 1 for count in kinds.values()):
         return  # equal tensors survived, so nothing merged them
     constants = find_constants(editor.model)
     # A buffer's name may have outlived those of the parameters that were merged into it.
-    suspects = [v for v in uniform if len(v.uses()) > 1 and (v.name not in constants or "name" in constants[v.name])]
+    suspects = [v for v in uniform if len(v.uses()) > 1 and constants.get(v.name or "") in (None, NAMED_AS_BUFFER)]
+    if editor.model.producer_name not in _MERGING_PRODUCERS:
+        # Someone who writes a graph means what it shares, so only the biases and norms of real layers are in doubt.
+        has_layers = any(_distinctive_weight(node, uniform) is not None for node in editor.graph.all_nodes())
+        suspects = [value for value in suspects if has_layers and _starts_as_bias_or_scale(value)]
     if not suspects:
         return
     layers, claims, taken = _layers(editor.model, uniform), {}, set(values)
@@ -39,12 +50,20 @@ def separate_uniform(editor: Editor) -> None:
         uses = [(node, index) for node, index in value.uses() if node in layers]
         # The first use that could be a parameter keeps the name.
         for use in sorted(uses, key=lambda use: (bool(setting(*use, editor.model)), order[use[0]], use[1])):
-            slot = use[1] if use[0].op_type not in ("Add", "Mul") else 0
+            slot = use[1] if use[0].op_type.endswith("Normalization") else 0
             keys = [(layer, slot) for layer in (layers[use[0]], _fed_weight(use[0], uniform)) if layer is not None]
             known = next((names[key] for key in keys if key in names), None)
             claims[use] = Claim(known or (_new_name(use, value, taken) if names else value.name or ""))
             names |= dict.fromkeys(keys, claims[use].name)
     regroup(editor, claims, report.SEPARATED_BY_GUESS)
+
+
+def _is_small(value: ir.Value) -> bool:
+    return math.prod(evidence.dims(value)) <= _MOST_MERGED_ELEMENTS
+
+
+def _starts_as_bias_or_scale(value: ir.Value) -> bool:
+    return evidence.long_axes(value) <= 1 and evidence.elements(value).flat[0] in (0, 1)
 
 
 def _layers(model: ir.Model, uniform: Container[ir.Value]) -> dict[ir.Node, Hashable]:
@@ -105,7 +124,7 @@ def _new_name(use: Use, value: ir.Value, taken: set[str]) -> str:
     is_norm = node.op_type.endswith("Normalization")
     role = _NORMALIZATION_INPUTS.get(index) if is_norm else "weight" if evidence.elements(value).any() else "bias"
     product = node if node.op_type != "Add" else next(iter(node.predecessors()), node)
-    weight = evidence.initializer_behind(product.inputs[1]) if product.op_type in evidence.PRODUCTS else None
+    weight = evidence.initializer_behind(product.inputs[:2][-1]) if product.op_type in evidence.PRODUCTS else None
     if role == "bias" and weight is not None and (weight.name or "").endswith(".weight"):
         wish = (weight.name or "").removesuffix("weight") + "bias"
     else:

@@ -10,7 +10,7 @@ from torch import nn
 
 import ortclip
 from tests.models.exporters import export
-from tests.models.following import exported, follow
+from tests.models.following import exported, follow, interface
 from tests.support import infer, parse
 
 WIDTH = 4000
@@ -83,7 +83,7 @@ def test_batch_norm_follows_pytorch_and_exports_its_running_statistics(exporter,
     reference, x = copy.deepcopy(module).eval(), images(1)["x"]
     reference.load_state_dict({name: torch.from_numpy(w) for name, w in trainer.weights().items()}, strict=False)
     np.testing.assert_allclose(infer(tuned, x=x.numpy())["logits"], reference(x).detach(), rtol=1e-3, atol=1e-5)
-    assert tuned.opset_import == model.opset_import
+    assert interface(tuned) == interface(model)
 
 
 def test_the_option_is_refused_where_it_could_do_nothing():

@@ -72,6 +72,19 @@ def test_trained_values_that_are_shared_stay_shared(tmp_path):
     assert repaired(graph(body, w1=W1, w2=W2, b=normal(4)), tmp_path).parameters == ["w1", "w2", "b"]
 
 
+@pytest.mark.parametrize(
+    ("body", "shared"),
+    [
+        ("h = Mul(x, shared) y = Mul(h, shared)", ONES),
+        ("h = MatMul(x, shared) g = MatMul(h, w1) y = MatMul(g, shared)", np.ones((4, 4), np.float32)),
+        ("a = MatMul(x, w1) b = Mul(a, shared) c = MatMul(b, w2) y = Mul(c, shared)", ONES / 2),
+    ],
+)
+def test_a_written_graph_means_what_it_shares(body, shared, tmp_path):
+    step = repaired(graph(body, w1=W1, w2=W2, shared=shared), tmp_path)
+    assert "shared" in step.parameters and set(step.parameters) <= {"shared", "w1", "w2"}
+
+
 def test_nothing_is_split_where_equal_tensors_survived(tmp_path):
     body = "h = Gemm(x, w1, shared) g = Gemm(h, w2, shared) y = Add(g, own)"
     assert len(repaired(graph(body, w1=W1, w2=W2, shared=ZEROS, own=ZEROS), tmp_path).parameters) == 4
@@ -140,6 +153,8 @@ def test_a_constant_beside_real_weights_trains_only_by_name(tmp_path):
     model = with_constants(graph("h = MatMul(x, fixed) y = MatMul(h, w)", w=W2), fixed=W1)
     assert repaired(model, tmp_path).frozen == {"fixed": "a Constant node"}
     assert repaired(model, tmp_path, train="fixed").parameters == ["fixed"]
+    model = with_constants(graph("h = Mul(x, w) y = Add(h, fixed)", w=normal(4)), fixed=ONES)
+    assert repaired(model, tmp_path).parameters == ["w"]
 
 
 def test_weights_inside_branches_train_and_one_in_both_stays_one(tmp_path):
