@@ -61,7 +61,7 @@ def check(case, dynamic, dtype, rtol, atol):
         np.testing.assert_allclose(result, wanted, rtol=rtol, atol=atol)
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True], ids=["fixed", "dynamic"])
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_rule(case, dynamic):
     # A small step turns the kernel's own rounding into an error of about 1e-6 / step.
