@@ -51,7 +51,9 @@ def train(
     state: Annotated[Path | None, _files("Start a new run from this checkpoint's weights and moments.")] = None,
     log: Annotated[Path | None, _files("Write a line of JSON for each step and validation.")] = None,
     plot: Annotated[Path | None, _files("Plot loss, norm, scale and skips: a .png, .svg or .pdf.")] = None,
-    provider: Annotated[str, _runtime("auto, cuda, rocm, migraphx or cpu. Default: auto.")] = "auto",
+    provider: Annotated[str, _runtime("auto, cuda, rocm, migraphx, web or cpu. Default: auto.")] = "auto",
+    device_id: Annotated[int, _runtime("Which GPU. Default: 0.")] = 0,
+    capture: Annotated[bool, _runtime("Replay the step as one CUDA graph. Needs fixed sizes.", "--capture")] = False,
     threads: Annotated[int | None, _runtime("Default: one per core, shared among the ranks.")] = None,
     config: Annotated[Path | None, _model("A TOML file with any options of the transform.")] = None,
     loss: Annotated[str | None, _model("A built-in loss, or a scalar output. Default: a guess, announced.")] = None,
@@ -81,10 +83,12 @@ def train(
     say = tell if first else lambda _: None
     step = _step(model, config, {name: context.params[name] for name in _TRANSFORM_FLAGS}, say)
     with ExitStack() as stack:
+        if parallel and (device_id or capture):
+            raise Error("--device-id and --capture are for one process. Each rank takes a GPU of its own.")
         if parallel:
             trainer: ortclip.Trainer = stack.enter_context(_parallel_trainer()(step, provider, threads=threads))
         else:
-            trainer = ortclip.Trainer(step, provider, threads=threads)
+            trainer = ortclip.Trainer(step, provider, threads=threads, device_id=device_id, capture=capture)
         del step  # the trainer has its own copy of the state
         if state is not None:
             trainer.load(state)
