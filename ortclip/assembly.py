@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from ortclip.autodiff import backward
+from ortclip.autodiff.recompute import recompute_activations
 from ortclip.graph import functions
 from ortclip.graph.builder import Builder
 from ortclip.graph.edit import ancestors, remove_dead_nodes
@@ -91,6 +92,8 @@ def forward_and_backward(
         with op.scope("loss_scale"):
             seed = op.named("seed", op.Identity(scale))
         scaled = backward(op, {loss: seed}, [state[keys[name]] for name in trainable])
+        if settings.recompute is not None:
+            recompute_activations(op, seed, scaled, settings.recompute)
 
     def at_cut(x: Tensor, namespace: str, name: str) -> Tensor:
         """A value of its own, which data parallelism can replace without touching other readers."""

@@ -126,6 +126,8 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
         raise Error(f"train: the graph has no gradient for {listing(n for n in trainable if n not in gradients)}.")
     losses = settings.loss
     if gradients:
+        if settings.recompute is not None:
+            raise Error("recompute needs ortclip's own backward pass, and this graph brings its own.")
         loss_output = _own_loss(source, settings.loss)
         losses = [] if loss_output is None else [Loss(loss_output)]
         known_seed = graph.initializers.get(source.seed or "")

@@ -50,6 +50,7 @@ class Options(TypedDict, total=False):
     report: Globs
     precision: str | None
     keep_fp32: Globs
+    recompute: int | None
     train: Globs
     freeze: Globs
     lora: LoRA | Globs | Table
@@ -70,6 +71,7 @@ class Settings(UpdateSettings, SourceSettings):
     loss: Sequence[Loss] = (Loss(),)
     precision: str | None = None
     keep_fp32: Sequence[str] = ()
+    recompute: int | None = None
     batch_norm: str | None = None
     train: Sequence[str] = ()
     freeze: Sequence[str] = ()
@@ -81,6 +83,7 @@ class Settings(UpdateSettings, SourceSettings):
     def __post_init__(self) -> None:
         UpdateSettings.__post_init__(self)
         SourceSettings.__post_init__(self)
+        checks.integer("recompute", 2 if self.recompute is None else self.recompute, least=2)
         check_shapes({} if self.shapes is None else self.shapes)
         for name, choices in (("precision", PRECISIONS), ("batch_norm", BATCH_NORM_MODES), ("target", TARGETS)):
             if getattr(self, name) is not None:

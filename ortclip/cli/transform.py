@@ -109,6 +109,7 @@ def transform(
     keep_fp32: Annotated[
         list[str] | None, _precision("A node name or operator type to keep in float32, as a glob. Repeatable.")
     ] = None,
+    recompute: Annotated[int | None, _precision("Save memory: recompute activations in this many blocks.")] = None,
     loss_scale: Annotated[str | None, _precision("dynamic, none or a number. Default: dynamic.")] = None,
     scale_init: Annotated[float | None, _precision("Default: 65536.")] = None,
     growth_interval: Annotated[int | None, _precision("Default: 2000.")] = None,

@@ -127,9 +127,7 @@ def main():
     if not set(PYTORCH) & set(options.contenders):
         parser.error("--with needs eager or compile to compare against")
     torch.set_num_threads(options.threads)
-    print(
-        "| Work | Contender | ms | ÷ PyTorch (quartiles) | ÷ floor | Peak MiB | First step, s | Loss error, steps 1, 3 |"
-    )
+    print("| Work | Contender | ms | ÷ PyTorch (quartiles) | ÷ floor | Peak MiB | First step, s | Error, steps 1, 3 |")
     print("| --- " * 8 + "|")
     agreed = True
     for workload in options.workloads:

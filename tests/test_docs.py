@@ -1,0 +1,62 @@
+"""The manual's examples run, its links lead somewhere, and it lists every option."""
+
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from ortclip.settings import Options
+from tests.support import ROOT, Stages, normal
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    """A block is left out if `<!-- not run: reason -->` comes before it."""
+    found = re.findall(rf"(<!-- not run: .*-->\n+)?```{language}\n((?s:.*?))```", page.read_text())
+    return [code for excuse, code in found if not excuse]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_python_examples_run(page, tmp_path):
+    shutil.copytree(ROOT / "graphs", tmp_path / "graphs")
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_every_option_is_listed_and_the_config_example_works(run, tmp_path):
+    page = ROOT / "docs/options.md"
+    assert [name for name in Options.__annotations__ if f"`{name}`" not in page.read_text()] == []
+    (tmp_path / "run.toml").write_text(blocks(page, "toml")[0])
+    assert run("transform", str(ROOT / "graphs/digits_mlp.onnxtxt"), "--config", "run.toml", "-o", "s.onnx")[0] == 0
+
+
+def test_lion_from_the_manual_equals_its_float64_statement(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    (tmp_path / "lion.py").write_text(next(b for b in blocks(ROOT / "docs/optimizers.md", "python") if "Lion" in b))
+    w, m = normal(50).astype(np.float64), 0
+    stages = Stages({"w": w}, optimizer=runpy.run_path(str(tmp_path / "lion.py"))["Lion"](0.01, weight_decay=0.1))
+    for step in range(30):
+        g = normal(50, seed=step + 1).astype(np.float64)
+        if step % 10 == 0:
+            assert stages.step(w=g * np.inf).skipped
+        stages.step(w=g)
+        g *= min(1, 1 / (np.linalg.norm(g) + 1e-6))
+        w, m = w - 0.01 * (np.sign(0.9 * m + 0.1 * g) + 0.1 * w), 0.99 * m + 0.01 * g
+    assert_allclose(stages["w"], w, atol=1e-5)
