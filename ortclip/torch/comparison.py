@@ -19,6 +19,9 @@ _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-2, 0.25
 _NEGLIGIBLE = 1e-4
 _DRAWN = 0.01
 
+# Ours and PyTorch's, by what they are.
+_Pairs = dict[str, tuple[torch.Tensor, torch.Tensor]]
+
 
 class _FixedDraws(TorchDispatchMode):
     """Makes every standard uniform or normal number the same, whatever the order and layout of the draws."""
@@ -42,34 +45,39 @@ class _FixedDraws(TorchDispatchMode):
 def compare_with_pytorch(call: Call, program: Program) -> None:
     if program.draws_by_itself:
         return
+    narrow = call.autocast or any(x.is_floating_point() and x.element_size() < 4 for x in call.tensors)
     with torch.random.fork_rng([call.device] if call.device.type == "cuda" else []):
-        with _FixedDraws() as draws:
-            ours, theirs = _leaves(call), _leaves(call)
-            actual = list(program.outputs(call, ours))
-            # Copies, since the module may change them in place.
-            given = [
-                x if isinstance(y, torch.nn.Parameter) else x.clone() for x, y in zip(theirs, call.tensors, strict=True)
-            ]
-            numbered = call.run_on(given)[1]
-        expected = [*numbered.found[len(given) :], *(given[index] for index in program.export.changed)]
-        if draws.saw_other_draws or len(actual) != len(expected):  # without a trace, two results may be one tensor
-            return
-        narrow = call.autocast or any(x.is_floating_point() and x.element_size() < 4 for x in call.tensors)
-        tolerance = _TOLERANCE_IN_16_BITS if narrow else _TOLERANCE
-        names = [*program.export.names, *(call.names[index] for index in program.export.changed)]
-        for name, first, second in zip(names, actual, expected, strict=True):
-            # A near tie may rightly turn an index or a comparison either way.
-            if first.is_floating_point():
-                _compare({f"the result {name!r}" if name else "the result": (first, second)}, tolerance)
-        pairs = [(a, b) for a, b in zip(actual, expected, strict=True) if a.requires_grad and b.requires_grad]
-        seeds = [torch.randn_like(a) for a, _ in pairs]
-    if pairs and program.sources:
-        found = (
-            _gradients(outputs, [leaves[index] for index in program.sources], seeds)
-            for outputs, leaves in zip(zip(*pairs, strict=True), (ours, theirs), strict=True)
-        )
-        labels = (f"the gradient of {call.names[index]!r}" for index in program.sources)
-        _compare(dict(zip(labels, zip(*found, strict=True), strict=True)), tolerance)
+        for pairs in _evidence(call, program):
+            _compare(pairs, _TOLERANCE_IN_16_BITS if narrow else _TOLERANCE)
+
+
+def _evidence(call: Call, program: Program) -> list[_Pairs]:
+    """Each result by itself, then all the gradients of a random projection of the results."""
+    ours, theirs = _leaves(call), _leaves(call)
+    # Copies, since the module may change them in place.
+    given = [x if isinstance(y, torch.nn.Parameter) else x.clone() for x, y in zip(theirs, call.tensors, strict=True)]
+    with _FixedDraws() as draws:
+        actual, numbered = program.outputs(call, ours), call.run_on(given)[1]
+    expected = [*numbered.found[len(given) :], *(given[index] for index in program.export.changed)]
+    if draws.saw_other_draws or len(actual) != len(expected):  # without a trace, two results may be one tensor
+        return []
+    names = [*program.export.names, *(call.names[index] for index in program.export.changed)]
+    results = list(zip(actual, expected, strict=True))
+    # A near tie may rightly turn an index or a comparison either way.
+    evidence: list[_Pairs] = [
+        {f"the result {name!r}" if name else "the result": pair}
+        for name, pair in zip(names, results, strict=True)
+        if pair[0].is_floating_point()
+    ]
+    pairs = [(a, b) for a, b in results if a.requires_grad and b.requires_grad and a.shape == b.shape]
+    if not pairs or not program.sources:
+        return evidence
+    seeds = [torch.randn_like(a) for a, _ in pairs]
+    with draws, call.surroundings.standing_in(given):  # a checkpointed layer runs again
+        first = _gradients([a for a, _ in pairs], [ours[index] for index in program.sources], seeds)
+        second = _gradients([b for _, b in pairs], [theirs[index] for index in program.sources], seeds)
+    found = zip(program.sources, first, second, strict=True)
+    return [*evidence, {f"the gradient of {call.names[index]!r}": (a, b) for index, a, b in found}]
 
 
 def _leaves(call: Call) -> list[torch.Tensor]:
@@ -84,7 +92,7 @@ def _gradients(
     return [torch.zeros_like(x) if dx is None else dx.to_dense() for x, dx in zip(leaves, found, strict=True)]
 
 
-def _compare(pairs: dict[str, tuple[torch.Tensor, ...]], tolerance: float) -> None:
+def _compare(pairs: _Pairs, tolerance: float) -> None:
     """Judges the tensors as one vector, because a gradient that is 0 in theory is all rounding."""
     errors, size = {}, 0.0
     for name, (actual, expected) in pairs.items():
@@ -92,10 +100,14 @@ def _compare(pairs: dict[str, tuple[torch.Tensor, ...]], tolerance: float) -> No
             _refuse(f"{name} has the shape {list(actual.shape)}, not {list(expected.shape)}")
         if not expected.isfinite().all():
             return  # an overflow is for the optimizer to skip
-        error = float((actual.detach().double() - expected.detach().double()).norm())
-        errors[name], size = error if error == error else math.inf, math.hypot(size, expected.detach().double().norm())
+        errors[name], size = _norm(actual - expected), math.hypot(size, _norm(expected))
     if (error := math.hypot(*errors.values())) > tolerance * size + _NEGLIGIBLE:
         _refuse(f"{max(errors, key=errors.__getitem__)} is off by {error / (size or 1):.2g} of its norm")
+
+
+def _norm(x: torch.Tensor) -> float:
+    norm = float(torch.linalg.vector_norm(x.detach(), dtype=torch.float64))
+    return math.inf if math.isnan(norm) else norm
 
 
 def _refuse(difference: str) -> None:

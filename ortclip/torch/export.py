@@ -17,13 +17,12 @@ import onnx_ir as ir
 import torch
 
 from ortclip.errors import Error, first_line
-from ortclip.graph.builder import OPSET
 from ortclip.graph.edit import remove_dead_nodes
 from ortclip.torch.interception import DOMAIN, STOP, Interception
 from ortclip.torch.sizes import Sizes
 from ortclip.torch.structure import Plan, Tensors, rebuild
 from ortclip.torch.surroundings import Surroundings
-from ortclip.torch.translations import TRANSLATIONS
+from ortclip.torch.translations import to_onnx
 
 # The exporter keeps its state in globals.
 _EXPORTING = threading.RLock()
@@ -37,7 +36,7 @@ class Call:
         numbered = Tensors(surroundings.tensors)
         self.plan = numbered.plan(arguments)
         self.tensors, self.argument_names = numbered.found, numbered.names
-        self.device = self.tensors[-1].device if self.tensors else torch.device("cpu")
+        self.device = self.tensors[0].device if self.tensors else torch.device("cpu")
         self.differentiable = torch.is_grad_enabled()
         kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
@@ -116,9 +115,7 @@ def export(call: Call, *, writes_statistics: bool = True) -> Export:
         try:
             with torch.set_grad_enabled(call.differentiable):
                 program = torch.export.export(_Function(function), (examples,), dynamic_shapes=(dynamic,), strict=False)
-            converted: Any = torch.onnx.export(
-                program, opset_version=OPSET, optimize=False, verbose=False, custom_translation_table=TRANSLATIONS
-            )
+            converted = to_onnx(program)
         except Error:
             raise
         except Exception as error:  # the module's own code ran, and may raise anything
@@ -146,6 +143,8 @@ def _trace(
     result.changed = [index for index, x in enumerate(tensors) if x._version != versions[index]]
     for index in (index for index in result.changed if is_parameter[index]):
         raise Error(f"Its forward pass changes the parameter {call.names[index]!r} in place. Do that outside it.")
+    if not numbered.names:
+        numbered.number(torch.zeros(()), "")  # a graph needs an output, though the module only passed its input on
     outputs = [*numbered.found[len(tensors) :], *(tensors[index] for index in result.changed)]
     interception.check(outputs)
     result.names, result.requires_grad = list(numbered.names.values()), [x.requires_grad for x in outputs]
@@ -158,6 +157,8 @@ def _check_tensors(call: Call) -> None:
             raise Error(f"{name!r} is not initialised yet. Run the module once before wrapping it.")
         if tensor.layout != torch.strided or tensor.is_complex() or tensor.is_nested or tensor.is_meta:
             raise Error(f"{name!r} is sparse, nested, complex or without data, and ONNX Runtime takes none of those.")
+        if tensor.device != call.device and not tensor.is_cpu:
+            raise Error(f"{name!r} is on {tensor.device}, but other tensors are on {call.device}.")
 
 
 def _example(tensor: torch.Tensor, differentiable: bool) -> torch.Tensor:
@@ -179,7 +180,7 @@ def _tidy(model: ir.Model) -> None:
             reshape = ir.node("Reshape", [None, shape.outputs[0]], {"allowzero": 1}, name=f"{node.name}/reshape")
             node.append([shape, reshape])
             result = reshape.outputs[0]
-            result.type, result.shape, stopped.type = stopped.type, stopped.shape, None
+            result.type, result.shape, stopped.type, stopped.shape = stopped.type, stopped.shape, None, None
             shape.outputs[0].name, result.name = f"{stopped.name}/shape", f"{stopped.name}/reshaped"
             stopped.replace_all_uses_with(result, replace_graph_outputs=True)
             reshape.replace_input_with(0, stopped)

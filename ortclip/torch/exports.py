@@ -79,16 +79,11 @@ class Exports:
 
     def _program_for(self, call: Call) -> Program | None:
         try:
-            for name, tensor in zip(call.names, call.tensors, strict=True):
-                if tensor.device != call.device and not tensor.is_cpu:
-                    raise Error(f"{name!r} is on {tensor.device}, but other tensors are on {call.device}.")
-            program = Program(call, export(call), functools.partial(save_graph, self.options, call.differentiable))
-        except Error as error:
-            self._give_up(error)
-            return None
-        try:
-            if self.options.compare:
-                compare_with_pytorch(call, program)
+            # Activation checkpointing around us must not count what these extra passes save.
+            with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+                program = Program(call, export(call), functools.partial(save_graph, self.options, call.differentiable))
+                if self.options.compare:
+                    compare_with_pytorch(call, program)
         except Error as error:
             self._give_up(error)
             return None

@@ -10,6 +10,7 @@ import functools
 import itertools
 import logging
 import operator
+import sys
 import types
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,8 +26,8 @@ Assignments = dict[str, dict[Any, Any]]
 _MOST_ENTRIES = 10_000
 _DEEPEST_OBJECT = 3
 # Their globals are no switches of the user's, and walking them would reach half the interpreter.
-_LIBRARIES = frozenset({"torch", "transformers", "accelerate", "ortclip", "numpy", "builtins", "typing", "abc"})
-_UNWATCHED = (type, types.ModuleType, logging.Logger, torch.optim.Optimizer, torch.utils.data.DataLoader)
+_LIBRARIES = {"torch", "transformers", "accelerate", "ortclip", "numpy", *sys.stdlib_module_names}
+_UNWATCHED = (types.ModuleType, logging.Logger, torch.optim.Optimizer, torch.utils.data.DataLoader)
 # Caches that recurrent layers rebuild by themselves, and what only saving and loading read.
 _IGNORED = frozenset(
     {
@@ -85,7 +86,12 @@ class Surroundings:
         self._places: list[tuple[_Holder, Any, int]] = []
         self._views: list[Iterable[Any]] = []
         self._seen: dict[int, str] = {}
+        # The user's classes and Python modules, and the names that the code found so far could read from them.
+        self._namespaces: dict[Any, set[str]] = {}
+        self._mentioned = {"forward", "__call__"}
         self._visit(module, "module", 0)
+        while self._enter_namespaces():
+            pass
         self._held = list(itertools.chain.from_iterable(self._views))
 
     @property
@@ -167,24 +173,39 @@ class Surroundings:
             self._visit((value.func, value.args, value.keywords), path, depth)
         elif isinstance(value, types.FunctionType):
             self._enter_function(value, path, depth)
-        elif isinstance(value, type) and _is_users(value):
-            names = [name for name in vars(value) if not name.startswith(("__", "_abc_")) or name == "__call__"]
-            self._watch(_Holder(value, names), path, depth)
-            self._visit(value.__bases__, f"{path}.bases", depth)
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._visit(value.fget if isinstance(value, property) else value.__func__, path, depth)
+        elif isinstance(value, type):
+            self._namespaces |= {
+                c: set() for c in value.__mro__ if c not in self._namespaces and _is_users(c.__module__)
+            }
+        elif isinstance(value, types.ModuleType) and _is_users(value.__name__):
+            self._namespaces.setdefault(value, set())
         elif isinstance(value, torch.nn.Module) or (depth < _DEEPEST_OBJECT and _is_record(value)):
             self._watch(_Holder(vars(value)), path, 0 if isinstance(value, torch.nn.Module) else depth + 1)
-            if isinstance(value, torch.nn.Module) or callable(value):
-                self._visit(type(value), f"{path}.class", depth)
+            self._enter(type(value), path, depth)
             return type(value)
         return None
 
     def _enter_function(self, function: types.FunctionType, path: str, depth: int) -> None:
-        if _is_users(function) and not path.endswith(".__init__"):
-            self._watch(_Holder(function.__globals__, _globals_of(function.__code__)), f"{path}.globals", depth)
+        if _is_users(function.__globals__.get("__name__")):
+            self._mentioned.update(_names_in(function.__code__, "LOAD_ATTR", "LOAD_METHOD"))
+            if names := _names_in(function.__code__, "LOAD_GLOBAL", "STORE_GLOBAL"):
+                self._watch(_Holder(function.__globals__, names), f"{path}.globals", depth)
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
                 self._watch(_Holder(cell, ["cell_contents"]), f"{path}.{name}", depth)
         if wrapped := getattr(function, "__wrapped__", None):
             self._visit(wrapped, f"{path}.wrapped", depth)
+
+    def _enter_namespaces(self) -> bool:
+        """Returns whether it found anything, which may mention more names."""
+        found = False
+        for namespace, watched in list(self._namespaces.items()):
+            if names := sorted(self._mentioned.intersection(vars(namespace)) - watched):
+                watched.update(names)
+                self._watch(_Holder(namespace, names), namespace.__name__, 0)
+                found = True
+        return found
 
 
 def readable(path: str) -> str:
@@ -205,8 +226,8 @@ def _attributes(target: Any) -> Mapping[str, Any]:
         return {}
 
 
-def _is_users(code: Any) -> bool:
-    return str(code.__module__).partition(".")[0] not in _LIBRARIES
+def _is_users(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] not in _LIBRARIES
 
 
 def _is_record(value: Any) -> bool:
@@ -214,7 +235,8 @@ def _is_record(value: Any) -> bool:
 
 
 @functools.cache
-def _globals_of(code: types.CodeType) -> tuple[str, ...]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
-    nested = (name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in _globals_of(inner))
-    return tuple(dict.fromkeys((*names, *nested)))
+def _names_in(code: types.CodeType, *instructions: str) -> tuple[str, ...]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname in instructions]
+    for inner in code.co_consts:
+        names += _names_in(inner, *instructions) if isinstance(inner, types.CodeType) else ()
+    return tuple(dict.fromkeys(names))

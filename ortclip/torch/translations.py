@@ -1,5 +1,6 @@
 """ONNX forms of the PyTorch operators whose usual translation is slow or wrong in training."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnxscript import opset20
+from torch.onnx._internal.exporter import _core, _registration
+
+from ortclip.graph.builder import OPSET
 
 op: Any = opset20
 
@@ -72,3 +76,17 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.linear.default: linear,
     torch.ops.aten.scaled_dot_product_attention.default: attention,
 }
+
+
+@functools.cache
+def registry() -> _registration.ONNXRegistry:
+    """torch.onnx.export builds this anew for each export, which takes longer than exporting a small module."""
+    found = _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
+    for operator, translation in TRANSLATIONS.items():
+        found.register_op(operator, translation, is_complex=False)
+    return found
+
+
+def to_onnx(program: torch.export.ExportedProgram) -> Any:
+    """Unoptimized, since the optimizer merges, folds and rounds."""
+    return _core.export(program, registry=registry(), verbose=False, optimize=False, opset_version=OPSET)

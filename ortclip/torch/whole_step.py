@@ -92,8 +92,6 @@ def _with_weights(call: Call, exported: Export) -> ir.Model:
     graph, names = exported.model.graph, call.names
     if changed := [names[i] for i in exported.changed if not names[i].endswith("num_batches_tracked")]:
         raise Error(f"It changes {listing(changed)} in place, and a step carries only BatchNorm's. Use ORTModule.")
-    if not exported.names:
-        raise Error("It returns no tensor that it computed.")
     del graph.outputs[len(exported.names) :]
     for value in graph.inputs:  # a running statistic would hide behind the copy that the trace ran on
         for node in value.consumers():
@@ -111,8 +109,9 @@ def _with_weights(call: Call, exported: Export) -> ir.Model:
         value.name = name if name not in public[:index] else f"{name}_{index}"
     for value, tensor in zip(inputs[:own], call.tensors, strict=False):
         graph.inputs.remove(value)
-        value.const_value = ir.tensor(tensor.detach().to("cpu", copy=True).contiguous(), name=value.name)
-        graph.register_initializer(value)
+        if value.uses() or isinstance(tensor, torch.nn.Parameter):
+            value.const_value = ir.tensor(tensor.detach().to("cpu", copy=True).contiguous(), name=value.name)
+            graph.register_initializer(value)
     return exported.model
 
 

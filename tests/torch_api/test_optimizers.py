@@ -41,9 +41,9 @@ def test_follows_pytorch_with_groups_a_schedule_and_missing_gradients(ours, thei
     schedules = [torch.optim.lr_scheduler.OneCycleLR(o, [0.02, 0.05], total_steps=9) for o in (optimizer, reference)]
     address = first[0].data_ptr()
     for step in range(6):
-        optimizer.backward(loss_at(step, first))
+        optimizer.backward(loss := loss_at(step, first))
         optimizer.step()
-        (loss := loss_at(step, second)).backward()
+        loss_at(step, second).backward()
         norm = nn.utils.clip_grad_norm_(second, 2.0)
         reference.step()
         report = optimizer.report

@@ -53,6 +53,29 @@ def test_python_values_that_change(monkeypatch):
     assert twins.exports == 5
 
 
+def test_class_attributes_and_imported_settings_that_a_helper_method_reads():
+    settings = types.ModuleType("settings")
+    settings.GAIN = settings.steps = 1
+
+    class Layer(nn.Linear):
+        offset = 0
+
+        def forward(self, x):
+            return self.finish(super().forward(x))
+
+        def finish(self, y):
+            return y * settings.GAIN + self.offset
+
+        def log(self):
+            return settings.steps
+
+    twins = Twins(Layer(4, 4))
+    for owner, name in ((settings, "steps"), (settings, "GAIN"), (settings, "steps"), (Layer, "offset")):
+        setattr(owner, name, getattr(owner, name) + 1)
+        twins.agree(rows(3, 4))
+    assert twins.exports == 3
+
+
 def test_what_forward_and_its_hooks_assign():
     def forward(self, x):
         hidden = self.layer(x)
@@ -107,9 +130,11 @@ def test_attention_with_dropout_masks_and_shared_heads():
 
 
 def test_checkpointing_inside_and_around():
-    twins = Twins(Function(lambda self, x: F.dropout(checkpoint(self.layer, x, use_reentrant=False), 0.5)))
+    def forward(self, x):
+        return checkpoint(lambda x: F.dropout(self.layer(x), 0.5).sin(), x, use_reentrant=False)
+
     found = []
-    for module in twins:
+    for module in (ORTModule(Function(forward)), Function(forward)):
         torch.manual_seed(0)
         checkpoint(lambda x, module=module: module(x).square(), rows(6, 4), use_reentrant=False).sum().backward()
         found.append(module.layer.weight.grad)
@@ -164,14 +189,15 @@ def test_falling_back_is_announced_once():
 
 @pytest.mark.parametrize(
     ("wrong", "message"),
-    [(translations.op.Relu, "the result is off"), (translations.op.Identity, "the gradient of 'layer.weight' is off")],
+    [("Relu", "the result is off"), ("Identity", "the gradient of 'layer.weight' is off")],
 )
 def test_a_wrong_translation_is_caught(monkeypatch, wrong, message):
-    # Adding 0 * round(x) changes no value, and no gradient either unless round is mistranslated.
+    # Adding round(0) changes no value, and no gradient either unless round is mistranslated.
     def forward(self, x):
         hidden = F.dropout(self.layer(x), 0.5)
-        return hidden.round() if wrong is translations.op.Relu else hidden + (hidden - hidden.detach()).round()
+        return hidden.round() if wrong == "Relu" else hidden + (hidden - hidden.detach()).round()
 
-    monkeypatch.setitem(translations.TRANSLATIONS, torch.ops.aten.round.default, lambda self: wrong(self))
+    entry = translations.registry().get_decomps(torch.ops.aten.round.default)[0]
+    monkeypatch.setattr(entry, "onnx_function", lambda self: getattr(translations.op, wrong)(self))
     with pytest.raises(ortclip.Error, match=message):
         ORTModule(Function(forward))(rows(3, 4))
