@@ -11,7 +11,7 @@ from ortclip.errors import Error, listing
 from ortclip.globs import matching
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.edit import ancestors
-from ortclip.graph.modes import for_training, normalizes_by_batch
+from ortclip.graph.modes import batch_norm_notes, for_training, normalizes_by_batch
 from ortclip.graph.replay import Inputs, label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, qualified_name
 from ortclip.losses import Attached, Loss, attach_losses
@@ -114,6 +114,8 @@ class _LossFunction(Lower):
 
 
 def trace_objective(source: Source, trainable: Sequence[str], settings: Settings) -> Objective:
+    if source.gradients and settings.batch_norm is not None:
+        raise Error("batch_norm cannot change a graph that has its own backward pass. Leave it out.")
     modern = for_training(source.model, settings.batch_norm)
     class_notes = expose_probabilities(modern)
     graph, op = modern.graph, Builder("objective", modern.opset_imports[""])
@@ -137,7 +139,7 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
     outputs = dict(zip((value.name or "" for value in graph.outputs), model.inline(graph), strict=True))
     attached = Attached(op, batch, outputs, _LossFunction)
     loss, count = attach_losses(attached, losses) if losses else (op.constant(0.0), op.constant(1.0))
-    attached.notes += class_notes
+    attached.notes += class_notes + ([] if gradients else batch_norm_notes(modern, settings.batch_norm))
     if not losses:
         attached.notes.append("The graph has no scalar output, so the step reports a loss of 0.")
     if model.seed is not None:

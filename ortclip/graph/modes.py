@@ -46,6 +46,13 @@ def for_training(model: ir.Model, batch_norm: str | None) -> ir.Model:
     return model
 
 
+def batch_norm_notes(model: ir.Model, batch_norm: str | None) -> list[str]:
+    """Most exports are made in inference mode without a thought for training, so that is worth saying."""
+    fixed = sum(_is_batch_norm(node) and not normalizes_by_batch(node) for node in model.graph.all_nodes())
+    note = f"BatchNormalization keeps its running statistics fixed in {fixed} of the layers, as exported. "
+    return [note + "To use the batch's, set batch_norm to train."] if fixed and batch_norm is None else []
+
+
 def switch_to_batch_statistics(node: ir.Node, unused_name: Callable[[str], str]) -> bool:
     """Puts a batch normalisation of opset 14 or later into training mode, if its statistics can be state."""
     if normalizes_by_batch(node):

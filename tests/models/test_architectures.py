@@ -64,6 +64,15 @@ def test_follows_pytorch(name, exporter, tmp_path):
             np.testing.assert_allclose(state[key], statistic, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bert", "t5", "vit"])
+def test_follows_pytorch_with_every_size_fixed(name):
+    """Far more folds then."""
+    torch.manual_seed(0)
+    module, inputs = ARCHITECTURES[name].build().eval(), ARCHITECTURES[name].inputs
+    follow_freely(module, export(module, inputs(4), "dynamo", dynamic_shapes=None), inputs)
+
+
 @pytest.mark.parametrize(("name", "exporter"), cases(loses_batch_norm))
 def test_a_folded_batch_norm_is_announced_and_still_trains(name, exporter):
     _, model = fresh(name, exporter)

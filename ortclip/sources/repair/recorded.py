@@ -151,7 +151,7 @@ class Records:
 
     def _find_first_names(self) -> dict[str, str]:
         """The exporter calls a tied parameter by its last name, and `named_parameters` by its first."""
-        position, first = self.inventory.position, {}
+        position, first = self.inventory.position, dict[str, str]()
         for call in self.calls.values():
             for name in filter(None, map(self._tensor, call.tensors)):
                 other = f"{call.module}.{name.rpartition('.')[2]}"

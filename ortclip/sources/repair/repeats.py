@@ -20,15 +20,37 @@ def join_repeats(editor: Editor) -> None:
             continue
         if evidence.long_axes(value) < 2 or np.prod(evidence.dims(value)) > _MOST_ELEMENTS:
             continue
-        if not evidence.is_multiplied(value) and not evidence.is_looked_up(value) and not evidence.is_uniform(value):
+        if evidence.is_multiplied(value) or evidence.is_looked_up(value):
+            continue
+        if not evidence.is_uniform(value):
+            _split_off_mask(editor, value)
             _join(editor, value)
+        elif _is_token_per_row(editor.graph, value):
+            _join(editor, value, len(evidence.dims(value)) - 1)
 
 
-def _join(editor: Editor, value: ir.Value) -> None:
+def _is_token_per_row(graph: ir.Graph, value: ir.Value) -> bool:
+    """Whether this is a class token, expanded to a fixed batch size. One of zeros does not show that by its values."""
+    sizes = {x.shape[0] for x in graph.inputs if x.shape and not x.is_initializer()}
+    is_joined = all(node.op_type == "Concat" for node, _ in value.uses())
+    return is_joined and len(shape := evidence.dims(value)) == 3 and min(shape[:2]) == 1 and max(shape[:2]) in sizes
+
+
+def _split_off_mask(editor: Editor, value: ir.Value) -> None:
+    """A causal mask that was added to a parameter must not decay with it."""
+    data, uses = evidence.elements(value), list(value.uses())
+    if (masked := data <= evidence.MASKED).any():
+        mask = editor.initializer(f"{value.name}/mask", np.where(masked, data, np.zeros_like(data)))
+        value.const_value = ir.Tensor(np.where(masked, np.zeros_like(data), data), value.dtype, name=value.name)
+        redirect(uses, editor.view("Add", [value, mask]))
+
+
+def _join(editor: Editor, value: ir.Value, axis: int | None = None) -> None:
+    """Keeps each distinct vector along one axis once. By default that is the axis which leaves the least."""
     data, name, uses = evidence.elements(value), value.name or "", list(value.uses())
-    lookups = {axis: _as_lookup(np.moveaxis(data, axis, -1)) for axis in range(data.ndim)}
-    # A tie goes to the longer rows, which chance repeats less.
-    axis = min(lookups, key=lambda axis: (lookups[axis][0].size, -data.shape[axis]))
+    lookups = [_as_lookup(np.moveaxis(data, along, -1)) for along in range(data.ndim)]
+    if axis is None:  # a tie goes to the longer rows, which chance repeats less
+        axis = min(range(data.ndim), key=lambda along: (lookups[along][0].size, -data.shape[along]))
     rows, indices = lookups[axis]
     if rows.size > 0.75 * data.size:
         return

@@ -38,10 +38,10 @@ def known_modules(model: ir.Model) -> set[str]:
 
 def separate_aliases(editor: Editor) -> bool:
     """Undoes the exporter's merging, which leaves `Identity(kept)` under the other's name. Says if there was any."""
-    families = defaultdict(list)
+    families: defaultdict[ir.Value, list[ir.Node]] = defaultdict(list)
     for node in editor.graph:
-        if _is_alias(node):
-            families[node.inputs[0]].append(node)
+        if _is_alias(node) and (original := node.inputs[0]) is not None:
+            families[original].append(node)
     named = [(kept, node) for kept, nodes in families.items() for node in nodes if not _is_folded(kept, node)]
     # Distinct parameters with the same random values show which modules are copies of one another.
     copied = {_difference(kept.name, node.outputs[0].name) for kept, node in named if not evidence.is_uniform(kept)}
@@ -55,7 +55,7 @@ def separate_aliases(editor: Editor) -> bool:
         return first_call(module, known), (reader.name or "").rpartition("/")[2]
 
     for kept, nodes in families.items():
-        assert kept is not None and kept.const_value is not None
+        assert kept.const_value is not None
         home, is_uniform = place(kept), evidence.is_uniform(kept)
         owners = {home: kept}
         for node in nodes:
@@ -88,9 +88,9 @@ def _is_alias(node: ir.Node) -> bool:
     )
 
 
-def _is_folded(kept: ir.Value | None, alias: ir.Node) -> bool:
+def _is_folded(kept: ir.Value, alias: ir.Node) -> bool:
     """Each use of a shared weight is folded by itself, so two folded values may be one parameter."""
-    return evidence.is_generated(alias.outputs[0].name) or (kept is not None and evidence.is_generated(kept.name))
+    return evidence.is_generated(alias.outputs[0].name) or evidence.is_generated(kept.name)
 
 
 def _difference(first: str | None, second: str | None) -> frozenset[str]:

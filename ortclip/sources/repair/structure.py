@@ -49,7 +49,7 @@ def separate_uniform(editor: Editor) -> None:
         names: dict[Hashable, str] = {}
         uses = [(node, index) for node, index in value.uses() if node in layers]
         # The first use that could be a parameter keeps the name.
-        for use in sorted(uses, key=lambda use: (bool(setting(*use, editor.model)), order[use[0]], use[1])):
+        for use in sorted(uses, key=lambda use: (bool(setting(use[0], use[1], editor.model)), order[use[0]], use[1])):
             slot = use[1] if use[0].op_type.endswith("Normalization") else 0
             keys = [(layer, slot) for layer in (layers[use[0]], _fed_weight(use[0], uniform)) if layer is not None]
             known = next((names[key] for key in keys if key in names), None)

@@ -73,7 +73,8 @@ def network():
 def test_batch_norm_follows_pytorch_and_exports_its_running_statistics(exporter, opset, batch_norm, training, tmp_path):
     module = network().train(exporter != "torchscript")
     model = export(module, images(4), exporter, opset_version=opset)
-    _, trainer = follow(module.train(training), model, images, rows=6, batch_norm=batch_norm)
+    step, trainer = follow(module.train(training), model, images, rows=6, batch_norm=batch_norm)
+    assert any("statistics fixed" in note for note in step.notes) == (not training and batch_norm is None)
 
     statistics = {name: buffer for name, buffer in module.named_buffers() if "running" in name}
     tuned = exported(trainer, tmp_path)
@@ -91,3 +92,5 @@ def test_the_option_is_refused_where_it_could_do_nothing():
         ortclip.transform(dropout_model(), batch_norm="train")
     with pytest.raises(ortclip.Error, match="batch_norm"):
         ortclip.transform(dropout_model(), batch_norm=True)
+    with pytest.raises(ortclip.Error, match="own backward pass"):
+        ortclip.transform(ortclip.gradients(dropout_model(), loss="mse"), batch_norm="eval")

@@ -128,6 +128,29 @@ def test_folded_operators_are_undone():
     assert step.state["logit_scale"] == pytest.approx(0.7) and step.state["token"].size == 4
 
 
+class FixedSizes(nn.Module):
+    """With fixed sizes, a class token is folded with its broadcast, and a relative bias with its mask."""
+
+    def __init__(self):
+        super().__init__()
+        self.token, self.relative = nn.Parameter(torch.zeros(1, 1, 4)), nn.Embedding(11, 2)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = torch.cat([self.token.expand(len(x), -1, -1), x], 1)[:, None]
+        bias = self.relative(torch.arange(6)[:, None] - torch.arange(6) + 5).permute(2, 0, 1)
+        bias = bias + torch.full((6, 6), -torch.inf).triu(1)
+        return self.head(((x @ x.mT + bias).softmax(-1) @ x).mean(2).flatten(1))
+
+
+@pytest.mark.slow
+def test_folded_broadcasts_and_masks_are_undone():
+    torch.manual_seed(0)
+    module = FixedSizes()
+    step, _ = follow_freely(module, export(module, sequences(4), "dynamo", dynamic_shapes=None), sequences)
+    assert step.state["token"].size == 4 and all(np.isfinite(step.state[name]).all() for name in step.parameters)
+
+
 @pytest.mark.slow
 def test_a_fold_that_cannot_be_undone_is_announced():
     module = nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))
