@@ -38,7 +38,7 @@ def _fault(node: ir.Node, schema: onnx.defs.OpSchema | None) -> str | None:
     if not node.op_type:
         return "has no operator"
     for name, attribute in node.attributes.items():
-        expected = int(schema.attributes[name].type) if schema and name in schema.attributes else attribute.type
+        expected = schema.attributes[name].type.value if schema and name in schema.attributes else attribute.type
         if attribute.type == ir.AttributeType.UNDEFINED or attribute.type != expected:
             return f"has the attribute {name!r} with the wrong type"
     if schema is None:

@@ -21,7 +21,7 @@ from ortclip.runtime.inference import Evaluation
 from ortclip.runtime.log import Log
 from ortclip.runtime.plan import Plan, Position, RunOptions
 from ortclip.runtime.trainer import Trainer
-from ortclip.signature import decode_metadata
+from ortclip.signature import REPORTS, decode_metadata
 
 # Between checkpoints, unless `checkpoint_every` gives a number of steps.
 CHECKPOINT_SECONDS = 300
@@ -155,8 +155,7 @@ class Loop:
         if math.isfinite(report.loss):
             at.loss_sum, at.loss_count = at.loss_sum + report.loss, at.loss_count + 1
         at.step, at.batch, at.skipped = at.step + 1, at.batch + 1, at.skipped + report.skipped
-        record = {name: value for name, value in vars(report).items() if name != "extras"}
-        self._record(record | report.extras)
+        self._record({name: getattr(report, name) for name in REPORTS} | report.extras)
 
     def _validate(self) -> None:
         at = self.position

@@ -16,13 +16,14 @@ from ortclip.errors import Error, first_line
 from ortclip.files import Array, PathLike
 from ortclip.graph.edit import ancestors, reads
 from ortclip.runtime.batch import checked_batch, row_count
+from ortclip.runtime.bound import failure
 from ortclip.runtime.parts import part
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.report import Report
 from ortclip.runtime.session import Session
 from ortclip.runtime.trainer import Trainer
 from ortclip.step import Step
-from ortclip.torch.distributed_ranks import TorchRanks, use_own_gpu
+from ortclip.torch.distributed_ranks import TorchRanks
 
 __all__ = ["DistributedTrainer"]
 
@@ -42,18 +43,24 @@ class DistributedTrainer(Trainer):
     def __init__(
         self, step: Step | PathLike, provider: str = "auto", *, threads: int | None = None, fused: bool | None = None
     ) -> None:
-        if candidates(provider)[0].device != "cpu":
-            use_own_gpu()
+        if (device := candidates(provider)[0].device) == "webgpu":
+            raise Error("torch.distributed cannot reach WebGPU's memory. Use another provider.")
+        # A launcher may also show each rank only its own GPU.
+        device_id = 0 if device == "cpu" else int(os.environ.get("LOCAL_RANK", 0)) % max(torch.cuda.device_count(), 1)
         if threads is None:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        super().__init__(step, provider, threads=threads, fused=fused)
+        super().__init__(step, provider, threads=threads, fused=fused, device_id=device_id)
         self._device = self._bound.session.provider.device
-        if self._device != "cpu" and not torch.cuda.is_available():
-            raise Error(f"The step runs on {self.provider}, but this PyTorch has no GPU. Install a build that has.")
+        if self._device != "cpu":
+            if not torch.cuda.is_available():
+                raise Error(f"The step runs on {self.provider}, but this PyTorch has no GPU. Install a build that has.")
+            torch.cuda.set_device(device_id)
         passes = part(self._step.model, outputs=[*self._cut.values(), *self._scalars])
         self._passes = Session(passes, self._bound.session.provider, threads=threads, fused=fused)
-        self._passes_read = {value.name for value in self._passes.model.graph.inputs}
+        if self._passes.added_state:
+            raise Error(f"For several ranks, a model with dropout must be transformed with the target {self.provider}.")
+        self._passes_read = {value.name or "" for value in self._passes.model.graph.inputs}
         self._count_is_fixed = not _depends_on_inputs(passes.graph.outputs[-1])
         self._share_memory()
         self._ranks = TorchRanks(on_gpu=self._device != "cpu")
@@ -71,7 +78,7 @@ class DistributedTrainer(Trainer):
 
     def step(self, batch: Mapping[str, Any] | None) -> Report:
         """One step on all the ranks' batches. None stands for no rows. If one rank's batch fails, all raise."""
-        rows, loss, count, failure = 0, 0.0, 0.0, None
+        rows, loss, count, refusal = 0, 0.0, 0.0, None
         try:
             if batch is None:
                 self._flat.zero_()
@@ -79,12 +86,12 @@ class DistributedTrainer(Trainer):
                 arrays = checked_batch(batch, self._inputs)
                 rows, (loss, count) = row_count(arrays, self._inputs), self._run_passes(arrays)
         except Error as error:
-            failure = error
+            refusal = error
         failures, busy, all_rows, all_count, loss_by_rows, loss_by_count = self._ranks.total(
-            [failure is not None, batch is not None, rows, count, loss * rows, loss * count]
+            [refusal is not None, batch is not None, rows, count, loss * rows, loss * count]
         )
         if failures or not busy:
-            raise failure or Error("The batch of another rank failed." if failures else "No rank has a batch.")
+            raise refusal or Error("The batch of another rank failed." if failures else "No rank has a batch.")
         if self._count_is_fixed and all_count == busy:  # a loss with no known count is taken for a mean over rows
             share, loss, all_count = rows / all_rows, loss_by_rows / all_rows, 1
         else:
@@ -134,10 +141,10 @@ class DistributedTrainer(Trainer):
         starts = list(itertools.accumulate(sizes, initial=0))
         self._flat = torch.zeros(starts[-1], dtype=torch.float32, device=self._device)
         self._gradients_end = starts[len(self._step._signature.cut["gradients"])]
-        self._binding = self._passes.runtime.io_binding()
+        provider, self._binding = self._passes.provider, self._passes.runtime.io_binding()
         for (key, name), start in zip(self._cut.items(), starts, strict=False):
             address = self._flat[start:].data_ptr()
-            self._binding.bind_output(name, self._passes.provider.memory, 0, np.float32, self._shapes[key], address)
+            self._binding.bind_output(name, provider.memory, provider.device_id, np.float32, self._shapes[key], address)
             self._bound.bind_memory(name, self._shapes[key], address)
         self._results = [np.zeros((), np.float32) for _ in self._scalars]
         for name, result in zip(self._scalars, self._results, strict=True):
@@ -149,10 +156,10 @@ class DistributedTrainer(Trainer):
             for name in self._passes_read & batch.keys():
                 self._binding.bind_cpu_input(name, batch[name])
             for key in self._passes_read - batch.keys():
-                self._binding.bind_ortvalue_input(key, self._bound.value(key or ""))
+                self._binding.bind_ortvalue_input(key, self._bound.value(key))
             self._passes.runtime.run_with_iobinding(self._binding, self._passes.run_options)
         except Exception as error:  # the runtime's exceptions share no base
-            raise Error(f"The step failed on this batch, and the state is unchanged: {first_line(error)}") from error
+            raise failure(error) from error
         return [result.item() for result in self._results]
 
 

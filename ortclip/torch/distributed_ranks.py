@@ -79,17 +79,3 @@ def _communicating() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise Error(f"Contact with another rank was lost. Resume from the checkpoint. ({first_line(error)})") from error
-
-
-def use_own_gpu() -> None:
-    """Makes this rank's GPU the only one in sight, so that it is device 0 for both PyTorch and the runtime."""
-    local = int(os.environ.get("LOCAL_RANK", 0))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if local == 0 or (visible and "," not in visible):
-        return
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        raise Error("CUDA has already started. Make the trainer first, or give each rank one CUDA_VISIBLE_DEVICES.")
-    devices = visible.split(",") if visible else [str(number) for number in range(local + 1)]
-    if local >= len(devices):
-        raise Error(f"Local rank {local} has no GPU: CUDA_VISIBLE_DEVICES is {visible!r}.")
-    os.environ["CUDA_VISIBLE_DEVICES"] = devices[local]

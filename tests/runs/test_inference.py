@@ -93,6 +93,23 @@ def test_accuracy_of_other_losses(loss, tmp_path):
     assert reloaded(model, tmp_path, loss=loss).evaluate({"x": x, "labels": labels}).accuracy == pytest.approx(expected)
 
 
+def test_ignored_labels_are_neither_right_nor_wrong(tmp_path):
+    batch = mlp_batch(60)
+    right = infer(mlp(), x=batch["x"])["logits"].argmax(1) == batch["labels"]
+    trainer = reloaded(mlp(), tmp_path, loss=ortclip.Loss("cross_entropy", ignore_index=1))
+    assert trainer.evaluate(batch).accuracy == pytest.approx(right[batch["labels"] != 1].mean())
+
+
+def test_adapters_and_a_new_head_predict_like_their_export(tmp_path):
+    trainer, batch = reloaded(mlp(), tmp_path, lora="w1", head=5), mlp_batch()
+    trainer.predict(batch)
+    for _ in range(3):
+        trainer.step(batch)
+    trainer.export(tmp_path / "tuned.onnx")
+    expected = infer(tmp_path / "tuned.onnx", x=batch["x"])["logits"]
+    np.testing.assert_allclose(trainer.predict(batch)["logits"], expected, atol=1e-5)
+
+
 def test_weights_are_set_by_name_or_not_at_all():
     trainer = ortclip.Trainer(ortclip.transform(mlp(), freeze="b1"), "cpu")
     trainer.step(mlp_batch())
