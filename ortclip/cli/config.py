@@ -30,7 +30,8 @@ _TABLES = {
     | {
         name: name
         for name in ("labels", "class_axis", "label_smoothing", "class_weights", "pos_weight", "delta", "temperature")
-    },
+    }
+    | {"ignore_index": "ignore_index"},
 }
 # Flags whose text is a number, a truth value, a word such as "none", or several numbers with commas.
 _LITERALS = (

@@ -39,6 +39,7 @@ def transform(
     class_axis: Annotated[int | None, _loss("Default: the last axis up to rank 3, and axis 1 above.")] = None,
     label_smoothing: Annotated[float | None, _loss("For cross_entropy and causal_lm.")] = None,
     class_weights: Annotated[str | None, _loss("One weight per class: 1,2,0.5.")] = None,
+    ignore_index: Annotated[int | None, _loss("A label to ignore, beside -100.")] = None,
     pos_weight: Annotated[str | None, _loss("For bce_with_logits.")] = None,
     delta: Annotated[float | None, _loss("For huber.")] = None,
     temperature: Annotated[float | None, _loss("For distillation.")] = None,

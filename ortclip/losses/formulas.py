@@ -61,7 +61,7 @@ def cross_entropy(op: Builder, logits: Tensor, labels: Tensor, loss: Loss) -> To
 def causal_lm(op: Builder, logits: Tensor, labels: Tensor, loss: Loss) -> Total:
     """Position i predicts label i + 1. Shifting the labels spares a copy of the logits."""
     following = op.Slice(labels, [1], [2**63 - 1], [-1])
-    return cross_entropy(op, logits, op.Pad(following, [0, 1], IGNORED_LABEL, [-1]), loss)
+    return cross_entropy(op, logits, shapes.pad(op, following, [0, 1], [-1], IGNORED_LABEL), loss)
 
 
 def mse(op: Builder, output: Tensor, labels: Tensor, loss: Loss) -> Total:
