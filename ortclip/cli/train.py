@@ -49,7 +49,8 @@ def train(
     checkpoint_every: Annotated[int | None, _files("In steps. Default: every five minutes.")] = None,
     resume: Annotated[bool, _files("Continue from the checkpoint, if there is one.", "--resume")] = False,
     state: Annotated[Path | None, _files("Start a new run from this checkpoint's weights and moments.")] = None,
-    log: Annotated[Path | None, _files("Write a line of JSON for each step and validation.")] = None,
+    # torchrun takes --log for an abbreviation of its own options, wherever it stands.
+    log: Annotated[Path | None, _files("A line of JSON for each step and validation.", "--log", "--log-file")] = None,
     plot: Annotated[Path | None, _files("Plot loss, norm, scale and skips: a .png, .svg or .pdf.")] = None,
     provider: Annotated[str, _runtime("auto, cuda, rocm, migraphx, web or cpu. Default: auto.")] = "auto",
     device_id: Annotated[int, _runtime("Which GPU. Default: 0.")] = 0,

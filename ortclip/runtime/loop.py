@@ -166,6 +166,7 @@ class Loop:
         at.validated, at.stale = at.step, at.stale + 1
         if math.isfinite(result.loss) and (not at.best_step or result.loss < at.best_loss):
             at.best_step, at.best_loss, at.stale = at.step, result.loss, 0
+            at.best_kept = self._plan.best is not None
             if self._plan.best is not None:
                 self._trainer._save(self._plan.best, {})
             elif self._plan.keep_best:
@@ -248,7 +249,7 @@ class Loop:
                     "Change it back, or start a new run from this file with --state."
                 )
         self._trainer.load(path)
-        if plan.best is not None and not self._ranks.on_first(plan.best.exists):
+        if plan.best is not None and not (position.best_kept and self._ranks.on_first(plan.best.exists)):
             position.best_step = 0  # the run did not keep it, so the search starts again
         return position
 

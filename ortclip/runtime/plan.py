@@ -103,6 +103,8 @@ class Position:
     best_step: int = 0
     best_loss: float = 0.0
     stale: int = 0
+    # Whether the best state was written to its file.
+    best_kept: bool = False
     # Lines in the log.
     records: int = 0
     finished: bool = False

@@ -124,8 +124,11 @@ def test_a_killed_rank_ends_the_job_and_it_resumes(tmp_path, record_property):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-        options = f"--data data.npz --steps 1000 --batch-size 12 --checkpoint-every 25 --resume -o {name}.onnx"
-        command = [sys.executable, *f"{launcher} -m ortclip train step.onnx {options} --json".split()]
+        options = f"--data data.npz --steps 400 --batch-size 12 --checkpoint-every 25 --resume -o {name}.onnx"
+        command = [
+            sys.executable,
+            *f"{launcher} -m ortclip train step.onnx {options} --log-file {name}.jsonl --json".split(),
+        ]
         return subprocess.Popen(command, cwd=tmp_path, env=LOOPBACK, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
     def finish(job):
@@ -146,6 +149,7 @@ def test_a_killed_rank_ends_the_job_and_it_resumes(tmp_path, record_property):
     assert job.returncode != 0 and time.monotonic() - killed < 20 and not (tmp_path / "broken.onnx").exists()
 
     result, progress = finish(torchrun("broken"))
-    assert json.loads(result)["steps"] == 1000 and b"in 2 processes, from step" in progress
+    assert json.loads(result)["steps"] == 400 and b"in 2 processes, from step" in progress
     finish(torchrun("unbroken"))
-    assert (tmp_path / "broken.onnx").read_bytes() == (tmp_path / "unbroken.onnx").read_bytes()
+    for suffix in ("onnx", "jsonl"):
+        assert (tmp_path / f"broken.{suffix}").read_bytes() == (tmp_path / f"unbroken.{suffix}").read_bytes()

@@ -108,6 +108,16 @@ def test_resuming_needs_the_same_batches(step, tmp_path):
     assert ortclip.train(fresh(step), DATA, epochs=3, **options).steps == 6
 
 
+def test_another_runs_best_is_not_taken_for_this_ones(step, tmp_path):
+    contrary = {"x": DATA["x"], "labels": (DATA["labels"] + 1) % 3}
+    options = {"checkpoint": tmp_path / "run.safetensors", "validation": contrary, "batch_size": 6}
+    ortclip.train(fresh(step), mlp_batch(50, seed=5), keep_best=True, **options)
+    ortclip.train(fresh(step), DATA, epochs=3, **options)
+    records, options = [], options | {"epochs": 4, "keep_best": True, "resume": True}
+    run = ortclip.train(fresh(step), DATA, on_record=records.append, **options)
+    assert run.validation.loss == records[-1]["validation_loss"]
+
+
 def test_dropout_draws_new_masks_after_a_resume(tmp_path):
     model = parse(
         """g (float[batch, 6] x) => (float[batch, 3] y) <float ratio = {0.5}, bool on = {1}> {
