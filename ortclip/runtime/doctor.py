@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import shlex
 import shutil
 import sys
@@ -85,7 +86,7 @@ def _wheels() -> tuple[dict[str, str], bool]:
             if "onnxruntime/__init__.py" in paths:
                 wheels[name] = distribution.version
                 own = (path for path in paths if path.startswith("onnxruntime/") and not path.endswith(".pyc"))
-                damaged |= not all(distribution.locate_file(path).exists() for path in own)
+                damaged |= not all(os.path.exists(str(distribution.locate_file(path))) for path in own)
     return dict(sorted(wheels.items())), damaged
 
 

@@ -31,9 +31,12 @@ class Target:
     compiles: bool = False
 
 
+def _every_node(model: ir.Model) -> list[ir.Node]:
+    return [node for graph in (model.graph, *(f.graph for f in model.functions.values())) for node in graph.all_nodes()]
+
+
 def _cuda_opset(model: ir.Model) -> int | None:
-    graphs = (model.graph, *model.functions.values())
-    return 21 if any(node.op_type in operators.CUDA_UNTIL_21 for g in graphs for node in g.all_nodes()) else None
+    return 21 if any(node.op_type in operators.CUDA_UNTIL_21 for node in _every_node(model)) else None
 
 
 _COMPARISONS = (forms.nan_by_comparison, forms.inf_by_comparison)
@@ -91,7 +94,7 @@ def _rewrite(model: ir.Model, name: str, newer: int, older: int) -> None:
     rewrites = [*(opset.lowering(newer, older) if older < newer else ()), *target.rewrites]
     rewrites += [widening(target.kernels, older)] if target.kernels else []
     inline_where(model, lambda node: any(rewrite.applies(node) for rewrite in rewrites))
-    pending = [node for graph in (model.graph, *model.functions.values()) for node in graph.all_nodes()]
+    pending = _every_node(model)
     while pending:
         node = pending.pop()
         try:
@@ -127,8 +130,7 @@ def _remove_dead_nodes(graph: ir.Graph) -> None:
 def left_to_host(model: ir.Model, name: str) -> list[str]:
     """The operators of an adapted model that the provider's table lacks, shape arithmetic aside."""
     table, known = TARGETS[name].kernels, dict[ir.Node, bool]()
-    nodes = (node for graph in (model.graph, *model.functions.values()) for node in graph.all_nodes())
-    lacking = [node for node in nodes if table and not node.domain and not has_kernel(table, node)]
-    if model.opset_imports[""] >= 22:
+    lacking = [node for node in _every_node(model) if table and not node.domain and not has_kernel(table, node)]
+    if model.opset_imports[""] >= 22:  # from here on it has bfloat16
         lacking = [node for node in lacking if node.op_type != "Conv"]
     return sorted({node.op_type for node in lacking if not is_shape_arithmetic(node, known)})

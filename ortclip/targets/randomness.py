@@ -57,7 +57,7 @@ def _advanced(graph: ir.Graph, counter: ir.Value) -> ir.Value:
     one = ir.node("Constant", [], {"value": ir.tensor(np.array(1))}, outputs=[ir.val(f"{COUNTER}/one", INT64, [])])
     nodes = [one, ir.node("Add", [counter, one.outputs[0]], outputs=[ir.val(f"{COUNTER}/following", INT64, [])])]
     for verdict in (value for value in graph.outputs if value.name == "skipped"):
-        nodes.append(ir.node("Where", [verdict, *nodes[-1].outputs * 2], outputs=[ir.val(COUNTER, INT64, [])]))
+        nodes.append(ir.node("Where", [verdict, *[nodes[-1].outputs[0]] * 2], outputs=[ir.val(COUNTER, INT64, [])]))
     nodes[-1].outputs[0].name = COUNTER + NEXT
     for node in nodes:
         node.name, node.metadata_props["namespace"] = f"random/{node.op_type}", "random"
