@@ -46,6 +46,11 @@ class Tagger(nn.Module):
         self.embedding = nn.Embedding(WORDS, WIDTH)
         self.lstm = nn.LSTM(WIDTH, 8, num_layers=2, bidirectional=True, batch_first=True)
         self.head = nn.Linear(16, CLASSES)
+        # PyTorch's range, but no value twice: the exporters shuffle these, and the tests find them by value.
+        count = sum(parameter.numel() for parameter in self.lstm.parameters())
+        values = torch.linspace(-(8**-0.5), 8**-0.5, count)[torch.randperm(count)]
+        for parameter in self.lstm.parameters():
+            parameter.data, values = values[: parameter.numel()].view_as(parameter).clone(), values[parameter.numel() :]
 
     def forward(self, words):
         return self.head(self.lstm(self.embedding(words))[0])

@@ -4,7 +4,6 @@ import copy
 
 import numpy as np
 import onnx
-import pytest
 import torch
 
 import ortclip
@@ -42,7 +41,7 @@ def torch_step(module, inputs):
 
 def assert_close(report, loss, norm):
     assert report.updated
-    assert (report.loss, report.grad_norm) == pytest.approx((loss, norm), rel=TOLERANCE)
+    np.testing.assert_allclose((report.loss, report.grad_norm), (loss, norm), rtol=TOLERANCE, err_msg="loss and norm")
 
 
 def locate(module, weights):

@@ -56,7 +56,7 @@ def test_follows_pytorch(name, exporter, tmp_path):
 
     step, trainer = follow(module.train(), model, inputs)
 
-    assert not [note for note in step.notes if note.startswith("Warning") and name != "lstm"]
+    assert not [note for note in step.notes if note.startswith("Warning")]
     assert interface(exported(trainer, tmp_path)) == interface(model)
     state = trainer.state()
     for key, statistic in module.named_buffers():
@@ -103,5 +103,5 @@ def test_a_bias_that_may_have_been_deleted_is_announced(name):
 
 def test_without_repair_the_export_trains_another_model():
     module, model = fresh("bert", "torchscript")
-    with pytest.raises(AssertionError, match="approx"):
+    with pytest.raises(AssertionError, match="loss and norm"):
         follow_freely(module, model, ARCHITECTURES["bert"].inputs, repair=False)
