@@ -1,5 +1,6 @@
 """`ortclip diff`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +35,7 @@ def diff(
 
     if html is not None:
         check_writable(html, a, b, *([data] if data else []))
+    gc.set_threshold(100_000)  # graphs are millions of objects that stay alive, and scanning them again is futile
     result = ortclip.diff(a, b, data=data, batch_size=batch_size, tolerance=tolerance)
     part = None if stage is None and param is None else part_lines(result, stage, param)
     if html is not None:

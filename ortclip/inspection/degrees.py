@@ -36,7 +36,8 @@ _PRODUCTS = frozenset({"Mul", "MatMul", "Einsum", "Gemm", "Conv", "ConvTranspose
 _POWERS = {"Sqrt": 0.5, "Reciprocal": -1.0, "ReduceSumSquare": 2.0}
 COMPARISONS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"})
 _INDIFFERENT = SHAPE_READERS | {"Sign", "IsNaN", "IsInf"}
-_NONLINEAR = frozenset({"Exp", "Log", "Tanh", "Sigmoid", "Erf", "Softmax", "Sin", "Cos", "Round", "Floor", "Ceil"})
+# Not Log: a sum in log space, followed by Exp, is linear again.
+_NONLINEAR = frozenset({"Exp", "Tanh", "Sigmoid", "Erf", "Softmax", "Sin", "Cos", "Round", "Floor", "Ceil"})
 _LARGEST_READ = 2**20
 
 

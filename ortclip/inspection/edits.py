@@ -54,8 +54,9 @@ def align(a: Sequence[Vertex], b: Sequence[Vertex], *, ports: str = "auto") -> A
 
 
 def _settled(alignment: Alignment) -> bool:
-    edits = alignment.edits
-    return len(edits) <= 1 or all(edit.action == "changed" and edit.vertex.kind == "weight" for edit in edits)
+    """Whether no other pairing could be shorter, new values of weights aside."""
+    edits = [edit for edit in alignment.edits if (edit.action, edit.vertex.kind) != ("changed", "weight")]
+    return len(alignment.edits) <= 1 or len(edits) == abs(len(alignment.a) - len(alignment.b))
 
 
 def _suspects(alignment: Alignment) -> Iterator[tuple[Vertex, Vertex]]:

@@ -35,7 +35,7 @@ def formulas(nodes: Sequence[ir.Node], *, brief: bool = False) -> list[str]:
     """
     inside = set(nodes)
     terms: dict[ir.Value, Term] = {}
-    numbers = itertools.count(1)
+    numbers, taken = itertools.count(1), set[str]()
 
     def term(value: ir.Value | None) -> Term:
         if value is not None and value not in terms:
@@ -46,6 +46,8 @@ def formulas(nodes: Sequence[ir.Node], *, brief: bool = False) -> list[str]:
         text = (value.name or "_").removeprefix(PREFIX)
         if brief and not value.is_graph_output():
             text = _role(value) or (f"t{next(numbers)}" if _is_generated(value) else text.rpartition("/")[2])
+            stem = re.sub(r"_\d+$", "", text)  # a second group's `lr_1` is the `lr` of its update
+            taken.add(text := text if stem in taken else stem)
         terms[value] = text, _ATOM
         return text
 
