@@ -35,6 +35,11 @@ class Session:
         # Threads that spin between runs would starve whatever prepares the next batch.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(provider.device != "cpu")))
+        if provider.name == "cpu":
+            # Nodes run in the order written, and each buffer is freed after its last reader. The runtime's own
+            # plans put off the weight gradients and hold buffers for reuse, which takes half as much memory again.
+            options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
+            options.enable_mem_pattern = options.enable_mem_reuse = False
         # The model as it runs: adapted, fused and inlined.
         self.model = model.clone()
         use_kernels = fused is not False and _register_kernels(options, provider, fused)

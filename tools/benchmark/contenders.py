@@ -3,7 +3,9 @@
 Each contender imports what it needs and then yields, so that its memory is counted from there. Then it yields its step.
 """
 
+import ctypes
 import functools
+import gc
 import importlib.util
 import json
 import os
@@ -41,9 +43,8 @@ def ortclip_step(workload, folder, **options):
         )
         batch = {f"{index}.grad": array for index, array in enumerate(random_arrays(1))} | {"batch_loss": np.float32(0)}
         yield lambda: trainer.step(batch).grad_norm
-    trainer = Trainer(
-        transform(folder / "model.onnx", loss="cross_entropy", **options), "cpu", threads=THREADS, fused=fused
-    )
+    transform(folder / "model.onnx", loss="cross_entropy", **options).save(folder / "step.onnx")
+    trainer = Trainer(folder / "step.onnx", "cpu", threads=THREADS, fused=fused)
     batch = dict(np.load(folder / "batch.npz"))
     yield lambda: trainer.step(batch).loss
 
@@ -206,7 +207,10 @@ def serve(contender, workload, folder):
     results = [timed(step)[1]]
     first = time.perf_counter() - start
     results += [timed(step)[1] for _ in range(2)]
-    Path("/proc/self/clear_refs").write_text("5")  # the peak is that of training, not of setting up
+    # The peak is that of training, not of setting up.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
     print(json.dumps({"first": first, "results": results}), file=replies, flush=True)
     for _ in sys.stdin:
         times = [timed(step)[0]]
