@@ -1,7 +1,7 @@
 """`ortclip check`."""
 
 import inspect
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ortclip.cli.output import Json, show
-from ortclip.cli.transform import transform
+from ortclip.cli.transform import describe_frozen, transform
 from ortclip.errors import listing
 
 if TYPE_CHECKING:
@@ -58,11 +58,7 @@ def _describe(model: Path, findings: "Findings") -> Iterator[str]:
     yield from findings.notes
     if parameters := findings.parameters:
         yield f"Would train {sum(parameters.values()):,} values in {len(parameters)} tensors: {listing(parameters, 6)}."
-    by_reason = defaultdict(list)
-    for name, reason in findings.frozen.items():
-        by_reason[reason].append(name)
-    for reason, names in by_reason.items():
-        yield f"Frozen ({reason}): {listing(names, most=6)}."
+    yield from describe_frozen(findings.frozen)
     if findings.blocked:
         yield f"Behind an obstacle: {listing(findings.blocked)}."
     for obstacle in findings.obstacles:

@@ -154,17 +154,21 @@ def transform(
 _NOT_OPTIONS = ("model", "output", "config", "as_json")
 
 
+def describe_frozen(frozen: dict[str, str]) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for name, reason in frozen.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        yield f"Frozen ({reason}): {listing(names, most=6)}."
+
+
 def describe_step(step: "Step") -> Iterator[str]:
     """Each choice that the transform made."""
     settings = step._signature.settings
     yield from step.notes
     count = sum(step.state[name].size for name in step.parameters)
     yield f"Trains {count:,} values in {len(step.parameters)} tensors: {listing(step.parameters, most=6)}."
-    by_reason = defaultdict(list)
-    for name, reason in step.frozen.items():
-        by_reason[reason].append(name)
-    for reason, names in by_reason.items():
-        yield f"Frozen ({reason}): {listing(names, most=6)}."
+    yield from describe_frozen(step.frozen)
     scale, optimizer = settings["loss_scale"], settings["optimizer"]
     scale = f"dynamic from {scale['init']:g}" if isinstance(scale, dict) else scale or "none"
     clip = "no clip" if settings["max_norm"] is None else f"clip at {settings['max_norm']}"
