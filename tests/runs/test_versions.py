@@ -1,10 +1,10 @@
 """The core tests on the oldest runtime that pyproject.toml claims, and on the newest runtime with Python 3.13."""
 
-import os
 import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -25,15 +25,7 @@ CORE = [
 
 
 def run(*command):
-    result = subprocess.run(
-        command,
-        cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=1200,
-        check=False,
-    )
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1200, check=False)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
     return result.stdout
 
@@ -57,5 +49,9 @@ def test_the_core_elsewhere(version, runtime, tmp_path, record_property):
     run(python, "-m", "pip", "install", "--no-compile", *PROJECT["dependencies"], runtime, "pytest", "hypothesis")
     record_property("runtime", run(python, "-c", "import onnxruntime; print(onnxruntime.__version__)"))
     # The checkout's own kernels serve every Python and every runtime.
+    packages = run(python, "-c", "import site; print(site.getsitepackages()[0])").strip()
+    Path(packages, "ortclip.pth").write_text(str(ROOT))
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}"]
+    if runtime == OLDEST:  # it ends at opset 21, and a step keeps a newer model's opset
+        options += ["--deselect", "tests/test_step.py::test_export_keeps_inputs_outputs_and_opset[23]"]
     record_property("summary", run(python, "-m", "pytest", *options, *CORE).splitlines()[-1])
