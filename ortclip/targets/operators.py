@@ -58,7 +58,7 @@ CUDA = _table("""
     *       GatherElements Identity If Loop MatMulInteger OneHot RandomNormal RandomNormalLike RandomUniform
     *       RandomUniformLike Reshape ReverseSequence Scan ScatterElements ScatterND SequenceAt SequenceConstruct
     *       SequenceEmpty SequenceErase SequenceInsert SequenceLength Shape Size Slice Split Squeeze Transpose Trilu
-    *       Unsqueeze
+    *       Unsqueeze NonMaxSuppression
     ?       And Not Or Xor
     f       GridSample
 """)
@@ -91,7 +91,7 @@ ROCM = _table("""
     *       GatherElements Identity If Loop MatMulInteger OneHot RandomNormal RandomNormalLike RandomUniform
     *       RandomUniformLike Reshape ReverseSequence Scan ScatterElements ScatterND SequenceAt SequenceConstruct
     *       SequenceEmpty SequenceErase SequenceInsert SequenceLength Shape Size Slice Split Squeeze Transpose Trilu
-    *       Unsqueeze
+    *       Unsqueeze NonMaxSuppression
     ?       And Not Or Xor
     f       QuantizeLinear
 """)
