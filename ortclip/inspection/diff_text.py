@@ -94,7 +94,7 @@ def detail_text(change: Change) -> str:
 def _value(value: Any) -> str:
     if isinstance(value, list):
         return f"[{_items(value)}]"
-    return "none" if value is None else value if isinstance(value, str) else json.dumps(value)
+    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
 def _items(values: Sequence[Any]) -> str:
@@ -106,15 +106,17 @@ def _transform(result: "Diff", everything: bool) -> Iterator[str]:
     step = result._steps()[0]
     rows = [(stage.name, f"{stage.nodes:,}", stage.summary) for stage in result._stages]
     yield from ("", *table([("stage", "nodes", "settings"), *rows], "<><"), "")
-    total = sum(1 for _ in (result._a if step is result._b else result._b).model.graph.all_nodes())
-    yield f"Forward graph ({counted(total, 'node')} in the model)" + ("" if result._forward else ": unchanged")
+    nodes = (result._a if step is result._b else result._b).model.graph.all_nodes()
+    kinds = Counter("constant" if node.op_type == "Constant" else "node" for node in nodes)
+    total = " and ".join(counted(kinds[kind], kind) for kind in sorted(kinds, reverse=True)) or "no nodes"
+    yield f"Forward graph ({total} in the model)" + ("" if result._forward else ": unchanged")
     if everything:
         yield from (f"  {change_line(change)}" for change in result._forward)
     else:
-        yield from shortened(list(_forward_summary(result._forward)), _MOST_LINES[result.kind])
+        yield from shortened(list(forward_summary(result._forward)), _MOST_LINES[result.kind])
 
 
-def _forward_summary(changes: Iterable[Change]) -> Iterator[str]:
+def forward_summary(changes: Iterable[Change]) -> Iterator[str]:
     groups: dict[str, Counter[str]] = defaultdict(Counter)
     for change in changes:
         details, kinds = dict(change.details), []

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
@@ -14,6 +15,7 @@ from ortclip.inspection.stages import STAGES, layer_of, stage_of
 from ortclip.inspection.structure import attribute_value, operator_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import Data, type_name
+from ortclip.inspection.text import counted
 from ortclip.signature import NEXT, PREFIX
 
 # Each with its precedence.
@@ -144,7 +146,15 @@ def stage_formulas(step: Subject, stage: str) -> list[str]:
     if wanted not in present | STAGES.keys():
         raise Error(f"{step.title}: has no stage {stage!r}. {suggestion(stage, sorted(present))}")
     nodes = [node for node in step.model.graph.all_nodes() if stage_of(node) == wanted]
-    return [*formulas(nodes), *definitions(step.model, nodes)] if nodes else ["This step has no nodes in this stage."]
+    if not nodes:
+        return ["This step has no nodes in this stage."]
+    bodies = list(definitions(step.model, nodes))
+    if wanted != "optimizer" or not bodies:
+        return [*formulas(nodes), *bodies]
+    # Each parameter makes the same call, which --param spells out.
+    calls = Counter(node.op_type for node in nodes if node.op_identifier() in step.model.functions)
+    scalars = formulas([node for node in nodes if node.op_type not in calls])
+    return [*bodies[1:], "", *scalars, "", *(f"{name} updates {counted(n, 'parameter')}." for name, n in calls.items())]
 
 
 def parameter_formulas(step: Subject, name: str) -> list[str]:

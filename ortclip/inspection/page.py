@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ortclip.files import PathLike, check_writable, staged
 from ortclip.inspection.changes import Change, change_of
-from ortclip.inspection.diff_text import change_line, detail_text, tally
+from ortclip.inspection.diff_text import change_line, detail_text, forward_summary, tally
 from ortclip.inspection.edits import Alignment
 from ortclip.inspection.formula import stage_formulas
 from ortclip.inspection.parameters import parameter_rows
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ortclip.inspection.compare import Diff
 
 _MOST_FORMULA_LINES = 400
+_MOST_FIRST_CHANGES = 30
 
 
 def write_page(result: "Diff", path: PathLike) -> None:
@@ -60,11 +61,13 @@ def page_data(result: "Diff") -> dict[str, Any]:
             )
     added = sum(stage.nodes for stage in result._stages if stage.name != "forward")
     summary = f"{counted(added, 'node')} added around the model" if result.kind == "model_and_step" else ""
+    overview = [*forward_summary(result._forward), *map(change_line, result.changes[:_MOST_FIRST_CHANGES])]
     numbers = {(item.kind, item.name): number for number, item in enumerate(items)}
     return {
         "a": one_line(result._a.title),
         "b": one_line(result._b.title),
         "summary": ", ".join(filter(None, (summary, tally(changes)))) or "No differences",
+        "overview": [one_line(line.strip()) for line in overview],
         "start": (None if step else views.add_changes()) or 0,
         "views": views.drawings,
         "items": [{key: value for key, value in vars(item).items() if key != "path"} for item in items],
@@ -91,7 +94,8 @@ def _formulas(step: Subject, stage: str) -> str:
 
 
 def _item(vertex: Vertex, status: str, notes: list[str]) -> Item:
-    facts = [f"{name} = {x.shown() if isinstance(x, Data) else x}" for name, x in vertex.fields.items() if vertex.node]
+    fields = {name: x for name, x in vertex.fields.items() if vertex.node and name != "output count"}
+    facts = [f"{name} = {x.shown() if isinstance(x, Data) else x}" for name, x in fields.items()]
     facts += [f"{value.name}: {type_text(value) or '?'}" for value in vertex.values]
     if vertex.node is not None and vertex.namespace:
         layer = layer_of(vertex.node)

@@ -10,12 +10,13 @@ import onnx_ir as ir
 from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import label
-from ortclip.graph.tensor import HALF_TYPES
+from ortclip.graph.tensor import FLOAT, HALF_TYPES
 from ortclip.inspection.changes import Change, described
 from ortclip.inspection.edits import differing
 from ortclip.inspection.structure import attributes, operator_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
+from ortclip.precision import PRECISIONS, own_precision
 
 # In the order of the data, each with the options that shape it.
 STAGES: dict[str, tuple[str, ...]] = {
@@ -119,7 +120,7 @@ def forward_changes(original: ir.Model, step: Subject) -> Iterator[Change]:
     for node in step.model.graph.all_nodes():
         if stage_of(node) == "forward" or (step.step.own_gradients and stage_of(node) == "backward"):
             groups[layer_of(node)].append(node)
-    opset = versions[1] or 1
+    opset, usual = versions[1] or 1, PRECISIONS[own_precision(original)]
     model = modernized(original).graph
     shared = ir.convenience.create_value_mapping(model).keys() & ir.convenience.create_value_mapping(step.model.graph)
     for node in model.all_nodes():
@@ -128,7 +129,7 @@ def forward_changes(original: ir.Model, step: Subject) -> Iterator[Change]:
             nodes = groups.get(label(node).lstrip("/"))
             if not nodes:
                 yield Change("removed", "node", change.name, change.operator, stage="forward")
-            elif details := _rewriting(node, nodes, opset, shared):
+            elif details := _rewriting(node, nodes, opset, shared) | _retyping(node, nodes, usual):
                 yield described(change, details)
 
 
@@ -154,9 +155,11 @@ def _rewriting(node: ir.Node, nodes: Sequence[ir.Node], opset: int, shared: set[
                 details[f"input {index}"] = old.name, names[0]
     elif node.op_type != "Cast" or set(operators) != {"Cast"}:
         details["operator"] = operator_of(node), operators[0] if len(operators) == 1 else operators
-    types = {value.dtype for n in nodes for value in n.outputs}
-    if (own := node.outputs[0].dtype) not in types and (half := types & set(HALF_TYPES)):
-        details["type"] = own and type_name(own), type_name(half.pop())
-    elif own in HALF_TYPES and own not in types:
-        details["type"] = type_name(own), type_name(nodes[-1].outputs[0].dtype)
     return details
+
+
+def _retyping(node: ir.Node, nodes: Sequence[ir.Node], usual: ir.DataType) -> dict[str, tuple[Any, Any]]:
+    """`usual` is the type of the model's weights, which stands in where it declares none."""
+    own, types = node.outputs[0].dtype or usual, {value.dtype for n in nodes for value in n.outputs}
+    new = next((dtype for dtype in (*HALF_TYPES, FLOAT) if dtype in types), own)
+    return {"type": (type_name(own), type_name(new))} if new != own and {own, new} & set(HALF_TYPES) else {}

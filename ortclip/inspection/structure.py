@@ -120,7 +120,7 @@ def attributes(node: ir.Node, opset: int) -> dict[str, Any]:
     if operator == "Constant" and not any(attribute.is_ref() for attribute in node.attributes.values()):
         return {"value": Data(data)} if (data := ir.convenience.get_const_tensor(node.outputs[0])) is not None else {}
     found = _defaults(operator, opset) | {name: attribute_value(a) for name, a in node.attributes.items()}
-    return found | ({"output count": count} if (count := output_count(node)) > 1 else {})
+    return found | {"output count": output_count(node)}
 
 
 @functools.cache

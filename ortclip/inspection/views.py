@@ -82,7 +82,7 @@ class Views:
 
         def folder(member: int) -> str:
             path = self._items[member].path
-            return path[depth] if depth < len(path) else "other"
+            return path[depth] if depth < len(path) else "own nodes"
 
         deepest = max(len(self._items[member].path) for member in members)
         while len(groups := _grouped(members, folder)) == 1 and depth < deepest:
@@ -96,7 +96,7 @@ class Views:
             if not runs or len(runs[-1][1]) + len(part) > size:
                 runs.append((name, []))
             runs[-1][1].extend(part)
-        return {f"{index}. from {name}": run for index, (name, run) in enumerate(runs, 1)}, depth
+        return {f"{index}. from {name.rpartition('/')[2]}": run for index, (name, run) in enumerate(runs, 1)}, depth
 
     def _leaf(self, members: Sequence[int]) -> dict[str, Any]:
         inside = set(members)

@@ -84,9 +84,8 @@ function drawView(number) {
 function describeView(number) {
   const stage = data.views[trailOf(number)[1]]?.title;
   if (!Object.hasOwn(data.formulas, stage)) {
-    const changes = data.changes.slice(0, MOST_LINKS).map((change) => change.text);
     const hint = html("p", {}, "Click a box to open it. A dashed box lies outside the drawing, and leads to its own.");
-    return changes.length ? [hint, html("h3", {}, "First changes"), code(changes)] : [hint];
+    return data.overview.length ? [hint, html("h3", {}, "Changes in brief"), code(data.overview)] : [hint];
   }
   return [html("h2", {}, stage), html("h3", {}, "Read from the nodes"), code(data.formulas[stage].split("\n"))];
 }
