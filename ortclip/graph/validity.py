@@ -3,6 +3,8 @@
 onnx.checker would refuse much that runs well, such as the runtime's own operators and outputs without a shape.
 """
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -38,7 +40,8 @@ def _fault(node: ir.Node, schema: onnx.defs.OpSchema | None) -> str | None:
     if not node.op_type:
         return "has no operator"
     for name, attribute in node.attributes.items():
-        expected = schema.attributes[name].type.value if schema and name in schema.attributes else attribute.type
+        known: Any = schema.attributes.get(name) if schema else None
+        expected = attribute.type if known is None else int(known.type)
         if attribute.type == ir.AttributeType.UNDEFINED or attribute.type != expected:
             return f"has the attribute {name!r} with the wrong type"
     if schema is None:
