@@ -169,4 +169,8 @@ def _paired_names(result: Diff) -> tuple[list[tuple[str, str]], dict[str, str]]:
         if y in back and y.kind in ("node", "output") and not y.place and y.operator != "Constant"
         for u, v in zip(back[y].values, y.values, strict=False)
     ]
+    if result.kind == "model_and_step":  # a graph's own backward pass differs by the loss scale, as it should
+        nodes = (node for node in result._steps()[0].model.graph if stage_of(node) not in ("forward", "cast"))
+        others = {value.name for node in nodes for value in node.outputs}
+        pairs = [pair for pair in pairs if pair[bool(result._b.signature)] not in others]
     return list(dict.fromkeys(pairs)), {y.name: x.name for x, y in result._renamed() if x.kind == "input"}

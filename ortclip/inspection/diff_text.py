@@ -29,6 +29,7 @@ _HEADINGS = {
 }
 _MOST_LINES = {"models": 40, "checkpoints": 20, "steps": 6, "model_and_step": 6}
 _MOST_ITEMS = 8
+_LONGEST_VALUES = 60
 
 
 def diff_text(result: "Diff", *, everything: bool = False) -> str:
@@ -84,7 +85,7 @@ def detail_text(change: Change) -> str:
             value = sides["b" if change.action == "added" else "a"]
             shown = _items(value) if name in ("reads", "feeds") else _value(value)
             parts += [("" if name == "type" else prefix) + shown] if shown else []
-        elif old != new or change.largest is None:
+        elif change.largest is None or (old != new and len(old + new) <= _LONGEST_VALUES):
             parts.append(f"{prefix}{old} -> {new}" if old != new else f"{name} differs")
     if change.largest is not None:
         parts.append(f"largest change {change.largest:.3g}, relative {change.relative:.3g}")
@@ -159,7 +160,7 @@ def _data(result: "Diff") -> Iterator[str]:
         yield f"On the data, {compared} agree within {result._data.tolerance:g}."
         return
     name = repr(first.a) + ("" if first.a == first.b else f" ({first.b!r} in the second)")
-    how = f"shapes {first.shapes[0]} and {first.shapes[1]}"
+    how = "other text" if first.shapes[0] == first.shapes[1] else f"shapes {first.shapes[0]} and {first.shapes[1]}"
     if first.largest is not None:
         how = f"largest change {first.largest:.3g}, relative {first.relative:.3g}"
     source = f", from the {first.operator} node {first.node!r}" if first.node else ""

@@ -30,7 +30,7 @@ _RANDOM = {
 
 @dataclass(frozen=True)
 class Divergence:
-    # The tensor's name on each side, and the node of the second that computes it.
+    # The tensor's name on each side, and the node that computes it: the second's, unless only that is a step.
     a: str
     b: str
     node: str
@@ -80,7 +80,7 @@ def compare_runs(
                 continue
             moved = None if x.dtype == object else distance(Data(ir.Tensor(x)), Data(ir.Tensor(y)))
             if moved.relative > (tolerance if x.dtype.kind == "f" else 0) if moved else not np.array_equal(x, y):
-                node, shapes = v.producer(), [list(x.shape), list(y.shape)]
+                node, shapes = (u if b.signature and not a.signature else v).producer(), [list(x.shape), list(y.shape)]
                 names = (u.name or "", v.name or "", label(node) if node else "", operator_of(node) if node else "")
                 first = Divergence(*names, row, shapes, *((moved.largest, moved.relative) if moved else (None, None)))
                 return Comparison(len(watched), tolerance, first)
@@ -90,6 +90,8 @@ def compare_runs(
 def _typed(model: ir.Model) -> ir.Model:
     """A copy whose inner types are known, as far as they can be."""
     model = model.clone()
+    for node in model.graph.all_nodes():
+        node.name = label(node)  # rounding names its casts after their node
     if any(value.type is None for node in model.graph for value in node.outputs):
         logger = logging.getLogger(passes.ShapeInferencePass.__module__)
         logger.addHandler(quiet := logging.NullHandler())

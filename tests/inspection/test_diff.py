@@ -120,6 +120,15 @@ def test_data_finds_where_a_step_leaves_its_model_or_another_step():
     assert ortclip.diff(full, clipped, data=mlp_batch()).to_json()["data"]["first"]["node"].startswith("clip/")
 
 
+def test_data_with_float16_models_and_with_a_graphs_own_gradients():
+    half = net("h = Mul(x, x) y = Sqrt(h)", "float16[N, 4] x", "float16[N, 4] y")
+    first = ortclip.diff(net("h = Mul(x, x) y = Sqrt(h)"), half, data={"x": np.full((1, 4), 300.0)}).to_json()["data"]
+    assert (first["first"]["node"], first["first"]["largest"]) == ("h", np.inf)
+    own = ortclip.gradients(mlp())
+    report = ortclip.diff(own, ortclip.transform(own), data=mlp_batch()).to_json()["data"]
+    assert report["tensors"] >= 3 and report["first"] is None
+
+
 def test_a_model_against_its_step():
     step = ortclip.transform(mlp(), precision="fp16", max_norm=0.5)
     result = ortclip.diff(mlp(), step)
