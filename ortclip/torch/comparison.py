@@ -69,6 +69,9 @@ def _evidence(call: Call, program: Program) -> list[_Pairs]:
         for name, pair in zip(names, results, strict=True)
         if pair[0].is_floating_point()
     ]
+    # What the graph leaves alone, PyTorch must have left alone too.
+    untouched = (i for i, x in enumerate(given) if x is not theirs[i] and i not in program.export.changed)
+    evidence += [{repr(call.names[i]): (ours[i], given[i])} for i in untouched if given[i].is_floating_point()]
     pairs = [(a, b) for a, b in results if a.requires_grad and b.requires_grad and a.shape == b.shape]
     if not pairs or not program.sources:
         return evidence

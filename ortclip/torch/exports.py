@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 from ortclip.errors import Error, listing
 from ortclip.torch.comparison import compare_with_pytorch
@@ -43,7 +44,7 @@ class Exports:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._lock:
             try:
-                call = Call(self.module, self._current_surroundings(), {**dict(enumerate(args)), **kwargs})
+                call = Call(self.module, self._current_surroundings(), dict((*enumerate(args), *kwargs.items())))
             except Error as error:
                 self._give_up(error)
                 program = None
@@ -80,9 +81,10 @@ class Exports:
     def _program_for(self, call: Call) -> Program | None:
         try:
             # Activation checkpointing around us must not count what these extra passes save.
-            with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+            with saved_tensors_hooks(_as_it_is, _as_it_is):
                 program = Program(call, export(call), functools.partial(save_graph, self.options, call.differentiable))
-                if self.options.compare:
+            if self.options.compare:
+                with saved_tensors_hooks(torch.Tensor.detach, _as_it_is):
                     compare_with_pytorch(call, program)
         except Error as error:
             self._give_up(error)
@@ -117,3 +119,7 @@ class Exports:
     def _warn(self, message: str) -> None:
         if self.options.log_level <= LogLevel.WARNING:
             warnings.warn(message, stacklevel=2)
+
+
+def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor

@@ -18,7 +18,9 @@ from ortclip.graph.tensor import Tensor
 DOMAIN = "ortclip.torch"
 STOP = "StopGradient"
 
-_DETACHING = frozenset({"detach", "data", "tensor", "new_tensor", "item", "tolist"})
+_DETACHING = frozenset({"detach", "tensor", "new_tensor", "item", "tolist"})
+# The autograd.Functions that stand for an operator of the graph, which has a gradient rule.
+_IN_GRAPH = ("GeneratedBackwardFor_onnx_symbolic", "CondAutogradOp")
 _REFUSED = {
     "register_hook": "registers a hook on a tensor",
     "retain_grad": "retains the gradient of an inner tensor",
@@ -48,7 +50,9 @@ class Interception(torch.overrides.TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "__get__":
             name = func.__self__.__name__ if hasattr(func.__self__, "__name__") else ""
-            if name not in ("data", "T", "mT", "H", "mH"):
+            if name == "data":  # the tracer would lose sight of it
+                return self._stop(args[0]).detach()
+            if name not in ("T", "mT", "H", "mH"):
                 return func(*args, **kwargs)
         elif name == "__set__" and func.__self__.__name__ == "data":
             _refuse("assigns to a tensor's .data")
@@ -68,7 +72,7 @@ class Interception(torch.overrides.TorchFunctionMode):
         while pending:
             if (node := pending.pop()) is not None and node not in seen:
                 name = type(node).__name__
-                if isinstance(node, torch.autograd.function.BackwardCFunction) and "onnx_symbolic" not in name:
+                if isinstance(node, torch.autograd.function.BackwardCFunction) and not name.startswith(_IN_GRAPH):
                     _refuse_function(name.removesuffix("Backward"))
                 seen.add(node)
                 pending.extend(earlier for earlier, _ in node.next_functions)

@@ -25,7 +25,8 @@ class ORTModule(torch.nn.Module):
 
     def __new__(cls, module: Any = None, *args: Any, **kwargs: Any) -> Self:
         mirrored = cls is ORTModule and isinstance(module, torch.nn.Module)
-        instance: Self = super().__new__(_mirror(type(module)) if mirrored else cls)
+        kind: Any = type(module)
+        instance: Self = super().__new__(_mirror(kind) if mirrored else cls)
         return instance
 
     def __init__(
@@ -48,6 +49,11 @@ class ORTModule(torch.nn.Module):
     def module(self) -> torch.nn.Module:
         """The original, which still runs in PyTorch."""
         return self._exports.module
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        """So isinstance holds for the module's class too, by which transformers decides how to save it."""
+        return type(self.module) if "_exports" in vars(self) else type(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting():  # an outer ORTModule or an exporter is tracing us
@@ -104,12 +110,12 @@ class ORTModule(torch.nn.Module):
 
 
 @functools.cache
-def _mirror(kind: type[torch.nn.Module]) -> type[Any]:
-    """A subclass with the module's signature and name, from which training libraries work out what to pass it."""
+def _mirror(kind: Any) -> type[Any]:
+    """A subclass with the module's signature, from which training libraries work out what to pass it."""
 
     def forward(self: ORTModule, *args: Any, **kwargs: Any) -> Any:
         return ORTModule.forward(self, *args, **kwargs)
 
     if inspect.isfunction(original := inspect.getattr_static(kind, "forward")):
         forward.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
-    return type(f"ORTModule[{kind.__name__}]", (ORTModule,), {"forward": forward, "__module__": __name__})
+    return type("ORTModule", (ORTModule,), {"forward": forward, "__module__": __name__})

@@ -67,7 +67,7 @@ def _kept_share(node: ir.Node) -> float | None:
         usual = {"low": 0.0, "high": 1.0, "mean": 0.0, "scale": 1.0}
         standard = all(node.attributes.get_float(name, value) == value for name, value in usual.items())
         return 1.0 if standard and node.op_type.endswith("Like") else None
-    settings = [value and ir.convenience.get_const_tensor(value) for value in node.inputs[1:]]
+    settings = [None if value is None else ir.convenience.get_const_tensor(value) for value in node.inputs[1:]]
     if len(settings) < 2 or any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
         return None
     ratio, training = (0 if setting is None else setting.numpy()[()] for setting in settings)

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -111,6 +112,7 @@ class _GraphOptimizer(torch.optim.Optimizer):
                     state = self.state.get(parameter)
                     members[index, float(state["step"]) if state else 0.0].append(parameter)
         if not members:
+            self._losses.clear()
             return
         parameters = [parameter for cohort in members.values() for parameter in cohort]
         self._check(parameters)
@@ -126,7 +128,7 @@ class _GraphOptimizer(torch.optim.Optimizer):
             torch.autograd.graph.increment_version(parameters)  # so that a graph that holds the old values objects
         elif self.loss_scale >= scale:
             warnings.warn("A step was skipped, because the loss or a gradient is not finite.", stacklevel=2)
-        self.report = report if self._losses else Report(**vars(report) | {"loss": math.nan})
+        self.report = report if self._losses else replace(report, loss=math.nan)
         self._losses.clear()
 
     def _check(self, parameters: list[torch.Tensor]) -> None:

@@ -9,6 +9,7 @@ from ortclip.autodiff import Lower, backward, differentiable_ancestors
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.edit import SHAPE_READERS, ancestors, reads
 from ortclip.graph.opset import modernized
+from ortclip.graph.replay import Inputs, Replay
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
 from ortclip.precision import PRECISIONS, Autocast
 from ortclip.torch.export import remove_stops
@@ -95,6 +96,32 @@ def _is_repeated(node: ir.Node) -> bool:
     return node.op_type in _REPEATED or isinstance(node.outputs[0].type, ir.SequenceType)
 
 
+class _KnowingSizes(Replay):
+    """Takes the sizes that PyTorch worked out, which `Sizes` checks for every call.
+
+    Where inference has lost track of a size, the backward pass must allow for a broadcast, at the price of a copy.
+    """
+
+    def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
+        results = super().apply(node, inputs)
+        for value, x in zip(node.outputs, results, strict=False):
+            declared = None if x.is_sequence or self.op is not self._root else declared_dims(value)
+            if declared is not None and x.known_dims is not None and x.rank == len(declared):
+                pairs = zip(x.dims, declared, strict=True)
+                self.op.assume(
+                    x, [a if isinstance(a, int) or not (isinstance(b, int) or b.name) else b for a, b in pairs]
+                )
+        return results
+
+
+class _Lower(_KnowingSizes, Lower):
+    pass
+
+
+class _Autocast(_KnowingSizes, Autocast):
+    pass
+
+
 def _replayed(op: Builder, graph: ir.Graph, names: Sequence[str]) -> tuple[list[Tensor], list[Tensor]]:
     """Lowers the graph to float32 primitives, then narrows the products that PyTorch had in 16 bits."""
     wide = Builder("wide")
@@ -104,10 +131,10 @@ def _replayed(op: Builder, graph: ir.Graph, names: Sequence[str]) -> tuple[list[
         inputs.append(op.input(op.unused_name(name), dtype, dims))
         lowered[value] = wide.input(value.name or name, FLOAT if dtype in HALF_TYPES else dtype, dims)
         bound[lowered[value].value] = op.cast(inputs[-1], lowered[value].dtype)
-    lower = Lower(wide, lowered)
+    lower = _Lower(wide, lowered)
     results = lower.inline(graph)
     precision, keep = _precision(graph, lower)
-    replay, needed = Autocast(op, bound, precision, keep), ancestors(y.value for y in results)
+    replay, needed = _Autocast(op, bound, precision, keep), ancestors(y.value for y in results)
     replay.run(node for node in wide.graph if node in needed)
     op.functions.update(wide.functions)
     outputs = zip(results, graph.outputs, strict=True)

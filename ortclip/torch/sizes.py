@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
 
 Shapes = Sequence[Sequence[int]]
@@ -73,6 +74,4 @@ def _holds(condition: Any, bindings: Bindings) -> bool:
 
 
 def _substituted(formula: Any, bindings: Bindings) -> Any:
-    import sympy  # PyTorch's own dependency, which it too imports late
-
     return formula.xreplace({symbol: sympy.Integer(bindings[symbol]) for symbol in formula.free_symbols})

@@ -2,7 +2,7 @@
 
 import enum
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,9 +30,10 @@ class Same:
         return isinstance(other, Same) and other.value is self.value
 
 
-def token(value: Any) -> Hashable:
+def token(value: Any) -> Any:
     """Tells apart what Python's equality does not (1, 1.0 and True), and makes NaN equal to itself."""
-    return (type(value), value if value == value else "nan") if isinstance(value, PLAIN) else Same(value)
+    kind: Any = type(value)
+    return (kind, value if value == value else "nan") if issubclass(kind, PLAIN) else Same(value)
 
 
 class Tensors:

@@ -157,7 +157,7 @@ class Surroundings:
             self._seen[id(value)] = path
             self.description[path] = self._enter(value, path, depth) or Same(value)
 
-    def _enter(self, value: Any, path: str, depth: int) -> Hashable:
+    def _enter(self, value: Any, path: str, depth: int) -> Any:
         """Returns None for a value that only its identity describes."""
         if isinstance(value, dict | list | set):
             if len(value) > _MOST_ENTRIES:
@@ -219,7 +219,7 @@ def _differences(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[Any, An
 
 def _attributes(target: Any) -> Mapping[str, Any]:
     if not isinstance(target, types.CellType):
-        return vars(target)
+        return dict(vars(target))
     try:
         return {"cell_contents": target.cell_contents}
     except ValueError:  # not yet assigned

@@ -48,7 +48,7 @@ def attention(
     if is_causal:
         attn_mask = op.GreaterOrEqual(op.Unsqueeze(positions(query), [1]), positions(key))
     if enable_gqa:
-        key, value = (_repeated(x, query.shape[-3]) for x in (key, value))
+        key, value = (_repeated(x, query) for x in (key, value))
     if scale is None:
         factor = op.Reciprocal(op.Sqrt(op.Cast(op.Shape(query, start=-1), to=query.dtype)))
     scaled = op.Mul(query, factor if scale is None else number(scale))
@@ -68,8 +68,10 @@ def attention(
     return result if attn_mask is None else op.Mul(result, op.Cast(sees, to=query.dtype))
 
 
-def _repeated(x: Any, heads: int) -> Any:
-    return op.Gather(x, [head * x.shape[-3] // heads for head in range(heads)], axis=-3)
+def _repeated(x: Any, query: Any) -> Any:
+    """Each head of `x` as often as it takes to match the query's."""
+    shared, heads = (op.Squeeze(op.Shape(y, start=-3, end=-2)) for y in (x, query))
+    return op.Gather(x, op.Div(op.Mul(op.Range(0, heads, 1), shared), heads), axis=-3)
 
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {

@@ -92,7 +92,7 @@ class Update:
 
     def __init__(self, cohorts: Sequence[Cohort], clips: bool, loss_scale: LossScale) -> None:
         self._names = [[f"{c}.{i}" for i in range(len(cohort.weights))] for c, cohort in enumerate(cohorts)]
-        weights, groups = {}, []
+        weights, groups = dict[str, Array](), []
         for names, cohort in zip(self._names, cohorts, strict=True):
             weights |= {n: np.broadcast_to(np.float32(0), w.shape) for n, w in zip(names, cohort.weights, strict=True)}
             groups.append(Group(names, **{f.name: getattr(cohort.recipe, f.name) for f in fields(cohort.recipe)}))

@@ -26,6 +26,7 @@ def sentences(count, length, seed):
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_bert_follows_pytorch_for_50_steps(dropout):
     plain = bert(dropout)
+    plain.config.problem_type = "single_label_classification"  # or the first call would set it, and so export twice
     ours = ORTModule(copy.deepcopy(plain))
     optimizer, reference = AdamW(ours.parameters(), max_norm=1.0), torch.optim.AdamW(plain.parameters())
     losses = []
@@ -50,6 +51,12 @@ def test_bert_follows_pytorch_for_50_steps(dropout):
     print(f"loss {losses[0][0]:.3f} to {losses[-1][0]:.3f}; gaps: loss {loss_gap:.1e}, weights {weight_gap:.1e}")
     assert loss_gap < 1e-4
     assert weight_gap < 1e-4
+
+
+def test_the_trainer_saves_a_model_with_tied_weights(tmp_path):
+    model = transformers.BertForMaskedLM(bert(0.0).config)
+    transformers.Trainer(ORTModule(model), transformers.TrainingArguments(tmp_path, use_cpu=True)).save_model()
+    torch.testing.assert_close(transformers.BertForMaskedLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
 def test_bert_trains_under_the_trainer_of_transformers(tmp_path):

@@ -108,6 +108,10 @@ def test_every_way_to_stop_a_gradient():
     Twins(module).agree(rows(3, 4), torch.tensor([[2, 1], [0, 2]]))
 
 
+def test_a_transposed_matrix_times_a_vector():
+    Twins(Function(lambda self, x: self.layer.weight.T @ x)).agree(rows(4))
+
+
 def test_losses_that_onnx_lacks():
     def forward(self, x, labels, shares):
         logits, weight = self.layer(x), torch.tensor([1.0, 2, 3, 4])
