@@ -19,8 +19,7 @@ def check_structure(graph: ir.Graph, opset: int | None) -> None:
     results = [value for node in graph for value in node.outputs]
     sources = [*graph.inputs, *(value for value in graph.initializers.values() if not value.is_graph_input())]
     names = [value.name for value in (*sources, *results) if value.name]
-    if not all(isinstance(text, str | None) for text in (*names, graph.name)):
-        raise ValueError("a name is not UTF-8")
+    _check_text(graph.name, *names, *graph.metadata_props.values())
     if len(set(names)) < len(names) or not all(value.name for value in (*sources, *graph.outputs)):
         raise ValueError("an input or output has no name, or two values share one")
     for value in sources:
@@ -30,10 +29,15 @@ def check_structure(graph: ir.Graph, opset: int | None) -> None:
         if value.producer() is None and not (value.is_graph_input() or value.is_initializer()):
             raise ValueError(f"it reads {value.name!r}, which nothing in it defines")
     for node in graph:
-        if not all(isinstance(text, str) for text in (node.op_type, node.domain, node.name or "", *node.attributes)):
-            raise ValueError("a name is not UTF-8")
+        _check_text(node.op_type, node.domain, node.name, *node.attributes, *node.metadata_props.values())
         if fault := _fault(node, None if opset is None or node.domain else find_schema(node.op_type, opset)):
             raise ValueError(f"{describe(node)} {fault}")
+
+
+def _check_text(*texts: object) -> None:
+    """Protocol buffers hand over bytes for a string that they cannot decode."""
+    if any(isinstance(text, bytes) for text in texts):
+        raise ValueError("a name or a metadata entry is not UTF-8")
 
 
 def _fault(node: ir.Node, schema: onnx.defs.OpSchema | None) -> str | None:
