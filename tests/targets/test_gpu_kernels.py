@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import ortclip
-from ortclip.kernels import gpu
+from ortclip.kernels import fuse, gpu
 from ortclip.runtime.providers import installed
-from tests.support import ROOT, Stages, cli, normal
+from ortclip.targets import adapt
+from tests.support import ROOT, Stages, cli, mlp, normal
 
 # More tensors than one launch takes, an empty one, and several chunks with a ragged end.
 SHAPES = [(), (0, 3), (5, 2**14 + 1), *((size,) for size in range(1, 50))]
@@ -53,6 +54,15 @@ def test_they_compile(provider, tmp_path):
     if not shutil.which(compiler := gpu.COMPILERS[provider][0]):
         pytest.skip(f"{compiler} is not on the PATH")
     assert ctypes.CDLL(str(gpu.build(provider, tmp_path))).RegisterCustomOps
+
+
+@pytest.mark.parametrize("target", gpu.COMPILERS)
+def test_a_target_leaves_the_kernels_their_functions(target):
+    model = ortclip.transform(mlp(), optimizer="lamb", precision="bf16").model
+    with gpu.kernels_set_aside(model):
+        adapt(model, target)
+    assert fuse(model, kernels=True)
+    assert sorted(node.op_type for node in model.graph if node.domain) == ["Lamb", "SumOfSquares"]
 
 
 def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
