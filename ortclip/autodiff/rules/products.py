@@ -6,6 +6,14 @@ from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import INT64, Tensor
 
 
+@lowering("MatMul")
+def matrix_times_vector(op: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    """The runtime folds a Transpose of `a` into the product, and then ignores it if `b` is a vector."""
+    if b.known_dims is None or b.rank != 1:
+        return None
+    return op.Squeeze(op.MatMul(a, op.Unsqueeze(b, [1])), [-1])
+
+
 @gradient("MatMul")
 def matmul(op: Builder, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     if b.rank == 2:  # a linear layer: two plain products, with no transposed copy and no sum over the batch
