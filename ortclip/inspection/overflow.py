@@ -12,7 +12,7 @@ from ortclip.graph.edit import SHAPE_READERS, reads
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, HALF_TYPES, INT64
 from ortclip.inspection.probe import Batch, Probe, append, batch_inputs, batches
-from ortclip.inspection.stages import layer_of, stage_of
+from ortclip.inspection.stages import layer_of, namespace_of, stage_of
 from ortclip.inspection.structure import operator_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
@@ -171,7 +171,8 @@ def _gradients(step: Subject, graph: ir.Graph) -> Sequence[tuple[tuple[str, str]
     scaled = {value for value in graph.inputs if value.name == LOSS_SCALE}
     found = [((parameters[x.name], "parameter"), x) for x in graph.inputs if x.name in parameters]
     for node in graph:
-        if node.op_type in SHAPE_READERS or (scaled and scaled.isdisjoint(reads(node))):
+        no_gradient = node.op_type in SHAPE_READERS or namespace_of(node).startswith("backward/recompute/")
+        if no_gradient or (scaled and scaled.isdisjoint(reads(node))):
             continue
         for value in node.outputs:
             if scaled:

@@ -24,7 +24,7 @@ STAGES: dict[str, tuple[str, ...]] = {
     "forward": ("lora", "head", "batch_norm", "shapes"),
     "loss": ("loss",),
     "loss_scale": ("loss_scale",),
-    "backward": ("train", "freeze", "gradients", "seed", "keep_backward"),
+    "backward": ("train", "freeze", "gradients", "seed", "keep_backward", "recompute"),
     "accumulate": ("accumulate",),
     "unscale": (),
     "norm": ("norm_type",),
@@ -69,7 +69,7 @@ def stage_of(node: ir.Node) -> str:
 def layer_of(node: ir.Node) -> str:
     """The model's node, or the parameter, that a node of the step was added for."""
     stage, _, rest = namespace_of(node).partition("/")
-    return (rest.removeprefix("cast/") if stage == "backward" else rest) or "loss"
+    return (rest.removeprefix("recompute/").removeprefix("cast/") if stage == "backward" else rest) or "loss"
 
 
 def stages(step: Subject) -> list[Stage]:

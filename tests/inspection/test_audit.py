@@ -56,6 +56,7 @@ OPTIONS = [
     {"loss_scale": 128, "clip_eps": 0, "freeze": ["b*", "w2"]},
     {"loss_scale": ortclip.DynamicLossScale(hysteresis=2), "accumulate": 3},
     {"norm_type": np.inf},
+    {"recompute": 2, "precision": "fp16"},
     {"norm_type": 1, "accumulate": 2},
     {"groups": [ortclip.Group("w1", lr=0.1, amsgrad=True)], "no_decay": True, "schedule": {"warmup": 5}},
     {"precision": "bf16", "optimizer": "lamb"},
