@@ -75,3 +75,17 @@ def test_bert_trains_under_the_trainer_of_transformers(tmp_path):
     print(results)
     assert results[0] == pytest.approx(results[1], abs=1e-4)
     assert results[0][1] < 0.69
+
+
+def test_a_decoder_returns_its_cache_and_hidden_states():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=8, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    plain, batch = transformers.LlamaForCausalLM(config), sentences(3, 6, 0)
+    found = []
+    for model in (ORTModule(copy.deepcopy(plain)), plain):
+        result = model(**batch | {"labels": batch["input_ids"]}, output_hidden_states=True)
+        result.loss.backward()
+        keys = result.past_key_values.layers[0].keys
+        found.append((result.logits, result.hidden_states, keys, [p.grad for p in model.parameters()]))
+    torch.testing.assert_close(*found)
