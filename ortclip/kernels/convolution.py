@@ -5,7 +5,7 @@ The runtime is only fast on weights that it can repack once, and it works throug
 
 import onnx_ir as ir
 
-from ortclip.kernels.rewriting import constant_of, dims_of, is_float32, made_by, replace
+from ortclip.kernels.rewriting import constant_of, dims_of, is_float32, made_by, only_reader, replace, swaps_first_axes
 
 _AXES = 3
 _UNLIMITED = 2**62
@@ -26,7 +26,7 @@ def _suits(node: ir.Node) -> bool:
     if not (explicit and is_float32(x) and is_float32(w)) or w is None or w.is_initializer():
         return False
     dims, groups = dims_of(w) or (), node.attributes.get_int("group", 1)
-    depthwise_forward = node.op_type == "Conv" and groups > 1 and not _swaps(w.producer())
+    depthwise_forward = node.op_type == "Conv" and groups > 1 and not swaps_first_axes(w.producer())
     return 2 < len(dims) <= 2 + _AXES and not (depthwise_forward and (dims[0] or 0) < _FEWEST_CHANNELS * groups)
 
 
@@ -35,13 +35,13 @@ def _fuse(node: ir.Node) -> None:
     operands, swapped = [value for value in node.inputs if value is not None], []
     for index in (0, 1):
         source = operands[index].producer()
-        swapped.append(_swaps(source))
+        swapped.append(swaps_first_axes(source))
         if source is not None and swapped[-1] and source.inputs[0] is not None:
             operands[index] = source.inputs[0]
     last, extra = node, node.attributes.get_ints("output_padding", [0 if transposed else _UNLIMITED] * rank)
-    if not transposed and (crop := _only_reader(last)) and (ends := _cropped_to(crop, rank)):
+    if not transposed and (crop := only_reader(last)) and (ends := _cropped_to(crop, rank)):
         last, extra = crop, ends
-    swapped.append(_swaps(reader := _only_reader(last)))
+    swapped.append(swaps_first_axes(reader := only_reader(last)))
     last = reader if reader is not None and swapped[-1] else last
 
     strides, dilations = (node.attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations"))
@@ -50,17 +50,6 @@ def _fuse(node: ir.Node) -> None:
     axes += zip(strides, dilations, pads[:rank], pads[rank:], extra, strict=True)
     geometry = [transposed, node.attributes.get_int("group", 1), *swapped, *(n for axis in axes for n in axis)]
     replace(last, "Convolution", geometry, operands)
-
-
-def _swaps(node: ir.Node | None) -> bool:
-    """Whether the node exchanges the first two axes, and no others."""
-    order = list(node.attributes.get_ints("perm", [])) if node and made_by(node.outputs[0], "Transpose") else []
-    return order == [1, 0, *range(2, len(order))]
-
-
-def _only_reader(node: ir.Node) -> ir.Node | None:
-    readers = node.outputs[0].consumers()
-    return readers[0] if len(readers) == 1 and readers[0].graph is node.graph else None
 
 
 def _cropped_to(node: ir.Node, rank: int) -> list[int] | None:

@@ -15,6 +15,7 @@ from ortclip.graph.edit import remove_dead_nodes
 from ortclip.graph.functions import DOMAIN, fingerprint
 from ortclip.kernels.convolution import fuse_convolutions
 from ortclip.kernels.elementwise import fuse_elementwise
+from ortclip.kernels.linear import fuse_linear_layers
 from ortclip.kernels.scatter import fuse_scatters
 from ortclip.optim.norm import sum_of_squares_function
 from ortclip.optim.recipes import Adam, AdamW, Lamb
@@ -56,11 +57,14 @@ def fuse(model: ir.Model, *, kernels: bool) -> bool:
     return bool(merged)
 
 
-def fuse_passes(model: ir.Model) -> bool:
+def fuse_passes(model: ir.Model, threads: int) -> bool:
     """Puts CPU kernels into the forward and backward passes of a model without functions. Returns whether it did."""
-    for rewrite in (fuse_convolutions, fuse_scatters, fuse_elementwise):
-        rewrite(model.graph)
-        remove_dead_nodes(model.graph)
+    fuse_convolutions(model.graph)
+    fuse_linear_layers(model.graph, threads)
+    fuse_scatters(model.graph)
+    remove_dead_nodes(model.graph)  # a dead reader would keep a value from being fused away
+    fuse_elementwise(model.graph)
+    remove_dead_nodes(model.graph)
     if used := any(node.domain == DOMAIN for node in model.graph):
         model.opset_imports[DOMAIN] = 1
     return used

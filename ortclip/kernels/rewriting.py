@@ -30,6 +30,17 @@ def is_float32(value: ir.Value | None) -> bool:
     return value is not None and value.type == ir.TensorType(FLOAT) and value.shape is not None
 
 
+def swaps_first_axes(node: ir.Node | None) -> bool:
+    """Whether the node exchanges the first two axes, and no others."""
+    order = list(node.attributes.get_ints("perm", [])) if node and made_by(node.outputs[0], "Transpose") else []
+    return order == [1, 0, *range(2, len(order))]
+
+
+def only_reader(node: ir.Node) -> ir.Node | None:
+    readers = node.outputs[0].consumers()
+    return readers[0] if len(readers) == 1 and readers[0].graph is node.graph else None
+
+
 def replace(node: ir.Node, kernel: str, settings: Sequence[int], operands: Sequence[ir.Value | None]) -> None:
     """Lets a kernel make the node's output. What only the node needed stays behind, to be removed as dead."""
     name = f"{node.outputs[0].name}/{kernel}"

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import io
+import os
 import tempfile
 import threading
 import warnings
@@ -47,7 +48,7 @@ class Session:
             self.added_state = adapt(self.model, provider.name, replayed=provider.capture)
         self.fused = kernels.fuse(self.model, kernels=use_kernels)
         if use_kernels and provider.name == "cpu":
-            self.fused = kernels.fuse_passes(self.model)
+            self.fused = kernels.fuse_passes(self.model, threads or os.cpu_count() or 1)
         try:
             self.runtime: Any = _open(self.model, options, provider)
         except Exception as error:  # the runtime's exceptions share no base

@@ -28,14 +28,14 @@ def round_explicitly(model: ir.Model, types: Collection[ir.DataType]) -> None:
             continue
         for index, value in enumerate(node.inputs):
             if value is not None and is_half(value):
-                widen = _cast(node, value, FLOAT, f"{node.name}/widened{index}")
+                widen = _cast(node, value, FLOAT, f"{node.outputs[0].name}/widened{index}")
                 node.prepend(widen)
                 node.replace_input_with(index, widen.outputs[0])
-        for index, value in enumerate(node.outputs):
+        for value in node.outputs:
             if is_half(value):
                 name, dtype = value.name, value.dtype or FLOAT
-                value.name, value.type = f"{node.name}/unrounded{index}", ir.TensorType(FLOAT)
-                narrow = _cast(node, None, dtype, f"{node.name}/rounded{index}")
+                value.name, value.type = f"{name}/unrounded", ir.TensorType(FLOAT)
+                narrow = _cast(node, None, dtype, f"{name}/rounded")
                 node.append(narrow)
                 narrow.outputs[0].name, narrow.outputs[0].shape = name, value.shape
                 value.replace_all_uses_with(narrow.outputs[0], replace_graph_outputs=True)

@@ -14,3 +14,10 @@ def without_an_arena():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(onnxruntime, "SessionOptions", options)
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def with_small_products_fused():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ortclip.kernels.linear.FEWEST_WEIGHTS", 0)
+        yield

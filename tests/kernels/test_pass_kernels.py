@@ -41,7 +41,7 @@ def with_gradients(node, arrays, **constants):
         f"{'float' if a.dtype.kind == 'f' else 'int64'}[{','.join('?' * a.ndim)}] {n}" for n, a in arrays.items()
     )
     signature = signature.replace(f"[{','.join('?' * arrays['w'].ndim)}] w", f"{list(arrays['w'].shape)} w")
-    body = f"y = {node} bent = Sin(y) loss = ReduceSum<keepdims=0>(bent)"
+    body = f"{'' if 'y = ' in node else 'y = '}{node} bent = Sin(y) loss = ReduceSum<keepdims=0>(bent)"
     return ortclip.gradients(parse(f"g ({signature}) => (float loss) {{ {body} }}", **constants), wrt="*")
 
 
@@ -79,6 +79,33 @@ def test_convolutions_and_their_gradients(case):
 def test_a_convolution_large_enough_for_threads_and_blocks():
     arrays = {"x": normal(5, 37, 19, 21), "w": normal(41, 37, 3, 3, seed=1, scale=0.05)}
     compare(with_gradients("Conv<pads=[1, 1, 1, 1]>(x, w)", arrays), arrays, "Convolution")
+
+
+@seeded
+@given(st.lists(st.sampled_from([0, 1, 5, 6, 17, 64, 300, 1601]), min_size=3, max_size=3), st.data())
+def test_linear_layers_and_their_gradients(sizes, data):
+    rows, depth, columns = sizes
+    assume(rows * depth * columns < 3e7 and depth * columns)
+    node, x, w = data.draw(
+        st.sampled_from(
+            [
+                ("Gemm(x, w, b)", (rows, depth), (depth, columns)),
+                ("Gemm<transA=1>(x, w, b)", (depth, rows), (depth, columns)),
+                ("Gemm<transB=1>(x, w)", (rows, depth), (columns, depth)),
+                ("Gemm<transA=1, transB=1>(x, w, b)", (depth, rows), (columns, depth)),
+                ("t = Transpose<perm=[1, 0]>(w) p = MatMul(x, t) y = Add(b, p)", (2, rows, depth), (columns, depth)),
+            ]
+        )
+    )
+    arrays = {"x": normal(*x), "w": normal(*w, seed=1, scale=depth**-0.5)}
+    compare(with_gradients(node, arrays, b=normal(columns, seed=2)), arrays, "Linear")
+
+
+def test_a_linear_layer_passes_on_inf_and_nan():
+    x, w = normal(13, 9), normal(9, 21, seed=1)
+    x[0, 0], x[12, 8], w[3, 20] = np.inf, np.nan, -np.inf
+    model = parse("g (float[?, 9] x, float[9, 21] w) => (float[?, 21] y) { y = MatMul(x, w) }")
+    compare(model, {"x": x, "w": w}, "Linear")
 
 
 @pytest.mark.parametrize("rows", [0, 2])

@@ -1,7 +1,5 @@
 #include "kernel.h"
 
-enum { FEWEST_PARALLEL_ELEMENTS = 1 << 16 };
-
 Api api;
 
 Status *invalid(const char *message) { return api.CreateStatus(STATUS_INVALID_ARGUMENT, message); }

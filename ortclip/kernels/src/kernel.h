@@ -17,7 +17,7 @@
         if (failure) return failure; \
     } while (0)
 
-enum { MOST_AXES = 32, MOST_OPERANDS = 8 };
+enum { MOST_AXES = 32, MOST_OPERANDS = 8, FEWEST_PARALLEL_ELEMENTS = 1 << 16 };
 
 typedef struct {
     void *data;

@@ -15,8 +15,9 @@ extern const Kernel SUM_OF_SQUARES, ADAM, LAMB;
 static const Kernel *const KERNELS[] = {&SUM_OF_SQUARES, &ADAM, &LAMB};
 #else
 #define PROVIDER "CPUExecutionProvider"
-extern const Kernel CONVOLUTION, ELEMENTWISE, SCATTER_ADD;
-static const Kernel *const KERNELS[] = {&SUM_OF_SQUARES, &ADAM, &LAMB, &CONVOLUTION, &ELEMENTWISE, &SCATTER_ADD};
+extern const Kernel CONVOLUTION, ELEMENTWISE, LINEAR, SCATTER_ADD;
+static const Kernel *const KERNELS[] = {
+    &SUM_OF_SQUARES, &ADAM, &LAMB, &CONVOLUTION, &ELEMENTWISE, &LINEAR, &SCATTER_ADD};
 #endif
 enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
 
