@@ -152,3 +152,10 @@ def test_the_command_line_exits_with_2_and_touches_no_file(run, tmp_path, argume
     assert (code, out) == (2, "")
     assert named in err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_sparse_initializers_are_refused_as_such():
+    model = mlp()
+    model.graph.sparse_initializer.add().values.CopyFrom(model.graph.initializer.pop())
+    with pytest.raises(ortclip.Error, match="sparse initializers"):
+        ortclip.transform(model)

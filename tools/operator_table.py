@@ -46,6 +46,8 @@ def tables() -> str:
     refused: dict[str, list[str]] = defaultdict(list)
     needless: dict[str, list[str]] = defaultdict(list)
     for name in {*GRADIENTS, *LOWERINGS}:
+        if name.startswith("ortclip.torch::"):  # only in ORTModule's own exports
+            continue
         how = "a gradient rule" if name in GRADIENTS else "lowered to operators that have one"
         domain, _, op_type = name.rpartition("::")
         place = (

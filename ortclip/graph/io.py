@@ -42,6 +42,8 @@ def load_model(source: ModelLike) -> ir.Model:
         else:
             proto = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
             limits.check_proto(proto)
+            if proto.graph.sparse_initializer:
+                raise Error(f"{path or 'The model'}: has sparse initializers. Export it with dense ones.")
             model = ir.serde.deserialize_model(without_maps(proto))
         limits.check_model(model)
         if "ai.onnx" in model.opset_imports:

@@ -53,7 +53,7 @@ class Autocast(Replay):
                 dtype = self._narrow
             else:
                 self.left_wide.add(operator)
-        with self.op.scope("cast/" + self.namespace(node).partition("/")[2]):
+        with self.op.scope("cast/" + self.namespace(node).removeprefix("forward/")):
             inputs = [None if x is None else self._cast(x, dtype) for x in inputs]
         return self.copy(node, inputs)
 
