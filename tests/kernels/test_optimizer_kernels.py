@@ -40,7 +40,8 @@ def test_kernels_equal_their_bodies_on_any_number_of_threads(optimizer):
 
 
 @pytest.mark.slow
-def test_every_kernel_under_address_sanitizer(tmp_path):
+@pytest.mark.parametrize("lanes", [4, 16])
+def test_every_kernel_under_address_sanitizer_at_other_vector_widths(tmp_path, lanes):
     for name in ("ortclip", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
@@ -54,7 +55,9 @@ def test_every_kernel_under_address_sanitizer(tmp_path):
         "-fno-sanitize-recover=all",
         "-ffp-contract=off",
     ]
-    subprocess.run(["cc", *flags, "-o", built, *built.parent.glob("src/*.c"), "-lm"], check=True)
+    subprocess.run(
+        ["cc", *flags, f"-DPLAIN_LANES={lanes}", "-o", built, *built.parent.glob("src/*.c"), "-lm"], check=True
+    )
     preloaded = [
         subprocess.check_output(["cc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")

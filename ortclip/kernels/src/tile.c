@@ -28,16 +28,23 @@
         EACH_ROW(STORE_ROW)                                                                               \
     }
 
-DEFINE_TILE(tile_of_4, 4, )
+#ifndef PLAIN_LANES  // the tests set it, to try every width on one processor
+#define PLAIN_LANES 4
 #ifdef __x86_64__
+#define DISPATCHED
+#endif
+#endif
+
+DEFINE_TILE(plain_tile, PLAIN_LANES, )
+#ifdef DISPATCHED
 DEFINE_TILE(tile_of_8, 8, __attribute__((target("avx2,fma,tune=haswell"))))
 DEFINE_TILE(tile_of_16, 16, __attribute__((target("avx512f"))))
 #endif
 
 Tile widest_tile(void) {
-#ifdef __x86_64__
+#ifdef DISPATCHED
     if (__builtin_cpu_supports("avx512f")) return (Tile){tile_of_16, 32};
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return (Tile){tile_of_8, 16};
 #endif
-    return (Tile){tile_of_4, 8};
+    return (Tile){plain_tile, 2 * PLAIN_LANES};
 }
