@@ -1,6 +1,7 @@
 """The step's two files, as outside programs see them."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -69,7 +70,9 @@ def test_the_same_input_gives_the_same_bytes(tmp_path):
     onnx.save(mlp(), tmp_path / "model.onnx")
     for seed in "12":
         command = [sys.executable, "-m", "ortclip", "transform", "model.onnx", "-o", f"{seed}.onnx", "--no-decay"]
-        subprocess.run([*command, "--precision", "fp16"], cwd=tmp_path, env={"PYTHONHASHSEED": seed}, check=True)
+        subprocess.run(
+            [*command, "--precision", "fp16"], cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": seed}, check=True
+        )
     for suffix in (".onnx", ".safetensors"):
         assert (tmp_path / f"1{suffix}").read_bytes() == (tmp_path / f"2{suffix}").read_bytes()
 

@@ -1,5 +1,6 @@
 """Each kernel is held to its portable body."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -66,7 +67,7 @@ def test_every_kernel_under_address_sanitizer_at_other_vector_widths(tmp_path, l
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-qsx", "tests/kernels"],
         cwd=tmp_path,
-        env=environment,
+        env=os.environ | environment,
         capture_output=True,
         text=True,
         check=False,

@@ -1,5 +1,6 @@
 """Takes each fix out of a copy of the source, and checks that its test in test_traps.py then fails."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -101,7 +102,9 @@ def test_the_test_fails_without_the_fix(tmp_path, test, paths, file, fix, fault)
         subprocess.run(["cc", "-shared", "-fPIC", "-o", library, *source.parent.glob("*.c"), "-lm"], check=True)
 
     command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-rf", "tests/optim/test_traps.py", "-k", test]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False, env={"COLUMNS": "300"})
+    run = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, check=False, env=os.environ | {"COLUMNS": "300"}
+    )
 
     failures = [line for line in run.stdout.splitlines() if line.startswith("FAILED")]
     for path in paths:  # for a wrong number, not for a broken mutant
