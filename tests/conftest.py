@@ -24,3 +24,9 @@ def run(tmp_path, monkeypatch, capsys):
         return stopped.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def record_property(record_property):
+    """As text, because NumPy's numbers cannot be sent from one test process to another."""
+    return lambda name, value: record_property(name, str(value))
