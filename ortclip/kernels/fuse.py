@@ -15,8 +15,9 @@ from ortclip.graph.edit import remove_dead_nodes
 from ortclip.graph.functions import DOMAIN, fingerprint
 from ortclip.kernels.convolution import fuse_convolutions
 from ortclip.kernels.elementwise import fuse_elementwise
-from ortclip.kernels.linear import fuse_linear_layers
+from ortclip.kernels.products import fuse_products
 from ortclip.kernels.scatter import fuse_scatters
+from ortclip.kernels.sizes import settle_sizes
 from ortclip.optim.norm import sum_of_squares_function
 from ortclip.optim.recipes import Adam, AdamW, Lamb
 from ortclip.optim.update import update_rule
@@ -59,8 +60,10 @@ def fuse(model: ir.Model, *, kernels: bool) -> bool:
 
 def fuse_passes(model: ir.Model, threads: int) -> bool:
     """Puts CPU kernels into the forward and backward passes of a model without functions. Returns whether it did."""
+    settle_sizes(model.graph)
+    remove_dead_nodes(model.graph)
     fuse_convolutions(model.graph)
-    fuse_linear_layers(model.graph, threads)
+    fuse_products(model.graph, threads)
     fuse_scatters(model.graph)
     remove_dead_nodes(model.graph)  # a dead reader would keep a value from being fused away
     fuse_elementwise(model.graph)

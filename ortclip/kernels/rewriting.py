@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.functions import DOMAIN
@@ -26,13 +27,24 @@ def dims_of(value: ir.Value | None) -> tuple[int | None, ...] | None:
     return None if shape is None else tuple(dim if isinstance(dim, int) else None for dim in shape)
 
 
+def stage_of(node: ir.Node) -> str:
+    return node.metadata_props.get(NAMESPACE, "").partition("/")[0]
+
+
 def is_float32(value: ir.Value | None) -> bool:
     return value is not None and value.type == ir.TensorType(FLOAT) and value.shape is not None
 
 
+def order_of(node: ir.Node | None) -> list[int]:
+    """A Transpose's order of axes. For any other node it is empty."""
+    if node is None or not made_by(node.outputs[0], "Transpose"):
+        return []
+    return list(node.attributes.get_ints("perm", range(len(dims_of(node.outputs[0]) or ()))[::-1]))
+
+
 def swaps_first_axes(node: ir.Node | None) -> bool:
     """Whether the node exchanges the first two axes, and no others."""
-    order = list(node.attributes.get_ints("perm", [])) if node and made_by(node.outputs[0], "Transpose") else []
+    order = order_of(node)
     return order == [1, 0, *range(2, len(order))]
 
 
@@ -41,12 +53,18 @@ def only_reader(node: ir.Node) -> ir.Node | None:
     return readers[0] if len(readers) == 1 and readers[0].graph is node.graph else None
 
 
+def new_constant(before: ir.Node, name: str, integers: ArrayLike) -> ir.Value:
+    data = ir.tensor(np.array(integers, np.int64))
+    value = ir.Value(name=name, type=ir.TensorType(data.dtype), shape=data.shape)
+    before.prepend(ir.node("Constant", [], {"value": data}, outputs=[value], name=name))
+    return value
+
+
 def replace(node: ir.Node, kernel: str, settings: Sequence[int], operands: Sequence[ir.Value | None]) -> None:
     """Lets a kernel make the node's output. What only the node needed stays behind, to be removed as dead."""
     name = f"{node.outputs[0].name}/{kernel}"
-    table = ir.node("Constant", [], {"value": ir.tensor(np.array(settings, np.int64))}, name=f"{name}/settings")
-    table.outputs[0].name = table.name
+    table = new_constant(node, f"{name}/settings", settings)
     namespace = {NAMESPACE: node.metadata_props.get(NAMESPACE, "fused")}
-    fused = ir.Node(DOMAIN, kernel, [table.outputs[0], *operands], name=name, metadata_props=namespace)
+    fused = ir.Node(DOMAIN, kernel, [table, *operands], name=name, metadata_props=namespace)
     if node.graph is not None:
-        ir.convenience.replace_nodes_and_values(node.graph, node, [node], [table, fused], node.outputs, fused.outputs)
+        ir.convenience.replace_nodes_and_values(node.graph, node, [node], [fused], node.outputs, fused.outputs)

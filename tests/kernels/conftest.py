@@ -19,5 +19,5 @@ def without_an_arena():
 @pytest.fixture(autouse=True, scope="module")
 def with_small_products_fused():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ortclip.kernels.linear.FEWEST_WEIGHTS", 0)
+        patch.setattr("ortclip.kernels.products.FEWEST_WEIGHTS", 0)
         yield

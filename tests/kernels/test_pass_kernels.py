@@ -41,7 +41,8 @@ def with_gradients(node, arrays, **constants):
         f"{'float' if a.dtype.kind == 'f' else 'int64'}[{','.join('?' * a.ndim)}] {n}" for n, a in arrays.items()
     )
     signature = signature.replace(f"[{','.join('?' * arrays['w'].ndim)}] w", f"{list(arrays['w'].shape)} w")
-    body = f"{'' if 'y = ' in node else 'y = '}{node} bent = Sin(y) loss = ReduceSum<keepdims=0>(bent)"
+    body = f"{'' if 'y = ' in node else 'y = '}{node} bent = Sin(y) wide = Cast<to=11>(bent)"
+    body += " sum = ReduceSum<keepdims=0>(wide) loss = Cast<to=1>(sum)"  # the runtime's float32 sum drifts by 6e-5
     return ortclip.gradients(parse(f"g ({signature}) => (float loss) {{ {body} }}", **constants), wrt="*")
 
 
@@ -98,14 +99,14 @@ def test_linear_layers_and_their_gradients(sizes, data):
         )
     )
     arrays = {"x": normal(*x), "w": normal(*w, seed=1, scale=depth**-0.5)}
-    compare(with_gradients(node, arrays, b=normal(columns, seed=2)), arrays, "Linear")
+    compare(with_gradients(node, arrays, b=normal(columns, seed=2)), arrays, "Product")
 
 
 def test_a_linear_layer_passes_on_inf_and_nan():
     x, w = normal(13, 9), normal(9, 21, seed=1)
     x[0, 0], x[12, 8], w[3, 20] = np.inf, np.nan, -np.inf
     model = parse("g (float[?, 9] x, float[9, 21] w) => (float[?, 21] y) { y = MatMul(x, w) }")
-    compare(model, {"x": x, "w": w}, "Linear")
+    compare(model, {"x": x, "w": w}, "Product")
 
 
 @pytest.mark.parametrize("rows", [0, 2])

@@ -4,7 +4,8 @@
 
 #include "tile.h"
 
-enum { MOST_ROWS = 64 * TILE_ROWS, FEWEST_TASKS = 8 };
+// A panel of DEPTH rows stays in the first-level cache.
+enum { DEPTH = 256, MOST_ROWS = 64 * TILE_ROWS, FEWEST_TASKS = 8 };
 
 typedef struct {
     const Product *product;

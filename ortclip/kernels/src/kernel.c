@@ -15,6 +15,7 @@ Status *read_input(Context *context, size_t index, Tensor *tensor) {
     Status *status = api.GetDimensionsCount(shape, &tensor->rank);
     if (!status && tensor->rank > MOST_AXES) status = invalid("ortclip: a tensor has too many axes");
     if (!status) status = api.GetDimensions(shape, tensor->dims, tensor->rank);
+    if (!status) status = api.GetTensorElementType(shape, &tensor->type);
     api.ReleaseTensorTypeAndShapeInfo(shape);
     if (status) return status;
     tensor->size = 1;

@@ -17,10 +17,12 @@
         if (failure) return failure; \
     } while (0)
 
+enum { ELEMENT_ANY = -1 };
 enum { MOST_AXES = 32, MOST_OPERANDS = 8, FEWEST_PARALLEL_ELEMENTS = 1 << 16 };
 
 typedef struct {
     void *data;
+    int type;
     size_t size, rank;
     int64_t dims[MOST_AXES];
 } Tensor;
@@ -29,7 +31,7 @@ typedef struct {
 typedef struct {
     const char *name;
     Status *(*compute)(Context *);
-    int inputs[MOST_OPERANDS], outputs[MOST_OPERANDS];  // element types, ended by 0
+    int inputs[MOST_OPERANDS], outputs[MOST_OPERANDS];  // element types, ended by 0; the last may be ELEMENT_ANY
 } Kernel;
 
 extern Api api;
@@ -37,6 +39,9 @@ extern Api api;
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 // How many parts of the given size it takes to cover `whole`.
 static inline size_t parts(size_t whole, size_t size) { return (whole + size - 1) / size; }
+static inline int64_t size_from_end(const Tensor *x, size_t axis) {
+    return axis < x->rank ? x->dims[x->rank - 1 - axis] : 1;
+}
 
 Status *read_input(Context *context, size_t index, Tensor *tensor);
 // Allocates the output, unless the host has bound it, and sets the data of `tensor`, whose shape is given.

@@ -15,9 +15,9 @@ extern const Kernel SUM_OF_SQUARES, ADAM, LAMB;
 static const Kernel *const KERNELS[] = {&SUM_OF_SQUARES, &ADAM, &LAMB};
 #else
 #define PROVIDER "CPUExecutionProvider"
-extern const Kernel CONVOLUTION, ELEMENTWISE, LINEAR, SCATTER_ADD;
+extern const Kernel CONVOLUTION, ELEMENTWISE, PRODUCT, REDUCTION, SCATTER_ADD;
 static const Kernel *const KERNELS[] = {
-    &SUM_OF_SQUARES, &ADAM, &LAMB, &CONVOLUTION, &ELEMENTWISE, &LINEAR, &SCATTER_ADD};
+    &SUM_OF_SQUARES, &ADAM, &LAMB, &CONVOLUTION, &ELEMENTWISE, &PRODUCT, &REDUCTION, &SCATTER_ADD};
 #endif
 enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
 
@@ -35,14 +35,19 @@ static int characteristic(const int *types, size_t index) {
     return index + 1 == length(types) ? OPERAND_VARIADIC : OPERAND_REQUIRED;
 }
 
+static int is_mixed(const int *types) { return types[length(types) - 1] == ELEMENT_ANY; }
+static int declared(int type) { return type == ELEMENT_ANY ? ELEMENT_UNDEFINED : type; }
+
 static const char *name(const CustomOp *op) { return kernel_of(op)->name; }
 static const char *provider(const CustomOp *op) { return PROVIDER; }
-static int input_type(const CustomOp *op, size_t index) { return kernel_of(op)->inputs[index]; }
-static int output_type(const CustomOp *op, size_t index) { return kernel_of(op)->outputs[index]; }
+static int input_type(const CustomOp *op, size_t index) { return declared(kernel_of(op)->inputs[index]); }
+static int output_type(const CustomOp *op, size_t index) { return declared(kernel_of(op)->outputs[index]); }
 static size_t input_count(const CustomOp *op) { return length(kernel_of(op)->inputs); }
 static size_t output_count(const CustomOp *op) { return length(kernel_of(op)->outputs); }
 static int input_kind(const CustomOp *op, size_t index) { return characteristic(kernel_of(op)->inputs, index); }
 static int output_kind(const CustomOp *op, size_t index) { return characteristic(kernel_of(op)->outputs, index); }
+static int inputs_alike(const CustomOp *op) { return !is_mixed(kernel_of(op)->inputs); }
+static int outputs_alike(const CustomOp *op) { return !is_mixed(kernel_of(op)->outputs); }
 static int default_memory(const CustomOp *op, size_t index) { return 0; }
 static int one(const CustomOp *op) { return 1; }
 static int no_end(const CustomOp *op) { return INT_MAX; }
@@ -67,9 +72,9 @@ static const CustomOp OPERATOR = {
     .GetOutputCharacteristic = output_kind,
     .GetInputMemoryType = default_memory,
     .GetVariadicInputMinArity = one,
-    .GetVariadicInputHomogeneity = one,
+    .GetVariadicInputHomogeneity = inputs_alike,
     .GetVariadicOutputMinArity = one,
-    .GetVariadicOutputHomogeneity = one,
+    .GetVariadicOutputHomogeneity = outputs_alike,
     .CreateKernelV2 = create,
     .KernelComputeV2 = compute,
     .GetStartVersion = one,

@@ -9,7 +9,7 @@
 #include <stdint.h>
 
 enum { API_VERSION = 17 };
-enum { ELEMENT_FLOAT = 1, ELEMENT_INT64 = 7, ELEMENT_BOOL = 9, ELEMENT_DOUBLE = 11 };
+enum { ELEMENT_UNDEFINED = 0, ELEMENT_FLOAT = 1, ELEMENT_INT64 = 7, ELEMENT_BOOL = 9, ELEMENT_DOUBLE = 11 };
 enum { STATUS_FAIL = 1, STATUS_INVALID_ARGUMENT = 2 };
 enum { OPERAND_REQUIRED = 0, OPERAND_VARIADIC = 2 };
 
@@ -33,6 +33,7 @@ typedef struct {
     X(27, Status *, CustomOpDomain_Add, (Domain *, const CustomOp *))                                   \
     X(28, Status *, AddCustomOpDomain, (SessionOptions *, Domain *))                                    \
     X(51, Status *, GetTensorMutableData, (const Value *, void **))                                     \
+    X(60, Status *, GetTensorElementType, (const ShapeInfo *, int *))                                   \
     X(61, Status *, GetDimensionsCount, (const ShapeInfo *, size_t *))                                  \
     X(62, Status *, GetDimensions, (const ShapeInfo *, int64_t *, size_t))                              \
     X(65, Status *, GetTensorTypeAndShape, (const Value *, ShapeInfo **))                               \

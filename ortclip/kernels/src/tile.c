@@ -1,50 +1,82 @@
+#include "widths.h"
+
 #include "tile.h"
 
-#if defined(__clang__)
-#pragma STDC FP_CONTRACT ON
-#define CONTRACTED
-#else
-#define CONTRACTED __attribute__((optimize("fp-contract=fast")))
-#endif
+INLINE void prefetch(Upcoming *next) {
+    const char *run = next->run;
+    size_t done = next->done, runs = next->runs;
+    for (size_t line = next->pace; line && runs; line--) {
+        __builtin_prefetch(run + done, 0, 2);
+        if ((done += CACHE_LINE) >= next->length) done = 0, run += next->step, runs--;
+    }
+    next->run = run, next->done = done, next->runs = runs;
+}
 
 #define EACH_ROW(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5)
-#define START_ROW(i)                       \
-    const float *row##i = a[i];            \
-    Vector left##i = {0}, right##i = {0};  \
-    __builtin_prefetch(sums + i * stride); \
-    __builtin_prefetch((Vector *)(sums + i * stride) + 2);
+#define CLEAR_ROW(i) Vector left##i = {0}, right##i = {0};
 #define ADD_TO_ROW(i) left##i += row##i[at] * left, right##i += row##i[at] * right;
-#define STORE_ROW(i) ((Vector *)(sums + i * stride))[0] += left##i, ((Vector *)(sums + i * stride))[1] += right##i;
-#define DEFINE_TILE(name, lanes, attributes)                                                              \
-    attributes CONTRACTED static void name(const float *const *a, const ptrdiff_t *offsets, size_t depth, \
-                                           const float *panel, float *sums, size_t stride) {              \
-        typedef float Vector __attribute__((vector_size(lanes * sizeof(float)), aligned(4), may_alias));  \
-        EACH_ROW(START_ROW)                                                                               \
-        _Pragma("GCC unroll 2") for (size_t k = 0; k < depth; k++) {                                      \
-            Vector left = ((const Vector *)panel)[2 * k], right = ((const Vector *)panel)[2 * k + 1];     \
-            ptrdiff_t at = offsets[k];                                                                    \
-            EACH_ROW(ADD_TO_ROW)                                                                          \
-        }                                                                                                 \
-        EACH_ROW(STORE_ROW)                                                                               \
+#define ADD_TO_TILE                                                                   \
+    Vector left = ((const Vector *)panel)[0], right = ((const Vector *)panel)[1];     \
+    EACH_ROW(ADD_TO_ROW)                                                              \
+    panel += width;
+#define PREFETCH_ROW(first) __builtin_prefetch(first), __builtin_prefetch((first) + width - 1);
+
+#define GATHER_ROW(i) const float *row##i = a[i]; PREFETCH_ROW(sums + i * stride)
+#define ADD_TO_SUMS(i) ((Vector *)(sums + i * stride))[0] += left##i, ((Vector *)(sums + i * stride))[1] += right##i;
+
+// A strip with too few rows repeats its first, and does not store those sums.
+#define FIND_ROW(i) const float *row##i = s->a + (i < s->rows ? i : 0) * s->a_row_step;
+#define STORE_ROW(i)                                                                  \
+    if (i < rows) {                                                                   \
+        left##i = ((const Vector *)start)[0] + factor * left##i;                      \
+        right##i = ((const Vector *)start)[1] + factor * right##i;                    \
+        ((Vector *)y)[0] = left##i, ((Vector *)y)[1] = right##i;                      \
+        start += start_step, y += y_step;                                             \
     }
 
-#ifndef PLAIN_LANES  // the tests set it, to try every width on one processor
-#define PLAIN_LANES 4
-#ifdef __x86_64__
-#define DISPATCHED
-#endif
-#endif
+#define DEFINE_TILE(lanes, attributes)                                                                          \
+    attributes static void add_##lanes(const float *const *a, const ptrdiff_t *offsets, size_t depth,           \
+                                       const float *panel, float *sums, size_t stride) {                        \
+        typedef VECTOR_OF(lanes) Vector;                                                                        \
+        enum { width = 2 * lanes };                                                                             \
+        EACH_ROW(GATHER_ROW)                                                                                    \
+        EACH_ROW(CLEAR_ROW)                                                                                     \
+        _Pragma("GCC unroll 2") for (size_t k = 0; k < depth; k++) {                                            \
+            ptrdiff_t at = offsets[k];                                                                          \
+            ADD_TO_TILE                                                                                         \
+        }                                                                                                       \
+        EACH_ROW(ADD_TO_SUMS)                                                                                   \
+    }                                                                                                           \
+                                                                                                                \
+    attributes static void multiply_##lanes(const Strip *s) {                                                   \
+        typedef VECTOR_OF(lanes) Vector;                                                                        \
+        enum { width = 2 * lanes };                                                                             \
+        EACH_ROW(FIND_ROW)                                                                                      \
+        const float *panel = s->panels;                                                                         \
+        for (size_t column = 0; column < s->columns; column += width) {                                         \
+            prefetch(s->upcoming), prefetch(s->upcoming + 1);                                                   \
+            for (size_t i = 0; i < s->rows; i++) PREFETCH_ROW(s->y + i * s->y_step + column)                    \
+            if (s->start_step && s->start != s->y)                                                              \
+                for (size_t i = 0; i < s->rows; i++) PREFETCH_ROW(s->start + i * s->start_step + column)        \
+            EACH_ROW(CLEAR_ROW)                                                                                 \
+            const float *end = panel + s->depth * width;                                                        \
+            ptrdiff_t at = 0, step = s->a_depth_step;                                                           \
+            if (s->copy)                                                                                        \
+                for (float *copy = s->copy; panel != end; at += step, copy += TILE_ROWS) {                      \
+                    __builtin_prefetch(row5 + at + 16 * step);                                                  \
+                    __builtin_memcpy(copy, row0 + at, TILE_ROWS * sizeof *copy);                                \
+                    ADD_TO_TILE                                                                                 \
+                }                                                                                               \
+            _Pragma("GCC unroll 4") for (; panel != end; at += step) { ADD_TO_TILE }                            \
+            const float *start = s->start + column, factor = s->factor;                                         \
+            float *y = s->y + column;                                                                           \
+            size_t rows = s->rows, start_step = s->start_step, y_step = s->y_step;                              \
+            EACH_ROW(STORE_ROW)                                                                                 \
+        }                                                                                                       \
+    }                                                                                                           \
+                                                                                                                \
+    static const Tile tile_##lanes = {add_##lanes, multiply_##lanes, 2 * lanes};
 
-DEFINE_TILE(plain_tile, PLAIN_LANES, )
-#ifdef DISPATCHED
-DEFINE_TILE(tile_of_8, 8, __attribute__((target("avx2,fma,tune=haswell"))))
-DEFINE_TILE(tile_of_16, 16, __attribute__((target("avx512f"))))
-#endif
+FOR_EACH_WIDTH(DEFINE_TILE)
 
-Tile widest_tile(void) {
-#ifdef DISPATCHED
-    if (__builtin_cpu_supports("avx512f")) return (Tile){tile_of_16, 32};
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return (Tile){tile_of_8, 16};
-#endif
-    return (Tile){plain_tile, 2 * PLAIN_LANES};
-}
+Tile widest_tile(void) { return WIDEST(tile); }

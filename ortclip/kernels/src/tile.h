@@ -1,17 +1,33 @@
-// The innermost loop of every product here: a few rows times a packed panel of columns.
+// The innermost loops of every product here: a few rows times packed panels of columns.
 #ifndef ORTCLIP_TILE_H
 #define ORTCLIP_TILE_H
 
 #include <stddef.h>
 
 // A tile is TILE_ROWS by two vectors: twelve accumulators, which fit the registers of every processor.
-// A panel of DEPTH rows stays in the first-level cache.
-enum { TILE_ROWS = 6, MOST_COLUMNS = 32, DEPTH = 256 };
+enum { TILE_ROWS = 6, MOST_COLUMNS = 32, CACHE_LINE = 64 };
+
+// Memory that will be read soon: `runs` runs of `length` bytes, `step` bytes apart. Each tile asks for `pace` lines.
+typedef struct {
+    const char *run;
+    size_t runs, length, step, done, pace;
+} Upcoming;
+
+// y[i][j] = start[i][j] + factor * (sum over k of a[i][k] * b[k][j]), for one row of tiles.
+typedef struct {
+    const float *a, *panels, *start;
+    float *y, *copy;  // if there is a `copy`, the six neighbouring rows of `a` are packed into it on the way
+    size_t rows, depth, columns;  // whole panels only
+    ptrdiff_t a_row_step, a_depth_step, start_step, y_step;
+    float factor;
+    Upcoming *upcoming;  // two of them
+} Strip;
 
 typedef struct {
     // sums[i * stride + j] += a[i][offsets[k]] * panel[k * width + j], over k below `depth`
     void (*add)(const float *const *a, const ptrdiff_t *offsets, size_t depth, const float *panel, float *sums,
                 size_t stride);
+    void (*multiply)(const Strip *);
     size_t width;
 } Tile;
 

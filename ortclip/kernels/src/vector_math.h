@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#define INLINE static inline __attribute__((always_inline))
+#include "widths.h"
 
 INLINE float power_of_two(uint32_t exponent) {
     float result;
@@ -30,19 +30,25 @@ INLINE float vector_exp(float x) {
     return series * power_of_two(half) * power_of_two(whole - half);  // in two steps, to reach inf and subnormals
 }
 
-INLINE float vector_tanh(float x) {
-    float s = x * x, far = copysignf(1 - 2 / (vector_exp(2 * fabsf(x)) + 1), x);
-    float near = x + x * s * (-1 / 3.f + s * (2 / 15.f + s * (-17 / 315.f + s * (62 / 2835.f - s * (1382 / 155925.f)))));
-    return s < 0.125f ? near : far;  // Taylor's series where the subtraction would cancel
+// An odd function that runs from -1 to 1, and has reached them in float at `end`.
+INLINE float saturating(float x, float end, float numerator, float denominator) {
+    float size = fabsf(x), y = size * numerator / denominator;
+    return copysignf((size >= end) | (y > 1) ? 1 : y, x);
 }
 
-// Taylor's series near 0, and elsewhere formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
+// Both are rational functions, fitted for the least largest relative error: 3e-8, before rounding.
+INLINE float vector_tanh(float x) {
+    float s = x * x;
+    return saturating(x, 9,
+                      1 + s * (0.133810252f + s * (0.00349558727f + s * (2.06090681e-05f + s * 1.33546436e-08f))),
+                      1 + s * (0.467143416f + s * (0.0258769784f + s * (0.000328563328f + s * 7.77655032e-07f))));
+}
+
 INLINE float vector_erf(float x) {
-    float s = x * x, t = 1 / (1 + 0.3275911f * fabsf(x));
-    float tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    float far = copysignf(1 - tail * vector_exp(s > 20 ? -20 : -s), x);
-    float near = 1.12837917f * (x + x * s * (-1 / 3.f + s * (1 / 10.f + s * (-1 / 42.f + s * (1 / 216.f - s * (1 / 1320.f))))));
-    return s < 0.25f ? near : far;
+    float s = x * x, tail = 0.0144267548f + s * (0.00105383003f + s * (2.3159575e-05f - s * 1.12209761e-07f));
+    return saturating(x, 3.92f,
+                      1.12837911f + s * (0.189720541f + s * (0.0514987744f + s * (0.0035811977f + s * 0.00023038291f))),
+                      1 + s * (0.501467884f + s * (0.11280033f + s * tail)));
 }
 
 #endif

@@ -1,0 +1,47 @@
+"""Removes the readers of shapes, and the reshapes, that would keep a tensor from being fused away."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ortclip.kernels.rewriting import constant_of, dims_of, made_by, new_constant, order_of
+
+
+def settle_sizes(graph: ir.Graph) -> None:
+    for node in list(graph):
+        x, y = next(iter(node.inputs), None), node.outputs[0]
+        if node.domain or x is None or y.is_graph_output():
+            continue
+        if node.op_type == "Reshape" and _keeps_shape(x, y):
+            y.replace_all_uses_with(x)
+        elif node.op_type == "Shape":
+            _settle(node, x)
+
+
+def _keeps_shape(x: ir.Value, y: ir.Value) -> bool:
+    if x.shape is None or y.shape is None or x.shape != y.shape:
+        return False
+    names = [dim.value for dim in x.shape if not isinstance(dim, int)]
+    return len(names) == 1 or (None not in names and len(set(names)) == len(names))
+
+
+def _settle(node: ir.Node, x: ir.Value) -> None:
+    if (dims := dims_of(x)) is None:
+        return
+    axes = np.arange(len(dims))[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
+    order = order_of(transpose := x.producer())
+    for reader in node.outputs[0].consumers():
+        picked = constant_of(reader.inputs[1]) if made_by(reader.outputs[0], "Gather") else None
+        if picked is None or picked.size != 1 or not -len(axes) <= picked.item() < len(axes):
+            continue
+        size, y = dims[axes[picked.item()]], reader.outputs[0]
+        if size is not None and not y.is_graph_output():
+            y.replace_all_uses_with(new_constant(reader, f"{y.name}/known", np.full(picked.shape, size)))
+    if transpose is not None and order:
+        stored = ir.node("Shape", [transpose.inputs[0]], name=f"{node.outputs[0].name}/stored")
+        stored.outputs[0].name = stored.name
+        places = new_constant(node, f"{stored.name}/places", np.array(order)[axes])
+        moved = ir.node("Gather", [stored.outputs[0], places], name=f"{stored.name}/moved")
+        if node.graph is not None:
+            ir.convenience.replace_nodes_and_values(
+                node.graph, node, [node], [stored, moved], node.outputs, moved.outputs
+            )

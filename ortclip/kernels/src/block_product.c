@@ -1,0 +1,133 @@
+#include "widths.h"
+
+#include "block_product.h"
+
+#include <string.h>
+
+#include "kernel.h"
+#include "tile.h"
+
+// Rows of a that are packed together, if they must be: a whole number of tiles and of cache lines.
+enum { BAND = 8 * TILE_ROWS };
+
+typedef VECTOR_OF(4) Four;
+
+static const float ZEROS[BLOCK_COLUMNS];
+
+// to[k * width + j] = m[k][j] for a group of `width` columns, then the next group. The last is filled up with zeros.
+INLINE void pack(Matrix m, size_t depth, size_t columns, size_t width, float *to) {
+    size_t whole = columns / width * width, group = depth * width, packed = 0;
+    if (m.column_step == 1) {
+        for (size_t k = 0; k < depth; k++)
+            for (size_t j = 0; j < whole; j += width)
+                memcpy(to + j * depth + k * width, m.data + k * m.row_step + j, width * sizeof *to);
+        packed = depth;
+    } else if (m.row_step == 1 && width % 4 == 0) {
+        packed = depth / 4 * 4;
+        for (size_t j = 0; j < whole; j += 4)
+            for (size_t k = 0; k < packed; k += 4) {
+                const float *x = m.data + j * m.column_step + k;
+                Four a = *(Four *)x, b = *(Four *)(x + m.column_step);
+                Four c = *(Four *)(x + 2 * m.column_step), d = *(Four *)(x + 3 * m.column_step);
+                Four ab01 = {a[0], b[0], a[1], b[1]}, ab23 = {a[2], b[2], a[3], b[3]};
+                Four cd01 = {c[0], d[0], c[1], d[1]}, cd23 = {c[2], d[2], c[3], d[3]};
+                float *y = to + j / width * group + j % width + k * width;
+                *(Four *)y = (Four){ab01[0], ab01[1], cd01[0], cd01[1]};
+                *(Four *)(y + width) = (Four){ab01[2], ab01[3], cd01[2], cd01[3]};
+                *(Four *)(y + 2 * width) = (Four){ab23[0], ab23[1], cd23[0], cd23[1]};
+                *(Four *)(y + 3 * width) = (Four){ab23[2], ab23[3], cd23[2], cd23[3]};
+            }
+    }
+    if (whole < columns) memset(to + whole * depth, 0, group * sizeof *to);
+    for (size_t j = packed < depth ? 0 : whole; j < columns; j++)
+        for (size_t k = j < whole ? packed : 0; k < depth; k++)
+            to[j / width * group + j % width + k * width] = m.data[k * m.row_step + j * m.column_step];
+}
+
+#define DEFINE_PACKING(lanes, attributes)                                                            \
+    attributes static void pack_columns_##lanes(Matrix b, size_t depth, size_t columns, float *to) { \
+        pack(b, depth, columns, 2 * lanes, to);                                                      \
+    }
+FOR_EACH_WIDTH(DEFINE_PACKING)
+
+// To be fetched in the course of so many tiles.
+static Upcoming upcoming(Matrix m, size_t rows, size_t columns, size_t tiles) {
+    int by_rows = m.column_step == 1;
+    size_t runs = by_rows ? rows : columns, length = (by_rows ? columns : rows) * sizeof(float);
+    if (!m.data || !length || (!by_rows && m.row_step != 1)) return (Upcoming){0};
+    size_t step = (by_rows ? m.row_step : m.column_step) * sizeof(float);
+    if (((size_t)m.data | step) % CACHE_LINE) length += CACHE_LINE - 1;
+    return (Upcoming){(const char *)m.data, runs, length, step, 0, parts(runs * parts(length, CACHE_LINE), tiles)};
+}
+
+// A last panel that is not full goes through a buffer.
+static void multiply_strip(Tile tile, Strip s, float *spare) {
+    if (s.a_row_step == 1 && s.rows == TILE_ROWS && s.columns > 2 * tile.width) {
+        Strip first = s;
+        first.columns = tile.width, first.copy = spare;
+        tile.multiply(&first);
+        s.a = spare, s.a_depth_step = TILE_ROWS, s.panels += tile.width * s.depth;
+        s.start += tile.width, s.y += tile.width, s.columns -= tile.width;
+    }
+    size_t rest = s.columns % tile.width;
+    s.columns -= rest;
+    tile.multiply(&s);
+    if (!rest) return;
+    float edge[TILE_ROWS][MOST_COLUMNS] = {{0}}, *y = s.y + s.columns;
+    for (size_t i = 0; i < s.rows; i++) memcpy(edge[i], s.start + i * s.start_step + s.columns, rest * sizeof *y);
+    ptrdiff_t y_step = s.y_step;
+    s.panels += s.columns * s.depth, s.columns = tile.width;
+    s.start = s.y = edge[0], s.start_step = s.y_step = MOST_COLUMNS;
+    tile.multiply(&s);
+    for (size_t i = 0; i < s.rows; i++) memcpy(y + i * y_step, edge[i], rest * sizeof *y);
+}
+
+// A block that is no deeper than BLOCK_DEPTH. The operands of `next` arrive meanwhile.
+static void multiply_layer(const Block *p, const Block *next, float *scratch) {
+    Tile tile = widest_tile();
+    size_t panels = parts(p->columns, tile.width);
+    float *band = scratch + panels * tile.width * p->depth;
+    size_t band_rows = p->a.column_step == 1 ? TILE_ROWS : BAND;
+    Upcoming soon[2] = {{0}, upcoming(next->b, next->depth, next->columns, parts(p->rows, TILE_ROWS) * panels)};
+    Strip s = {.panels = scratch, .depth = p->depth, .columns = p->columns, .factor = p->factor, .upcoming = soon};
+    s.a_row_step = p->a.row_step, s.a_depth_step = p->a.column_step;
+    s.start_step = p->start.data ? p->start.row_step : 0, s.y_step = p->y.row_step;
+
+    WIDEST(pack_columns)(p->b, p->depth, p->columns, scratch);
+    for (size_t first = 0, end; first < p->rows; first = end) {
+        end = smaller(first + band_rows, p->rows);
+        size_t tiles = parts(end - first, TILE_ROWS) * panels;
+        soon[0] = end < p->rows ? upcoming(from(p->a, end, 0), smaller(band_rows, p->rows - end), p->depth, tiles)
+                                : upcoming(next->a, smaller(band_rows, next->rows), next->depth, tiles);
+        for (size_t row = first; row < end; row += TILE_ROWS) {
+            s.a = from(p->a, row, 0).data;
+            s.start = p->start.data ? from(p->start, row, 0).data : ZEROS;
+            s.y = from(p->y, row, 0).data, s.rows = smaller(TILE_ROWS, end - row);
+            multiply_strip(tile, s, band);
+        }
+    }
+}
+
+static Block layer_from(const Block *block, size_t k) {
+    Block layer = *block;
+    size_t even = block->depth ? parts(block->depth, parts(block->depth, BLOCK_DEPTH)) : 0;
+    layer.a = from(block->a, 0, k), layer.b = from(block->b, k, 0);
+    layer.depth = smaller(parts(even, 16) * 16, block->depth - k);
+    if (k) layer.start = block->y;
+    return layer;
+}
+
+size_t scratch_size(size_t depth, size_t columns) {
+    return smaller(depth, BLOCK_DEPTH) * (parts(columns, MOST_COLUMNS) * MOST_COLUMNS + TILE_ROWS);
+}
+
+void multiply_block(const Block *block, const Block *next, float *scratch) {
+    size_t k = 0;
+    do {
+        Block layer = layer_from(block, k), after = {0};
+        k += layer.depth;
+        if (k < block->depth) after = layer_from(block, k);
+        else if (next) after = layer_from(next, 0);
+        multiply_layer(&layer, &after, scratch);
+    } while (k < block->depth);
+}

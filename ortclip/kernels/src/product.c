@@ -1,0 +1,163 @@
+// Matrix products whose operands both change at every step: y = bias + factors * a b.
+//
+// Inputs: the settings, a, b, the scalar factors and an optional bias. Leading axes broadcast, as in MatMul.
+// Each of a, b and y may be stored with its axes in another order, so no transposed copy is made.
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "block_product.h"
+#include "kernel.h"
+#include "tile.h"
+
+enum { RANK = 8, A = 0, B, Y, OPERANDS };
+// A thread must have this many multiplications to be worth waking, and a block this many rows to be worth packing for.
+enum { FEWEST_PARALLEL_PRODUCTS = 1 << 20, FEWEST_ROWS = 40 * TILE_ROWS };
+
+// As kernels/products.py writes it. For each operand, where each of its axes is stored, both counted from the last.
+typedef struct {
+    int64_t threads, factors, places[OPERANDS][RANK];
+} Settings;
+
+// Last axis first. An axis that is broadcast has no stride.
+typedef struct {
+    size_t sizes[RANK];
+    ptrdiff_t strides[RANK];
+} Layout;
+
+typedef struct {
+    Block whole;  // the first matrix of the batch
+    Layout of[OPERANDS];
+    size_t block_rows, block_columns, down, across, blocks, threads;
+    atomic_size_t taken;
+} Work;
+
+static Block block_at(const Work *w, size_t index) {
+    Block p = w->whole;
+    size_t row = index % w->down * w->block_rows, column = index / w->down % w->across * w->block_columns;
+    p.a = from(p.a, row, 0), p.b = from(p.b, 0, column), p.y = from(p.y, row, column);
+    p.start = from(p.start, row, column);
+    p.rows = smaller(w->block_rows, p.rows - row), p.columns = smaller(w->block_columns, p.columns - column);
+    index /= w->down * w->across;
+    for (size_t axis = 2; index; index /= w->of[Y].sizes[axis++]) {
+        size_t at = index % w->of[Y].sizes[axis];
+        p.a.data += at * w->of[A].strides[axis], p.b.data += at * w->of[B].strides[axis];
+        p.y.data += at * w->of[Y].strides[axis];
+    }
+    return p;
+}
+
+static void take_blocks(void *work, size_t thread) {
+    Work *w = work;
+    size_t bytes = scratch_size(w->whole.depth, w->block_columns) * sizeof(float);
+    float *scratch = aligned_alloc(CACHE_LINE, (bytes / CACHE_LINE + 1) * CACHE_LINE);
+    for (size_t index; scratch && (index = w->taken++) < w->blocks;) {
+        int more = index + w->threads < w->blocks;
+        Block block = block_at(w, index), next = more ? block_at(w, index + w->threads) : block;
+        multiply_block(&block, more ? &next : NULL, scratch);
+    }
+    free(scratch);
+}
+
+// Each block packs its own part of b, so blocks are as large as the cache and an even load on the threads allow.
+static void cut_into_blocks(Work *w, size_t matrices, size_t threads) {
+    size_t rows = w->whole.rows, columns = w->whole.columns, width = widest_tile().width;
+    size_t worthwhile = matrices * rows * columns * (w->whole.depth + 1) / FEWEST_PARALLEL_PRODUCTS;
+    size_t down = 1, across = parts(columns, BLOCK_COLUMNS);
+    w->threads = threads = worthwhile > 1 ? smaller(threads, worthwhile) : 1;
+    while (matrices * down * across % threads && matrices * down * across < 8 * threads)
+        ++*(rows / down > columns / across ? &down : &across);
+    // One thread may be slower than another.
+    while (threads > 1 && matrices * down * across < SPLIT * threads && rows >= 2 * down * FEWEST_ROWS) down *= 2;
+    w->block_rows = parts(parts(rows, down), TILE_ROWS) * TILE_ROWS;
+    w->block_columns = parts(parts(columns, across), width) * width;
+    w->down = parts(rows, w->block_rows), w->across = parts(columns, w->block_columns);
+    w->blocks = matrices * w->down * w->across;
+}
+
+static Layout layout_of(const Tensor *x, const int64_t *places) {
+    Layout stored, layout;
+    for (size_t axis = 0, stride = 1; axis < RANK; stride *= stored.sizes[axis++])
+        stored.sizes[axis] = size_from_end(x, axis), stored.strides[axis] = stride;
+    for (size_t axis = 0; axis < RANK; axis++) {
+        layout.sizes[axis] = stored.sizes[places[axis]];
+        layout.strides[axis] = axis < 2 || layout.sizes[axis] != 1 ? stored.strides[places[axis]] : 0;
+    }
+    return layout;
+}
+
+static int is_order(const int64_t *places, size_t rank) {
+    unsigned seen = 0;
+    for (size_t axis = 0; axis < RANK; axis++)
+        if (axis < rank ? (size_t)places[axis] < rank : (size_t)places[axis] == axis) seen |= 1u << places[axis];
+    return rank >= 2 && rank <= RANK && seen == (1u << RANK) - 1;
+}
+
+static Status *measure(const Settings *settings, const Tensor *a, const Tensor *b, Tensor *y, Layout *of) {
+    const int64_t *places = settings->places[Y];
+    y->rank = a->rank > b->rank ? a->rank : b->rank;
+    if (!is_order(settings->places[A], a->rank) || !is_order(settings->places[B], b->rank) ||
+        !is_order(places, y->rank) || (places[0] && places[1]))
+        return invalid("ortclip: a product's operands have the wrong rank");
+    of[A] = layout_of(a, settings->places[A]), of[B] = layout_of(b, settings->places[B]);
+    int fits = of[A].sizes[0] == of[B].sizes[1];
+    for (size_t axis = 0; axis < y->rank; axis++) {
+        size_t left = axis ? of[A].sizes[axis] : 1, right = axis != 1 ? of[B].sizes[axis] : 1;
+        fits &= left == right || left == 1 || right == 1;
+        y->dims[y->rank - 1 - places[axis]] = left == 1 ? right : left;
+    }
+    of[Y] = layout_of(y, places);
+    return fits ? NULL : invalid("ortclip: the shapes of a product's operands do not fit");
+}
+
+static Matrix transposed(Matrix m) { return (Matrix){m.data, m.column_step, m.row_step}; }
+
+// Leading axes along which b repeats are just more rows, if those lie evenly. Returns how many matrices are left.
+static size_t fold_into_rows(Work *w) {
+    Block *p = &w->whole;
+    size_t matrices = 1;
+    for (size_t axis = 2; axis < RANK; matrices *= w->of[Y].sizes[axis++])
+        if (!w->of[B].strides[axis] && w->of[A].strides[axis] == (ptrdiff_t)p->rows * p->a.row_step &&
+            w->of[Y].strides[axis] == (ptrdiff_t)p->rows * p->y.row_step)
+            p->rows *= w->of[Y].sizes[axis], w->of[Y].sizes[axis] = 1;
+    return matrices;
+}
+
+static Status *product(Context *context) {
+    size_t inputs;
+    Tensor table, a, b, y, other;
+    Work w = {.whole.factor = 1};
+    Block *p = &w.whole;
+    TRY(api.KernelContext_GetInputCount(context, &inputs));
+    TRY(read_input(context, 0, &table));
+    TRY(read_input(context, 1, &a));
+    TRY(read_input(context, 2, &b));
+    const Settings *settings = table.data;
+    if (table.size * sizeof(int64_t) != sizeof *settings || settings->threads < 1)
+        return invalid("ortclip: a product's settings are invalid");
+    TRY(measure(settings, &a, &b, &y, w.of));
+    p->rows = w.of[Y].sizes[1], p->depth = w.of[A].sizes[0], p->columns = w.of[Y].sizes[0];
+    for (size_t i = 3; i < inputs; i++) {
+        int is_bias = i >= 3 + (size_t)settings->factors;
+        TRY(read_input(context, i, &other));
+        if (is_bias ? other.size != p->columns || settings->places[Y][0] : other.size != 1)
+            return invalid("ortclip: a product's bias or factor does not fit");
+        if (is_bias) p->start = (Matrix){other.data, 0, 1};
+        else p->factor *= *(const float *)other.data;
+    }
+    TRY(make_output(context, 0, &y));
+    p->a = (Matrix){a.data, w.of[A].strides[1], w.of[A].strides[0]};
+    p->b = (Matrix){b.data, w.of[B].strides[1], w.of[B].strides[0]};
+    p->y = (Matrix){y.data, w.of[Y].strides[1], w.of[Y].strides[0]};
+    if (settings->places[Y][0]) {  // the transpose of a b is that of b times that of a
+        Layout left = w.of[A];
+        w.of[A] = w.of[B], w.of[B] = left;
+        *p = (Block){transposed(p->b), transposed(p->a), {0}, transposed(p->y), p->columns, p->depth, p->rows, p->factor};
+    }
+    size_t matrices = fold_into_rows(&w);
+    if (!matrices || !p->rows || !p->columns) return NULL;
+    cut_into_blocks(&w, matrices, settings->threads);
+    TRY(parallel_for(context, take_blocks, smaller(w.threads, w.blocks), SIZE_MAX, &w));
+    return w.taken < w.blocks ? out_of_memory() : NULL;
+}
+
+const Kernel PRODUCT = {"Product", product, {ELEMENT_INT64, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};

@@ -1,0 +1,171 @@
+#include "widths.h"
+
+#include "program.h"
+
+#include "vector_math.h"
+
+// Blocks are computed in whole vectors of the widest kind.
+enum { WHOLE = 16, AHEAD = 2 * BLOCK };
+
+// In the order of OPERATIONS in kernels/elementwise.py.
+#define OPERATIONS(X)                                                                            \
+    X(ADD, a[i] + b[i])                                                                          \
+    X(SUB, a[i] - b[i])                                                                          \
+    X(MUL, a[i] * b[i])                                                                          \
+    X(DIV, a[i] / b[i])                                                                          \
+    X(NEG, -a[i])                                                                                \
+    X(SQRT, sqrtf(a[i]))                                                                         \
+    X(EXP, vector_exp(a[i]))                                                                     \
+    X(TANH, vector_tanh(a[i]))                                                                   \
+    X(ERF, vector_erf(a[i]))                                                                     \
+    X(SIGMOID, 1 / (1 + vector_exp(-a[i])))                                                      \
+    X(RELU, a[i] < 0 ? 0 : a[i])                                                                 \
+    X(GREATER, a[i] > b[i] ? 1.f : 0.f)                                                          \
+    X(LESS, a[i] < b[i] ? 1.f : 0.f)                                                             \
+    X(WHERE, chosen(a[i], b[i], c[i]))                                                           \
+    X(IS_NAN, a[i] != a[i] ? 1.f : 0.f)                                                          \
+    X(GELU, 0.5f * a[i] * (1 + vector_erf(a[i] * 0.70710678f)))                                  \
+    X(GELU_TANH, 0.5f * a[i] * (1 + vector_tanh(a[i] * (0.79788456f + 0.035677408f * a[i] * a[i]))))
+
+#define NAME(name, formula) name,
+enum { OPERATIONS(NAME) OPERATION_COUNT };
+
+INLINE float chosen(float condition, float yes, float no) { return condition != 0 ? yes : no; }
+
+INLINE void execute(int64_t operation, size_t size, const float *a, const float *b, const float *c, float *restrict y) {
+    switch (operation) {
+#define CASE(name, formula)                                                         \
+    case name:                                                                      \
+        for (size_t first = 0; first < size; first += WHOLE)                        \
+            _Pragma("omp simd") for (size_t i = first; i < first + WHOLE; i++) y[i] = formula; \
+        break;
+        OPERATIONS(CASE)
+    }
+}
+
+INLINE void copy_run(const Operand *x, size_t offset, size_t size, float *restrict to) {
+    const float *numbers = x->data;
+    const uint8_t *truths = x->data;
+    if (!x->strides[0]) {
+        float repeated = x->is_bool ? truths[offset] != 0 : numbers[offset];
+        for (size_t i = 0; i < size; i++) to[i] = repeated;
+    } else if (x->is_bool) {
+        for (size_t i = 0; i < size; i++) to[i] = truths[offset + i] ? 1.f : 0.f;
+    } else {
+        memcpy(to, numbers + offset, size * sizeof *to);
+    }
+}
+
+// The operand's elements from `start` on, copied to `spare` unless they are whole vectors of floats in a row already.
+INLINE const float *fetch(const Operand *x, size_t start, size_t size, float *spare) {
+    size_t index[RANK], offset = 0, last = x->rank - 1;
+    for (size_t axis = 0; axis < last; start /= x->extents[axis++])
+        offset += (index[axis] = start % x->extents[axis]) * x->strides[axis];
+    offset += (index[last] = start) * x->strides[last];
+    if (x->strides[0] && !x->is_bool && size % WHOLE == 0 && index[0] + size <= x->extents[0]) {
+        const float *values = (const float *)x->data + offset;
+        if (!last && start + AHEAD + BLOCK <= x->extents[0])
+            for (size_t i = 0; i < BLOCK; i += 16) __builtin_prefetch(values + AHEAD + i);
+        return values;
+    }
+    for (size_t done = 0, run; done < size; done += run) {
+        run = smaller(size - done, x->extents[0] - index[0]);
+        copy_run(x, offset, run, spare + done);
+        offset -= index[0] * x->strides[0], index[0] = 0;
+        for (size_t axis = 1; axis < x->rank; index[axis++] = 0) {
+            offset += x->strides[axis];
+            if (++index[axis] < x->extents[axis]) break;
+            offset -= x->extents[axis] * x->strides[axis];
+        }
+    }
+    for (; size % WHOLE; size++) spare[size] = 0;
+    return spare;
+}
+
+INLINE void run(const Program *p, size_t first, size_t end, float *output, Consumer *consume, void *state) {
+    _Alignas(64) float storage[MOST_VALUES][BLOCK];
+    const float *values[MOST_VALUES];
+    for (size_t start = first; start < end; start += BLOCK) {
+        size_t size = smaller(BLOCK, end - start), next = 0, last = p->input_count + p->length - 1;
+        for (const Operand *x = p->inputs; next < p->input_count; next++, x++)
+            if (start == first || x->rank > 1 || x->strides[0]) values[next] = fetch(x, start, size, storage[next]);
+        if (output && start + AHEAD + BLOCK <= end)
+            for (size_t i = 0; i < BLOCK; i += 16) __builtin_prefetch(output + start + AHEAD + i, 1);
+        for (const Instruction *now = p->instructions; next <= last; now++, next++) {
+            float *result = next == last && output && size % WHOLE == 0 ? output + start : storage[next];
+            execute(now->operation, size, values[now->a], values[now->b], values[now->c], result);
+            values[next] = result;
+        }
+        if (!output) consume(state, start, size, values[last]);
+        else if (values[last] != output + start) memcpy(output + start, values[last], size * sizeof *output);
+    }
+}
+
+#define DEFINE_RUN(lanes, attributes)                                                                         \
+    attributes static void run_##lanes(const Program *p, size_t first, size_t end, float *output,             \
+                                       Consumer *consume, void *state) {                                      \
+        run(p, first, end, output, consume, state);                                                           \
+    }
+FOR_EACH_WIDTH(DEFINE_RUN)
+
+void run_program(const Program *program, size_t first, size_t end, float *output, Consumer *consume, void *state) {
+    WIDEST(run)(program, first, end, output, consume, state);
+}
+
+static Operand placed(const Tensor *x, const Tensor *result) {
+    Operand operand = {x->data, x->type == ELEMENT_BOOL, 0, {1}};
+    for (size_t axis = 0, stride = 1; axis < result->rank; stride *= size_from_end(x, axis++)) {
+        size_t extent = size_from_end(result, axis), repeated = size_from_end(x, axis) == 1;
+        if (extent == 1) continue;
+        if (operand.rank && repeated == !operand.strides[operand.rank - 1]) operand.extents[operand.rank - 1] *= extent;
+        else operand.extents[operand.rank] = extent, operand.strides[operand.rank++] = repeated ? 0 : stride;
+    }
+    operand.rank += !operand.rank;
+    return operand;
+}
+
+static int is_valid(const Program *p) {
+    int valid = p->input_count && p->input_count <= MOST_INPUTS && p->input_count + p->length <= MOST_VALUES;
+    for (size_t i = 0; valid && i < p->length; i++) {
+        Instruction now = p->instructions[i];
+        uint64_t known = p->input_count + i;
+        valid = (uint64_t)now.operation < OPERATION_COUNT && (uint64_t)now.a < known && (uint64_t)now.b < known &&
+                (uint64_t)now.c < known;
+    }
+    return valid;
+}
+
+static Status *broadcast(const Tensor *inputs, size_t count, Tensor *result) {
+    result->size = 1, result->rank = 0;
+    for (size_t i = 0; i < count; i++)
+        if (inputs[i].rank > result->rank) result->rank = inputs[i].rank;
+    if (result->rank > RANK) return invalid("ortclip: an elementwise operand has too many axes");
+    for (size_t axis = 0; axis < result->rank; axis++) {
+        int64_t size = 1;
+        for (size_t i = 0; i < count; i++) {
+            int64_t own = size_from_end(inputs + i, axis);
+            if (own != 1 && size != 1 && own != size)
+                return invalid("ortclip: the shapes of two operands do not broadcast");
+            if (own != 1) size = own;
+        }
+        result->size *= result->dims[result->rank - 1 - axis] = size;
+    }
+    return NULL;
+}
+
+Status *read_program(Context *context, size_t header, const int64_t **table, Program *p) {
+    Tensor numbers, inputs[MOST_INPUTS];
+    TRY(api.KernelContext_GetInputCount(context, &p->input_count));
+    TRY(read_input(context, 0, &numbers));
+    *table = numbers.data;
+    p->instructions = (const Instruction *)(*table + header), p->length = (numbers.size - header) / 4, p->input_count--;
+    if (numbers.size < header || !is_valid(p)) return invalid("ortclip: an elementwise program is invalid");
+    for (size_t i = 0; i < p->input_count; i++) {
+        TRY(read_input(context, 1 + i, inputs + i));
+        if (inputs[i].type != ELEMENT_FLOAT && inputs[i].type != ELEMENT_BOOL)
+            return invalid("ortclip: an elementwise operand is neither float nor bool");
+    }
+    TRY(broadcast(inputs, p->input_count, &p->result));
+    for (size_t i = 0; i < p->input_count; i++) p->inputs[i] = placed(inputs + i, &p->result);
+    return NULL;
+}

@@ -1,0 +1,37 @@
+// Compiles a function once for each vector width, with fused multiply-adds, and picks the widest that can run.
+//
+// Include it first. The update does without it, so that its results have the same bits on every processor.
+#ifndef ORTCLIP_WIDTHS_H
+#define ORTCLIP_WIDTHS_H
+
+#ifdef __clang__
+#pragma STDC FP_CONTRACT ON
+#else
+#pragma GCC optimize("fp-contract=fast", "no-trapping-math")
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+// FOR_EACH_WIDTH(DEFINE) expands DEFINE(lanes, attributes), which defines name_<lanes>. WIDEST(name) is one of those.
+#if defined(PLAIN_LANES)  // the tests set it, to try every width on one processor
+#define WITH_LANES(macro, lanes, argument) macro(lanes, argument)
+#define NAMED(lanes, name) name##_##lanes
+#define FOR_EACH_WIDTH(DEFINE) WITH_LANES(DEFINE, PLAIN_LANES, )
+#define WIDEST(name) WITH_LANES(NAMED, PLAIN_LANES, name)
+#elif defined(__x86_64__)
+#define FOR_EACH_WIDTH(DEFINE)                                  \
+    DEFINE(4, )                                                 \
+    DEFINE(8, __attribute__((target("avx2,fma"))))              \
+    DEFINE(16, __attribute__((target("avx512f,avx2,fma"))))
+#define WIDEST(name)                                                               \
+    (__builtin_cpu_supports("avx512f")                                 ? name##_16 \
+     : __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? name##_8  \
+                                                                       : name##_4)
+#else
+#define FOR_EACH_WIDTH(DEFINE) DEFINE(4, )
+#define WIDEST(name) name##_4
+#endif
+
+#define VECTOR_OF(lanes) float __attribute__((vector_size((lanes) * sizeof(float)), aligned(4), may_alias))
+
+#endif
