@@ -7,6 +7,7 @@ is cheap to compute again. So an activation's inner values are recomputed in the
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from ortclip.graph.tensor import BOOL, FLOAT
@@ -101,7 +102,7 @@ def _sum_settings(node: ir.Node) -> list[int] | None:
     if node.op_type not in _SUMS or "axes" in node.attributes:
         return None
     rank, given = len(_extent(node) or ()), node.inputs[1] if len(node.inputs) > 1 else None
-    axes = [] if given is None else constant_of(given)
+    axes = np.empty(0) if given is None else constant_of(given)
     if axes is None or not rank or (len(axes) == 0 and node.attributes.get_int("noop_with_empty_axes")):
         return None
     kept = [axis for axis in range(rank) if len(axes) and axis not in axes and axis - rank not in axes]

@@ -15,7 +15,9 @@ from ortclip.graph.edit import remove_dead_nodes
 from ortclip.graph.functions import DOMAIN, fingerprint
 from ortclip.kernels.convolution import fuse_convolutions
 from ortclip.kernels.elementwise import fuse_elementwise
+from ortclip.kernels.likelihood import fuse_likelihoods
 from ortclip.kernels.products import fuse_products
+from ortclip.kernels.scalars import fuse_scalars
 from ortclip.kernels.scatter import fuse_scatters
 from ortclip.kernels.sizes import settle_sizes
 from ortclip.optim.norm import sum_of_squares_function
@@ -64,9 +66,11 @@ def fuse_passes(model: ir.Model, threads: int) -> bool:
     remove_dead_nodes(model.graph)
     fuse_convolutions(model.graph)
     fuse_products(model.graph, threads)
+    fuse_likelihoods(model.graph)
     fuse_scatters(model.graph)
     remove_dead_nodes(model.graph)  # a dead reader would keep a value from being fused away
     fuse_elementwise(model.graph)
+    fuse_scalars(model.graph)
     remove_dead_nodes(model.graph)
     if used := any(node.domain == DOMAIN for node in model.graph):
         model.opset_imports[DOMAIN] = 1

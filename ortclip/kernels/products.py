@@ -1,17 +1,14 @@
-"""Puts one kernel in place of a matrix product and what surrounds it: transposes, scalar factors and a bias.
+"""Puts one kernel in place of a matrix product and what surrounds it: transposes, scalar factors, a bias and Relu.
 
 The runtime is only fast on weights that it can pack once, and it copies an operand to move its heads.
 """
 
-import math
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from ortclip.kernels.rewriting import dims_of, is_float32, made_by, only_reader, order_of, replace
 
-# A smaller weight stays in the cache as it is, and packing it would cost more than it saves.
-FEWEST_WEIGHTS = 2**15
 # In a batch of narrower matrices, most of a tile would idle.
 NARROWEST = 8
 _MOST_AXES = 8
@@ -52,14 +49,7 @@ def _suits(node: ir.Node) -> bool:
         return False
     if _rank(b) > 2:
         return all(size is None or size >= NARROWEST for size in (dims_of(y) or ())[-2:])
-    if _is_small(b) or _is_small(y):  # a weight, or its gradient
-        return False
     return not _source(b, False).stored.is_initializer() and all(c is None or _is_bias(c, y) for c in rest)
-
-
-def _is_small(matrix: ir.Value) -> bool:
-    dims = dims_of(matrix) or ()
-    return None not in dims and math.prod(size or 0 for size in dims) < FEWEST_WEIGHTS
 
 
 def _is_bias(value: ir.Value | None, of: ir.Value) -> bool:
@@ -113,5 +103,7 @@ def _fuse(node: ir.Node, threads: int) -> None:
         ]
         y = _View(reader.outputs[0], y.places) if bias else y
     factors = (*a.factors, *b.factors, *y.factors)
-    settings = [threads, len(factors), *a.settings, *b.settings, *y.settings]
-    replace(y.stored.producer() or node, "Product", settings, [a.stored, b.stored, *factors, *bias])
+    last = y.stored.producer() or node
+    relu = made_by(reader.outputs[0], "Relu") if (reader := only_reader(last)) else None
+    settings = [threads, len(factors), relu is not None, *a.settings, *b.settings, *y.settings]
+    replace(relu or last, "Product", settings, [a.stored, b.stored, *factors, *bias])

@@ -50,21 +50,29 @@ def swaps_first_axes(node: ir.Node | None) -> bool:
 
 def only_reader(node: ir.Node) -> ir.Node | None:
     readers = node.outputs[0].consumers()
-    return readers[0] if len(readers) == 1 and readers[0].graph is node.graph else None
+    return (
+        readers[0]
+        if len(readers) == 1 and readers[0].graph is node.graph and not node.outputs[0].is_graph_output()
+        else None
+    )
 
 
 def new_constant(before: ir.Node, name: str, integers: ArrayLike) -> ir.Value:
     data = ir.tensor(np.array(integers, np.int64))
-    value = ir.Value(name=name, type=ir.TensorType(data.dtype), shape=data.shape)
+    value = ir.Value(name=name, type=ir.TensorType(data.dtype), shape=ir.Shape(data.shape.numpy()))
     before.prepend(ir.node("Constant", [], {"value": data}, outputs=[value], name=name))
     return value
 
 
-def replace(node: ir.Node, kernel: str, settings: Sequence[int], operands: Sequence[ir.Value | None]) -> None:
-    """Lets a kernel make the node's output. What only the node needed stays behind, to be removed as dead."""
-    name = f"{node.outputs[0].name}/{kernel}"
-    table = new_constant(node, f"{name}/settings", settings)
-    namespace = {NAMESPACE: node.metadata_props.get(NAMESPACE, "fused")}
-    fused = ir.Node(DOMAIN, kernel, [table, *operands], name=name, metadata_props=namespace)
+def replace(
+    node: ir.Node, kernel: str, settings: Sequence[int] | None, operands: Sequence[ir.Value | None], outputs: int = 1
+) -> Sequence[ir.Value]:
+    """Lets a kernel's first output be the node's. What only the node needed stays behind, to be removed as dead."""
+    name, namespace = f"{node.outputs[0].name}/{kernel}", {NAMESPACE: node.metadata_props.get(NAMESPACE, "fused")}
+    table = [] if settings is None else [new_constant(node, f"{name}/settings", settings)]
+    fused = ir.Node(DOMAIN, kernel, [*table, *operands], num_outputs=outputs, name=name, metadata_props=namespace)
+    for index, value in enumerate(fused.outputs):
+        value.name, value.dtype = f"{name}:{index}", FLOAT
     if node.graph is not None:
-        ir.convenience.replace_nodes_and_values(node.graph, node, [node], [fused], node.outputs, fused.outputs)
+        ir.convenience.replace_nodes_and_values(node.graph, node, [node], [fused], node.outputs, fused.outputs[:1])
+    return fused.outputs

@@ -14,10 +14,3 @@ def without_an_arena():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(onnxruntime, "SessionOptions", options)
         yield
-
-
-@pytest.fixture(autouse=True, scope="module")
-def with_small_products_fused():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ortclip.kernels.products.FEWEST_WEIGHTS", 0)
-        yield

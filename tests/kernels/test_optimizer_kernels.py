@@ -23,7 +23,8 @@ def trained(optimizer, fused, threads):
     weights = {f"w{index}": normal(*shape, seed=index) for index, shape in enumerate(SHAPES)}
     stages = Stages(weights, fused, threads=threads, optimizer=optimizer, no_decay=True)
     operators = {node.op_type for node in stages.trainer._bound.session.model.graph if node.domain == "ortclip"}
-    assert len(operators) == (2 if fused else 0)
+    kernel = "Lamb" if isinstance(optimizer, ortclip.Lamb) else "Adam"
+    assert operators == ({"SumOfSquares", "Scalars", kernel} if fused else set())
     for step, poison in enumerate([0, np.inf, 0, np.nan, 0]):
         gradients = {name: normal(*w.shape, seed=50 + step) for name, w in weights.items()}
         gradients["w7"][-1, -1] += poison
@@ -114,6 +115,9 @@ def test_our_declarations_match_the_runtimes_header(tmp_path):
         #define CHECK(position, result, name, parameters) \\
             _Static_assert(offsetof(OrtApi, name) == position * sizeof(void *), #name);
         API_ENTRIES(CHECK)
+        #if ORT_API_VERSION >= 24
+        LATER_ENTRIES(CHECK)
+        #endif
         #define SAME(field) _Static_assert(offsetof(OrtCustomOp, field) == offsetof(CustomOp, field), #field);
         SAME(GetName) SAME(KernelDestroy) SAME(GetVariadicOutputHomogeneity) SAME(KernelComputeV2) SAME(GetEndVersion)
         """

@@ -35,6 +35,7 @@ def on_host(tmp_path_factory):
 def test_the_source_gives_the_portable_numbers_on_the_host(on_host, optimizer, monkeypatch):
     weights = {f"w{index}": normal(*shape, seed=index) for index, shape in enumerate(SHAPES)}
     monkeypatch.setattr("ortclip.kernels.cpu_library", lambda: on_host)
+    monkeypatch.setattr("ortclip.kernels.fuse_passes", lambda *_: True)  # a GPU has the update's kernels alone
     fused, portable = (Stages(weights, fused=choice, optimizer=optimizer) for choice in (True, False))
     assert fused.trainer.fused
     for seed, poison in enumerate([0, np.inf, 0]):

@@ -82,6 +82,13 @@ static void multiply_strip(Tile tile, Strip s, float *spare) {
     for (size_t i = 0; i < s.rows; i++) memcpy(y + i * y_step, edge[i], rest * sizeof *y);
 }
 
+VECTORIZED static void rectify(const Strip *s) {
+    for (size_t i = 0; i < s->rows; i++) {
+        float *y = s->y + i * s->y_step;
+        for (size_t j = 0; j < s->columns; j++) y[j] = y[j] < 0 ? 0 : y[j];
+    }
+}
+
 // A block that is no deeper than BLOCK_DEPTH. The operands of `next` arrive meanwhile.
 static void multiply_layer(const Block *p, const Block *next, float *scratch) {
     Tile tile = widest_tile();
@@ -104,6 +111,7 @@ static void multiply_layer(const Block *p, const Block *next, float *scratch) {
             s.start = p->start.data ? from(p->start, row, 0).data : ZEROS;
             s.y = from(p->y, row, 0).data, s.rows = smaller(TILE_ROWS, end - row);
             multiply_strip(tile, s, band);
+            if (p->rectifies) rectify(&s);
         }
     }
 }
@@ -114,6 +122,7 @@ static Block layer_from(const Block *block, size_t k) {
     layer.a = from(block->a, 0, k), layer.b = from(block->b, k, 0);
     layer.depth = smaller(parts(even, 16) * 16, block->depth - k);
     if (k) layer.start = block->y;
+    if (k + layer.depth < block->depth) layer.rectifies = 0;
     return layer;
 }
 

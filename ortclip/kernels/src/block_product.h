@@ -1,4 +1,4 @@
-// y = start + factor * a b for matrices with any strides, on one thread.
+// y = start + factor * a b for matrices with any strides, and then perhaps Relu, on one thread.
 //
 // The order of each element's additions depends on the depth alone, so a product may be cut into blocks in any way.
 #ifndef ORTCLIP_BLOCK_PRODUCT_H
@@ -25,6 +25,7 @@ typedef struct {
     Matrix a, b, start, y;  // the columns of the last two lie side by side; `start` may have no data
     size_t rows, depth, columns;
     float factor;
+    int rectifies;
 } Block;
 
 static inline Matrix from(Matrix m, size_t row, size_t column) {

@@ -6,20 +6,30 @@ Status *invalid(const char *message) { return api.CreateStatus(STATUS_INVALID_AR
 
 Status *out_of_memory(void) { return api.CreateStatus(STATUS_FAIL, "ortclip: out of memory"); }
 
-Status *read_input(Context *context, size_t index, Tensor *tensor) {
-    const Value *value;
+static Status *too_many_axes(void) { return invalid("ortclip: a tensor has too many axes"); }
+
+// This allocates, which shows in a step of a small model.
+static Status *copy_shape(const Value *value, Tensor *tensor) {
     ShapeInfo *shape;
-    TRY(api.KernelContext_GetInput(context, index, &value));
-    if (!value) return invalid("ortclip: a kernel lacks an input");
     TRY(api.GetTensorTypeAndShape(value, &shape));
     Status *status = api.GetDimensionsCount(shape, &tensor->rank);
-    if (!status && tensor->rank > MOST_AXES) status = invalid("ortclip: a tensor has too many axes");
+    if (!status && tensor->rank > MOST_AXES) status = too_many_axes();
     if (!status) status = api.GetDimensions(shape, tensor->dims, tensor->rank);
     if (!status) status = api.GetTensorElementType(shape, &tensor->type);
     api.ReleaseTensorTypeAndShapeInfo(shape);
-    if (status) return status;
+    return status;
+}
+
+Status *read_input(Context *context, size_t index, Tensor *tensor) {
+    const Value *value;
+    const int64_t *dims = tensor->dims;
+    TRY(api.KernelContext_GetInput(context, index, &value));
+    if (!value) return invalid("ortclip: a kernel lacks an input");
+    if (!api.GetTensorElementTypeAndShapeDataReference) TRY(copy_shape(value, tensor));
+    else TRY(api.GetTensorElementTypeAndShapeDataReference(value, &tensor->type, &dims, &tensor->rank));
+    if (tensor->rank > MOST_AXES) return too_many_axes();
     tensor->size = 1;
-    for (size_t axis = 0; axis < tensor->rank; axis++) tensor->size *= (size_t)tensor->dims[axis];
+    for (size_t axis = 0; axis < tensor->rank; axis++) tensor->size *= (size_t)(tensor->dims[axis] = dims[axis]);
     return api.GetTensorMutableData(value, &tensor->data);
 }
 

@@ -1,4 +1,4 @@
-// Matrix products whose operands both change at every step: y = bias + factors * a b.
+// Matrix products whose operands both change at every step: y = bias + factors * a b, and then perhaps Relu.
 //
 // Inputs: the settings, a, b, the scalar factors and an optional bias. Leading axes broadcast, as in MatMul.
 // Each of a, b and y may be stored with its axes in another order, so no transposed copy is made.
@@ -15,7 +15,7 @@ enum { FEWEST_PARALLEL_PRODUCTS = 1 << 20, FEWEST_ROWS = 40 * TILE_ROWS };
 
 // As kernels/products.py writes it. For each operand, where each of its axes is stored, both counted from the last.
 typedef struct {
-    int64_t threads, factors, places[OPERANDS][RANK];
+    int64_t threads, factors, rectifies, places[OPERANDS][RANK];
 } Settings;
 
 // Last axis first. An axis that is broadcast has no stride.
@@ -153,6 +153,7 @@ static Status *product(Context *context) {
         w.of[A] = w.of[B], w.of[B] = left;
         *p = (Block){transposed(p->b), transposed(p->a), {0}, transposed(p->y), p->columns, p->depth, p->rows, p->factor};
     }
+    p->rectifies = !!settings->rectifies;
     size_t matrices = fold_into_rows(&w);
     if (!matrices || !p->rows || !p->columns) return NULL;
     cut_into_blocks(&w, matrices, settings->threads);

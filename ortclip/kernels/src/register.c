@@ -1,5 +1,6 @@
 // Offers the kernels to ONNX Runtime as custom operators.
 #include <limits.h>
+#include <stdio.h>
 
 #include "kernel.h"
 
@@ -15,9 +16,11 @@ extern const Kernel SUM_OF_SQUARES, ADAM, LAMB;
 static const Kernel *const KERNELS[] = {&SUM_OF_SQUARES, &ADAM, &LAMB};
 #else
 #define PROVIDER "CPUExecutionProvider"
-extern const Kernel CONVOLUTION, ELEMENTWISE, PRODUCT, REDUCTION, SCATTER_ADD;
+extern const Kernel CONVOLUTION, ELEMENTWISE, LOG_LIKELIHOOD, LOG_LIKELIHOOD_GRADIENT, PRODUCT, REDUCTION, SCALARS,
+    SCATTER_ADD;
 static const Kernel *const KERNELS[] = {
-    &SUM_OF_SQUARES, &ADAM, &LAMB, &CONVOLUTION, &ELEMENTWISE, &PRODUCT, &REDUCTION, &SCATTER_ADD};
+    &SUM_OF_SQUARES, &ADAM, &LAMB, &CONVOLUTION, &ELEMENTWISE, &LOG_LIKELIHOOD, &LOG_LIKELIHOOD_GRADIENT,
+    &PRODUCT, &REDUCTION, &SCALARS, &SCATTER_ADD};
 #endif
 enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
 
@@ -81,6 +84,12 @@ static const CustomOp OPERATOR = {
     .GetEndVersion = no_end,
 };
 
+static int minor_version(const ApiBase *base) {
+    int minor = 0;
+    sscanf(base->GetVersionString(), "1.%d", &minor);
+    return minor;
+}
+
 // Callers take turns, and keep the library loaded: sessions point into the one domain for as long as they live.
 EXPORTED Status *RegisterCustomOps(SessionOptions *options, const ApiBase *base) {
     static Domain *registered;
@@ -89,6 +98,10 @@ EXPORTED Status *RegisterCustomOps(SessionOptions *options, const ApiBase *base)
         if (!table) return ((Status * (*)(int, const char *)) base->GetApi(1)[0])(STATUS_FAIL, "runtime too old");
 #define BIND(position, result, name, parameters) api.name = (result(*) parameters)table[position];
         API_ENTRIES(BIND)
+        // Asking an older runtime for the later table would print an error.
+        if (minor_version(base) >= LATER_VERSION && (table = base->GetApi(LATER_VERSION))) {
+            LATER_ENTRIES(BIND)
+        }
 #undef BIND
         Domain *domain;
         TRY(api.CreateCustomOpDomain("ortclip", &domain));

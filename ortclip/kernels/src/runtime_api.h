@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { API_VERSION = 17 };
+enum { API_VERSION = 17, LATER_VERSION = 24 };
 enum { ELEMENT_UNDEFINED = 0, ELEMENT_FLOAT = 1, ELEMENT_INT64 = 7, ELEMENT_BOOL = 9, ELEMENT_DOUBLE = 11 };
 enum { STATUS_FAIL = 1, STATUS_INVALID_ARGUMENT = 2 };
 enum { OPERAND_REQUIRED = 0, OPERAND_VARIADIC = 2 };
@@ -24,6 +24,7 @@ typedef void (*Entry)(void);
 
 typedef struct {
     const Entry *(*GetApi)(uint32_t version);
+    const char *(*GetVersionString)(void);
 } ApiBase;
 
 // X(position, result, name, parameters)
@@ -44,10 +45,14 @@ typedef struct {
     X(99, void, ReleaseTensorTypeAndShapeInfo, (ShapeInfo *))                                           \
     X(193, Status *, KernelContext_GetGPUComputeStream, (const Context *, void **))                     \
     X(274, Status *, KernelContext_ParallelFor, (const Context *, void (*)(void *, size_t), size_t, size_t, void *))
+// NULL in a runtime before 1.24.
+#define LATER_ENTRIES(X) \
+    X(414, Status *, GetTensorElementTypeAndShapeDataReference, (const Value *, int *, const int64_t **, size_t *))
 
 typedef struct {
 #define DECLARE(position, result, name, parameters) result(*name) parameters;
     API_ENTRIES(DECLARE)
+    LATER_ENTRIES(DECLARE)
 #undef DECLARE
 } Api;
 
