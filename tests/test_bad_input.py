@@ -159,3 +159,23 @@ def test_sparse_initializers_are_refused_as_such():
     model.graph.sparse_initializer.add().values.CopyFrom(model.graph.initializer.pop())
     with pytest.raises(ortclip.Error, match="sparse initializers"):
         ortclip.transform(model)
+
+
+def test_a_batch_like_the_last_is_still_checked():
+    trainer, batch = ortclip.Trainer(ortclip.transform(mlp()), "cpu"), mlp_batch()
+    trainer.step(batch)
+    before = trainer.state()
+    for wrong, message in [
+        (batch | {"labels": batch["labels"] + 3}, "Labels are 0 to 2"),
+        (batch | {"labels": batch["labels"].view(np.float64)}, "must be int64"),
+        (batch | {"x": batch["x"][:5]}, "is 5 in"),
+        (batch | {"extra": [1]}, "no input"),
+        ({"x": batch["x"], "extra": [1]}, "no input"),
+    ]:
+        with pytest.raises(ortclip.Error, match=message):
+            trainer.step(wrong)
+    assert same_bits(before, trainer.state())
+    twin = ortclip.Trainer(ortclip.transform(mlp()), "cpu")
+    twin.step(batch)
+    for _ in range(2):
+        assert trainer.step(batch | {"x": np.asfortranarray(batch["x"])}) == twin.step(batch)

@@ -59,6 +59,27 @@ def checked_batch(batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict
     return arrays
 
 
+class BatchChecker:
+    """As `checked_batch`, but of a batch that is laid out like the last, only the labels need a look."""
+
+    def __init__(self) -> None:
+        self._accepted: object = None
+
+    def __call__(self, batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> Mapping[str, Array]:
+        if type(batch) is not dict:
+            return checked_batch(batch, inputs)
+        layout = inputs, [(name, x.dtype, x.shape, x.strides) for name, x in batch.items() if type(x) is np.ndarray]
+        if len(batch) == len(inputs) and layout == self._accepted:
+            for name, wanted in inputs.items():
+                if wanted.holds_labels:
+                    _check_labels(batch[name], wanted, 0)
+            return batch
+        arrays = checked_batch(batch, inputs)
+        if all(array is batch[name] for name, array in arrays.items()):
+            self._accepted = layout
+        return arrays
+
+
 def row_count(arrays: Mapping[str, Array], inputs: Mapping[str, Input]) -> int:
     return next((array.shape[inputs[name].row_axis] for name, array in arrays.items() if array.ndim), 1)
 

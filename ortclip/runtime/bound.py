@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
-from ortclip.runtime.batch import Input, checked_batch
+from ortclip.runtime.batch import BatchChecker, Input
 from ortclip.runtime.in_place import updatable_in_place
 from ortclip.runtime.providers import onnxruntime
 from ortclip.runtime.report import Report, read_report
@@ -43,13 +43,13 @@ class BoundStep:
         first = {key: self._allocate(array) for key, array in state.items()}
         doubled = [key for key in state if key + NEXT in written and key not in in_place]
         self._buffers = (first, first | {key: self._allocate(state[key]) for key in doubled})
-        self._side = 0
+        self._side, self._checker = 0, BatchChecker()
         self.scalars = {name: np.zeros((), dtype.numpy()) for name, dtype in scalar_outputs(graph, state).items()}
         self._bindings = [self._bind(old, new, written) for old, new in (self._buffers, self._buffers[::-1])]
 
     def checked(self, batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> Mapping[str, Any]:
         """The batch as `run` takes it."""
-        return checked_batch(batch, inputs)
+        return self._checker(batch, inputs)
 
     def run(self, batch: Mapping[str, Array]) -> None:
         binding, witness = self._bindings[self._side], self.scalars["loss_scale"]

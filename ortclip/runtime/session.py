@@ -61,6 +61,8 @@ class Session:
             )
         self.run_options = onnxruntime().RunOptions()
         self.run_options.log_severity_level = _FATAL_ONLY
+        if provider.name == "cpu":  # the default; but finding it unset costs the runtime a C++ exception in every run
+            self.run_options.add_run_config_entry("gpu_graph_id", "0")
 
 
 def _open(model: ir.Model, options: Any, provider: Provider) -> Any:
