@@ -11,6 +11,7 @@ from ortclip.autodiff.recompute import recompute_activations
 from ortclip.graph import functions
 from ortclip.graph.builder import Builder
 from ortclip.graph.edit import ancestors, remove_dead_nodes
+from ortclip.graph.picks import PickingEarly, plan_early_picks
 from ortclip.graph.tensor import FLOAT, Tensor
 from ortclip.objective import Objective
 from ortclip.optim.accumulate import running_statistic
@@ -32,6 +33,10 @@ _BARE_CPU = (
 )
 
 
+class _Forward(PickingEarly, Autocast):
+    pass
+
+
 def state_key(name: str, objective: Objective) -> str:
     """A weight keeps its name, unless the step needs that name for something else."""
     reserved = name in (*REPORTS, "__metadata__") or name in objective.batch or name.startswith(PREFIX)
@@ -50,7 +55,8 @@ def replay_objective(
             bound[x.value] = op.cast(op.initializer(name, data), FLOAT)
     results = (objective.loss, objective.count, *objective.new_statistics.values(), *objective.gradients.values())
     needed = ancestors(x.value for x in results)
-    replay = Autocast(op, bound, precision, objective.wide)
+    replay = _Forward(op, bound, precision, objective.wide)
+    replay.early_picks = plan_early_picks(objective.op.calls, needed, results)
     replay.run(node for node in objective.op.graph if node in needed)
     for name, function in objective.op.functions.items():
         op.functions.setdefault(name, function)

@@ -9,6 +9,7 @@ from ortclip.autodiff import Lower, backward, differentiable_ancestors
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.edit import SHAPE_READERS, ancestors, reads
 from ortclip.graph.opset import modernized
+from ortclip.graph.picks import PickingEarly, plan_early_picks
 from ortclip.graph.replay import Inputs, Replay
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
 from ortclip.precision import PRECISIONS, Autocast
@@ -118,7 +119,7 @@ class _Lower(_KnowingSizes, Lower):
     pass
 
 
-class _Autocast(_KnowingSizes, Autocast):
+class _Autocast(_KnowingSizes, PickingEarly, Autocast):
     pass
 
 
@@ -135,6 +136,7 @@ def _replayed(op: Builder, graph: ir.Graph, names: Sequence[str]) -> tuple[list[
     results = lower.inline(graph)
     precision, keep = _precision(graph, lower)
     replay, needed = _Autocast(op, bound, precision, keep), ancestors(y.value for y in results)
+    replay.early_picks = plan_early_picks(wide.calls, needed, results)
     replay.run(node for node in wide.graph if node in needed)
     op.functions.update(wide.functions)
     outputs = zip(results, graph.outputs, strict=True)
