@@ -7,7 +7,7 @@
 #include "kernel.h"
 #include "update_math.h"
 
-enum { CHUNK = 1 << 15, BLOCK = 1 << 10, LANES = 16 };
+enum { CHUNK = 1 << 15, BLOCK = 1 << 10, LANES = 16, STREAMS = 4, AHEAD = 128 };
 
 typedef struct {
     size_t size;
@@ -31,13 +31,20 @@ typedef struct {
 // In double, a sum of float squares neither overflows nor loses the small terms.
 VECTORIZED static double sum_squares(const float *x, size_t size) {
     double lanes[LANES] = {0}, sum = 0;
-    size_t i = 0;
-    for (; i + LANES <= size; i += LANES)
-        for (size_t lane = 0; lane < LANES; lane++) lanes[lane] += (double)x[i + lane] * x[i + lane];
-    for (; i < size; i++) sum += (double)x[i] * x[i];
+    size_t length = size / (STREAMS * LANES) * LANES;
+    for (size_t first = 0; first < length; first += LANES)
+        for (size_t i = first; i < STREAMS * length; i += length) {  // one stream would leave memory half idle
+            __builtin_prefetch(x + i + AHEAD);
+#pragma omp simd
+            for (size_t lane = 0; lane < LANES; lane++) lanes[lane] += (double)x[i + lane] * x[i + lane];
+        }
+    for (size_t i = STREAMS * length; i < size; i++) sum += (double)x[i] * x[i];
     for (size_t lane = 0; lane < LANES; lane++) sum += lanes[lane];
     return sum;
 }
+
+// A pass that follows another starts where that one ended, with what is still in the cache.
+static Chunk *counted_from_end(Work *work, size_t index) { return work->chunks + work->chunk_count - 1 - index; }
 
 static void square_chunk(void *work, size_t index) {
     Chunk *chunk = ((Work *)work)->chunks + index;
@@ -55,7 +62,7 @@ VECTORIZED static void adam_range(Scalars k, Operands t, size_t start, size_t en
 }
 
 static void adam_chunk(void *work, size_t index) {
-    const Chunk *chunk = ((Work *)work)->chunks + index;
+    const Chunk *chunk = counted_from_end(work, index);
     adam_range(((Work *)work)->scalars, *chunk->of, chunk->start, chunk->start + chunk->size);
 }
 
@@ -70,7 +77,7 @@ VECTORIZED static void lamb_moments(Scalars k, Operands t, size_t start, size_t 
 }
 
 static void lamb_measure_chunk(void *work, size_t index) {
-    Chunk *chunk = ((Work *)work)->chunks + index;
+    Chunk *chunk = counted_from_end(work, index);
     float directions[BLOCK];
     for (size_t start = chunk->start, end = start + chunk->size; start < end; start += BLOCK) {
         size_t size = smaller(BLOCK, end - start);
