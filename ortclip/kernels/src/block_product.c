@@ -2,15 +2,21 @@
 
 #include "block_product.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "kernel.h"
 #include "tile.h"
 
-// Rows of a that are packed together, if they must be: a whole number of tiles and of cache lines.
+// Rows of a transposed a that are fetched together: a whole number of tiles and of cache lines.
 enum { BAND = 8 * TILE_ROWS };
 
 typedef VECTOR_OF(4) Four;
+
+struct Scratch {
+    Block packed;
+    _Alignas(CACHE_LINE) float panels[];
+};
 
 static const float ZEROS[BLOCK_COLUMNS];
 
@@ -18,9 +24,10 @@ static const float ZEROS[BLOCK_COLUMNS];
 INLINE void pack(Matrix m, size_t depth, size_t columns, size_t width, float *to) {
     size_t whole = columns / width * width, group = depth * width, packed = 0;
     if (m.column_step == 1) {
-        for (size_t k = 0; k < depth; k++)
+        for (size_t first = 0; first < depth; first += 8)  // row by row, all writes might fall in one cache set
             for (size_t j = 0; j < whole; j += width)
-                memcpy(to + j * depth + k * width, m.data + k * m.row_step + j, width * sizeof *to);
+                for (size_t k = first; k < smaller(first + 8, depth); k++)
+                    memcpy(to + j * depth + k * width, m.data + k * m.row_step + j, width * sizeof *to);
         packed = depth;
     } else if (m.row_step == 1 && width % 4 == 0) {
         packed = depth / 4 * 4;
@@ -60,7 +67,7 @@ static Upcoming upcoming(Matrix m, size_t rows, size_t columns, size_t tiles) {
     return (Upcoming){(const char *)m.data, runs, length, step, 0, parts(runs * parts(length, CACHE_LINE), tiles)};
 }
 
-// A last panel that is not full goes through a buffer.
+// The first tile packs the rows of a transposed a for the others. A last panel that is not full goes through a buffer.
 static void multiply_strip(Tile tile, Strip s, float *spare) {
     if (s.a_row_step == 1 && s.rows == TILE_ROWS && s.columns > 2 * tile.width) {
         Strip first = s;
@@ -89,18 +96,25 @@ VECTORIZED static void rectify(const Strip *s) {
     }
 }
 
+static int share_b(const Block *p, const Block *q) {
+    return p->b.data == q->b.data && p->depth == q->depth && p->columns == q->columns;
+}
+
 // A block that is no deeper than BLOCK_DEPTH. The operands of `next` arrive meanwhile.
-static void multiply_layer(const Block *p, const Block *next, float *scratch) {
+static void multiply_layer(const Block *p, const Block *next, Scratch *scratch) {
     Tile tile = widest_tile();
     size_t panels = parts(p->columns, tile.width);
-    float *band = scratch + panels * tile.width * p->depth;
+    float *spare = scratch->panels + panels * tile.width * p->depth;
     size_t band_rows = p->a.column_step == 1 ? TILE_ROWS : BAND;
-    Upcoming soon[2] = {{0}, upcoming(next->b, next->depth, next->columns, parts(p->rows, TILE_ROWS) * panels)};
-    Strip s = {.panels = scratch, .depth = p->depth, .columns = p->columns, .factor = p->factor, .upcoming = soon};
+    Upcoming soon[2] = {{0}};
+    if (!share_b(p, next)) soon[1] = upcoming(next->b, next->depth, next->columns, parts(p->rows, TILE_ROWS) * panels);
+    Strip s = {.panels = scratch->panels, .depth = p->depth, .columns = p->columns, .factor = p->factor};
+    s.upcoming = soon;
     s.a_row_step = p->a.row_step, s.a_depth_step = p->a.column_step;
     s.start_step = p->start.data ? p->start.row_step : 0, s.y_step = p->y.row_step;
 
-    WIDEST(pack_columns)(p->b, p->depth, p->columns, scratch);
+    if (!share_b(p, &scratch->packed)) WIDEST(pack_columns)(p->b, p->depth, p->columns, scratch->panels);
+    scratch->packed = *p;
     for (size_t first = 0, end; first < p->rows; first = end) {
         end = smaller(first + band_rows, p->rows);
         size_t tiles = parts(end - first, TILE_ROWS) * panels;
@@ -110,7 +124,7 @@ static void multiply_layer(const Block *p, const Block *next, float *scratch) {
             s.a = from(p->a, row, 0).data;
             s.start = p->start.data ? from(p->start, row, 0).data : ZEROS;
             s.y = from(p->y, row, 0).data, s.rows = smaller(TILE_ROWS, end - row);
-            multiply_strip(tile, s, band);
+            multiply_strip(tile, s, spare);
             if (p->rectifies) rectify(&s);
         }
     }
@@ -126,17 +140,20 @@ static Block layer_from(const Block *block, size_t k) {
     return layer;
 }
 
-size_t scratch_size(size_t depth, size_t columns) {
-    return smaller(depth, BLOCK_DEPTH) * (parts(columns, MOST_COLUMNS) * MOST_COLUMNS + TILE_ROWS);
+Scratch *new_scratch(size_t depth, size_t columns) {
+    size_t floats = smaller(depth, BLOCK_DEPTH) * (parts(columns, MOST_COLUMNS) * MOST_COLUMNS + TILE_ROWS);
+    Scratch *scratch = aligned_alloc(CACHE_LINE, sizeof *scratch + parts(floats * sizeof(float), CACHE_LINE) * CACHE_LINE);
+    if (scratch) scratch->packed = (Block){0};
+    return scratch;
 }
 
-void multiply_block(const Block *block, const Block *next, float *scratch) {
+void multiply_block(const Block *block, const Block *next, Scratch *scratch) {
     size_t k = 0;
     do {
         Block layer = layer_from(block, k), after = {0};
         k += layer.depth;
         if (k < block->depth) after = layer_from(block, k);
-        else if (next) after = layer_from(next, 0);
+        else if (next->rows) after = layer_from(next, 0);
         multiply_layer(&layer, &after, scratch);
     } while (k < block->depth);
 }

@@ -6,15 +6,8 @@
 
 #include <stddef.h>
 
-// A packed block of b stays in the second-level cache while all rows of a pass by.
-#ifndef KC
-#define KC 192
-#define NC 384
-#endif
-#ifndef SPLIT
-#define SPLIT 2
-#endif
-enum { BLOCK_DEPTH = KC, BLOCK_COLUMNS = NC };
+// A packed block of b is about the size of the second-level cache, and all rows of a pass by it.
+enum { BLOCK_DEPTH = 384, BLOCK_COLUMNS = 384 };
 
 typedef struct {
     float *data;
@@ -33,9 +26,12 @@ static inline Matrix from(Matrix m, size_t row, size_t column) {
     return m;
 }
 
-// How many floats of scratch memory a block needs at most. It must start at a cache line.
-size_t scratch_size(size_t depth, size_t columns);
-// `next` is the block that this thread is likely to be given next, or NULL.
-void multiply_block(const Block *block, const Block *next, float *scratch);
+// One thread's packed part of b. It serves the next block too, if that has the same part.
+typedef struct Scratch Scratch;
+
+// For the blocks of one product, which have at most these sizes. It is NULL if there is no memory, and is to be freed.
+Scratch *new_scratch(size_t depth, size_t columns);
+// `next` is the block that this thread is likely to be given next. It has no rows if there is none.
+void multiply_block(const Block *block, const Block *next, Scratch *scratch);
 
 #endif

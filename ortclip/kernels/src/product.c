@@ -9,7 +9,8 @@
 #include "kernel.h"
 #include "tile.h"
 
-enum { RANK = 8, A = 0, B, Y, OPERANDS };
+enum { RANK = 8, MOST_THREADS = 256 };
+enum { A, B, Y, OPERANDS };
 // A thread must have this many multiplications to be worth waking, and a block this many rows to be worth packing for.
 enum { FEWEST_PARALLEL_PRODUCTS = 1 << 20, FEWEST_ROWS = 40 * TILE_ROWS };
 
@@ -28,7 +29,8 @@ typedef struct {
     Block whole;  // the first matrix of the batch
     Layout of[OPERANDS];
     size_t block_rows, block_columns, down, across, blocks, threads;
-    atomic_size_t taken;
+    atomic_size_t taken[MOST_THREADS];
+    atomic_int starved;
 } Work;
 
 static Block block_at(const Work *w, size_t index) {
@@ -46,14 +48,18 @@ static Block block_at(const Work *w, size_t index) {
     return p;
 }
 
+// A thread works through its own share of the blocks, and then helps with the others'.
 static void take_blocks(void *work, size_t thread) {
     Work *w = work;
-    size_t bytes = scratch_size(w->whole.depth, w->block_columns) * sizeof(float);
-    float *scratch = aligned_alloc(CACHE_LINE, (bytes / CACHE_LINE + 1) * CACHE_LINE);
-    for (size_t index; scratch && (index = w->taken++) < w->blocks;) {
-        int more = index + w->threads < w->blocks;
-        Block block = block_at(w, index), next = more ? block_at(w, index + w->threads) : block;
-        multiply_block(&block, more ? &next : NULL, scratch);
+    Scratch *scratch = new_scratch(w->whole.depth, w->block_columns);
+    if (!scratch) w->starved = 1;
+    for (size_t turn = 0; scratch && turn < w->threads; turn++) {
+        size_t share = (thread + turn) % w->threads;
+        size_t first = share * w->blocks / w->threads, end = (share + 1) * w->blocks / w->threads;
+        for (size_t index; (index = first + w->taken[share]++) < end;) {
+            Block block = block_at(w, index), next = index + 1 < end ? block_at(w, index + 1) : (Block){0};
+            multiply_block(&block, &next, scratch);
+        }
     }
     free(scratch);
 }
@@ -63,11 +69,12 @@ static void cut_into_blocks(Work *w, size_t matrices, size_t threads) {
     size_t rows = w->whole.rows, columns = w->whole.columns, width = widest_tile().width;
     size_t worthwhile = matrices * rows * columns * (w->whole.depth + 1) / FEWEST_PARALLEL_PRODUCTS;
     size_t down = 1, across = parts(columns, BLOCK_COLUMNS);
-    w->threads = threads = worthwhile > 1 ? smaller(threads, worthwhile) : 1;
+    w->threads = threads = worthwhile > 1 ? smaller(smaller(threads, MOST_THREADS), worthwhile) : 1;
     while (matrices * down * across % threads && matrices * down * across < 8 * threads)
         ++*(rows / down > columns / across ? &down : &across);
-    // One thread may be slower than another.
-    while (threads > 1 && matrices * down * across < SPLIT * threads && rows >= 2 * down * FEWEST_ROWS) down *= 2;
+    // One thread may be slower than another. Finer cuts are nearly free where a thread keeps its packed part.
+    size_t keeps = w->whole.depth <= BLOCK_DEPTH, wanted = threads > 1 ? threads * (keeps ? 12 : 2) : 1;
+    while (matrices * down * across < wanted && rows >= 2 * down * (keeps ? FEWEST_ROWS / 6 : FEWEST_ROWS)) down *= 2;
     w->block_rows = parts(parts(rows, down), TILE_ROWS) * TILE_ROWS;
     w->block_columns = parts(parts(columns, across), width) * width;
     w->down = parts(rows, w->block_rows), w->across = parts(columns, w->block_columns);
@@ -157,8 +164,8 @@ static Status *product(Context *context) {
     size_t matrices = fold_into_rows(&w);
     if (!matrices || !p->rows || !p->columns) return NULL;
     cut_into_blocks(&w, matrices, settings->threads);
-    TRY(parallel_for(context, take_blocks, smaller(w.threads, w.blocks), SIZE_MAX, &w));
-    return w.taken < w.blocks ? out_of_memory() : NULL;
+    TRY(parallel_for(context, take_blocks, w.threads, SIZE_MAX, &w));
+    return w.starved ? out_of_memory() : NULL;
 }
 
 const Kernel PRODUCT = {"Product", product, {ELEMENT_INT64, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};
