@@ -56,7 +56,7 @@ def replay_objective(
     results = (objective.loss, objective.count, *objective.new_statistics.values(), *objective.gradients.values())
     needed = ancestors(x.value for x in results)
     replay = _Forward(op, bound, precision, objective.wide)
-    replay.early_picks = plan_early_picks(objective.op.calls, needed, results)
+    replay.early_picks = plan_early_picks(objective.op.calls, results)
     replay.run(node for node in objective.op.graph if node in needed)
     for name, function in objective.op.functions.items():
         op.functions.setdefault(name, function)

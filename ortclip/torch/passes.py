@@ -105,6 +105,8 @@ class _KnowingSizes(Replay):
 
     def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
         results = super().apply(node, inputs)
+        if isinstance(self, PickingEarly) and node in self.early_picks:
+            return results  # which are smaller than declared
         for value, x in zip(node.outputs, results, strict=False):
             declared = None if x.is_sequence or self.op is not self._root else declared_dims(value)
             if declared is not None and x.known_dims is not None and x.rank == len(declared):
@@ -136,7 +138,7 @@ def _replayed(op: Builder, graph: ir.Graph, names: Sequence[str]) -> tuple[list[
     results = lower.inline(graph)
     precision, keep = _precision(graph, lower)
     replay, needed = _Autocast(op, bound, precision, keep), ancestors(y.value for y in results)
-    replay.early_picks = plan_early_picks(wide.calls, needed, results)
+    replay.early_picks = plan_early_picks(wide.calls, results)
     replay.run(node for node in wide.graph if node in needed)
     op.functions.update(wide.functions)
     outputs = zip(results, graph.outputs, strict=True)

@@ -1,7 +1,6 @@
 """A position is picked before the layers that treat positions alike. PyTorch, which picks it last, is the oracle."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,11 +8,13 @@ from numpy.testing import assert_allclose
 
 import ortclip
 from ortclip.torch import ORTModule
-from tests.support import normal, parse
+from tests.support import infer, normal, parse
 
 # With every size alike, a wrong axis gives a wrong number rather than an error.
 SHAPES = {"x": (4, 4, 4), "w": (4, 4), "table": (4, 4), "column": (4, 1), "bias": (4,)}
 CONSTANTS = {"first": np.int64(0), "last": np.int64(-1), "two": np.int64([0, 2]), "one": np.int64([1])}
+CONSTANTS |= {"back": np.int64([-1]), "lowest": np.int64([-9])}
+CONSTANTS |= {"halves": np.int64([4, 2, 8]), "eighths": np.int64([2, 8, 4]), "cube": np.int64([4, 4, 4])}
 
 
 def gradients_model(body, sizes="n, t, 4"):
@@ -47,7 +48,50 @@ def narrow_products(model):
         ("p = MatMul(x, w) y = Gather(p, last)", lambda x, w, **_: (x @ w)[-1], "p"),
         ("p = MatMul(x, w) y = Gather<axis=2>(p, first)", lambda x, w, **_: (x @ w)[..., 0], ""),
         ("p = MatMul(x, w) y = Gather<axis=1>(p, two)", lambda x, w, **_: (x @ w)[:, [0, 2]], ""),
-        ("p = MatMul(w, x) y = Gather<axis=1>(p, first)", lambda x, w, **_: (w @ x)[:, 0], ""),
+        ("p = MatMul(w, x) y = Gather<axis=1>(p, first)", lambda x, w, **_: (w @ x)[:, 0], "p"),
+        (
+            "t = Transpose<perm=[0, 2, 1]>(x) p = MatMul(x, t) s = Softmax(p) q = MatMul(s, x)"
+            " y = Gather<axis=1>(q, last)",
+            lambda x, **_: ((x @ x.mT).softmax(-1) @ x)[:, -1],
+            "pq",
+        ),
+        (
+            "p = MatMul(x, w) s = Softmax<axis=1>(p) q = MatMul(s, w) y = Gather<axis=1>(q, last)",
+            lambda x, w, **_: ((x @ w).softmax(1) @ w)[:, -1],
+            "q",
+        ),
+        (
+            "p = MatMul(x, w) t = Transpose<perm=[2, 0, 1]>(p) y = Gather<axis=2>(t, last)",
+            lambda x, w, **_: (x @ w).permute(2, 0, 1)[..., -1],
+            "p",
+        ),
+        (
+            "p = MatMul(x, w) r = Slice(p, back, lowest, one, back) y = Gather<axis=1>(r, first)",
+            lambda x, w, **_: (x @ w)[:, -1],
+            "",
+        ),
+        (
+            "p = MatMul(x, w) r = Reshape(p, halves) y = Gather<axis=1>(r, last)",
+            lambda x, w, **_: (x @ w).reshape(4, 2, 8)[:, -1],
+            "",
+        ),
+        (
+            "f = Flatten<axis=2>(x) p = MatMul(f, w) r = Reshape(p, eighths) y = Gather<axis=1>(r, last)",
+            lambda x, w, **_: (x @ w).reshape(2, 8, 4)[:, -1],
+            "",
+        ),
+        (
+            "f = Flatten<axis=2>(x) g = Gemm<transB=1>(f, w, bias) r = Reshape(g, cube) p = MatMul(r, w)"
+            " y = Gather<axis=1>(p, last)",
+            lambda x, w, bias, **_: ((x @ w.T + bias) @ w)[:, -1],
+            "p",
+        ),
+        (
+            "p = MatMul(x, w) sizes = Shape(p) n = Cast<to=1>(sizes) s = ReduceSum(n) g = Gather<axis=1>(p, last)"
+            " y = Div(g, s)",
+            lambda x, w, **_: (x @ w)[:, -1] / 12,
+            "",
+        ),
         (
             "p = MatMul(w, table) q = MatMul(p, p) y = Gather(q, first)",
             lambda w, table, **_: (w @ table @ (w @ table))[0],
@@ -81,6 +125,14 @@ def narrow_products(model):
         "a feature",
         "two positions",
         "a product over positions",
+        "attention",
+        "a softmax over positions",
+        "a transpose",
+        "a reversal",
+        "positions that are parts of rows",
+        "positions that no input has",
+        "positions folded into rows",
+        "a reader of the shape",
         "one tensor as input and weight",
         "a mean over positions",
         "a norm over positions",
@@ -99,8 +151,7 @@ def check(model, formula, shapes):
     tensors = {name: torch.tensor(array, dtype=torch.float64, requires_grad=True) for name, array in arrays.items()}
     loss = formula(**tensors).sin().sum()
     loss.backward()
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    actual = dict(zip((output.name for output in session.get_outputs()), session.run(None, arrays), strict=True))
+    actual = infer(model, **arrays)
     assert_allclose(actual["loss"], loss.item(), atol=1e-5)
     for name, tensor in tensors.items():
         assert_allclose(actual[f"{name}_grad"], 0 if tensor.grad is None else tensor.grad, 1e-5, 1e-5, err_msg=name)
@@ -129,3 +180,32 @@ def test_ortmodule_draws_the_same_dropout_masks():
         torch.manual_seed(0)
         results.append(torch.autograd.grad(model(x).sin().sum(), list(module.parameters())))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_classifiers_last_block_runs_on_one_token(dynamo, tmp_path):
+    from transformers import BertConfig, BertForSequenceClassification
+
+    class Logits(BertForSequenceClassification):
+        def forward(self, ids, mask):
+            return super().forward(ids, mask).logits
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
+    module = Logits(BertConfig(vocab_size=30, initializer_range=0.5, **sizes)).eval()
+    ids, mask = torch.randint(1, 30, (3, 7)), (torch.arange(7) < torch.tensor([[7], [4], [2]])).long()
+    axes = {name: {0: "batch", 1: "length"} for name in ("ids", "mask")}
+    options = (
+        {"optimize": False, "dynamic_shapes": axes} if dynamo else {"do_constant_folding": False, "dynamic_axes": axes}
+    )
+    example = ids[1:, :5], mask[1:, :5]
+    torch.onnx.export(module, example, tmp_path / "bert.onnx", input_names=list(axes), dynamo=dynamo, **options)
+    model, labels = ortclip.gradients(tmp_path / "bert.onnx", loss="cross_entropy"), torch.tensor([0, 1, 1])
+    # In the second export the length is in doubt at the residual connection, so the pick stops there.
+    (first,) = (node.output[0] for node in model.graph.node if node.op_type == ("Gelu" if dynamo else "Softmax"))
+    assert next(v for v in model.graph.value_info if v.name == first).type.tensor_type.shape.dim[-2].dim_value == 1
+    actual = infer(model, ids=ids.numpy(), mask=mask.numpy(), labels=labels.numpy())
+    F.cross_entropy(module(ids, mask), labels).backward()
+    for name, parameter in module.named_parameters():
+        assert_allclose(actual[f"{name}_grad"], parameter.grad, rtol=1e-4, atol=1e-5, err_msg=name)
