@@ -2,6 +2,7 @@
 
 #include "block_product.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,7 +16,7 @@ typedef VECTOR_OF(4) Four;
 
 struct Scratch {
     Block packed;
-    _Alignas(CACHE_LINE) float panels[];
+    _Alignas(CACHE_LINE) float rows[TILE_ROWS * BLOCK_DEPTH], panels[BLOCK_DEPTH * BLOCK_COLUMNS];
 };
 
 static const float ZEROS[BLOCK_COLUMNS];
@@ -26,14 +27,17 @@ INLINE void pack(Matrix m, size_t depth, size_t columns, size_t width, float *to
     if (m.column_step == 1) {
         for (size_t first = 0; first < depth; first += 8)  // row by row, all writes might fall in one cache set
             for (size_t j = 0; j < whole; j += width)
-                for (size_t k = first; k < smaller(first + 8, depth); k++)
+                for (size_t k = first; k < smaller(first + 8, depth); k++) {
+                    if (k + 8 < depth) __builtin_prefetch(m.data + (k + 8) * m.row_step + j);
                     memcpy(to + j * depth + k * width, m.data + k * m.row_step + j, width * sizeof *to);
+                }
         packed = depth;
     } else if (m.row_step == 1 && width % 4 == 0) {
         packed = depth / 4 * 4;
         for (size_t j = 0; j < whole; j += 4)
             for (size_t k = 0; k < packed; k += 4) {
                 const float *x = m.data + j * m.column_step + k;
+                if (j + 8 <= whole) __builtin_prefetch(x + (4 + k / 4 % 4) * m.column_step);
                 Four a = *(Four *)x, b = *(Four *)(x + m.column_step);
                 Four c = *(Four *)(x + 2 * m.column_step), d = *(Four *)(x + 3 * m.column_step);
                 Four ab01 = {a[0], b[0], a[1], b[1]}, ab23 = {a[2], b[2], a[3], b[3]};
@@ -104,7 +108,6 @@ static int share_b(const Block *p, const Block *q) {
 static void multiply_layer(const Block *p, const Block *next, Scratch *scratch) {
     Tile tile = widest_tile();
     size_t panels = parts(p->columns, tile.width);
-    float *spare = scratch->panels + panels * tile.width * p->depth;
     size_t band_rows = p->a.column_step == 1 ? TILE_ROWS : BAND;
     Upcoming soon[2] = {{0}};
     if (!share_b(p, next)) soon[1] = upcoming(next->b, next->depth, next->columns, parts(p->rows, TILE_ROWS) * panels);
@@ -124,7 +127,7 @@ static void multiply_layer(const Block *p, const Block *next, Scratch *scratch) 
             s.a = from(p->a, row, 0).data;
             s.start = p->start.data ? from(p->start, row, 0).data : ZEROS;
             s.y = from(p->y, row, 0).data, s.rows = smaller(TILE_ROWS, end - row);
-            multiply_strip(tile, s, spare);
+            multiply_strip(tile, s, scratch->rows);
             if (p->rectifies) rectify(&s);
         }
     }
@@ -140,10 +143,23 @@ static Block layer_from(const Block *block, size_t k) {
     return layer;
 }
 
-Scratch *new_scratch(size_t depth, size_t columns) {
-    size_t floats = smaller(depth, BLOCK_DEPTH) * (parts(columns, MOST_COLUMNS) * MOST_COLUMNS + TILE_ROWS);
-    Scratch *scratch = aligned_alloc(CACHE_LINE, sizeof *scratch + parts(floats * sizeof(float), CACHE_LINE) * CACHE_LINE);
-    if (scratch) scratch->packed = (Block){0};
+static pthread_key_t scratch_key;
+static int has_key;
+
+static void make_key(void) { has_key = !pthread_key_create(&scratch_key, free); }
+
+Scratch *own_scratch(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (pthread_once(&once, make_key) || !has_key) return NULL;
+    Scratch *scratch = pthread_getspecific(scratch_key);
+    if (!scratch) {
+        scratch = aligned_alloc(CACHE_LINE, sizeof *scratch);
+        if (!scratch || pthread_setspecific(scratch_key, scratch)) {
+            free(scratch);
+            return NULL;
+        }
+    }
+    scratch->packed = (Block){0};
     return scratch;
 }
 

@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     Matrix a, b, start, y;  // the columns of the last two lie side by side; `start` may have no data
-    size_t rows, depth, columns;
+    size_t rows, depth, columns;  // at most BLOCK_COLUMNS
     float factor;
     int rectifies;
 } Block;
@@ -29,8 +29,8 @@ static inline Matrix from(Matrix m, size_t row, size_t column) {
 // One thread's packed part of b. It serves the next block too, if that has the same part.
 typedef struct Scratch Scratch;
 
-// For the blocks of one product, which have at most these sizes. It is NULL if there is no memory, and is to be freed.
-Scratch *new_scratch(size_t depth, size_t columns);
+// Emptied for a new product, or NULL if there is no memory. A thread keeps it: freeing that much is slow.
+Scratch *own_scratch(void);
 // `next` is the block that this thread is likely to be given next. It has no rows if there is none.
 void multiply_block(const Block *block, const Block *next, Scratch *scratch);
 

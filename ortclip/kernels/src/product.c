@@ -3,7 +3,6 @@
 // Inputs: the settings, a, b, the scalar factors and an optional bias. Leading axes broadcast, as in MatMul.
 // Each of a, b and y may be stored with its axes in another order, so no transposed copy is made.
 #include <stdatomic.h>
-#include <stdlib.h>
 
 #include "block_product.h"
 #include "kernel.h"
@@ -51,7 +50,7 @@ static Block block_at(const Work *w, size_t index) {
 // A thread works through its own share of the blocks, and then helps with the others'.
 static void take_blocks(void *work, size_t thread) {
     Work *w = work;
-    Scratch *scratch = new_scratch(w->whole.depth, w->block_columns);
+    Scratch *scratch = own_scratch();
     if (!scratch) w->starved = 1;
     for (size_t turn = 0; scratch && turn < w->threads; turn++) {
         size_t share = (thread + turn) % w->threads;
@@ -61,7 +60,6 @@ static void take_blocks(void *work, size_t thread) {
             multiply_block(&block, &next, scratch);
         }
     }
-    free(scratch);
 }
 
 // Each block packs its own part of b, so blocks are as large as the cache and an even load on the threads allow.
@@ -142,6 +140,7 @@ static Status *product(Context *context) {
     if (table.size * sizeof(int64_t) != sizeof *settings || settings->threads < 1)
         return invalid("ortclip: a product's settings are invalid");
     TRY(measure(settings, &a, &b, &y, w.of));
+    p->rectifies = !!settings->rectifies;
     p->rows = w.of[Y].sizes[1], p->depth = w.of[A].sizes[0], p->columns = w.of[Y].sizes[0];
     for (size_t i = 3; i < inputs; i++) {
         int is_bias = i >= 3 + (size_t)settings->factors;
@@ -158,9 +157,10 @@ static Status *product(Context *context) {
     if (settings->places[Y][0]) {  // the transpose of a b is that of b times that of a
         Layout left = w.of[A];
         w.of[A] = w.of[B], w.of[B] = left;
-        *p = (Block){transposed(p->b), transposed(p->a), {0}, transposed(p->y), p->columns, p->depth, p->rows, p->factor};
+        Block given = *p;
+        p->a = transposed(given.b), p->b = transposed(given.a), p->y = transposed(given.y);
+        p->rows = given.columns, p->columns = given.rows;
     }
-    p->rectifies = !!settings->rectifies;
     size_t matrices = fold_into_rows(&w);
     if (!matrices || !p->rows || !p->columns) return NULL;
     cut_into_blocks(&w, matrices, settings->threads);

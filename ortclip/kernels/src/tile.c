@@ -63,7 +63,7 @@ INLINE void prefetch(Upcoming *next) {
             ptrdiff_t at = 0, step = s->a_depth_step;                                                           \
             if (s->copy)                                                                                        \
                 for (float *copy = s->copy; panel != end; at += step, copy += TILE_ROWS) {                      \
-                    __builtin_prefetch(row5 + at + 16 * step);                                                  \
+                    if (end - panel > 16 * width) __builtin_prefetch(row5 + at + 16 * step);                    \
                     __builtin_memcpy(copy, row0 + at, TILE_ROWS * sizeof *copy);                                \
                     ADD_TO_TILE                                                                                 \
                 }                                                                                               \
