@@ -1,4 +1,4 @@
-"""Removes the readers of shapes, and the reshapes, that would keep a tensor from being fused away."""
+"""Removes reshapes and expansions that change nothing, and readers of shapes that would keep a tensor alive."""
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +13,8 @@ def settle_sizes(graph: ir.Graph) -> None:
             continue
         if node.op_type == "Reshape" and _keeps_shape(x, y):
             y.replace_all_uses_with(x)
+        elif node.op_type == "Expand" and all(_would_broadcast(reader, y) for reader in y.consumers()):
+            y.replace_all_uses_with(x)
         elif node.op_type == "Shape":
             _settle(node, x)
 
@@ -22,6 +24,14 @@ def _keeps_shape(x: ir.Value, y: ir.Value) -> bool:
         return False
     names = [dim.value for dim in x.shape if not isinstance(dim, int)]
     return len(names) == 1 or (None not in names and len(set(names)) == len(names))
+
+
+def _would_broadcast(reader: ir.Node, y: ir.Value) -> bool:
+    """Whether the node has another operand of this very shape."""
+    if reader.domain or reader.op_type not in ("Add", "Sub", "Mul", "Div", "Where") or y.shape is None:
+        return False
+    named = all(isinstance(dim, int) or dim.value is not None for dim in y.shape)
+    return named and any(x is not None and x is not y and x.shape == y.shape for x in reader.inputs)
 
 
 def _settle(node: ir.Node, x: ir.Value) -> None:

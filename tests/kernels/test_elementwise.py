@@ -126,3 +126,12 @@ def test_sums_over_all_axes_none_and_the_middle_one(node):
 def test_the_gradients_of_layers(node):
     arrays = {"x": normal(9, 31, 301), "w": normal(301, seed=1)}
     compare(with_gradients(node, arrays), arrays, "Reduction")
+
+
+@pytest.mark.parametrize(("other", "expansions"), [("x", 0), ("second", 1), ("first", 1), ("small", 1)])
+def test_an_expansion_goes_if_its_reader_broadcasts_anyway(other, expansions):
+    model = parse(
+        f"""g (float[n, 3] x, float[1, 3] small) => (float[n, 3] y) <float[n, 3] first, float[n, 3] second> {{
+            sizes = Shape(x)  first = Expand(small, sizes)  second = Expand(small, sizes)  y = Mul(first, {other}) }}"""
+    )
+    assert compare(model, {"x": normal(5, 3), "small": normal(1, 3)}, "Elementwise").count("Expand") == expansions
