@@ -11,9 +11,8 @@ def settle_sizes(graph: ir.Graph) -> None:
         x, y = next(iter(node.inputs), None), node.outputs[0]
         if node.domain or x is None or y.is_graph_output():
             continue
-        if node.op_type == "Reshape" and _keeps_shape(x, y):
-            y.replace_all_uses_with(x)
-        elif node.op_type == "Expand" and all(_would_broadcast(reader, y) for reader in y.consumers()):
+        idle_expansion = node.op_type == "Expand" and all(_would_broadcast(reader, y) for reader in y.consumers())
+        if idle_expansion or (node.op_type == "Reshape" and _keeps_shape(x, y)):
             y.replace_all_uses_with(x)
         elif node.op_type == "Shape":
             _settle(node, x)
