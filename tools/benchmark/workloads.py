@@ -25,13 +25,14 @@ def mlp():
     return nn.Sequential(*layers), torch.randn(32, 64), torch.randint(10, (32,))
 
 
-def bert(layers=6, batch=8, vocabulary=30522):
+def bert(layers=6, batch=8, vocabulary=30522, every_token=False):
     sizes = {"hidden_size": 384, "num_hidden_layers": layers, "num_attention_heads": 12, "intermediate_size": 1536}
     config = transformers.BertConfig(
         vocab_size=vocabulary, **sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0
     )
-    model = transformers.BertForSequenceClassification(config)
-    return Logits(model), torch.randint(1, vocabulary, (batch, 128)), torch.randint(2, (batch,))
+    head = transformers.BertForTokenClassification if every_token else transformers.BertForSequenceClassification
+    model, tokens = Logits(head(config)), torch.randint(1, vocabulary, (batch, 128))
+    return model, tokens, torch.randint(2, tokens.shape if every_token else (batch,))
 
 
 def distilgpt2():
@@ -50,6 +51,12 @@ def resnet18():
     )
 
 
+def mobilenet():
+    config = transformers.MobileNetV2Config(num_labels=10, classifier_dropout_prob=0, tf_padding=False)
+    model = transformers.MobileNetV2ForImageClassification(config)
+    return Logits(model), torch.randn(16, 3, 96, 96), torch.randint(10, (16,))
+
+
 def cnn():
     def block(inputs, outputs, stride):
         return nn.Conv2d(inputs, outputs, 3, stride, 1), nn.ReLU()
@@ -62,8 +69,10 @@ def cnn():
 WORKLOADS = {
     "mlp": mlp,
     "bert": bert,
+    "bert-tokens": lambda: bert(every_token=True),
     "distilgpt2": distilgpt2,
     "resnet18": resnet18,
+    "mobilenet": mobilenet,
     "cnn": cnn,
     # Ten times the parameters, and ten times the batch.
     "bert-x1": lambda: bert(1, 2, 200),
