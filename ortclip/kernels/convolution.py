@@ -9,7 +9,6 @@ from ortclip.kernels.rewriting import constant_of, dims_of, is_float32, made_by,
 
 _AXES = 3
 _UNLIMITED = 2**62
-_FEWEST_CHANNELS = 8  # with fewer outputs per group, most of a vector would idle
 
 
 def fuse_convolutions(graph: ir.Graph) -> None:
@@ -25,9 +24,7 @@ def _suits(node: ir.Node) -> bool:
     )
     if not (explicit and is_float32(x) and is_float32(w)) or w is None or w.is_initializer():
         return False
-    dims, groups = dims_of(w) or (), node.attributes.get_int("group", 1)
-    depthwise_forward = node.op_type == "Conv" and groups > 1 and not swaps_first_axes(w.producer())
-    return 2 < len(dims) <= 2 + _AXES and not (depthwise_forward and (dims[0] or 0) < _FEWEST_CHANNELS * groups)
+    return 2 < len(dims_of(w) or ()) <= 2 + _AXES
 
 
 def _fuse(node: ir.Node) -> None:

@@ -41,18 +41,33 @@ def test_convolutions_and_their_gradients(case):
     compare(with_gradients(*case), case[1], "Convolution")
 
 
+@pytest.mark.parametrize("operator", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize(("inputs", "outputs", "stride"), [(1, 1, 1), (1, 1, 2), (1, 3, 2), (2, 4, 1), (4, 2, 3)])
+def test_depthwise_convolutions_large_enough_for_threads_and_long_sums(operator, inputs, outputs, stride):
+    w = (19 * outputs, inputs) if operator == "Conv" else (19 * inputs, outputs)
+    arrays = {
+        "x": normal(11, 19 * inputs, 37, 34),
+        "w": normal(*w, 3, 5, seed=1, scale=0.1),
+        "b": normal(19 * outputs, seed=2),
+    }
+    node = f"{operator}<group=19, strides=[{stride}, {stride}], pads=[1, 2, 0, 2]>(x, w, b)"
+    assert not {"Conv", "ConvTranspose"} & set(compare(with_gradients(node, arrays), arrays, "Convolution"))
+
+
 def test_a_convolution_large_enough_for_threads_and_blocks():
     arrays = {"x": normal(5, 37, 19, 21), "w": normal(41, 37, 3, 3, seed=1, scale=0.05)}
     compare(with_gradients("Conv<pads=[1, 1, 1, 1]>(x, w)", arrays), arrays, "Convolution")
 
 
+@pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("rows", [0, 2])
-def test_a_convolution_passes_on_inf_and_nan_and_takes_an_empty_batch(rows):
+def test_a_convolution_passes_on_inf_and_nan_and_takes_an_empty_batch(rows, groups):
     x = normal(rows, 2, 9, 9)
     x[:1, 0, 0, 0], x[1:, 1, 5, 5] = np.inf, np.nan
-    model = parse("g (float[?, ?, ?, ?] x, float[3, 2, 2, 2] w) => (float[?, ?, ?, ?] y) { y = Conv(x, w) }")
-    compare(model, {"x": x, "w": normal(3, 2, 2, 2)}, "Convolution")
+    w, image = normal(6, 2 // groups, 2, 2), "float[?, ?, ?, ?]"
+    model = parse(f"g ({image} x, float{list(w.shape)} w) => ({image} y) {{ y = Conv<group={groups}>(x, w) }}")
+    compare(model, {"x": x, "w": w}, "Convolution")
     fused = Session(load_model(model), PROVIDERS["cpu"], threads=1, fused=True)
     for wrong in (normal(1, 3, 9, 9), normal(1, 2, 1, 9)):
         with pytest.raises(Exception, match="ortclip: an input"):
-            fused.runtime.run(None, {"x": wrong, "w": normal(3, 2, 2, 2)}, fused.run_options)
+            fused.runtime.run(None, {"x": wrong, "w": w}, fused.run_options)

@@ -8,11 +8,10 @@
 
 #include "kernel.h"
 #include "tile.h"
+#include "transpose.h"
 
 // Rows of a transposed a that are fetched together: a whole number of tiles and of cache lines.
 enum { BAND = 8 * TILE_ROWS };
-
-typedef VECTOR_OF(4) Four;
 
 struct Scratch {
     Block packed;
@@ -38,15 +37,9 @@ INLINE void pack(Matrix m, size_t depth, size_t columns, size_t width, float *to
             for (size_t k = 0; k < packed; k += 4) {
                 const float *x = m.data + j * m.column_step + k;
                 if (j + 8 <= whole) __builtin_prefetch(x + (4 + k / 4 % 4) * m.column_step);
-                Four a = *(Four *)x, b = *(Four *)(x + m.column_step);
-                Four c = *(Four *)(x + 2 * m.column_step), d = *(Four *)(x + 3 * m.column_step);
-                Four ab01 = {a[0], b[0], a[1], b[1]}, ab23 = {a[2], b[2], a[3], b[3]};
-                Four cd01 = {c[0], d[0], c[1], d[1]}, cd23 = {c[2], d[2], c[3], d[3]};
                 float *y = to + j / width * group + j % width + k * width;
-                *(Four *)y = (Four){ab01[0], ab01[1], cd01[0], cd01[1]};
-                *(Four *)(y + width) = (Four){ab01[2], ab01[3], cd01[2], cd01[3]};
-                *(Four *)(y + 2 * width) = (Four){ab23[0], ab23[1], cd23[0], cd23[1]};
-                *(Four *)(y + 3 * width) = (Four){ab23[2], ab23[3], cd23[2], cd23[3]};
+                transpose_four((const float *[]){x, x + m.column_step, x + 2 * m.column_step, x + 3 * m.column_step},
+                               (float *[]){y, y + width, y + 2 * width, y + 3 * width});
             }
     }
     if (whole < columns) memset(to + whole * depth, 0, group * sizeof *to);

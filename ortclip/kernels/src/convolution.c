@@ -5,9 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "depthwise.h"
 #include "gathered_product.h"
 
 enum { AXES = 3 };  // fewer spatial axes are led by axes of size 1
+enum { MOST_DEPTHWISE_OUTPUTS = 4 };  // in a group
 
 // As kernels/convolution.py writes it. `extra` is ConvTranspose's output_padding, or else the most outputs wanted.
 typedef struct {
@@ -37,6 +39,8 @@ static void lay_out(Image *image, int swapped) {
     image->steps[swapped] = size * image->counts[!swapped];
 }
 
+static size_t plane_size(const Image *image) { return image->sizes[0] * image->strides[0]; }
+
 static Image image_of(const Tensor *tensor, int swapped) {
     Image image = {tensor->data, {tensor->dims[swapped], tensor->dims[!swapped]}, {0}, {1, 1, 1}};
     for (size_t axis = 2; axis < tensor->rank; axis++) image.sizes[AXES + axis - tensor->rank] = tensor->dims[axis];
@@ -50,7 +54,7 @@ static void pad_planes(void *work, size_t first) {
     for (ptrdiff_t second = 0; second < from->counts[1]; second++) {
         const float *source = from->data + first * from->steps[0] + second * from->steps[1];
         float *plane = to->data + first * to->steps[0] + second * to->steps[1];
-        memset(plane, 0, to->sizes[0] * to->strides[0] * sizeof *plane);
+        memset(plane, 0, plane_size(to) * sizeof *plane);
         for (ptrdiff_t z = 0; z < from->sizes[0]; z++)
             for (ptrdiff_t y = 0; y < from->sizes[1]; y++, source += from->sizes[2])
                 memcpy(plane + (z + p->before[0]) * to->strides[0] + (y + p->before[1]) * to->strides[1] + p->before[2],
@@ -69,24 +73,26 @@ static ptrdiff_t *table(const Run *runs, size_t run_count, size_t *length) {
     return offsets;
 }
 
-// Which outputs a product makes along one axis, and from which taps.
+static Run scaled(Run run, ptrdiff_t stride) { return (Run){run.count, run.start * stride, run.step * stride}; }
+
+// Which outputs a phase makes along one axis, and from which taps.
 typedef struct {
     Run x_outputs, y_outputs, x_taps, w_taps;
 } Sweep;
 
-static Status *sweep(Context *context, const Geometry *g, const Image *x, const Image *w, const Image *y,
-                     const float *bias, const Sweep *sweeps) {
+// The same for all spatial axes, after a place for the images or the input channels.
+typedef struct {
+    Run x_outputs[1 + AXES], y_outputs[1 + AXES], x_taps[1 + AXES], w_taps[1 + AXES];
+} Sweeps;
+
+static Status *multiply_phase(Context *context, const Geometry *g, const Image *x, const Image *w, const Image *y,
+                              const float *bias, Sweeps *sweeps) {
     int in = !g->transposed;  // the weight's axis of input channels
     ptrdiff_t inputs = x->counts[1] / g->groups, outputs = y->counts[1] / g->groups;
-    Run x_rows[1 + AXES] = {{x->counts[0], 0, x->steps[0]}}, y_rows[1 + AXES] = {{y->counts[0], 0, y->steps[0]}};
-    Run x_depth[1 + AXES] = {{inputs, 0, x->steps[1]}}, w_depth[1 + AXES] = {{inputs, 0, w->steps[in]}};
+    Run *x_rows = sweeps->x_outputs, *y_rows = sweeps->y_outputs, *x_depth = sweeps->x_taps, *w_depth = sweeps->w_taps;
+    x_rows[0] = (Run){x->counts[0], 0, x->steps[0]}, y_rows[0] = (Run){y->counts[0], 0, y->steps[0]};
+    x_depth[0] = (Run){inputs, 0, x->steps[1]}, w_depth[0] = (Run){inputs, 0, w->steps[in]};
     Run w_columns = {outputs, 0, w->steps[!in]}, y_columns = {outputs, 0, y->steps[1]};
-    for (int axis = 0; axis < AXES; axis++) {
-#define SCALED(run, image) (Run){sweeps[axis].run.count, sweeps[axis].run.start * image->strides[axis], sweeps[axis].run.step * image->strides[axis]}
-        x_rows[1 + axis] = SCALED(x_outputs, x), y_rows[1 + axis] = SCALED(y_outputs, y);
-        x_depth[1 + axis] = SCALED(x_taps, x), w_depth[1 + axis] = SCALED(w_taps, w);
-#undef SCALED
-    }
     Product p = {.bias = bias, .groups = g->groups};
     p.a = (Gathered){x->data, table(x_rows, 1 + AXES, &p.rows), table(x_depth, 1 + AXES, &p.depth), inputs * x->steps[1]};
     p.b = (Gathered){w->data, table(w_depth, 1 + AXES, &p.depth), table(&w_columns, 1, &p.columns),
@@ -111,19 +117,70 @@ static Sweep transposed_sweep(const Geometry *g, int axis, ptrdiff_t phase, ptrd
     return (Sweep){{count, 0, 1}, {count, phase, stride}, {used, start, -step * dilation / stride}, {used, first, step}};
 }
 
-static Status *convolve(Context *context, const Geometry *g, const Image *x, const Image *w, const Image *y,
-                        const float *bias, const ptrdiff_t *padded_by) {
-    ptrdiff_t phases = g->transposed ? g->axes[0].stride * g->axes[1].stride * g->axes[2].stride : 1;
-    for (ptrdiff_t phase = 0; phase < phases; phase++) {
-        Sweep sweeps[AXES];
-        for (ptrdiff_t axis = 0, rest = phase; axis < AXES; rest /= g->axes[axis++].stride) {
-            ptrdiff_t stride = g->axes[axis].stride, taps = w->sizes[axis], outputs = y->sizes[axis];
-            Sweep plain = {{outputs, 0, stride}, {outputs, 0, 1}, {taps, 0, g->axes[axis].dilation}, {taps, 0, 1}};
-            sweeps[axis] = g->transposed ? transposed_sweep(g, axis, rest % stride, taps, outputs, padded_by[axis]) : plain;
-        }
-        TRY(sweep(context, g, x, w, y, bias, sweeps));
+static size_t count_phases(const Geometry *g) {
+    return g->transposed ? g->axes[0].stride * g->axes[1].stride * g->axes[2].stride : 1;
+}
+
+// The phase's sweeps, as offsets within the planes of the padded x, of w and of y.
+static void plan_phase(const Geometry *g, const Padding *padding, const Image *w, const Image *y, ptrdiff_t phase,
+                       Sweeps *sweeps) {
+    for (int axis = 0; axis < AXES; phase /= g->axes[axis++].stride) {
+        ptrdiff_t stride = g->axes[axis].stride, taps = w->sizes[axis], outputs = y->sizes[axis];
+        Sweep s = {{outputs, 0, stride}, {outputs, 0, 1}, {taps, 0, g->axes[axis].dilation}, {taps, 0, 1}};
+        if (g->transposed) s = transposed_sweep(g, axis, phase % stride, taps, outputs, padding->before[axis]);
+        sweeps->x_outputs[1 + axis] = scaled(s.x_outputs, padding->to.strides[axis]);
+        sweeps->x_taps[1 + axis] = scaled(s.x_taps, padding->to.strides[axis]);
+        sweeps->y_outputs[1 + axis] = scaled(s.y_outputs, y->strides[axis]);
+        sweeps->w_taps[1 + axis] = scaled(s.w_taps, w->strides[axis]);
     }
-    return NULL;
+}
+
+static Status *as_products(Context *context, const Geometry *g, Padding *padding, const Image *w, const Image *y,
+                           const float *bias) {
+    const Image *x = &padding->from;
+    float *padded = NULL;
+    Status *status = NULL;
+    if (memcmp(padding->to.sizes, x->sizes, sizeof x->sizes)) {
+        size_t size = x->counts[0] * padding->to.steps[0];
+        if (!(padding->to.data = padded = malloc((size + 1) * sizeof *padded))) return out_of_memory();
+        status = parallel_for(context, pad_planes, x->counts[0], size, padding);
+        x = &padding->to;
+    }
+    for (size_t phase = 0; !status && phase < count_phases(g); phase++) {
+        Sweeps sweeps;
+        plan_phase(g, padding, w, y, phase, &sweeps);
+        status = multiply_phase(context, g, x, w, y, bias, &sweeps);
+    }
+    free(padded);
+    return status;
+}
+
+static Status *as_depthwise(Context *context, const Geometry *g, const Padding *padding, const Image *w,
+                            const Image *y, const float *bias) {
+    const Image *x = &padding->from;
+    int in = !g->transposed;  // the weight's axis of input channels
+    Depthwise d = {.bias = bias, .images = x->counts[0], .groups = g->groups, .phase_count = count_phases(g)};
+    d.inputs = x->counts[1] / g->groups, d.outputs = y->counts[1] / g->groups, d.padded_size = plane_size(&padding->to);
+    d.x = (Planes){x->data, plane_size(x), {x->steps[0], x->steps[1]}};
+    d.y = (Planes){y->data, plane_size(y), {y->steps[0], y->steps[1]}};
+    d.w = (Planes){w->data, plane_size(w), {w->counts[0] / g->groups * w->steps[0], w->steps[!in], w->steps[in]}};
+    Run inside[AXES];
+    for (int axis = 0; axis < AXES; axis++)
+        inside[axis] = scaled((Run){x->sizes[axis], padding->before[axis], 1}, padding->to.strides[axis]);
+    d.padded_places = table(inside, AXES, &d.x.size), d.phases = calloc(d.phase_count, sizeof *d.phases);
+    int allocated = d.padded_places && d.phases;
+    for (Phase *p = d.phases; allocated && p < d.phases + d.phase_count; p++) {
+        Sweeps s;
+        plan_phase(g, padding, w, y, p - d.phases, &s);
+        p->x_places = table(s.x_outputs + 1, AXES, &p->outputs), p->y_places = table(s.y_outputs + 1, AXES, &p->outputs);
+        p->x_taps = table(s.x_taps + 1, AXES, &p->taps), p->w_taps = table(s.w_taps + 1, AXES, &p->taps);
+        allocated = p->x_places && p->y_places && p->x_taps && p->w_taps;
+    }
+    Status *status = allocated ? convolve_depthwise(context, &d) : out_of_memory();
+    for (Phase *p = d.phases; p && p < d.phases + d.phase_count; p++)
+        free(p->x_places), free(p->y_places), free(p->x_taps), free(p->w_taps);
+    free(d.padded_places), free(d.phases);
+    return status;
 }
 
 // Sets the spatial sizes of the output, and of the padded input.
@@ -174,15 +231,10 @@ static Status *convolution(Context *context) {
     TRY(make_output(context, 0, &y));
     result.data = y.data;
 
-    if (!memcmp(padding.to.sizes, image.sizes, sizeof image.sizes))
-        return convolve(context, g, &image, &weight, &result, bias.data, padding.before);
     lay_out(&padding.to, 0);
-    size_t padded = image.counts[0] * padding.to.steps[0];
-    if (!(padding.to.data = malloc((padded + 1) * sizeof(float)))) return out_of_memory();
-    Status *status = parallel_for(context, pad_planes, image.counts[0], padded, &padding);
-    if (!status) status = convolve(context, g, &padding.to, &weight, &result, bias.data, padding.before);
-    free(padding.to.data);
-    return status;
+    if (g->groups > 1 && result.counts[1] <= MOST_DEPTHWISE_OUTPUTS * g->groups)
+        return as_depthwise(context, g, &padding, &weight, &result, bias.data);
+    return as_products(context, g, &padding, &weight, &result, bias.data);
 }
 
 const Kernel CONVOLUTION = {"Convolution", convolution, {ELEMENT_INT64, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};

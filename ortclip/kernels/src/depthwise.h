@@ -1,0 +1,34 @@
+// A grouped convolution with too few outputs in a group to fill a vector. Its lanes are channels of several groups.
+//
+//     y[image][channel][y_places[i]] = bias[channel] + sum over the group's inputs and over k of
+//         padded x[image][input][x_places[i] + x_taps[k]] * w[channel][input][w_taps[k]]
+#ifndef ORTCLIP_DEPTHWISE_H
+#define ORTCLIP_DEPTHWISE_H
+
+#include "kernel.h"
+
+// The outputs that read the same taps. Each output is in one phase.
+typedef struct {
+    ptrdiff_t *x_places, *y_places, *x_taps, *w_taps;
+    size_t outputs, taps;
+} Phase;
+
+// Dense planes of `size` elements. The steps lead to the next image (for w, group), channel, and w's next input.
+typedef struct {
+    float *data;
+    size_t size;
+    ptrdiff_t steps[3];
+} Planes;
+
+typedef struct {
+    Planes x, w, y;
+    const float *bias;  // or NULL
+    size_t images, groups, inputs, outputs;  // the last two in one group
+    ptrdiff_t *padded_places;  // of x's elements in a plane of `padded_size`
+    size_t padded_size, phase_count;
+    Phase *phases;
+} Depthwise;
+
+Status *convolve_depthwise(Context *context, const Depthwise *depthwise);
+
+#endif
