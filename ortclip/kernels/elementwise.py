@@ -16,13 +16,14 @@ from ortclip.kernels.rewriting import constant_of, dims_of, is_float32, replace,
 # In the order of program.c.
 OPERATIONS = (
     *("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Exp", "Tanh", "Erf", "Sigmoid", "Relu"),
-    *("Greater", "Less", "Where", "IsNaN", "Gelu", "GeluTanh"),
+    *("Greater", "Less", "Where", "IsNaN", "Gelu", "GeluTanh", "Clip", "And", "Or", "Not"),
 )
-_TESTS = ("Greater", "Less", "IsNaN")
+_LOGIC = ("And", "Or", "Not")
+_TESTS = ("Greater", "Less", "IsNaN", *_LOGIC)
 _SUMS = ("ReduceSum", "ReduceMean")
 _COSTLY = ("Exp", "Tanh", "Erf", "Sigmoid", "Gelu")
 # The runtime may merge these into the product or convolution before them.
-_ACTIVATIONS = ("Relu", "Tanh", "Sigmoid")
+_ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "Clip")
 # The update stays as it is, so that its writes to the state can be seen to be safe in place.
 _STAGES = ("forward", "backward", "loss")
 _FEWEST_ELEMENTS, _MOST_AXES = 1024, 8
@@ -87,6 +88,10 @@ def _is_fusible(node: ir.Node) -> bool:
         return False
     if node.op_type == "Cast":
         return node.outputs[0].dtype == FLOAT and all(x.dtype == BOOL for x in _operands(node))
+    if node.op_type in _LOGIC:
+        return True
+    if node.op_type == "Clip" and len(_operands(node)) < 3:
+        return False
     numbers = node.inputs[1:] if node.op_type == "Where" else _operands(node)
     known = node.op_type in OPERATIONS or _small_power(node) or _sum_settings(node)
     return bool(known) and all(map(is_float32, numbers))

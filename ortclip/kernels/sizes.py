@@ -27,15 +27,22 @@ def _keeps_shape(x: ir.Value, y: ir.Value) -> bool:
 
 def _would_broadcast(reader: ir.Node, y: ir.Value) -> bool:
     """Whether the node has another operand of this very shape."""
-    if reader.domain or reader.op_type not in ("Add", "Sub", "Mul", "Div", "Where") or y.shape is None:
-        return False
+    return any(x is not y for x in _operands_shaped_like(y, reader))
+
+
+def _operands_shaped_like(y: ir.Value, node: ir.Node | None) -> list[ir.Value]:
+    """Those of a node that broadcasts. Sizes without a name may differ."""
+    if node is None or node.domain or node.op_type not in ("Add", "Sub", "Mul", "Div", "Where") or y.shape is None:
+        return []
     named = all(isinstance(dim, int) or dim.value is not None for dim in y.shape)
-    return named and any(x is not None and x is not y and x.shape == y.shape for x in reader.inputs)
+    return [x for x in node.inputs if named and x is not None and x.shape == y.shape]
 
 
 def _settle(node: ir.Node, x: ir.Value) -> None:
     if (dims := dims_of(x)) is None:
         return
+    while sources := _operands_shaped_like(x, x.producer()):
+        node.replace_input_with(0, x := sources[0])
     axes = np.arange(len(dims))[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
     order = order_of(transpose := x.producer())
     for reader in node.outputs[0].consumers():

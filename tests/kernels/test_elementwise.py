@@ -81,6 +81,29 @@ def test_masks_and_tests_for_nan_are_read_as_they_are():
     assert compare(model, arrays, "Elementwise", rtol=0, atol=0) == ["Elementwise"]
 
 
+@pytest.mark.parametrize("bounds", [(0, 6), (1, -1), (-np.inf, np.inf)])
+def test_clips_and_logic(bounds):
+    arrays = {"x": normal(5, 3, 77, scale=4), "mask": normal(5, 1, 77, seed=1) > 0}
+    arrays["x"].ravel()[: SPECIAL.size + 1] = [*SPECIAL, 6]
+    model = parse(
+        f"""g ({declared(arrays)}) => (float[?, ?, ?] y) {{
+            clipped = Clip(x, low, high)  above = Greater(x, low)  below = Less(x, high)  inside = And(above, below)
+            outside = Not(inside)  either = Or(outside, mask)  negated = Neg(x)
+            y = Where(either, clipped, negated) }}""",
+        low=np.float32(bounds[0]),
+        high=np.float32(bounds[1]),
+    )
+    assert compare(model, arrays, "Elementwise", rtol=0, atol=0) == ["Elementwise"]
+
+
+def test_a_value_is_not_stored_for_its_shape_alone():
+    model = parse(
+        """g (float[n, 3] x, float[1, 3] small) => (float[1, 1] y, int64[1] count) <float[n, 3] p> {
+            p = Mul(small, x)  y = ReduceSum(p)  sizes = Shape(p)  count = ReduceProd(sizes) }"""
+    )
+    assert "Elementwise" not in compare(model, {"x": normal(5, 3), "small": normal(1, 3)}, "Reduction")
+
+
 @settings(seeded, max_examples=200)
 @given(st.lists(st.sampled_from([0, 1, 2, 3, 17, 70, 300, 20011]), min_size=2, max_size=4), st.data())
 def test_sums_and_means_against_float64(sizes, data):

@@ -105,8 +105,8 @@ def gelu(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, approximate: str) -> 
         a, b = math.sqrt(2 / math.pi), 0.044715
         t = op.Tanh(x * (a + a * b * square))
         return dy * (0.5 * (1 + t + x * (1 - t * t) * (a + 3 * a * b * square)))
-    density = op.Exp(-0.5 * square) * (2 * math.pi) ** -0.5
-    return dy * (0.5 + 0.5 * op.Erf(x * 0.5**0.5) + x * density)
+    density = op.Exp(-0.5 * square) * (1 / math.sqrt(2 * math.pi))
+    return dy * (0.5 + 0.5 * op.Erf(x * math.sqrt(0.5)) + x * density)
 
 
 @gradient("Softmax")

@@ -25,12 +25,21 @@ enum { WHOLE = 16, AHEAD = 2 * BLOCK };
     X(WHERE, chosen(a[i], b[i], c[i]))                                                           \
     X(IS_NAN, a[i] != a[i] ? 1.f : 0.f)                                                          \
     X(GELU, 0.5f * a[i] * (1 + vector_erf(a[i] * 0.70710678f)))                                  \
-    X(GELU_TANH, 0.5f * a[i] * (1 + vector_tanh(a[i] * (0.79788456f + 0.035677408f * a[i] * a[i]))))
+    X(GELU_TANH, 0.5f * a[i] * (1 + vector_tanh(a[i] * (0.79788456f + 0.035677408f * a[i] * a[i])))) \
+    X(CLIP, clipped(a[i], b[i], c[i]))                                                           \
+    X(AND, a[i] * b[i])                                                                          \
+    X(OR, a[i] + b[i] != 0 ? 1.f : 0.f)                                                          \
+    X(NOT, 1 - a[i])
 
 #define NAME(name, formula) name,
 enum { OPERATIONS(NAME) OPERATION_COUNT };
 
 INLINE float chosen(float condition, float yes, float no) { return condition != 0 ? yes : no; }
+
+INLINE float clipped(float x, float low, float high) {
+    float raised = x < low ? low : x;
+    return raised > high ? high : raised;
+}
 
 INLINE void execute(int64_t operation, size_t size, const float *a, const float *b, const float *c, float *restrict y) {
     switch (operation) {
