@@ -10,8 +10,8 @@ from ortclip.autodiff import backward
 from ortclip.autodiff.recompute import recompute_activations
 from ortclip.graph import functions
 from ortclip.graph.builder import Builder
-from ortclip.graph.edit import ancestors, remove_dead_nodes
-from ortclip.graph.picks import PickingEarly, plan_early_picks
+from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.picks import PickingEarly
 from ortclip.graph.tensor import FLOAT, Tensor
 from ortclip.objective import Objective
 from ortclip.optim.accumulate import running_statistic
@@ -54,10 +54,8 @@ def replay_objective(
         if x not in given and (data := source.model.graph.initializers[name].const_value) is not None:
             bound[x.value] = op.cast(op.initializer(name, data), FLOAT)
     results = (objective.loss, objective.count, *objective.new_statistics.values(), *objective.gradients.values())
-    needed = ancestors(x.value for x in results)
     replay = _Forward(op, bound, precision, objective.wide)
-    replay.early_picks = plan_early_picks(objective.op.calls, results)
-    replay.run(node for node in objective.op.graph if node in needed)
+    replay.compute(objective.op, results)
     for name, function in objective.op.functions.items():
         op.functions.setdefault(name, function)
     return replay

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dim
+from ortclip.graph.edit import ancestors
 from ortclip.graph.positions import RESHAPES, axes_of_inputs, narrowed_sizes
 from ortclip.graph.replay import Inputs, Replay
 from ortclip.graph.tensor import Call, Tensor
@@ -30,6 +32,19 @@ class EarlyPick:
 
 class PickingEarly(Replay):
     early_picks: Mapping[ir.Node, EarlyPick] = {}
+
+    def compute(self, source: Builder, results: Sequence[Tensor]) -> None:
+        """Replays what `results` need. That is no longer whatever gave a narrowed reshape its sizes."""
+        self.early_picks = _plan(source.calls, results)
+        resized = {node for node, pick in self.early_picks.items() if pick.sizes is not None}
+        values = [*(x.value for x in results), *(x for node in resized for x in node.inputs[:1] if x is not None)]
+        needed = ancestors(values, resized.__contains__) | resized
+        self.run(node for node in source.graph if node in needed)
+
+    def inputs_of(self, node: ir.Node) -> Inputs:
+        if (pick := self.early_picks.get(node)) is None or pick.sizes is None or node.inputs[0] is None:
+            return super().inputs_of(node)
+        return [self[node.inputs[0]]]
 
     def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
         if (pick := self.early_picks.get(node)) is None:
@@ -56,9 +71,9 @@ class _Narrowed(NamedTuple):
     along: Mapping[int, int]
 
 
-def plan_early_picks(calls: Sequence[Call], results: Iterable[Tensor]) -> dict[ir.Node, EarlyPick]:
+def _plan(calls: Sequence[Call], results: Sequence[Tensor]) -> dict[ir.Node, EarlyPick]:
     """A pick only moves if that spares a matrix product."""
-    results, barred = list(results), set[Call]()
+    barred = set[Call]()
     while unfit := _unfit(narrowed := _sweep(calls, results, barred)):
         barred |= unfit
     plan = {}

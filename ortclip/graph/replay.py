@@ -57,7 +57,7 @@ class Replay:
 
     def run(self, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
-            inputs = [None if value is None else self[value] for value in node.inputs]
+            inputs = self.inputs_of(node)
             first_new = len(self.op.calls)
             try:
                 with self.op.scope(self.namespace(node)):
@@ -73,6 +73,9 @@ class Replay:
                     self.op.rename(tensor, value.name, node.name if value is node.outputs[0] else None)
                 if tensor.known_dims is None and value.shape is not None and not tensor.is_sequence:
                     self.op.assume(tensor, [symbol() for _ in value.shape])
+
+    def inputs_of(self, node: ir.Node) -> Inputs:
+        return [None if value is None else self[value] for value in node.inputs]
 
     def namespace(self, node: ir.Node) -> str:
         return f"forward/{origin(node)[1].lstrip('/')}"

@@ -9,7 +9,7 @@ from ortclip.autodiff import Lower, backward, differentiable_ancestors
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.edit import SHAPE_READERS, ancestors, reads
 from ortclip.graph.opset import modernized
-from ortclip.graph.picks import PickingEarly, plan_early_picks
+from ortclip.graph.picks import PickingEarly
 from ortclip.graph.replay import Inputs, Replay
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
 from ortclip.precision import PRECISIONS, Autocast
@@ -137,9 +137,8 @@ def _replayed(op: Builder, graph: ir.Graph, names: Sequence[str]) -> tuple[list[
     lower = _Lower(wide, lowered)
     results = lower.inline(graph)
     precision, keep = _precision(graph, lower)
-    replay, needed = _Autocast(op, bound, precision, keep), ancestors(y.value for y in results)
-    replay.early_picks = plan_early_picks(wide.calls, results)
-    replay.run(node for node in wide.graph if node in needed)
+    replay = _Autocast(op, bound, precision, keep)
+    replay.compute(wide, results)
     op.functions.update(wide.functions)
     outputs = zip(results, graph.outputs, strict=True)
     return inputs, [op.cast(replay[y.value], declared.dtype or y.dtype) for y, declared in outputs]

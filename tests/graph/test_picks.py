@@ -164,6 +164,16 @@ def test_a_length_that_may_turn_out_to_broadcast(length):
     check(model, lambda x, w, table, **_: ((x @ w + table) @ w)[:, -1], SHAPES | {"x": (3, length, 4)})
 
 
+def test_what_only_gave_a_reshape_its_sizes_is_left_out():
+    model = gradients_model(
+        "p = MatMul(x, w) joined = Concat<axis=2>(p, x) leading = Shape<end=2>(joined) width = Shape(bias)"
+        " sizes = Concat<axis=0>(leading, width) q = MatMul(p, w) r = Reshape(q, sizes) y = Gather<axis=1>(r, first)",
+        "n, 4, 4",
+    )
+    assert narrow_products(model) == "pq"
+    check(model, lambda x, w, **_: (x @ w @ w)[:, 0], SHAPES)
+
+
 def test_ortmodule_draws_the_same_dropout_masks():
     class Classifier(torch.nn.Module):
         def __init__(self):
