@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.kernels.rewriting import constant_of, dims_of, made_by, new_constant, order_of
+from ortclip.kernels.rewriting import constant_of, dims_of, made_by, new_constant, order_of, stage_of
 
 
 def settle_sizes(graph: ir.Graph) -> None:
@@ -12,17 +12,19 @@ def settle_sizes(graph: ir.Graph) -> None:
         if node.domain or x is None or y.is_graph_output():
             continue
         idle_expansion = node.op_type == "Expand" and all(_would_broadcast(reader, y) for reader in y.consumers())
-        if idle_expansion or (node.op_type == "Reshape" and _keeps_shape(x, y)):
+        if idle_expansion or (node.op_type == "Reshape" and _keeps_shape(node, x, y)):
             y.replace_all_uses_with(x)
         elif node.op_type == "Shape":
             _settle(node, x)
 
 
-def _keeps_shape(x: ir.Value, y: ir.Value) -> bool:
+def _keeps_shape(node: ir.Node, x: ir.Value, y: ir.Value) -> bool:
     if x.shape is None or y.shape is None or x.shape != y.shape:
         return False
     names = [dim.value for dim in x.shape if not isinstance(dim, int)]
-    return len(names) == 1 or (None not in names and len(set(names)) == len(names))
+    if None in names:  # elsewhere the reshape may be there to fail on a wrong size, which would broadcast
+        return len(names) == 1 and stage_of(node) == "backward"
+    return len(set(names)) == len(names)
 
 
 def _would_broadcast(reader: ir.Node, y: ir.Value) -> bool:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from ortclip.errors import Error
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
@@ -40,8 +42,10 @@ def before_activation(op: Builder, output: Tensor, activation: str) -> Tensor | 
 
 def cross_entropy(op: Builder, logits: Tensor, labels: Tensor, loss: Loss) -> Total:
     axis = class_axis(logits, loss)
-    rows = shapes.vector(op, shapes.shape(op, logits, 0, axis), 1, shapes.shape(op, logits, axis + 1))
-    labels = op.Reshape(labels, rows)  # fails on a wrong count, where broadcasting would hide it
+    # The reshape fails on a wrong count, where broadcasting would hide it. Were its sizes a Concat, the runtime would
+    # put -1 in place of the rows.
+    is_class_axis = op.constant(np.arange(logits.rank) == axis)
+    labels = op.Reshape(labels, op.Where(is_class_axis, 1, shapes.shape(op, logits)))
     op.assume(labels, [1 if other == axis else dim for other, dim in enumerate(logits.dims)])
     counted = (labels >= 0) & (labels < shapes.size(op, logits, axis))
     safe = op.Where(counted, labels, 0)

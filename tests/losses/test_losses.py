@@ -129,6 +129,19 @@ def test_a_column_of_outputs_is_not_broadcast_against_a_row_of_labels():
     assert ortclip.Trainer(ortclip.transform(model)).step(batch).loss == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("loss", ["mse", "l1", "bce_with_logits", "cross_entropy"])
+@pytest.mark.parametrize(("rows", "label_rows"), [(4, 1), (1, 4)])
+@pytest.mark.parametrize("names", ["??", "?n", "mn"])
+def test_labels_are_not_broadcast_whatever_the_batch_axis_is_called(names, rows, label_rows, loss, fused):
+    model = parse(f"g (float[{names[0]}, 6] x) => (float[{names[1]}, 3] y) {{ y = MatMul(x, w) }}", w=normal(6, 3))
+    trainer = ortclip.Trainer(ortclip.transform(model, loss=loss), fused=fused)
+    labels = np.zeros(label_rows, np.int64) if loss == "cross_entropy" else np.zeros((label_rows, 3), np.float32)
+    for run in (trainer.step, trainer.evaluate):
+        with pytest.raises(ortclip.Error):
+            run({"x": normal(rows, 6), "labels": labels})
+
+
 @pytest.mark.parametrize("label", [-1, 3])
 def test_a_host_that_checks_nothing_gets_nan_for_a_bad_label(label):
     batch = mlp_batch()
