@@ -17,6 +17,7 @@ from ortclip import kernels
 from ortclip.errors import Error, first_line
 from ortclip.graph.io import is_large, to_proto, write_model
 from ortclip.kernels import gpu
+from ortclip.runtime.graph_optimizers import unsafe_optimizers
 from ortclip.runtime.providers import Provider, onnxruntime, webgpu_device
 from ortclip.targets import adapt
 
@@ -75,7 +76,13 @@ def _open(model: ir.Model, options: Any, provider: Provider) -> Any:
     if provider.name == "web":
         options.add_provider_for_devices([webgpu_device()], {})
         chosen = None
-    start = functools.partial(onnxruntime().InferenceSession, sess_options=options, providers=chosen, enable_fallback=0)
+    start = functools.partial(
+        onnxruntime().InferenceSession,
+        sess_options=options,
+        providers=chosen,
+        enable_fallback=0,
+        disabled_optimizers=unsafe_optimizers(model),
+    )
     if not is_large(model):
         return start(to_proto(model).SerializeToString())
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -117,3 +117,20 @@ def test_the_cpu_target_rounds_for_a_bare_host(precision):
     wide = ortclip.Trainer(ortclip.transform(mlp()), "cpu").step(batch)
     assert_allclose([bare["loss"], bare["grad_norm"]], [adapted.loss, adapted.grad_norm], rtol=1e-6)
     assert 1e-6 < relative_error(adapted.grad_norm, wide.grad_norm) < 2e-2
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_product_with_a_cast_of_moved_batch_axes_loads(fused):
+    """The runtime's own fusion of the two ends in a segmentation fault."""
+    weights = {"u": normal(2, 2), "w": normal(2, 2, 2, seed=1), "v": normal(2, 2, seed=2)}
+    model = parse(
+        """g (float[?, 2] x) => (float[?, 2] y) { h = MatMul(x, u)  t = Transpose<perm=[1, 0, 2]>(w)  p = MatMul(h, t)
+            s = Softmax<axis=-2>(p)  q = MatMul(s, v)  y = Gather(q, first) }""",
+        first=np.int64(0),
+        **weights,
+    )
+    batch = {"x": normal(5, 2, seed=3), "labels": normal(5, 2, seed=4)}
+    scores = np.exp(np.float64(batch["x"]) @ weights["u"] @ weights["w"][:, 0])
+    expected = np.mean((scores / scores.sum(0) @ weights["v"] - batch["labels"]) ** 2)
+    trainer = ortclip.Trainer(ortclip.transform(model, loss="mse", precision="fp16"), "cpu", fused=fused)
+    assert trainer.step(batch).loss == pytest.approx(expected, rel=2e-3)
