@@ -11,7 +11,7 @@ from tests.models import architectures
 from tests.support import export_torch, mlp, mlp_batch
 
 ROWS, LENGTH = 4, 7
-NAMES = ("mlp", "cnn", "bert", "gpt2", "llama")
+NAMES = ("mlp", "cnn", "bert", "gpt2", "llama", "classifier")
 
 
 def _cnn():
@@ -22,10 +22,10 @@ def _cnn():
     )
 
 
-def _bert():
+def _bert(head=hf.BertForMaskedLM):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = hf.BertConfig(vocab_size=architectures.WORDS, max_position_embeddings=12, **sizes)
-    return architectures.Logits(hf.BertForMaskedLM(config), "input_ids", "attention_mask")
+    return architectures.Logits(head(config), "input_ids", "attention_mask")
 
 
 @functools.cache
@@ -34,12 +34,16 @@ def example(name, dropout=False):
     if name == "mlp":
         return mlp(), mlp_batch(ROWS), {}
     torch.manual_seed(0)
-    module = {"cnn": _cnn, "bert": _bert, "gpt2": architectures.gpt2, "llama": architectures.llama}[name]().train()
+    modules = {"cnn": _cnn, "bert": _bert, "gpt2": architectures.gpt2, "llama": architectures.llama}
+    module = modules.get(name, functools.partial(_bert, hf.BertForSequenceClassification))().train()
     for layer in module.modules():
         if isinstance(layer, nn.Dropout):
             layer.p = 0.1 * dropout
     if name == "cnn":
         inputs, labels, axes = {"x": torch.randn(ROWS, 3, 16, 16)}, np.arange(ROWS) % 3, {0: "batch"}
+    elif name == "classifier":  # whose last block runs on one token
+        inputs, axes = architectures.ARCHITECTURES["bert"].inputs(ROWS), {0: "batch", 1: "length"}
+        labels = np.arange(ROWS) % 2
     else:
         inputs, axes = architectures.ARCHITECTURES[name].inputs(ROWS), {0: "batch", 1: "length"}
         labels = inputs["input_ids"].numpy()
