@@ -42,11 +42,11 @@ INLINE float clipped(float x, float low, float high) {
 }
 
 INLINE void execute(int64_t operation, size_t size, const float *a, const float *b, const float *c, float *restrict y) {
+    size_t whole = parts(size, WHOLE) * WHOLE;
     switch (operation) {
-#define CASE(name, formula)                                                         \
-    case name:                                                                      \
-        for (size_t first = 0; first < size; first += WHOLE)                        \
-            _Pragma("omp simd") for (size_t i = first; i < first + WHOLE; i++) y[i] = formula; \
+#define CASE(name, formula)                                                    \
+    case name:                                                                 \
+        _Pragma("omp simd") for (size_t i = 0; i < whole; i++) y[i] = formula; \
         break;
         OPERATIONS(CASE)
     }
