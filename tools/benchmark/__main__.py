@@ -26,6 +26,7 @@ PYTORCH = ("eager", "compile")
 # The least that an update must move per parameter: the norm reads g, then (w, g, m, v) are read and (w, m, v) written.
 UPDATE_BYTES = {"adamw": 4 * (1 + 7), "lamb": 4 * (1 + 6 + 4)}
 UPDATE_PARAMETERS = 22.6e6
+SETTLING_SECONDS = 0.05  # until the last one's threads stop spinning
 
 
 class Contender:
@@ -49,7 +50,7 @@ class Contender:
     def run_round(self):
         print(file=self._process.stdin, flush=True)
         self.rounds.append(json.loads(self._process.stdout.readline()))
-        time.sleep(0.05)  # until its threads stop spinning
+        time.sleep(SETTLING_SECONDS)
 
     def stop(self):
         self._process.communicate()
@@ -61,28 +62,29 @@ class Contender:
 
 def fastest(work):
     times = []
-    for _ in range(8):
+    for _ in range(2):
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
     return min(times)
 
 
-def floor_seconds(workload, flops, threads):
-    """What the matrix products alone would take at the runtime's best rate, or the update at memory's."""
+def floor_timer(workload, flops, threads):
+    """Times the model's matrix products at the runtime's rate on a large one, or the update at memory's."""
     if workload in UPDATES:
         a, b = torch.ones(2, 2**26)
-        return UPDATE_BYTES[workload] * UPDATE_PARAMETERS / (3 * a.nbytes / fastest(lambda: a.add_(b)))
+        return lambda: UPDATE_BYTES[workload] * UPDATE_PARAMETERS / (3 * a.nbytes / fastest(lambda: a.add_(b)))
     text = (
         '<ir_version: 10, opset_import: ["": 20]> g (float[2048, 2048] a) => (float[2048, 2048] y) { y = MatMul(a, a) }'
     )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     session, a = (
         onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options),
         np.ones((2048, 2048), "f"),
     )
-    return flops / (2 * 2048**3 / fastest(lambda: session.run(None, {"a": a})))
+    return lambda: flops / (2 * 2048**3 / fastest(lambda: session.run(None, {"a": a})))
 
 
 def measure(workload, options, folder):
@@ -90,12 +92,14 @@ def measure(workload, options, folder):
     names = [name for name in options.contenders if workload not in UPDATES or name in ("ortclip", "portable", "eager")]
     everyone = [Contender(name, workload, folder, options) for name in names]
     running = [contender for contender in everyone if contender.start]
+    time_floor, floors = floor_timer(workload, flops, options.threads), []
     for _ in range(options.rounds):
+        floors.append(time_floor())
+        time.sleep(SETTLING_SECONDS)
         for contender in running:
             contender.run_round()
     for contender in everyone:
         contender.stop()
-    floor = floor_seconds(workload, flops, options.threads)
     peer = min((c for c in running if c.name in PYTORCH), key=lambda c: np.median(c.seconds))
     agreed = True
     for c in everyone:
@@ -109,7 +113,7 @@ def measure(workload, options, folder):
         cells = [
             f"{np.median(c.seconds) * 1e3:.4g}",
             f"{ratio:.2f} ({low:.2f}–{high:.2f})",
-            f"{np.median(c.seconds) / floor:.2f}",
+            f"{np.median(c.seconds / floors):.2f}",
         ]
         cells += [f"{c.rounds[-1]['memory']:.0f}", f"{c.start['first']:.1f}", f"{errors[0]:.0e}, {errors[-1]:.0e}"]
         print(f"| {workload} | {c.name} | {' | '.join(cells)} |", flush=True)

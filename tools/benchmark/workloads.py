@@ -1,5 +1,6 @@
 """The models and batches. All are freshly initialised from one seed, without dropout, so that losses must agree."""
 
+import math
 import warnings
 from pathlib import Path
 
@@ -74,10 +75,10 @@ WORKLOADS = {
     "resnet18": resnet18,
     "mobilenet": mobilenet,
     "cnn": cnn,
-    # Ten times the parameters, and ten times the batch.
-    "bert-x1": lambda: bert(1, 2, 200),
-    "bert-x10-layers": lambda: bert(12, 2, 200),
-    "bert-x10-batch": lambda: bert(1, 20, 200),
+    # Ten times the parameters, and ten times the batch. Every token counts, so that no layer is cheaper than another.
+    "bert-x1": lambda: bert(1, 2, 200, every_token=True),
+    "bert-x10-layers": lambda: bert(12, 2, 200, every_token=True),
+    "bert-x10-batch": lambda: bert(1, 20, 200, every_token=True),
 }
 
 
@@ -89,6 +90,11 @@ def build(name):
 
 def loss_of(module, x, labels):
     return F.cross_entropy(module(x).flatten(0, -2), labels.flatten())
+
+
+def convolution_backward_flops(dy, x, w, *arguments, **_):
+    """PyTorch's own formula counts a grouped weight gradient as a dense one."""
+    return 2 * math.prod(dy) * math.prod(w[1:]) * sum(arguments[-1][:2])
 
 
 def export(name, folder: Path) -> float:
@@ -110,6 +116,9 @@ def export(name, folder: Path) -> float:
             do_constant_folding=False,
             keep_initializers_as_inputs=True,
         )
-    with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+    counter = FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten.convolution_backward: convolution_backward_flops}
+    )
+    with counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         loss_of(module, x, labels).backward()
     return counter.get_total_flops()
