@@ -49,12 +49,10 @@ def swaps_first_axes(node: ir.Node | None) -> bool:
 
 
 def only_reader(node: ir.Node) -> ir.Node | None:
+    if node.outputs[0].is_graph_output():
+        return None
     readers = node.outputs[0].consumers()
-    return (
-        readers[0]
-        if len(readers) == 1 and readers[0].graph is node.graph and not node.outputs[0].is_graph_output()
-        else None
-    )
+    return readers[0] if len(readers) == 1 and readers[0].graph is node.graph else None
 
 
 def new_constant(before: ir.Node, name: str, integers: ArrayLike) -> ir.Value:

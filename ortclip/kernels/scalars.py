@@ -73,7 +73,7 @@ def _joined(vector: ir.Value | None) -> list[ir.Value | None]:
 
 def _merge(graph: ir.Graph, nodes: Sequence[ir.Node], name: str) -> None:
     members = set(nodes)
-    operands = {node: _scalar_operands(node) for node in nodes}
+    operands = {node: _scalar_operands(node) for node in nodes}  # anew: earlier merges have replaced some
     inputs = list(dict.fromkeys(x for node in nodes for x in operands[node] if x.producer() not in members))
     numbers = {value: index for index, value in enumerate(inputs)}
     instructions: list[list[int]] = []

@@ -3,10 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ortclip.graph.io import load_model
-from ortclip.runtime.providers import PROVIDERS
-from ortclip.runtime.session import Session
-from tests.kernels.comparison import compare, seeded, with_gradients
+from tests.kernels.comparison import compare, opened, seeded, with_gradients
 from tests.support import normal, parse
 
 
@@ -67,7 +64,7 @@ def test_a_convolution_passes_on_inf_and_nan_and_takes_an_empty_batch(rows, grou
     w, image = normal(6, 2 // groups, 2, 2), "float[?, ?, ?, ?]"
     model = parse(f"g ({image} x, float{list(w.shape)} w) => ({image} y) {{ y = Conv<group={groups}>(x, w) }}")
     compare(model, {"x": x, "w": w}, "Convolution")
-    fused = Session(load_model(model), PROVIDERS["cpu"], threads=1, fused=True)
+    fused = opened(model)
     for wrong in (normal(1, 3, 9, 9), normal(1, 2, 1, 9)):
         with pytest.raises(Exception, match="ortclip: an input"):
             fused.runtime.run(None, {"x": wrong, "w": w}, fused.run_options)

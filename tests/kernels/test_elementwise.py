@@ -6,9 +6,6 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ortclip.graph.io import load_model
-from ortclip.runtime.providers import PROVIDERS
-from ortclip.runtime.session import Session
 from tests.kernels.comparison import SPECIAL, compare, declared, opened, operators, seeded, with_gradients
 from tests.support import normal, parse
 
@@ -18,12 +15,8 @@ from tests.support import normal, parse
     [("Exp", np.exp, 2), ("Tanh", np.tanh, 4), ("Sigmoid", lambda x: 1 / (1 + np.exp(-x)), 3), ("Erf", None, 8)],
 )
 def test_transcendental_functions_against_float64(operator, exact, units):
-    model = load_model(
-        parse(f"g (float[1, ?] x) => (float[1, ?] y) <float[1, ?] n> {{ n = Neg(x) y = {operator}(n) }}")
-    )
-    for node in model.graph:
-        node.metadata_props["namespace"] = "forward"
-    session = Session(model, PROVIDERS["cpu"], threads=2, fused=True)
+    model = parse(f"g (float[1, ?] x) => (float[1, ?] y) <float[1, ?] n> {{ n = Neg(x) y = {operator}(n) }}")
+    session = opened(model, threads=2)
     assert session.fused
     x = np.float32([*np.linspace(-85, 85, 100_001), *np.linspace(-3, 3, 100_001), *np.logspace(-30, 0, 999), *SPECIAL])
     with np.errstate(over="ignore"):

@@ -8,7 +8,7 @@
 
 #include "transpose.h"
 
-// Nine outputs at a time suit the weight gradients of square kernels. Sums restart after DEPTH taps, to stay exact.
+// Nine outputs at a time suit the weight gradients of square kernels. Sums restart after DEPTH taps, for accuracy.
 enum { LANES = 8, TILE = 9, DEPTH = 256, TASK_ELEMENTS = 1 << 13 };
 
 typedef VECTOR_OF(LANES) Lanes;
