@@ -5,7 +5,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("ortclip/kernels/src")
+SOURCES = Path("ortclip/backends/cpu/src")
 # No fast-math: overflow detection needs inf and NaN. No contraction: the update then has the same bits everywhere.
 FLAGS = ["-std=c11", "-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fopenmp-simd"]
 
@@ -23,7 +23,7 @@ class BuildKernels(build_ext):
 
 
 kernels = Extension(
-    "ortclip.kernels._cpu",
+    "ortclip.backends.cpu._cpu",
     sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
     depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
     optional=True,  # without a compiler, steps run on their portable bodies

@@ -7,9 +7,14 @@ from ortclip.errors import Error
 
 if TYPE_CHECKING:
     from ortclip.autodiff.registry import gradient
+    from ortclip.finetune.head import Head
+    from ortclip.finetune.lora import LoRA
+    from ortclip.fit.evaluation import Evaluation
+    from ortclip.fit.loop import Run, train
+    from ortclip.fit.trainer import Trainer
     from ortclip.graph.builder import Builder
     from ortclip.graph.tensor import Tensor
-    from ortclip.inspection.compare import Diff, diff
+    from ortclip.inspection.diff.compare import Diff, diff
     from ortclip.inspection.overview import Inspection, inspect
     from ortclip.losses import Loss
     from ortclip.optim.groups import Group
@@ -17,14 +22,9 @@ if TYPE_CHECKING:
     from ortclip.optim.recipes import SGD, Adam, AdamW, Lamb, Optimizer
     from ortclip.optim.scaling import DynamicLossScale
     from ortclip.optim.schedules import Schedule
-    from ortclip.pipeline import gradients, transform
-    from ortclip.runtime.inference import Evaluation
-    from ortclip.runtime.loop import Run, train
     from ortclip.runtime.report import Report
-    from ortclip.runtime.trainer import Trainer
-    from ortclip.sources.head import Head
-    from ortclip.sources.lora import LoRA
-    from ortclip.step import Step
+    from ortclip.transforms.pipeline import gradients, transform
+    from ortclip.transforms.step import Step
 
 __version__ = "0.1.0"
 __all__ = [
@@ -63,7 +63,7 @@ _HOMES = {
     "autodiff.registry": ["gradient"],
     "graph.builder": ["Builder"],
     "graph.tensor": ["Tensor"],
-    "inspection.compare": ["Diff", "diff"],
+    "inspection.diff.compare": ["Diff", "diff"],
     "inspection.overview": ["Inspection", "inspect"],
     "losses": ["Loss"],
     "optim.groups": ["Group"],
@@ -71,14 +71,14 @@ _HOMES = {
     "optim.recipes": ["SGD", "Adam", "AdamW", "Lamb", "Optimizer"],
     "optim.scaling": ["DynamicLossScale"],
     "optim.schedules": ["Schedule"],
-    "pipeline": ["gradients", "transform"],
-    "runtime.inference": ["Evaluation"],
-    "runtime.loop": ["Run", "train"],
+    "transforms.pipeline": ["gradients", "transform"],
+    "fit.evaluation": ["Evaluation"],
+    "fit.loop": ["Run", "train"],
     "runtime.report": ["Report"],
-    "runtime.trainer": ["Trainer"],
-    "sources.head": ["Head"],
-    "sources.lora": ["LoRA"],
-    "step": ["Step"],
+    "fit.trainer": ["Trainer"],
+    "finetune.head": ["Head"],
+    "finetune.lora": ["LoRA"],
+    "transforms.step": ["Step"],
 }
 
 

@@ -11,7 +11,7 @@ import onnx.parser
 import onnxruntime as ort
 
 import ortclip
-from ortclip.pipeline import update_step
+from ortclip.transforms.pipeline import update_step
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"

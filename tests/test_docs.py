@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ortclip.settings import Options
+from ortclip.transforms.settings import Options
 from tests.support import ROOT, Stages, normal
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

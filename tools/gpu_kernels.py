@@ -17,7 +17,7 @@ from collections.abc import Callable
 import numpy as np
 
 import ortclip
-from ortclip.pipeline import update_step
+from ortclip.transforms.pipeline import update_step
 
 SCALE = 1024.0
 # More tensors than one launch takes, and sizes on both sides of a chunk's end.

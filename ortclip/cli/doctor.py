@@ -10,8 +10,8 @@ from ortclip.cli.output import Json, show, tell
 from ortclip.errors import Error
 
 if TYPE_CHECKING:
-    from ortclip.runtime.doctor import Diagnosis
-    from ortclip.runtime.doctor_trials import Trial
+    from ortclip.inspection.doctor.installation import Diagnosis
+    from ortclip.inspection.doctor.trials import Trial
 
 
 def doctor(
@@ -24,8 +24,8 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check the installation, and say how to mend it. With --provider, check that a GPU trains rightly."""
-    from ortclip.runtime.doctor import examine
-    from ortclip.runtime.doctor_trials import dropout_is_fresh, trials
+    from ortclip.inspection.doctor.installation import examine
+    from ortclip.inspection.doctor.trials import dropout_is_fresh, trials
 
     if provider is None and (device_id or fused or capture):
         raise Error("--device-id, --fused and --capture need --provider.")

@@ -17,8 +17,8 @@ from ortclip.cli.transform import _panel, describe_step
 from ortclip.errors import Error, listing
 
 if TYPE_CHECKING:
-    from ortclip.runtime.loop import Run
-    from ortclip.step import Step
+    from ortclip.fit.loop import Run
+    from ortclip.transforms.step import Step
 
 _data, _validation, _files = _panel("Data"), _panel("Validation"), _panel("Checkpoints and logs")
 _model, _runtime = _panel("For a plain model, as in `ortclip transform`"), _panel("Runtime")
@@ -68,8 +68,8 @@ def train(
     """Train on a data set, and write the trained model. Under torchrun, the ranks share each batch."""
     from ortclip.cli.config import _assignment
     from ortclip.cli.progress import progress
-    from ortclip.runtime.loop import Loop
-    from ortclip.runtime.plan import Plan, RunOptions
+    from ortclip.fit.loop import Loop
+    from ortclip.fit.progress import Plan, RunOptions
 
     output = output or tuned_path(model.absolute() if model.is_dir() else model)
     checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
@@ -119,8 +119,8 @@ def _share_or_path(text: str | None) -> float | Path | None:
 
 def _step(model: Path, config: Path | None, flags: Mapping[str, Any], say: Callable[[str], None]) -> "Step":
     from ortclip.cli.config import merged_options
+    from ortclip.format.signature import METADATA_KEY
     from ortclip.graph.io import load_model
-    from ortclip.signature import METADATA_KEY
 
     if os.path.isdir(model) or METADATA_KEY not in load_model(model).metadata_props:
         step = ortclip.transform(model, **merged_options(config, flags))

@@ -12,7 +12,7 @@ from ortclip.cli.output import Json, show
 from ortclip.errors import listing
 
 if TYPE_CHECKING:
-    from ortclip.step import Step
+    from ortclip.transforms.step import Step
 
 
 def _panel(title: str) -> Callable[..., Any]:
@@ -129,7 +129,7 @@ def transform(
     """Make a training step: loss scale, backward pass, unscale, norm, clip and optimizer in one graph."""
     from ortclip.cli.config import merged_options
     from ortclip.files import check_writable
-    from ortclip.step import state_path
+    from ortclip.transforms.step import state_path
 
     flags = {name: value for name, value in context.params.items() if name not in _NOT_OPTIONS}
     options = merged_options(config, flags)

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ortclip.graph.edit import subgraphs
-from ortclip.signature import METADATA_KEY
+from ortclip.graph.functions import DOMAIN
 
 MOST_FILE_BYTES = 2**31
 # With each call of a local function counted as its body. A step has a backward pass and an update besides.
@@ -44,7 +44,7 @@ def check_text(text: str) -> None:
 
 def check_proto(model: onnx.ModelProto) -> None:
     """What can be seen before the work of reading the graph."""
-    _check_count(len(model.graph.node), any(entry.key == METADATA_KEY for entry in model.metadata_props))
+    _check_count(len(model.graph.node), any(entry.key == DOMAIN for entry in model.metadata_props))
 
 
 def check_model(model: ir.Model) -> None:
@@ -70,7 +70,7 @@ def check_model(model: ir.Model) -> None:
     count, depth = measure(model.graph, 0)
     if depth > MOST_NESTING:
         raise _too_deep()
-    _check_count(count, METADATA_KEY in model.metadata_props)
+    _check_count(count, DOMAIN in model.metadata_props)
 
 
 def _check_count(nodes: int, is_step: bool) -> None:

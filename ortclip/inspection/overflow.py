@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.files import Array
+from ortclip.format.signature import LOSS_SCALE, NEXT
 from ortclip.graph.edit import SHAPE_READERS, reads
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, HALF_TYPES, INT64
@@ -16,7 +17,6 @@ from ortclip.inspection.stages import layer_of, namespace_of, stage_of
 from ortclip.inspection.structure import operator_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
-from ortclip.signature import LOSS_SCALE, NEXT
 
 # Float16 rounds the first to zero, keeps fewer digits below the second, and rounds the third to infinity.
 _ROUNDS_TO_ZERO, _SMALLEST_NORMAL, _ROUNDS_TO_INFINITY = 2.0**-25, 2.0**-14, 65520.0

@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from ortclip.errors import Error
 from ortclip.files import PathLike
-from ortclip.inspection.audit import Finding, audit
+from ortclip.format.signature import PREFIX
+from ortclip.inspection.audit.audit import Finding, audit
 from ortclip.inspection.overflow import Trial, try_on
 from ortclip.inspection.parameters import dims_of, parameter_rows, size_of
 from ortclip.inspection.probe import BATCH_SIZE, Batch, batch_inputs
 from ortclip.inspection.stages import stages
 from ortclip.inspection.subject import Subject, SubjectLike, open_subject
 from ortclip.inspection.tensors import Data, type_name
-from ortclip.signature import PREFIX
 
 JSON_FORMAT = 1
 

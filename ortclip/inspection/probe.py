@@ -8,11 +8,11 @@ import onnx_ir as ir
 from ortclip import checks
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import Array, PathLike
+from ortclip.frontends.weights import read_arrays
 from ortclip.inspection.subject import Subject
 from ortclip.runtime.batch import conformed, describe_inputs
 from ortclip.runtime.providers import PROVIDERS, onnxruntime
 from ortclip.runtime.session import Session
-from ortclip.sources.weights import read_arrays
 
 Batch: TypeAlias = PathLike | Mapping[str, Array]
 BATCH_SIZE = 32

@@ -11,12 +11,12 @@ from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import FLOAT, HALF_TYPES
-from ortclip.inspection.changes import Change, described
-from ortclip.inspection.edits import differing
+from ortclip.inspection.diff.changes import Change, described
+from ortclip.inspection.diff.edits import differing
 from ortclip.inspection.structure import attributes, operator_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
-from ortclip.precision import PRECISIONS, own_precision
+from ortclip.transforms.precision import PRECISIONS, own_precision
 
 # In the order of the data, each with the options that shape it.
 STAGES: dict[str, tuple[str, ...]] = {

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, listing
 from ortclip.files import PathLike, existing_file
+from ortclip.format.signature import METADATA_KEY, Signature, decode_metadata
 from ortclip.graph.io import ModelLike, files_of, load_model
 from ortclip.inspection.tensors import open_tensors
-from ortclip.signature import METADATA_KEY, Signature, decode_metadata
-from ortclip.step import Step, original_model, state_path
+from ortclip.transforms.step import Step, original_model, state_path
 
 SubjectLike: TypeAlias = ModelLike | Step
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from ortclip.errors import Error, first_line, suggestion
+from ortclip.format.signature import IGNORED_LABEL
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.dims import Dims, product, symbol
@@ -15,7 +16,6 @@ from ortclip.graph.replay import Replay, origin
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor
 from ortclip.losses.formulas import FORMULAS, Total, before_activation, class_axis
 from ortclip.losses.loss import BUILT_IN, Loss
-from ortclip.signature import IGNORED_LABEL
 
 _ACTIVATIONS = {"bce_with_logits": "Sigmoid"} | dict.fromkeys(
     ("cross_entropy", "causal_lm", "kl_div", "distillation"), "Softmax"

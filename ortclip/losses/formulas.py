@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ortclip.errors import Error
+from ortclip.format.signature import IGNORED_LABEL
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
 from ortclip.losses.loss import Loss
-from ortclip.signature import IGNORED_LABEL
 
 _VIEWS = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ortclip import checks
 from ortclip.errors import Error
-from ortclip.signature import IGNORED_LABEL
+from ortclip.format.signature import IGNORED_LABEL
 
 _CLASSIFICATION = ("class_axis", "label_smoothing", "class_weights", "ignore_index")
 # The settings that each built-in loss reads, beside `output`, `labels` and `weight`.

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from ortclip.format.signature import PREFIX, slot_key
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
 from ortclip.optim.state import State
-from ortclip.signature import PREFIX, slot_key
 
 POSITION = PREFIX + "window/position"
 

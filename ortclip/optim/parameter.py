@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from ortclip.format.signature import NEXT
 from ortclip.graph.builder import Builder
 from ortclip.graph.functions import as_function
 from ortclip.graph.tensor import BOOL, FLOAT, Tensor
-from ortclip.signature import NEXT
 
 # A function of the builder and of float64 scalars, looked up by name.
 Formula: TypeAlias = Callable[[Builder, Callable[[str], Tensor]], Tensor]

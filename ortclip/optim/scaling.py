@@ -6,10 +6,10 @@ import numpy as np
 
 from ortclip import checks
 from ortclip.errors import Error
+from ortclip.format.signature import LOSS_SCALE
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
 from ortclip.optim.state import State
-from ortclip.signature import LOSS_SCALE
 
 SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
 

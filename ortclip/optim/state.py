@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.files import Array
+from ortclip.format.signature import NEXT, PREFIX
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
-from ortclip.signature import NEXT, PREFIX
 
 
 class State:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ortclip import checks
 from ortclip.errors import Error, suggestion
+from ortclip.format.signature import PREFIX, UPDATES, slot_key
 from ortclip.graph import functions
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import Inferred
@@ -22,7 +23,6 @@ from ortclip.optim.recipes import AdamW, Optimizer, check_hyperparameter
 from ortclip.optim.scaling import SMALLEST_SCALE, DynamicLossScale, LossScale, adjust_scale, current_scale
 from ortclip.optim.schedules import Schedule, lr_factor
 from ortclip.optim.state import State
-from ortclip.signature import PREFIX, UPDATES, slot_key
 
 CLIP_EPSILON = 1e-6
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, first_line, listing, suggestion
 from ortclip.files import Array
-from ortclip.signature import IGNORED_LABEL
+from ortclip.format.signature import IGNORED_LABEL
 
 _MOST_CLASSES = 2**63 - 1
 

@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
+from ortclip.format.signature import LOSS_SCALE, NEXT
 from ortclip.runtime.batch import BatchChecker, Input
 from ortclip.runtime.in_place import updatable_in_place
 from ortclip.runtime.providers import onnxruntime
 from ortclip.runtime.report import Report, read_report
 from ortclip.runtime.session import Session
-from ortclip.signature import LOSS_SCALE, NEXT
 
 # A step's report, and whether the step made the loss scale smaller.
 Outcome: TypeAlias = tuple[Report, bool]

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.backends.rewrites.randomness import COUNTER, PRIME
+from ortclip.backends.rewrites.sizes import require_fixed_sizes
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import Array
+from ortclip.format.signature import LOSS_SCALE, NEXT, REPORTS
 from ortclip.runtime.batch import Input, checked_batch
 from ortclip.runtime.bound import BoundStep, Outcome, failure, scalar_outputs
 from ortclip.runtime.history import DEPTH, HISTORY, RUNS, add_history
 from ortclip.runtime.providers import Provider, onnxruntime
 from ortclip.runtime.report import Report, deferred_report
 from ortclip.runtime.session import Session
-from ortclip.signature import LOSS_SCALE, NEXT, REPORTS
-from ortclip.targets.randomness import COUNTER, PRIME
-from ortclip.targets.sizes import require_fixed_sizes
 
 _DLPACK_GPUS = (2, 10)  # CUDA and ROCm
 # The runtime captures a graph only after it has run it a few times.

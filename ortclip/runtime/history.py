@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.files import Array
+from ortclip.format.signature import NEXT, PREFIX
 from ortclip.graph.tensor import FLOAT, INT64
-from ortclip.signature import NEXT, PREFIX
 
 # The newest step is in row 0. The host must fetch at least this often.
 DEPTH = 64

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ortclip.files import Array
-from ortclip.signature import REPORTS
+from ortclip.format.signature import REPORTS
 
 _FETCH = "_fetch"
 

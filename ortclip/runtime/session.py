@@ -13,13 +13,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortclip import kernels
+from ortclip.backends import cpu as kernels
+from ortclip.backends.gpu import nvcc as gpu
+from ortclip.backends.rewrites import adapt
 from ortclip.errors import Error, first_line
 from ortclip.graph.io import is_large, to_proto, write_model
-from ortclip.kernels import gpu
 from ortclip.runtime.graph_optimizers import unsafe_optimizers
 from ortclip.runtime.providers import Provider, onnxruntime, webgpu_device
-from ortclip.targets import adapt
 
 _FATAL_ONLY = 4  # errors arrive as exceptions, and the log would print them a second time
 _REGISTERING = threading.Lock()

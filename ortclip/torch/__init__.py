@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from ortclip.errors import Error
 
 if TYPE_CHECKING:
-    from ortclip.torch.debug import DebugOptions, LogLevel
-    from ortclip.torch.module import ORTModule
+    from ortclip.torch.module.debug import DebugOptions, LogLevel
+    from ortclip.torch.module.wrapper import ORTModule
     from ortclip.torch.optimizers import Adam, AdamW, Lamb
     from ortclip.torch.whole_step import copy_weights, transform
 
@@ -16,8 +16,8 @@ __all__ = ["Adam", "AdamW", "DebugOptions", "Lamb", "LogLevel", "ORTModule", "co
 
 # Imported on first use: the optimizers and data parallelism need no exporter.
 _HOMES = {
-    "debug": ["DebugOptions", "LogLevel"],
-    "module": ["ORTModule"],
+    "module.debug": ["DebugOptions", "LogLevel"],
+    "module.wrapper": ["ORTModule"],
     "optimizers": ["Adam", "AdamW", "Lamb"],
     "whole_step": ["copy_weights", "transform"],
 }

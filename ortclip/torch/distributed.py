@@ -14,6 +14,7 @@ import torch
 from ortclip import checks
 from ortclip.errors import Error, first_line
 from ortclip.files import Array, PathLike
+from ortclip.fit.trainer import Trainer
 from ortclip.graph.edit import ancestors, reads
 from ortclip.runtime.batch import checked_batch, row_count
 from ortclip.runtime.bound import failure
@@ -21,9 +22,8 @@ from ortclip.runtime.parts import part
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.report import Report
 from ortclip.runtime.session import Session
-from ortclip.runtime.trainer import Trainer
-from ortclip.step import Step
 from ortclip.torch.distributed_ranks import TorchRanks
+from ortclip.transforms.step import Step
 
 __all__ = ["DistributedTrainer"]
 

@@ -11,12 +11,12 @@ import torch
 
 from ortclip import checks
 from ortclip.errors import Error
+from ortclip.format.signature import LOSS_SCALE, PREFIX
 from ortclip.optim.recipes import Optimizer
 from ortclip.optim.scaling import SMALLEST_SCALE, DynamicLossScale
 from ortclip.runtime.report import Report
-from ortclip.settings import parse_options
-from ortclip.signature import LOSS_SCALE, PREFIX
 from ortclip.torch import update
+from ortclip.transforms.settings import parse_options
 
 Parameters = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 Scale = DynamicLossScale | float | str | None

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 
 from ortclip.files import Array
+from ortclip.format.signature import LOSS_SCALE, NEXT, PREFIX, REPORTS, slot_key
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
 from ortclip.optim import recipes
 from ortclip.optim.groups import Group
 from ortclip.optim.parameter import Formula, Parameter, Stage
 from ortclip.optim.scaling import LossScale
-from ortclip.pipeline import update_step
 from ortclip.runtime.in_place import updatable_in_place
 from ortclip.runtime.report import Report, read_report
-from ortclip.signature import LOSS_SCALE, NEXT, PREFIX, REPORTS, slot_key
 from ortclip.torch import memory
+from ortclip.transforms.pipeline import update_step
 
 
 class _OwnCount:

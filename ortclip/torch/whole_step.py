@@ -12,19 +12,20 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from ortclip import checks, pipeline
+from ortclip import checks
 from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike, read_tensors
+from ortclip.fit.trainer import Trainer
+from ortclip.format.signature import ORIGINAL_KEY, PREFIX
+from ortclip.frontends.parameters import float_initializers
 from ortclip.graph.edit import remove_dead_nodes
 from ortclip.graph.io import to_proto
-from ortclip.runtime.trainer import Trainer
-from ortclip.settings import Options
-from ortclip.signature import ORIGINAL_KEY, PREFIX
-from ortclip.sources.parameters import float_initializers
-from ortclip.step import Step
-from ortclip.torch.export import Call, Export, export, remove_stops
-from ortclip.torch.module import ORTModule
-from ortclip.torch.surroundings import Surroundings, readable
+from ortclip.torch.module.surroundings import Surroundings, readable
+from ortclip.torch.module.trace import Call, Export, export, remove_stops
+from ortclip.torch.module.wrapper import ORTModule
+from ortclip.transforms import pipeline
+from ortclip.transforms.settings import Options
+from ortclip.transforms.step import Step
 
 
 def transform(module: torch.nn.Module, example_inputs: Any, **options: Unpack[Options]) -> Step:

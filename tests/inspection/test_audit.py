@@ -7,8 +7,8 @@ import onnx_ir as ir
 import pytest
 
 import ortclip
-from ortclip.pipeline import update_step
-from ortclip.targets import TARGETS
+from ortclip.backends.rewrites import TARGETS
+from ortclip.transforms.pipeline import update_step
 from tests.support import mlp, normal, parse
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT

@@ -3,8 +3,8 @@
 import pytest
 
 import ortclip
-from ortclip.inspection.page import page_data
-from ortclip.inspection.views import MOST_BOXES
+from ortclip.inspection.diff.page import page_data
+from ortclip.inspection.diff.views import MOST_BOXES
 from tests.browser import page  # noqa: F401
 from tests.support import mlp, parse
 

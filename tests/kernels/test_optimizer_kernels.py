@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ortclip
-from ortclip.kernels import library
+from ortclip.backends.cpu import library
 from tests.support import ROOT, Stages, mlp, mlp_batch, normal, same_bits
 
 SHAPES = [(), (0,), (1,), (15,), (3, 0, 2), (17, 61), (32769,), (3, 33333)]
@@ -47,7 +47,7 @@ def test_every_kernel_under_address_sanitizer_at_other_vector_widths(tmp_path, l
     for name in ("ortclip", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    (built,) = (tmp_path / "ortclip/kernels").glob("_cpu*.so")
+    (built,) = (tmp_path / "ortclip/backends/cpu").glob("_cpu*.so")
     flags = [
         "-shared",
         "-fPIC",

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 BOTH = ("portable", "fused")
 UPDATE, STAGES, NORM = "optim/update.py", "optim/stages.py", "optim/norm.py"
-MATH, KERNELS = "kernels/src/update_math.h", "kernels/src/optimizer.c"
+MATH, KERNELS = "backends/cpu/src/update_math.h", "backends/cpu/src/optimizer.c"
 HALF = "op.Cast(op.Cast({}, to=10), to=1)"
 NEXT_V = 'p.scalar("beta2") * p.slot("v") + second * gradient * gradient'
 DESCENT = 'p.weight - p.scalar("lr") * direction'
@@ -98,7 +98,7 @@ def test_the_test_fails_without_the_fix(tmp_path, test, paths, file, fix, fault)
     assert fix in source.read_text()
     source.write_text(source.read_text().replace(fix, fault))
     if source.suffix != ".py":
-        (library,) = (tmp_path / "ortclip/kernels").glob("_cpu*.so")
+        (library,) = (tmp_path / "ortclip/backends/cpu").glob("_cpu*.so")
         subprocess.run(["cc", "-shared", "-fPIC", "-o", library, *source.parent.glob("*.c"), "-lm"], check=True)
 
     command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-rf", "tests/optim/test_traps.py", "-k", test]

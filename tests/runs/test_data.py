@@ -88,7 +88,7 @@ def spoiled(array, row, value, dtype="f8"):
     ],
 )
 def test_bad_data_is_named(step, write, arrays, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("ortclip.runtime.data._SCANNED_BYTES", 100)
+    monkeypatch.setattr("ortclip.data.epochs._SCANNED_BYTES", 100)
     with pytest.raises(ortclip.Error, match=f"data: .*{message}"):
         trained(step, write(tmp_path / "data", **arrays))
 

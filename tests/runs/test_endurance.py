@@ -21,7 +21,7 @@ TRAIN = "train step.onnx --data data.npz --batch-size 16 --threads 1 --resume"
 # Forks one run for each line of arguments, which spares fifty imports. It prints the run's id, then how it ended.
 LAUNCHER = """
 import os, sys
-import onnxruntime, ortclip.cli, ortclip.cli.config, ortclip.cli.progress, ortclip.runtime.loop
+import onnxruntime, ortclip.cli, ortclip.cli.config, ortclip.cli.progress, ortclip.fit.loop
 for line in sys.stdin:
     if not (child := os.fork()):
         os.dup2(2, 1)
@@ -51,7 +51,7 @@ def wait_until(condition):
 
 def position(checkpoint):
     """The step of a checkpoint, which must be whole."""
-    from ortclip.step import read_state
+    from ortclip.transforms.step import read_state
 
     step = ortclip.Step.load(checkpoint.with_name("step.onnx"))
     return read_state(step, checkpoint)[1]["position"]["step"] if checkpoint.exists() else 0

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import ortclip
-from ortclip.runtime.doctor_trials import TOLERANCES
+from ortclip.inspection.doctor.trials import TOLERANCES
 from tests.support import mlp, mlp_batch, relative_error, same_bits
 
 

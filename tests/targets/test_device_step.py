@@ -8,7 +8,7 @@ import onnxruntime as ort
 import pytest
 
 import ortclip
-from ortclip.runtime import trainer as trainer_module
+from ortclip.fit import trainer as trainer_module
 from ortclip.runtime.device import bind_on_device
 from ortclip.runtime.history import DEPTH
 from tests.support import mlp, mlp_batch, same_bits

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from ortclip.runtime import doctor, doctor_trials
+from ortclip.inspection.doctor import installation as doctor
+from ortclip.inspection.doctor import trials as doctor_trials
 
 
 def test_a_sound_installation(run):

@@ -5,10 +5,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from ortclip.backends.rewrites import adapt
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import symbol
 from ortclip.graph.io import to_proto
-from ortclip.targets import adapt
 from tests.support import infer, normal
 
 TIED = np.round(normal(2, 3, 7, 6))

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import ortclip
-from ortclip.kernels import fuse, gpu
+from ortclip.backends.cpu import fuse
+from ortclip.backends.gpu import nvcc as gpu
+from ortclip.backends.rewrites import adapt
 from ortclip.runtime.providers import installed
-from ortclip.targets import adapt
 from tests.support import ROOT, Stages, cli, mlp, normal
 
 # More tensors than one launch takes, an empty one, and several chunks with a ragged end.
@@ -34,8 +35,8 @@ def on_host(tmp_path_factory):
 @pytest.mark.parametrize("optimizer", [ortclip.AdamW(l2=0.01), ortclip.Lamb()], ids=["adamw", "lamb"])
 def test_the_source_gives_the_portable_numbers_on_the_host(on_host, optimizer, monkeypatch):
     weights = {f"w{index}": normal(*shape, seed=index) for index, shape in enumerate(SHAPES)}
-    monkeypatch.setattr("ortclip.kernels.cpu_library", lambda: on_host)
-    monkeypatch.setattr("ortclip.kernels.fuse_passes", lambda *_: True)  # a GPU has the update's kernels alone
+    monkeypatch.setattr("ortclip.backends.cpu.cpu_library", lambda: on_host)
+    monkeypatch.setattr("ortclip.backends.cpu.fuse_passes", lambda *_: True)  # a GPU has the update's kernels alone
     fused, portable = (Stages(weights, fused=choice, optimizer=optimizer) for choice in (True, False))
     assert fused.trainer.fused
     for seed, poison in enumerate([0, np.inf, 0]):

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import ortclip
-from ortclip.targets import operators
+from ortclip.backends.rewrites import operators
 from tests.support import ROOT, parse
 from tests.targets import wheels
 from tests.targets.models import NAMES, example, sizes

@@ -6,9 +6,9 @@ import pytest
 from scipy import stats
 
 import ortclip
+from ortclip.backends.rewrites import adapt
+from ortclip.backends.rewrites.randomness import COUNTER
 from ortclip.graph.io import to_proto
-from ortclip.targets import adapt
-from ortclip.targets.randomness import COUNTER
 from tests.support import infer, normal, parse, same_bits
 
 SIDE = 300

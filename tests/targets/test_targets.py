@@ -8,13 +8,14 @@ import onnx_ir as ir
 import pytest
 
 import ortclip
+from ortclip.backends.rewrites import TARGETS, adapt
+from ortclip.backends.rewrites.adapt import left_to_host
 from ortclip.graph import functions
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import Inferred
 from ortclip.graph.io import to_proto
 from ortclip.graph.tensor import FLOAT
-from ortclip.targets import TARGETS, adapt
-from ortclip.targets.adapt import left_to_host
+from ortclip.transforms.pipeline import update_step
 from tests.support import infer, mlp, mlp_batch, normal, parse, relative_error
 from tests.targets.models import NAMES, example, sizes
 
@@ -152,7 +153,7 @@ def test_what_stays_on_the_cpu_is_announced():
 @pytest.mark.parametrize("target", ["rocm", "web"])
 @pytest.mark.parametrize(("size", "finite"), [(1e19, True), (1e-30, True), (0, True), (np.inf, False), (np.nan, False)])
 def test_the_norm_keeps_its_range_without_double_sums(target, size, finite):
-    step = ortclip.pipeline.update_step({"w": np.ones((1, 2), np.float32)}, loss_scale=None, target=target)
+    step = update_step({"w": np.ones((1, 2), np.float32)}, loss_scale=None, target=target)
     batch = {"w.grad": np.float32([[3 * size, 4 * size]]), "batch_loss": np.float32(0)}
     report = ortclip.Trainer(step, "cpu", fused=False).step(batch)
     assert report.updated == finite

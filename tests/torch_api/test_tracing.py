@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortclip
-from ortclip.torch import ORTModule, translations
+from ortclip.torch import ORTModule
+from ortclip.torch.module import translations
 from tests.torch_api.twins import Function, Twins, rows
 
 TEMPERATURE = 1.0

@@ -32,7 +32,7 @@ def random_arrays(seed):
 
 def ortclip_step(workload, folder, **options):
     from ortclip import Trainer, transform
-    from ortclip.pipeline import update_step
+    from ortclip.transforms.pipeline import update_step
 
     yield
     fused = options.pop("fused", True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ortclip
-from ortclip.sources.ort_training.checkpoint import read_checkpoint
+from ortclip.frontends.ort_training.checkpoint import read_checkpoint
 from tests.sources.ort_training.fixtures import MODELS, artifacts, recorded
 from tests.support import same_bits
 

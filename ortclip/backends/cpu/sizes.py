@@ -1,0 +1,65 @@
+"""Removes reshapes and expansions that change nothing, and readers of shapes that would keep a tensor alive."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ortclip.backends.cpu.rewriting import constant_of, dims_of, made_by, new_constant, order_of, stage_of
+
+
+def settle_sizes(graph: ir.Graph) -> None:
+    for node in list(graph):
+        x, y = next(iter(node.inputs), None), node.outputs[0]
+        if node.domain or x is None or y.is_graph_output():
+            continue
+        idle_expansion = node.op_type == "Expand" and all(_would_broadcast(reader, y) for reader in y.consumers())
+        if idle_expansion or (node.op_type == "Reshape" and _keeps_shape(node, x, y)):
+            y.replace_all_uses_with(x)
+        elif node.op_type == "Shape":
+            _settle(node, x)
+
+
+def _keeps_shape(node: ir.Node, x: ir.Value, y: ir.Value) -> bool:
+    if x.shape is None or y.shape is None or x.shape != y.shape:
+        return False
+    names = [dim.value for dim in x.shape if not isinstance(dim, int)]
+    if None in names:  # elsewhere the reshape may be there to fail on a wrong size, which would broadcast
+        return len(names) == 1 and stage_of(node) == "backward"
+    return len(set(names)) == len(names)
+
+
+def _would_broadcast(reader: ir.Node, y: ir.Value) -> bool:
+    """Whether the node has another operand of this very shape."""
+    return any(x is not y for x in _operands_shaped_like(y, reader))
+
+
+def _operands_shaped_like(y: ir.Value, node: ir.Node | None) -> list[ir.Value]:
+    """Those of a node that broadcasts. Sizes without a name may differ."""
+    if node is None or node.domain or node.op_type not in ("Add", "Sub", "Mul", "Div", "Where") or y.shape is None:
+        return []
+    named = all(isinstance(dim, int) or dim.value is not None for dim in y.shape)
+    return [x for x in node.inputs if named and x is not None and x.shape == y.shape]
+
+
+def _settle(node: ir.Node, x: ir.Value) -> None:
+    if (dims := dims_of(x)) is None:
+        return
+    while sources := _operands_shaped_like(x, x.producer()):
+        node.replace_input_with(0, x := sources[0])
+    axes = np.arange(len(dims))[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
+    order = order_of(transpose := x.producer())
+    for reader in node.outputs[0].consumers():
+        picked = constant_of(reader.inputs[1]) if made_by(reader.outputs[0], "Gather") else None
+        if picked is None or picked.size != 1 or not -len(axes) <= picked.item() < len(axes):
+            continue
+        size, y = dims[axes[picked.item()]], reader.outputs[0]
+        if size is not None and not y.is_graph_output():
+            y.replace_all_uses_with(new_constant(reader, f"{y.name}/known", np.full(picked.shape, size)))
+    if transpose is not None and order:
+        stored = ir.node("Shape", [transpose.inputs[0]], name=f"{node.outputs[0].name}/stored")
+        stored.outputs[0].name = stored.name
+        places = new_constant(node, f"{stored.name}/places", np.array(order)[axes])
+        moved = ir.node("Gather", [stored.outputs[0], places], name=f"{stored.name}/moved")
+        if node.graph is not None:
+            ir.convenience.replace_nodes_and_values(
+                node.graph, node, [node], [stored, moved], node.outputs, moved.outputs
+            )

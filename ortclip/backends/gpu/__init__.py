@@ -1,0 +1,1 @@
+"""CUDA and ROCm."""

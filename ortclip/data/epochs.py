@@ -1,0 +1,222 @@
+"""Data as epochs of batches: from arrays, in memory or on disk, or from any iterable."""
+
+import itertools
+import os
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ortclip.data.array_files import ArrayFiles
+from ortclip.errors import Error, listing, suggestion
+from ortclip.files import Array, PathLike, as_path
+from ortclip.runtime.batch import Input, as_array, check_finite, checked_batch, conformed, converted
+from ortclip.runtime.ranks import Ranks
+
+Data: TypeAlias = PathLike | Mapping[str, Any] | Iterable[Any]
+Batch: TypeAlias = dict[str, Array]
+
+BATCH_SIZE = 32
+_SCANNED_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Batching:
+    inputs: Mapping[str, Input]
+    # The name of an input's array, where it is not the input's own.
+    names: Mapping[str, str]
+    ranks: Ranks
+    # Rows in a batch, over all ranks.
+    size: int | None
+    seed: int
+    shuffle: bool
+
+    def pick(self, available: Iterable[str]) -> dict[str, str]:
+        """The name of each input's array."""
+        available = list(available)
+        for name in self.names.keys() - self.inputs.keys():
+            raise Error(f"The step has no input {name!r} to map an array to. {suggestion(name, self.inputs)}")
+        picked = {name: self.names.get(name, name) for name in self.inputs}
+        if missing := [name for name in picked if picked[name] not in available]:
+            raise Error(
+                f"has no array {listing(picked[name] for name in missing)}. It has {listing(available)}. "
+                f"Name the right one: --array {missing[0]}=NAME, or in Python arrays={{{missing[0]!r}: NAME}}."
+            )
+        return picked
+
+
+class Arrays:
+    """One array for each input, with a row per example. All of it is checked before training starts."""
+
+    def __init__(self, data: PathLike | Mapping[str, Any], batching: Batching) -> None:
+        self._batching, self._checksum = batching, 0
+        try:
+            source = data if isinstance(data, Mapping) else ArrayFiles(as_path(data))
+            self.files: list[Path] = [] if isinstance(source, Mapping) else source.files
+            picked = batching.pick(source if isinstance(source, Mapping) else source.names)
+            arrays = {name: as_array(key, source[key]) for name, key in picked.items()}
+            # Messages name the array. In here the rows come first, wherever the model has them.
+            self._wanted = {name: _rows_first(batching.inputs[name], key) for name, key in picked.items()}
+            self._scalars = {name: arrays.pop(name) for name in picked if self._wanted[name].dims == ()}
+            self._arrays = {name: _with_rows_first(array, batching.inputs[name]) for name, array in arrays.items()}
+            self._scalars = {name: self._conformed(name, array) for name, array in self._scalars.items()}
+            self._rows = np.arange(self._scan())
+            self._share, self._fixed = self._rows_per_rank()
+            checked_batch(self._batch(self._rows[: self._share]), batching.inputs)
+        except Error as error:
+            subject, message = "The data" if isinstance(data, Mapping) else os.fspath(data), str(error)
+            raise Error(message if message.startswith(f"{subject}:") else f"{subject}: {message}") from error
+
+    def __len__(self) -> int:
+        return -(-self._usable() // self._size)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What the order of the batches depends on."""
+        order = {"seed": self._batching.seed, "shuffle": self._batching.shuffle, "batch size": self._size}
+        return order | {"row count": len(self._rows), "checksum of the data": self._checksum}
+
+    def hold_out(self, share: float) -> "Arrays":
+        """Takes a seeded sample of the rows away, and returns it."""
+        count = max(round(share * len(self._rows)), self._share if self._fixed else 1)
+        if len(self._rows) - count < (self._share if self._fixed else 1):
+            raise Error(f"validation: {len(self._rows)} rows are too few to hold out {share:g} of them.")
+        order = np.random.default_rng(self._batching.seed).permutation(self._rows)
+        held = object.__new__(Arrays)
+        vars(held).update(vars(self), _rows=np.sort(order[:count]), _batching=replace(self._batching, shuffle=False))
+        self._rows = np.sort(order[count:])
+        return held
+
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Batch | None]:
+        """This rank's share of each batch. The last batch may be short, and then a share may be None."""
+        rows = self._rows
+        if self._batching.shuffle:
+            rows = np.random.default_rng([self._batching.seed, number + 1]).permutation(rows)
+        if number == 0 and (spare := len(rows) - self._usable()):
+            warnings.warn(f"The model takes exactly {self._share} rows, so {spare} are left over.", stacklevel=2)
+        rows, first = rows[: self._usable()], self._batching.ranks.rank * self._share
+        for start in range(skip * self._size, len(rows), self._size):
+            share = rows[start : start + self._size][first : first + self._share]
+            yield self._batch(share) if len(share) else None
+
+    @property
+    def _size(self) -> int:
+        return self._batching.size or (self._share * self._batching.ranks.size if self._fixed else BATCH_SIZE)
+
+    def _usable(self) -> int:
+        return len(self._rows) - (len(self._rows) % self._share if self._fixed else 0)
+
+    def _rows_per_rank(self) -> tuple[int, bool]:
+        size, ranks = self._batching.size, self._batching.ranks.size
+        for name in self._arrays:
+            wanted = self._batching.inputs[name]
+            if wanted.dims and isinstance(fixed := wanted.dims[wanted.row_axis], int):
+                if size not in (None, fixed * ranks) or not 0 < fixed <= len(self._rows):
+                    raise Error(
+                        f"cannot be cut into batches of {size or fixed}: it has {len(self._rows)} rows, and the input "
+                        f"{name!r} takes exactly {fixed}. Leave the batch size out, or export a dynamic one."
+                    )
+                return fixed, True
+        return -(-(size or BATCH_SIZE) // ranks), False
+
+    def _scan(self) -> int:
+        """Checks all rows, a piece at a time, and returns how many there are."""
+        lengths = {self._wanted[name].name: len(array) for name, array in self._arrays.items()}
+        if len(set(lengths.values())) != 1 or 0 in lengths.values():
+            found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items()) or "the step takes none"
+            raise Error(f"the arrays need equally many rows, and at least one, but {found}.")
+        for name, array in self._arrays.items():
+            if not array.size:
+                raise Error(f"{self._wanted[name].name!r} is empty: its shape is {list(array.shape)}.")
+            rows = max(1, _SCANNED_BYTES * len(array) // max(array.nbytes, 1))
+            for start in range(0, len(array), rows):
+                piece = self._conformed(name, array[start : start + rows], start)
+                _check_numbers(self._wanted[name].name, piece, start)
+                if not piece.dtype.hasobject:
+                    self._checksum = zlib.crc32(piece.data, self._checksum)
+        return next(iter(lengths.values()))
+
+    def _conformed(self, name: str, array: Array, first_row: int = 0) -> Array:
+        return _conformed(array, self._wanted[name], first_row)
+
+    def _batch(self, rows: Array) -> Batch:
+        batch = dict(self._scalars)
+        for name, array in self._arrays.items():
+            piece, axis = self._conformed(name, array[rows]), self._batching.inputs[name].row_axis
+            batch[name] = np.moveaxis(piece, 0, axis) if axis else piece
+        return batch
+
+
+class Stream:
+    """Batches that the caller makes, such as a DataLoader's. With several ranks, each has its own."""
+
+    def __init__(self, batches: Iterable[Any], batching: Batching) -> None:
+        self._batches, self._batching = batches, batching
+        self.files: list[Path] = []
+        self.identity: dict[str, Any] = {"seed": batching.seed, "row count": "unknown"}
+        self.repeats = not isinstance(batches, Iterator)
+
+    def __len__(self) -> int:
+        """0 if unknown."""
+        try:
+            return len(self._batches) if isinstance(self._batches, Sized) else 0
+        except TypeError:  # a DataLoader over an IterableDataset
+            return 0
+
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Batch | None]:
+        """A DataLoader's order is made to depend on the epoch alone, so that a resumed run can find its place."""
+        if set_epoch := getattr(getattr(self._batches, "sampler", None), "set_epoch", None):
+            set_epoch(number)
+        if manual_seed := getattr(getattr(self._batches, "generator", None), "manual_seed", None):
+            manual_seed(int(np.random.default_rng([self._batching.seed, number + 1]).integers(2**63)))
+        for index, batch in itertools.islice(enumerate(self._batches), skip, None):
+            try:
+                yield self._named(batch)
+            except Error as error:
+                raise Error(f"Batch {index}: {error}") from error
+
+    def _named(self, batch: Any) -> Batch:
+        inputs = self._batching.inputs
+        if isinstance(batch, Mapping):
+            given = {name: batch[key] for name, key in self._batching.pick(batch).items()}
+        elif isinstance(batch, Sequence) and len(batch) == len(inputs):
+            given = dict(zip(inputs, batch, strict=True))
+        else:
+            raise Error(f"must be a dict of {listing(inputs)}, or a tuple of them in this order.")
+        arrays = {name: _conformed(as_array(name, array), inputs[name]) for name, array in given.items()}
+        for name, array in arrays.items():
+            _check_numbers(name, array)
+        return arrays
+
+
+def open_data(data: Data, batching: Batching) -> Arrays | Stream:
+    if isinstance(data, str | os.PathLike | Mapping):
+        return Arrays(data, batching)
+    if not isinstance(data, Iterable) or isinstance(data, np.ndarray):
+        raise Error(f"Data is a path, a dict of arrays or an iterable of batches, not a {type(data).__name__}.")
+    return Stream(data, batching)
+
+
+def _conformed(array: Array, wanted: Input, first_row: int = 0) -> Array:
+    """Unlike `Trainer.step`, this takes whole numbers that were saved as floats."""
+    return conformed(array if array.dtype == wanted.dtype else converted(array, wanted, first_row), wanted, first_row)
+
+
+def _check_numbers(name: str, array: Array, first_row: int = 0) -> None:
+    additive_mask = "mask" in name.lower() and array.dtype.kind == "f"
+    check_finite(name, np.where(np.isneginf(array), 0, array) if additive_mask else array, first_row)
+
+
+def _rows_first(wanted: Input, name: str) -> Input:
+    others = [dim for axis, dim in enumerate(wanted.dims or ()) if axis != wanted.row_axis]
+    return replace(wanted, name=name, dims=wanted.dims and (None, *others))
+
+
+def _with_rows_first(array: Array, wanted: Input) -> Array:
+    if array.ndim <= wanted.row_axis:
+        raise Error(f"the array for {wanted.name!r} has the shape {list(array.shape)}, but the step takes {wanted}.")
+    return np.moveaxis(array, wanted.row_axis, 0)

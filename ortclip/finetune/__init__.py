@@ -1,0 +1,1 @@
+"""New heads and low-rank adapters."""

@@ -1,0 +1,198 @@
+"""Cuts a model at one tensor, and puts a fresh linear classifier there."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ortclip import checks
+from ortclip.errors import Error, listing, suggestion
+from ortclip.finetune.lora import as_product
+from ortclip.frontends.source import Source
+from ortclip.frontends.splice import Splice, linear_init
+from ortclip.graph.builder import Builder, declared_dims
+from ortclip.graph.edit import ancestors, remove_dead_nodes
+from ortclip.graph.opset import modernized
+from ortclip.graph.replay import Replay, label
+from ortclip.graph.tensor import FLOAT, FLOAT_TYPES
+
+POOLINGS = ("mean", "first", "last", "none")
+_AFTER_CLASSIFIER = ("Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze")
+_MOST_WEIGHTS = 2**31
+
+
+@dataclass(frozen=True)
+class Head:
+    """A linear layer with `classes` outputs on the tensor `on`. docs/fine-tuning.md describes each setting."""
+
+    classes: int = 0
+    _: KW_ONLY
+    on: str | None = None
+    pooling: str | None = None
+    mask: str | None = None
+    axis: int | None = None
+    features: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        checks.integer("head classes", self.classes, least=1)
+        checks.instance("head on", "" if self.on is None else self.on, str)
+        checks.instance("head mask", "" if self.mask is None else self.mask, str)
+        checks.choice("head pooling", "mean" if self.pooling is None else self.pooling, POOLINGS)
+        checks.integer("head axis", 0 if self.axis is None else self.axis)
+        checks.integer("head features", 1 if self.features is None else self.features, least=1)
+        checks.integer("head seed", self.seed, least=0)
+
+
+def add_head(source: Source, head: Head | None) -> None:
+    """The head's logits become the only output. Whatever they do not need leaves the model."""
+    if head is None:
+        return
+    if source.gradients:
+        raise Error("head: the graph has its own backward pass, which knows no new head. Give the forward model.")
+    graph = source.model.graph
+    x, why, replaces = _default_tensor(graph) if head.on is None else (_named_tensor(graph, head.on), "", False)
+    read_before = [value for value in graph.inputs if value.uses() or value.is_initializer()]
+    known_width = next((p.sizes[0] for node, _ in x.uses() if (p := as_product(node)) and p.side == 1), None)
+    graph.outputs[:] = [x]
+    remove_dead_nodes(graph)
+    dims, name = _dims(source.model, x), x.name
+    rank = len(dims)
+    axis = (rank - 1 if rank <= 3 or replaces else 1) if head.axis is None else head.axis
+    if rank < 2 or not -rank <= axis < rank or axis % rank == 0:
+        raise Error(f"head: {name!r} has {rank} axes. A head needs a batch axis, and features on another (axis).")
+    axis %= rank
+    features = _features(x, dims[axis] or (known_width if axis == rank - 1 else None), head)
+    pooling = "none" if rank == 2 else head.pooling or ("none" if replaces else "mean")
+    mask = _mask(graph, head, rank, pooling)
+    _drop_unread(graph, [value for value in read_before if value is not mask and value is not x])
+
+    op = Splice(source.model)
+    op.prefix = layer = "new_head" if {"head.weight", "head.bias"} & graph.initializers.keys() else "head"
+    weight = op.initializer(f"{layer}.weight", linear_init(layer, head.seed, (head.classes, features), features))
+    bias = op.initializer(f"{layer}.bias", ir.Tensor(np.zeros(head.classes, np.float32)))
+    others = [index for index in range(1, rank) if index != axis]
+    x = x if x.dtype == FLOAT else op("Cast", x, to=int(FLOAT))
+    x = x if axis == rank - 1 else op("Transpose", x, perm=[0, *others, axis])
+    x = x if pooling == "none" else _pooled(op, x, rank, pooling, mask)
+    logits = op("Add", op("MatMul", x, op("Transpose", weight, perm=[1, 0])), bias)
+    shape = [_batch_dim(graph), *([None] * len(others) if pooling == "none" else []), head.classes]
+    if len(shape) > 3:  # where cross_entropy looks for the classes
+        logits = op("Transpose", logits, perm=[0, rank - 1, *range(1, rank - 1)])
+        shape.insert(1, shape.pop())
+    logits.name, logits.type, logits.shape = op.unused("logits"), ir.TensorType(FLOAT), ir.Shape(shape)
+    graph.extend(op.take())
+    graph.outputs[:] = [logits]
+
+    source.added += [weight.name or "", bias.name or ""]
+    pooled = "" if pooling == "none" else f", pooling {pooling}" + (f" where {mask.name!r} is set" if mask else "")
+    source.notes.append(
+        f"A new head maps the {features} features of {name!r}{why}{pooled} to {head.classes} classes. "
+        f"Its {logits.name!r} is the only output."
+    )
+
+
+def _named_tensor(graph: ir.Graph, name: str) -> ir.Value:
+    """A value, or the result of a node."""
+    values = {node.name: node.outputs[0] for node in graph if node.name and node.outputs}
+    values |= {v.name: v for v in (*graph.inputs, *(v for node in graph for v in node.outputs)) if v.name}
+    if name not in values or values[name].is_initializer():
+        raise Error(f"head: the model computes no tensor {name!r}. {suggestion(name, reversed(values))}")
+    return values[name]
+
+
+def _default_tensor(graph: ir.Graph) -> tuple[ir.Value, str, bool]:
+    """The input of the model's last linear layer if it ends in one, and else its first output."""
+    outputs = [v for v in graph.outputs if v.dtype in FLOAT_TYPES and (v.shape is None or len(v.shape) > 1)]
+    if not outputs:
+        raise Error(f"head: none of the outputs {listing(v.name for v in graph.outputs)} has features. Name a tensor.")
+    value: ir.Value | None = outputs[0]
+    while value is not None and (node := value.producer()) is not None:
+        if (product := as_product(node)) and product.side == 1 and node.inputs[0] is not None:
+            return node.inputs[0], f" (a guess: it fed the old head, {label(node)!r})", True
+        computed = [v for v in node.inputs if v is not None and not _is_fixed(v)]
+        biased = node.op_type == "Add" and len(computed) == 1
+        value = computed[0] if biased or (computed and node.op_type in _AFTER_CLASSIFIER) else None
+    return outputs[0], " (a guess: the first output)", False
+
+
+def _is_fixed(value: ir.Value) -> bool:
+    while (node := value.producer()) is not None and node.op_type in ("Identity", "Cast") and node.inputs[0]:
+        value = node.inputs[0]
+    return value.is_initializer() or (node is not None and node.op_type == "Constant")
+
+
+def _dims(model: ir.Model, x: ir.Value) -> list[int | None]:
+    """The sizes of the model's only output: inferred, with the declared ones where that fails. Also sets its type."""
+    modern = modernized(model)
+    op = Builder("features", modern.opset_imports[""])
+    inputs = [value for value in modern.graph.inputs if not value.is_initializer()]
+    replay = Replay(op, {v: op.input(v.name or "", v.dtype or FLOAT, declared_dims(v)) for v in inputs})
+    needed = ancestors(modern.graph.outputs)
+    replay.run(node for node in modern.graph if node in needed)
+    found = replay[modern.graph.outputs[0]]
+    if not found.is_float or found.is_sequence:
+        raise Error(f"head: {found} is no tensor of floats. Name another.")
+    if found.known_dims is None:
+        raise Error(f"head: the rank of {x.name!r} is unknown. Declare its shape in the model, or name another tensor.")
+    x.dtype = found.dtype
+    declared = x.shape if x.shape is not None and len(x.shape) == found.rank else found.dims
+    return [next((d for d in pair if isinstance(d, int)), None) for pair in zip(found.dims, declared, strict=True)]
+
+
+def _features(x: ir.Value, found: int | None, head: Head) -> int:
+    features = found or head.features
+    if features is None:
+        raise Error(f"head: the number of features of {x.name!r} is not fixed. Give it as features, or another axis.")
+    if head.features not in (None, features):
+        raise Error(f"head: {x.name!r} has {features} features, not {head.features}. If they lie elsewhere, give axis.")
+    if features * head.classes > _MOST_WEIGHTS:
+        raise Error(f"head: {head.classes} classes of {features} features are too many for one tensor.")
+    return features
+
+
+def _mask(graph: ir.Graph, head: Head, rank: int, pooling: str) -> ir.Value | None:
+    """The input that tells tokens from padding."""
+    if pooling in ("first", "last") and rank != 3:
+        raise Error(f"head: pooling {pooling} picks one position of a sequence, but the tensor has {rank} axes.")
+    masks = {
+        v.name or "": v for v in graph.inputs if v.shape is not None and len(v.shape) == 2 and v.const_value is None
+    }
+    applies = rank == 3 and pooling in ("mean", "last")
+    if head.mask in (None, "none"):
+        return masks.get("attention_mask") if applies and head.mask is None else None
+    if not applies:
+        raise Error("head: a mask is for the pooling mean or last over a sequence.")
+    if head.mask not in masks:
+        raise Error(f"head: the model has no [batch, sequence] input {head.mask!r}. {suggestion(head.mask, masks)}")
+    return masks[head.mask]
+
+
+def _drop_unread(graph: ir.Graph, inputs: list[ir.Value]) -> None:
+    for value in inputs:
+        if not value.uses():
+            graph.inputs.remove(value)
+            graph.initializers.pop(value.name or "", None)
+
+
+def _batch_dim(graph: ir.Graph) -> int | str | None:
+    """Only a name is passed on: a fixed first size of an input need not be the tensor's."""
+    first = next((v.shape[0] for v in graph.inputs if not v.is_initializer() and v.shape), None)
+    return first.value if isinstance(first, ir.SymbolicDim) else None
+
+
+def _pooled(op: Splice, x: ir.Value, rank: int, pooling: str, mask: ir.Value | None) -> ir.Value:
+    """[batch, ..., features] becomes [batch, features]."""
+    if pooling == "mean" and mask is None:
+        return op.along("ReduceMean", x, list(range(1, rank - 1)), keepdims=0)
+    if pooling == "last" and op.opset < 11:
+        raise Error(f"head: pooling last needs opset 11, and the model has {op.opset}. Export it with a newer one.")
+    if mask is None:
+        return op("Gather", x, op.constant(np.int64(0 if pooling == "first" else -1)), axis=1)
+    one = op.constant(np.float32(1))
+    kept = op("Cast", op("Cast", mask, to=int(ir.DataType.BOOL)), to=int(FLOAT))
+    if pooling == "last":
+        remaining = op("CumSum", kept, op.constant(np.int64(1)), reverse=1)
+        kept = op("Mul", kept, op("Cast", op("Equal", remaining, one), to=int(FLOAT)))
+    total = op.along("ReduceSum", op("Mul", x, op.along("Unsqueeze", kept, [2])), [1], keepdims=0)
+    return op("Div", total, op("Max", op.along("ReduceSum", kept, [1], keepdims=1), one))

@@ -1,0 +1,1 @@
+"""Training a step: Trainer, the loop, checkpoints, logs and ranks."""

@@ -1,0 +1,155 @@
+"""Predicting and evaluating: the step's original model and loss in inference mode, on the trainer's own weights."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ortclip.errors import Error, first_line, listing
+from ortclip.files import Array
+from ortclip.format.signature import PREFIX
+from ortclip.frontends.source import Source
+from ortclip.graph.builder import Builder
+from ortclip.graph.edit import ancestors, reads, remove_dead_nodes
+from ortclip.graph.modes import switch_to_inference
+from ortclip.graph.tensor import FLOAT, INT64, Tensor
+from ortclip.losses import Loss
+from ortclip.losses.formulas import class_axis
+from ortclip.losses.stored import restored_loss
+from ortclip.runtime.batch import checked_batch, describe_inputs, row_count
+from ortclip.runtime.parts import part
+from ortclip.runtime.session import Session
+from ortclip.transforms.assembly import finished_model
+from ortclip.transforms.objective import trace_objective
+from ortclip.transforms.settings import Settings
+from ortclip.transforms.step import Step, trained_model
+
+_OUTPUT = PREFIX + "output/"
+_LOSS, _COUNT, _RIGHT, _JUDGED = (PREFIX + name for name in ("loss", "count", "right", "judged"))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    # The mean over all labels, as if they had come in one batch.
+    loss: float
+    # The share of labels predicted rightly. None unless the loss is cross_entropy, causal_lm or bce_with_logits.
+    accuracy: float | None
+    rows: int
+
+    @classmethod
+    def from_sums(cls, sums: Sequence[float]) -> "Evaluation":
+        loss, count, right, judged, rows = sums
+        if not rows:
+            raise Error("There are no batches to evaluate. A generator can be used only once.")
+        return cls(loss / count if count else math.nan, right / judged if judged else None, int(rows))
+
+
+class Inference:
+    """`read` gives the current value of a key of the state. The arithmetic is float32 whatever the precision."""
+
+    def __init__(self, step: Step, read: Callable[[str], Array], start: Callable[[ir.Model], Session]) -> None:
+        signature = step._signature
+        keys = {*signature.parameters, *signature.statistics}
+        places = {name: key for name, key in signature.initializers.items() if key in keys}
+        try:
+            outputs = list(signature.evaluation["outputs"])
+            losses = [restored_loss(table) for table in signature.evaluation["losses"]]
+        except (KeyError, TypeError) as error:
+            raise Error("This step does not record its model and loss, so it cannot predict or evaluate.") from error
+        model = trained_model(step, {key: read(key) for key in keys})
+        _keep_outputs(model, outputs)
+        switch_to_inference(model)
+        weights = [name for name in places if name in model.graph.initializers]
+        objective = trace_objective(Source(model), weights, Settings(loss=losses))
+        op, attached = objective.op, objective.attached
+        with op.scope("evaluation"):
+            results = {_OUTPUT + name: tensor for name, tensor in attached.outputs.items()}
+            totals = {_LOSS: objective.loss, _COUNT: objective.count} if losses else {}
+            totals |= _accuracy(op, *attached.compared[0]) if attached.compared else {}
+            for name, tensor in (results | totals).items():
+                op.output(name, op.Identity(tensor))
+        self._model = finished_model(op, op.graph.opset_imports)
+        self._totals = tuple(totals)
+        self._counts_labels = objective.count.constant is None
+        self._keys = {objective.weights[name].name: places[name] for name in weights}
+        batch = (x.value for x in objective.batch.values())
+        self._inputs = describe_inputs(batch, objective.classes, signature.ignored_labels())
+        self._needs = {name: _inputs_behind(self._model, name) & self._inputs.keys() for name in results}
+        self._read, self._batch = read, signature.batch
+        self._session = functools.cache(lambda names: start(part(self._model, outputs=names)))
+
+    def predict(self, batch: Mapping[str, Any]) -> dict[str, Array]:
+        given = batch.keys() if isinstance(batch, Mapping) else set()
+        names = tuple(name for name, needs in self._needs.items() if needs <= given) or tuple(self._needs)[:1]
+        needed = set().union(*(self._needs[name] for name in names))
+        results = self._run(names, self._weights(names), self._checked(batch, needed))
+        return {name.removeprefix(_OUTPUT): result for name, result in zip(names, results, strict=True)}
+
+    def sums(self, batches: Iterable[Mapping[str, Any]]) -> Array:
+        """What `Evaluation.from_sums` takes. Sums of several ranks can be added."""
+        if not self._totals:
+            raise Error("This graph has no loss to evaluate.")
+        sums, weights = np.zeros(5), self._weights(self._totals)
+        for batch in batches:
+            arrays = self._checked(batch, self._inputs.keys())
+            loss, count, *accuracy = (x.item() for x in self._run(self._totals, weights, arrays))
+            rows = row_count(arrays, self._inputs)
+            count = count if self._counts_labels else rows
+            sums += [loss * count, count, *(accuracy or (0, 0)), rows]
+        return sums
+
+    def _checked(self, batch: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Array]:
+        inputs = {name: wanted for name, wanted in self._inputs.items() if name in needed}
+        if isinstance(batch, Mapping):
+            batch = {name: array for name, array in batch.items() if name in inputs or name not in self._batch}
+        return checked_batch(batch, inputs)
+
+    def _weights(self, outputs: tuple[str, ...]) -> dict[str, Array]:
+        read = {value.name for value in self._session(outputs).model.graph.inputs}
+        return {name: self._read(key) for name, key in self._keys.items() if name in read}
+
+    def _run(self, outputs: tuple[str, ...], weights: Mapping[str, Array], batch: Mapping[str, Array]) -> list[Array]:
+        session = self._session(outputs)
+        read = {value.name for value in session.model.graph.inputs}
+        feeds = {**weights, **{name: array for name, array in batch.items() if name in read}}
+        try:
+            return list(session.runtime.run(list(outputs), feeds, session.run_options))
+        except Exception as error:  # the runtime's exceptions share no base
+            raise Error(f"The model failed on this batch: {first_line(error)}") from error
+
+
+def _keep_outputs(model: ir.Model, names: list[str]) -> None:
+    """Drops a graph's own backward pass, and the inputs that only it read."""
+    graph = model.graph
+    kept = [value for value in graph.outputs if value.name in names]
+    if not kept:
+        raise Error(f"The model has only gradients as outputs: {listing(value.name for value in graph.outputs)}.")
+    if len(kept) < len(graph.outputs):
+        graph.outputs[:] = kept
+        remove_dead_nodes(graph)
+        graph.inputs[:] = [value for value in graph.inputs if value.uses() or value.is_graph_output()]
+
+
+def _inputs_behind(model: ir.Model, output: str) -> set[str]:
+    nodes = ancestors(value for value in model.graph.outputs if value.name == output)
+    return {value.name or "" for node in nodes for value in reads(node) if value.is_graph_input()}
+
+
+def _accuracy(op: Builder, loss: Loss, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """How many labels are predicted rightly, and how many count."""
+    if loss.name == "bce_with_logits":
+        right, judged = op.Equal(logits > 0, labels > 0.5), labels >= 0
+    elif loss.name in ("cross_entropy", "causal_lm"):
+        predicted = op.ArgMax(logits, axis=class_axis(logits, loss), keepdims=0)
+        labels = op.Reshape(labels, op.Shape(predicted))
+        if loss.name == "causal_lm":
+            predicted, labels = op.Slice(predicted, [0], [-1], [-1]), op.Slice(labels, [1], [2**63 - 1], [-1])
+        right, judged = op.Equal(predicted, labels), labels >= 0
+    else:
+        return {}
+    flags = {_RIGHT: right, _JUDGED: judged}
+    return {name: op.cast(op.ReduceSum(op.cast(x, INT64), keepdims=0), FLOAT) for name, x in flags.items()}

@@ -1,0 +1,223 @@
+"""Runs a step, batch after batch."""
+
+import functools
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ortclip import checks
+from ortclip.errors import Error, first_line, suggestion
+from ortclip.files import Array, PathLike, staged, write_tensors
+from ortclip.fit.evaluation import Evaluation, Inference
+from ortclip.format.integrity import checksum, model_mark
+from ortclip.format.signature import PREFIX
+from ortclip.graph.io import files_of
+from ortclip.optim.recipes import check_hyperparameter
+from ortclip.runtime.batch import check_finite, conformed, describe_inputs
+from ortclip.runtime.device import bind
+from ortclip.runtime.providers import candidates
+from ortclip.runtime.ranks import Ranks
+from ortclip.runtime.report import Report
+from ortclip.runtime.session import Session
+from ortclip.transforms.step import Step, read_state, state_metadata, write_export
+
+# How many updates in a row may be skipped with no smaller loss scale left to try.
+PATIENCE = 100
+
+_log = logging.getLogger("ortclip")
+
+
+class Trainer:
+    """Trains a step on one provider. The state stays in that provider's memory; only batches and scalars cross.
+
+    `provider` is "auto" (CUDA, then AMD's, then CPU) or a name, which then never falls back.
+    `fused` is None to use the compiled kernels where they exist, True to insist, and False for standard operators.
+    The GPU kernels are experimental, so only True uses them. `capture` replays the step as one CUDA graph.
+    """
+
+    _ranks = Ranks()
+
+    def __init__(
+        self,
+        step: Step | PathLike,
+        provider: str = "auto",
+        *,
+        threads: int | None = None,
+        fused: bool | None = None,
+        device_id: int = 0,
+        capture: bool = False,
+    ) -> None:
+        if threads is not None:
+            checks.integer("threads", threads, least=1)
+        if fused is not None:
+            checks.flag("fused", fused)
+        if not isinstance(step, Step | str | os.PathLike):
+            raise Error(
+                f"Trainer takes the result of ortclip.transform, or a step's path, not a {type(step).__name__}."
+            )
+        *preferred, last = candidates(provider, device_id, capture)
+        step = step if isinstance(step, Step) else Step.load(step)
+        model = self._model_to_bind(step)
+        for candidate in (*preferred, last):
+            try:
+                self._bound = bind(model, step.state, candidate, threads=threads, fused=fused)
+                break
+            except Error as error:
+                if candidate is last:
+                    raise
+                warnings.warn(f"{error} Trying the next provider.", stacklevel=2)
+        self._keys = list(step.state)
+        self._step = Step(step.model, {}, step._signature, step._sources)  # without a second copy of the state
+        batch = (value for value in step.model.graph.inputs if value.name in step._signature.batch)
+        self._inputs = describe_inputs(batch, step._signature.classes, step._signature.ignored_labels())
+        self._threads, self._stalled = threads, 0
+        _log.info("Training on %s.", self.provider)
+
+    def __repr__(self) -> str:
+        return f"<ortclip.Trainer on {self.provider}, {'fused' if self.fused else 'portable'}>"
+
+    @property
+    def provider(self) -> str:
+        """The provider that the step runs on: "cuda", "rocm", "migraphx", "web" or "cpu"."""
+        return self._bound.session.provider.name
+
+    @property
+    def fused(self) -> bool:
+        """Whether compiled kernels are in use."""
+        return self._bound.session.fused
+
+    def step(self, batch: Mapping[str, Any]) -> Report:
+        """Runs one batch. A batch that is refused, or on which the model fails, changes nothing."""
+        self._bound.run(self._bound.checked(batch, self._inputs))
+        return self._report()
+
+    def predict(self, batch: Mapping[str, Any]) -> dict[str, Array]:
+        """The model's outputs by name, in inference mode. Those that need labels are left out if there are none."""
+        return self._inference.predict(batch)
+
+    def evaluate(self, batches: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> Evaluation:
+        """The step's loss, and the accuracy, over one batch or several, in inference mode. It changes nothing."""
+        if not isinstance(batches, Iterable) or isinstance(batches, str):
+            raise Error(f"evaluate takes a batch or an iterable of batches, not a {type(batches).__name__}.")
+        sums = self._inference.sums([batches] if isinstance(batches, Mapping) else batches)
+        return Evaluation.from_sums(self._ranks.total(sums.tolist()))
+
+    def weights(self) -> dict[str, Array]:
+        """Float32 copies of the trainable parameters."""
+        return {name: self._bound.read(name).copy() for name in self._step.parameters}
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Replaces some or all parameters and running statistics, by name. The optimizer's state stays."""
+        checks.instance("weights", weights, Mapping)
+        signature, arrays = self._step._signature, {}
+        known = dict.fromkeys((*signature.parameters, *signature.statistics))
+        declared = describe_inputs((value for value in self._step.model.graph.inputs if value.name in known), {})
+        for name, given in weights.items():
+            if name not in known:
+                why = (
+                    f"is frozen ({signature.frozen[name]})" if name in signature.frozen else "is no weight of this step"
+                )
+                raise Error(f"{name!r} {why}. {suggestion(name, known)}")
+            arrays[name] = conformed(given, declared[name])
+            check_finite(name, arrays[name])
+        for name, array in arrays.items():
+            self._bound.write(name, array)
+
+    def state(self) -> dict[str, Array]:
+        """Copies of everything that a checkpoint holds."""
+        return {key: array.copy() for key, array in self._views().items()}
+
+    def set(self, **hyperparameters: float) -> None:
+        """Changes hyperparameters from the next step on: `set(lr=1e-4)`, or `set(**{"group0/lr": 1e-2})`."""
+        known = [key.removeprefix(PREFIX) for key in self._step._signature.hyperparameters]
+        for name, value in hyperparameters.items():
+            if name not in known:
+                raise Error(f"This step has no hyperparameter {name!r}. {suggestion(name, known)}")
+            check_hyperparameter(name.rpartition("/")[2], value)
+        for name, value in hyperparameters.items():
+            self._bound.write(PREFIX + name, np.array(value, self._bound.read(PREFIX + name).dtype))
+
+    def save(self, path: PathLike, properties: Mapping[str, Any] | None = None) -> None:
+        """Writes a checkpoint, which is a state file. An older one is replaced only once the new one is whole.
+
+        `properties` are the caller's own, such as an epoch: anything that JSON can hold.
+        """
+        self._save(path, {} if properties is None else {"properties": _as_json(properties)})
+
+    def load(self, path: PathLike) -> dict[str, Any]:
+        """Continues from a checkpoint of this step, and returns the properties that it was saved with."""
+        properties = self._load(path).get("properties")
+        return properties if isinstance(properties, dict) else {}
+
+    def export(self, path: PathLike) -> None:
+        """Writes the original model, with its own inputs, outputs and opset, and the trained weights."""
+        signature = self._step._signature
+        weights = {key: self._bound.read(key) for key in (*signature.parameters, *signature.statistics)}
+        write_export(self._step, weights, path)
+
+    def _model_to_bind(self, step: Step) -> ir.Model:
+        return step.model
+
+    @functools.cached_property
+    def _inference(self) -> Inference:
+        provider = replace(self._bound.session.provider, capture=False)
+        start = functools.partial(Session, provider=provider, threads=self._threads, fused=False)
+        return Inference(self._step, self._bound.read, start)
+
+    @functools.cached_property
+    def _model_mark(self) -> int:
+        return model_mark(self._step.model, self._step._signature)
+
+    def _save(self, path: PathLike, entries: Mapping[str, Any]) -> None:
+        state = self._views()
+        metadata = state_metadata(self._step, model=self._model_mark, checksum=checksum(state), **entries)
+        with staged(path, *files_of(self._step.model)) as stand_in:
+            write_tensors(stand_in, state, metadata)
+
+    def _load(self, path: PathLike) -> dict[str, Any]:
+        state, entries = read_state(self._step, path)
+        self._restore(state)
+        return entries
+
+    def _restore(self, state: Mapping[str, Array]) -> None:
+        for key, array in state.items():
+            self._bound.write(key, array)
+        self._stalled = 0
+
+    def _views(self) -> dict[str, Array]:
+        return {key: self._bound.read(key) for key in self._keys}
+
+    def _report(self) -> Report:
+        report = self._bound.report()
+        for earlier, scale_shrank in self._bound.outcomes(report):
+            self._watch_for_stall(earlier, scale_shrank)
+        return report
+
+    def _watch_for_stall(self, report: Report, shrank: bool) -> None:
+        if report.updated:
+            self._stalled = 0
+        elif report.skipped:
+            self._stalled = 0 if shrank else self._stalled + 1
+            if self._stalled >= PATIENCE:
+                self._stalled = 0
+                raise Error(
+                    f"{PATIENCE} updates in a row were skipped for overflow at a loss scale of {report.loss_scale:g}, "
+                    "which can go no lower. The weights are intact. Check the data for NaN, inf and batches without "
+                    "labels; or try a lower learning rate, a dynamic loss scale with a lower floor, "
+                    "precision bf16 or fp32, or keep_fp32 for the layer that overflows."
+                )
+
+
+def _as_json(properties: Mapping[str, Any]) -> Any:
+    checks.instance("properties", properties, Mapping)
+    try:
+        return json.loads(json.dumps(dict(properties), allow_nan=False, default=lambda value: value.tolist()))
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+        raise Error(f"properties must be finite numbers, strings, lists and dicts ({first_line(error)}).") from error

@@ -1,0 +1,54 @@
+"""Marks in a checkpoint's metadata that tell a damaged file, and one that belongs to another model."""
+
+import base64
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ortclip.errors import Error, first_line
+from ortclip.files import Array
+from ortclip.format.signature import ORIGINAL_KEY, Signature
+
+_SAMPLED_ELEMENTS = 256
+
+
+def checksum(tensors: Mapping[str, Array]) -> int:
+    """CRC-32 of all the tensors' bytes, in the order of their names."""
+    crc = 0
+    for name in sorted(tensors):
+        crc = zlib.crc32(np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data, crc)
+    return crc
+
+
+def model_mark(step: ir.Model, signature: Signature) -> int:
+    """Depends on the original model's operators and frozen weights, not on the optimizer or the precision."""
+    try:
+        original = onnx.load_model_from_string(base64.b64decode(step.metadata_props.get(ORIGINAL_KEY, "")))
+    except Exception as error:  # whatever the parsers raise
+        raise Error(f"The step's copy of the original model is damaged ({first_line(error)}).") from error
+    crc = zlib.crc32(repr(sorted(str(node.op_type) for node in original.graph.node)).encode())
+    for _, place in sorted(signature.initializers.items()):
+        value = step.graph.initializers.get(place)
+        if value is not None and value.const_value is not None:
+            crc = zlib.crc32(value.const_value.numpy().flat[:_SAMPLED_ELEMENTS].tobytes(), crc)
+    return crc
+
+
+def verify(
+    step: ir.Model, signature: Signature, tensors: Mapping[str, Array], entries: Mapping[str, Any], path: object
+) -> None:
+    """A file without the marks, as other hosts write it, passes."""
+    if "checksum" in entries and entries["checksum"] != checksum(tensors):
+        raise Error(
+            f"{path}: is damaged: its tensors do not match its checksum. "
+            "If you changed them on purpose, save them without the metadata."
+        )
+    if "model" in entries and entries["model"] != model_mark(step, signature):
+        raise Error(
+            f"{path}: belongs to another model, whose operators or frozen weights differ. "
+            "To take its weights all the same, pass them to Trainer.set_weights."
+        )

@@ -1,0 +1,58 @@
+"""Recognises what kind of thing a transform was given."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ortclip import checks
+from ortclip.errors import Error
+from ortclip.files import PathLike
+from ortclip.format.signature import METADATA_KEY
+from ortclip.frontends import ort_training
+from ortclip.frontends.gradients import find_gradients
+from ortclip.frontends.parameters import find_constants, float_initializers
+from ortclip.frontends.repair.mend import needs_repaired_names, repair
+from ortclip.frontends.source import Source
+from ortclip.frontends.weights import Weights, bind_weights, read_arrays
+from ortclip.graph.io import ModelLike, load_model
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    weights: Weights | None = None
+    gradients: Mapping[str, str] | None = None
+    seed: str | None = None
+    checkpoint: PathLike | None = None
+    keep_backward: bool = False
+    repair: bool = True
+
+    def __post_init__(self) -> None:
+        checks.instance("gradients", self.gradients or {}, Mapping)
+        checks.strings("gradients", [name for pair in (self.gradients or {}).items() for name in pair])
+        checks.instance("seed", self.seed or "", str)
+        checks.instance("checkpoint", "" if self.checkpoint is None else self.checkpoint, str, os.PathLike)
+        checks.flag("keep_backward", self.keep_backward)
+        checks.flag("repair", self.repair)
+
+
+def read_source(given: ModelLike, settings: SourceSettings) -> Source:
+    model = load_model(given := ort_training.model_in(given))
+    if METADATA_KEY in model.metadata_props:
+        raise Error("The model is already a training step. Transform the original, or `ortclip export` this one first.")
+    if source := ort_training.read(model, given, settings.checkpoint, settings.weights, settings.keep_backward):
+        if settings.gradients or settings.seed:
+            raise Error("gradients and seed do not apply: onnxruntime-training's graphs name theirs. Leave them out.")
+        return source
+    weights = None if settings.weights is None else read_arrays(settings.weights)
+    if weights is not None and (settings.gradients or not settings.repair or not needs_repaired_names(model, weights)):
+        bind_weights(model, weights)
+        weights = None
+    if gradients := find_gradients(model, settings.gradients):
+        constants = dict.fromkeys(float_initializers(model).keys() - gradients, "the graph has no gradient for it")
+        return Source(model, constants, gradients, notes=["The graph has its own gradients; its backward pass stays."])
+    if settings.seed is not None:
+        raise Error("seed is for graphs that output their own gradients, and this one does not. Name them: gradients.")
+    notes = repair(model) if settings.repair else []
+    if weights is not None:
+        bind_weights(model, weights)
+    return Source(model, find_constants(model), notes=notes)

@@ -1,0 +1,57 @@
+"""The order of the repairs."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from ortclip.frontends.gradients import SUFFIXES
+from ortclip.frontends.repair import evidence, lifting, report, scopes, structure
+from ortclip.frontends.repair.editor import Editor
+from ortclip.frontends.repair.recorded import Records
+from ortclip.frontends.repair.repeats import join_repeats
+
+_READ_QUANTIZED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", "MatMulNBits")
+
+
+def repair(model: ir.Model) -> list[str]:
+    """Edits the model so that its initializers are its parameters again. Returns the notes for the user."""
+    lifting.inline_functions_with_weights(model)
+    editor = Editor(model)
+    lifting.lift_subgraph_initializers(editor)
+    records = Records(editor)
+    if records.calls and records.inventory.is_complete:
+        records.repair()
+    else:
+        lifting.lift_constants(editor)
+        had_aliases = scopes.separate_aliases(editor)
+        structure.tie_transposes(editor)
+        scopes.recover_names(editor)
+        if not had_aliases:
+            structure.separate_uniform(editor)
+        structure.restore_biases(editor)
+    join_repeats(editor)
+    _warn_of_fixed_batch(editor)
+    _warn_of_quantized_weights(editor)
+    return editor.report.notes()
+
+
+def needs_repaired_names(model: ir.Model, weights: Collection[str]) -> bool:
+    """Whether weights are named as in the PyTorch module. Bound any earlier, one would fill all that it stands for."""
+    valueless = {value.name for value in model.graph.inputs if not value.is_initializer()}
+    in_file_terms = any(name in valueless or evidence.is_generated(name) for name in weights)
+    has_gradients = any((value.name or "").endswith(SUFFIXES) for value in model.graph.outputs)
+    return model.producer_name == "pytorch" and not in_file_terms and not has_gradients
+
+
+def _warn_of_fixed_batch(editor: Editor) -> None:
+    inputs = [value for value in editor.graph.inputs if not value.is_initializer() and value.shape]
+    if editor.model.producer_name == "pytorch" and all(value.shape and value.shape.is_static() for value in inputs):
+        for value in inputs:
+            editor.report.add(report.FIXED_BATCH, value.name)
+
+
+def _warn_of_quantized_weights(editor: Editor) -> None:
+    for name, value in editor.graph.initializers.items():
+        is_integer = value.dtype is not None and value.dtype.is_integer() and len(evidence.dims(value)) > 1
+        if is_integer and any(node.op_type in _READ_QUANTIZED for node, _ in evidence.readers(value)):
+            editor.report.add(report.QUANTIZED, name)

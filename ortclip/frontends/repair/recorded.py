@@ -1,0 +1,234 @@
+"""Repairs by the dynamo exporter's records: each node still names the PyTorch tensors that it read."""
+
+import re
+from collections import Counter, defaultdict
+
+import numpy as np
+import onnx_ir as ir
+
+from ortclip.frontends.parameters import VERDICT
+from ortclip.frontends.repair import evidence, report
+from ortclip.frontends.repair.editor import Editor, Use
+from ortclip.frontends.repair.metadata import Call, Inventory, folded_from, read_call
+from ortclip.frontends.repair.regroup import Claim, regroup
+from ortclip.graph.edit import SHAPE_READERS
+from ortclip.graph.modes import normalizes_by_batch, switch_to_batch_statistics
+
+_BIASED = ("Gemm", "Conv", "ConvTranspose")
+_SAME = {index: index for index in range(5)}
+_SCALE_AND_SHIFT = {"Mul": {0: 2, 1: 2}, "Add": {0: 3, 1: 3}}
+# For the PyTorch operators that match: which argument each input of each of their nodes is.
+_ARGUMENTS: dict[str, dict[str, dict[int, int]]] = {
+    "linear": {"MatMul": _SAME, "Gemm": _SAME, "Transpose": {0: 1}, "Add": {1: 2}},
+    "addmm": {"Gemm": {0: 1, 1: 2, 2: 0}},
+    "conv.*": {"Conv": _SAME, "ConvTranspose": _SAME},
+    "(native_)?layer_norm": {"LayerNormalization": {0: 0, 1: 2, 2: 3}},
+    "rms_norm": {"RMSNormalization": {0: 0, 1: 2}, "Mul": {1: 2}},
+    "group_norm": {"GroupNormalization": {1: 2, 2: 3}, "InstanceNormalization": {1: 1, 2: 1}, **_SCALE_AND_SHIFT},
+    "instance_norm": {"InstanceNormalization": _SAME},
+    ".*batch_norm.*": {"BatchNormalization": _SAME, **{operator: {2: 2} for operator in _BIASED}},
+    "embedding": {"Gather": {0: 0}},
+    "matmul|b?mm": {"MatMul": _SAME},
+    "expand": {"Expand": {0: 0}},
+    **{operator.lower(): {operator: _SAME} for operator in ("Add", "Sub", "Mul", "Div", "Pow", "Where", "PRelu")},
+}
+_OPERATORS = {re.compile(pattern): table for pattern, table in _ARGUMENTS.items()}
+_RECURRENT_INPUTS = {1: "weight_ih", 2: "weight_hh", 3: "bias_[ih]h"}
+_TRANSPOSITION = re.compile(r"%?(t|numpy_[tT]|permute|transpose)(_\d+)?")
+_REARRANGEMENT = re.compile(r"(t|numpy_[tT]|squeeze|clone|_to_copy|_unsafe_view|reshape|split|stack|alias)(_\d+)?")
+_FILLED = re.compile(r"%(new_)?(zeros|ones|full|scalar_tensor)(_like)?(_\d+)?")
+_BIAS_NAME = re.compile(r"bias|beta|shift|offset")
+
+
+class Records:
+    def __init__(self, editor: Editor) -> None:
+        self.editor, self.inventory = editor, Inventory(editor.graph)
+        self.calls = {node: call for node in editor.graph.all_nodes() if (call := read_call(node)) is not None}
+        self._values = list(evidence.float_initializers(editor.model).values())
+        self._held = {name for value in self._values for name in self.inventory.sources(value)}
+        self._named = {self._tensor(argument) for call in self.calls.values() for argument in call.tensors}
+        # By module, the tensors that nodes read only through something that was folded.
+        self._unnamed = defaultdict(list)
+        for name in self.inventory.position:
+            if name not in self._named:
+                self._unnamed[name.rpartition(".")[0]].append(name)
+        self._first_names = self._find_first_names()
+        self._guesses: dict[str, str] = {}
+        self._turns: Counter[tuple[str, ...]] = Counter()
+        self._layers: defaultdict[str, list[ir.Node]] = defaultdict(list)
+
+    def repair(self) -> None:
+        claims: dict[Use, Claim] = {}
+        for node, call in self.calls.items():
+            for index, value in enumerate(node.inputs):
+                if value is not None and self._covers(value) and node.op_type not in SHAPE_READERS:
+                    claims[node, index] = self._claim(node, index, value, call)
+        self._report_losses(claims)
+        regroup(self.editor, claims)
+        for node, call in self.calls.items():
+            self._restore_bias(node, call)
+            self._restore_batch_norm(node, call)
+
+    def _covers(self, value: ir.Value) -> bool:
+        """Not a weight that was put in after the export, of which the records know nothing."""
+        if evidence.initializer_behind(value) is not value or value.graph is not self.editor.graph:
+            return False
+        is_recorded = self.inventory.sources(value) or folded_from(value)
+        return bool(is_recorded) or evidence.is_generated(value.name) or evidence.is_uniform(value)
+
+    def _claim(self, node: ir.Node, index: int, value: ir.Value, call: Call) -> Claim:
+        if node.op_type in evidence.RECURRENT and (names := self._recurrent(node, index, call)):
+            return self._named_claim(_joined(names), names[0])
+        argument = _argument(node, index, call) or self._likely_argument(node, value, call)
+        if argument is None:
+            return self._own(value)
+        if not argument.startswith("%") or _FILLED.fullmatch(argument):
+            return self._constant(value)
+        is_matrix = len(evidence.dims(value)) == 2
+        transposed = is_matrix and call.operator == "linear" and (node.op_type, index) == ("MatMul", 1)
+        if (name := self._tensor(argument)) is None:
+            name = self._behind(argument, node, value, call)
+            transposed ^= is_matrix and _TRANSPOSITION.fullmatch(argument) is not None
+        if name is None or [name] == self.inventory.sources(value):
+            own = self._own(value)
+            if own.folded or len(folded_from(value)) != 1 or own.verdict:  # nothing but a transposition was folded
+                return own
+            return Claim(own.name, "Transpose" if transposed else None, own.verdict)
+        return self._named_claim(name, name, "Transpose" if transposed else None)
+
+    def _tensor(self, argument: str) -> str | None:
+        return self.inventory.by_argument.get(argument)
+
+    def _named_claim(self, name: str, source: str, folded: str | None = None) -> Claim:
+        verdict = None if source in self.inventory.parameters else "a buffer"
+        return Claim(self._first_names.get(name, name), folded, verdict)
+
+    def _own(self, value: ir.Value) -> Claim:
+        """The claim of a use that the initializer was made for."""
+        sources = self.inventory.sources(value)
+        if not sources or (sources[0] not in self.inventory.parameters and sources != [value.name]):
+            known = self.inventory.why_constant(value) or ("a constant" if evidence.is_uniform(value) else "")
+            return Claim(value.name or "", verdict=known)
+        is_exponential = re.fullmatch(r"exp(_\d+)?", value.name or "") and folded_from(value) == sources
+        can_undo = is_exponential and bool(np.isfinite(data := evidence.elements(value)).all() and (data > 0).all())
+        return self._named_claim(_joined(sources), sources[0], "Exp" if can_undo else None)
+
+    def _constant(self, value: ir.Value) -> Claim:
+        is_merged = bool(self.inventory.sources(value))
+        return Claim(f"{value.name}/constant" if is_merged else value.name or "", verdict="a constant")
+
+    def _likely_argument(self, node: ir.Node, value: ir.Value, call: Call) -> str | None:
+        """For an operator that the table lacks. None if the initializer is what it says."""
+        sources, named = self.inventory.sources(value), [x for x in call.tensors if self._tensor(x)]
+        if len(value.uses()) == 1 or f"%{value.name}" in call.tensors or not sources or node.op_type in _BIASED:
+            return None
+        if any(self._tensor(argument) in sources for argument in named):
+            return None
+        if not evidence.dims(value) or node.op_type in evidence.RECURRENT:
+            return named[0] if len(named) == len(call.tensors) == 1 else "None"
+        return named[0] if len(named) == 1 else f"%{call.name}/operand"
+
+    def _behind(self, argument: str, node: ir.Node, value: ir.Value, call: Call) -> str | None:
+        """The tensor whose folded view was merged into `value`: the next one that the node's module has to spare."""
+        sources = self.inventory.sources(value)
+        is_parameter = not self.inventory.parameters.isdisjoint(sources)
+        if len(value.uses()) == 1 or not (is_parameter or (evidence.dims(value) and evidence.is_uniform(value))):
+            return None
+        spare = [name for name in self._unnamed[call.module] if name in sources or name not in self._held]
+        adds = node.op_type in ("Add", "Sub")
+        spare = [name for name in spare if bool(_BIAS_NAME.search(name.rpartition(".")[2])) == adds] or spare
+        if spare and argument not in self._guesses:
+            self._guesses[argument] = spare[self._turns[tuple(spare)] % len(spare)]  # a module may run twice
+            self._turns[tuple(spare)] += 1
+        return None if argument == f"%{value.name}" else self._guesses.get(argument)
+
+    def _recurrent(self, node: ir.Node, index: int, call: Call) -> list[str]:
+        """One call of a recurrent module becomes a node for each layer, which joins its directions and biases."""
+        if node not in (layers := self._layers[call.name]):
+            layers.append(node)
+        wanted = re.compile(rf"(.*\.)?{_RECURRENT_INPUTS.get(index)}_l{layers.index(node)}(_reverse)?")
+        return [name for argument in call.tensors if (name := self._tensor(argument)) and wanted.fullmatch(name)]
+
+    def _find_first_names(self) -> dict[str, str]:
+        """The exporter calls a tied parameter by its last name, and `named_parameters` by its first."""
+        position, first = self.inventory.position, dict[str, str]()
+        for call in self.calls.values():
+            for name in filter(None, map(self._tensor, call.tensors)):
+                other = f"{call.module}.{name.rpartition('.')[2]}"
+                if other in self.inventory.parameters and other not in self._named and other not in self._held:
+                    self._named.add(other)
+                    first[name] = min(other, first.get(name, name), key=position.__getitem__)
+        return first
+
+    def _report_losses(self, claims: dict[Use, Claim]) -> None:
+        for (node, index), claim in claims.items():
+            value = node.inputs[index]
+            if value is None or claim.verdict is not None or claim.folded or claim.name == value.name:
+                continue
+            sources = self.inventory.sources(value)
+            only_moved = evidence.is_generated(value.name) or _REARRANGEMENT.fullmatch(value.name or "")
+            if sources and value.name not in self.inventory.position and not evidence.is_sinusoid_table(value):
+                self.editor.report.add(report.REARRANGED if only_moved else report.COMPUTED, claim.name)
+        found = self._held | self._named | {claim.name for claim in claims.values()}
+        layers = {call.module for call in self.calls.values() if "batch_norm" in call.operator}
+        for name in self.inventory.position:
+            if name in self.inventory.parameters and name not in found and name.rpartition(".")[0] not in layers:
+                self.editor.report.add(report.MISSING, name)
+
+    def _restore_bias(self, node: ir.Node, call: Call) -> None:
+        if node.op_type not in _BIASED or any(value is not None for value in node.inputs[2:]):
+            return
+        name = self._tensor(_argument(node, 2, call) or "")
+        if name in self.inventory.parameters:
+            add_bias(self.editor, node, self._first_names.get(name, name), shared=True)
+
+    def _restore_batch_norm(self, node: ir.Node, call: Call) -> None:
+        if "batch_norm" not in call.operator:
+            return
+        if node.op_type in _BIASED:
+            weight = evidence.initializer_behind(node.inputs[1])
+            self.editor.report.add(report.FOLDED_NORM, weight.name if weight else node.name)
+        was_training = node.op_type == "BatchNormalization" and call.argument(5) == "True"
+        if was_training and not normalizes_by_batch(node):
+            switched = switch_to_batch_statistics(node, self.editor.unused_name)
+            self.editor.report.add(report.BATCH_MODE if switched else report.INFERENCE_MODE, call.module or node.name)
+
+
+def add_bias(editor: Editor, node: ir.Node, name: str, *, shared: bool) -> None:
+    """Gives Gemm, Conv or ConvTranspose a bias of zeros. If `shared`, an initializer of that name is that bias."""
+    weight = node.inputs[1]
+    if weight is None or weight.dtype is None or weight.shape is None or len(weight.shape) < 2:
+        weight = evidence.initializer_behind(weight)
+        if weight is None or weight.dtype is None or len(evidence.dims(weight)) != 2 or node.op_type != "Gemm":
+            return
+        sizes = list(evidence.dims(weight))[::-1]  # a transposition that was just restored
+    else:
+        sizes = [size if isinstance(size, int) else 0 for size in weight.shape]
+    size = {
+        "Gemm": sizes[0 if node.attributes.get_int("transB") else 1],
+        "Conv": sizes[0],
+        "ConvTranspose": sizes[1] * (node.attributes.get_int("group") or 1),
+    }[node.op_type]
+    bias = editor.graph.initializers.get(name) if shared else None
+    if not size or (bias is not None and evidence.elements(bias).any()):
+        return
+    if bias is None or evidence.dims(bias) != (size,):
+        bias = editor.initializer(name, np.zeros(size, weight.dtype.numpy()))
+        bias.meta[VERDICT] = None
+    node.resize_inputs(3)
+    node.replace_input_with(2, bias)
+    editor.report.add(report.BIASES, bias.name)
+
+
+def _argument(node: ir.Node, index: int, call: Call) -> str | None:
+    if (call.operator, node.op_type) == ("cat", "Concat") and len(call.tensors) == len(node.inputs):
+        return call.tensors[index]
+    table = next((table for pattern, table in _OPERATORS.items() if pattern.fullmatch(call.operator)), {})
+    position = table.get(node.op_type, {}).get(index)
+    return None if position is None else call.argument(position)
+
+
+def _joined(names: list[str]) -> str:
+    """One name for a tensor that holds several, such as `lstm.bias_ih_l0+bias_hh_l0`."""
+    module = names[0].rpartition(".")[0] + "."
+    return "+".join([names[0], *(name.removeprefix(module) for name in names[1:])])

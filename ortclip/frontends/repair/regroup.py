@@ -1,0 +1,138 @@
+"""Gives each parameter one initializer, once it is known which parameter each node means to read."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from ortclip.files import Array
+from ortclip.frontends.parameters import VERDICT
+from ortclip.frontends.repair import evidence, report
+from ortclip.frontends.repair.editor import Editor, Use, derived, is_pinned, redirect
+
+# The folded operators that can be undone.
+_INVERSES: dict[str, Callable[[Array], Array]] = {"Transpose": np.transpose, "Exp": np.log}
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What one input of one node was before the export."""
+
+    name: str
+    # The operator that the exporter applied to it, and folded.
+    folded: str | None = None
+    # Why it does not train; None for a parameter; "" if that is not known.
+    verdict: str | None = ""
+
+
+@dataclass
+class _Piece:
+    """The uses of one initializer that agree on what it is."""
+
+    value: ir.Value
+    claim: Claim
+    uses: list[Use] = field(default_factory=list)
+
+    def original(self) -> ir.TensorProtocol:
+        data, shape = self.value.const_value, evidence.dims(self.value)
+        assert data is not None
+        if self.claim.folded is None:
+            return data
+        return derived(data, shape[::-1] if self.claim.folded == "Transpose" else shape, _INVERSES[self.claim.folded])
+
+
+def regroup(editor: Editor, claims: Mapping[Use, Claim], separated: str = report.SEPARATED) -> None:
+    """Splits initializers whose uses claim different names, and joins those whose uses claim the same.
+
+    A use without a claim keeps its initializer. `separated` is the note for the splits.
+    """
+    by_name: defaultdict[str, list[_Piece]] = defaultdict(list)
+    merged, values = set(), evidence.float_initializers(editor.model).values()
+    for value in values:
+        pieces = _pieces(value, claims)
+        if len({piece.claim.name for piece in pieces}) > 1:
+            merged.add(value)
+        for piece in pieces:
+            by_name[piece.claim.name].append(piece)
+    for name, pieces in by_name.items():
+        # The piece that is the parameter already comes first, and the others are tied to it.
+        pieces.sort(key=lambda piece: (piece.claim.folded is not None, piece.value.name != name))
+        kept: list[ir.Value] = []
+        for piece in pieces:
+            if any(_tie(editor, piece, parameter) for parameter in kept):
+                continue
+            kept.append(_own_initializer(editor, piece))
+            if piece.claim.verdict or (kept[-1] is piece.value and len(kept) == 1):
+                continue
+            kind = report.UNTIED if len(kept) > 1 else separated if piece.value in merged else report.RENAMED
+            editor.report.add(kind, name if len(kept) > 1 else kept[-1].name)
+    for value in {piece.value: None for pieces in by_name.values() for piece in pieces}:
+        editor.remove(value)
+
+
+def _pieces(value: ir.Value, claims: Mapping[Use, Claim]) -> list[_Piece]:
+    own = Claim(value.name or "")
+    pieces: dict[Claim, _Piece] = {}
+    for node, index in value.uses():
+        claim = claims.get((node, index), own)
+        pieces.setdefault(claim, _Piece(value, claim)).uses.append((node, index))
+    return list(pieces.values())
+
+
+def _own_initializer(editor: Editor, piece: _Piece) -> ir.Value:
+    value, claim = piece.value, piece.claim
+    is_whole = len(piece.uses) == len(value.uses())
+    if (claim.name == value.name and claim.folded is None) or (is_pinned(value) and is_whole):
+        parameter = value
+    else:
+        parameter = editor.initializer(claim.name, piece.original())
+        if is_whole and claim.folded is None:
+            parameter.metadata_props.update(value.metadata_props)
+            parameter.meta.update(value.meta)
+        redirect(piece.uses, _refolded(editor, parameter, claim))
+    if claim.verdict != "":
+        parameter.meta[VERDICT] = claim.verdict
+    return parameter
+
+
+def _refolded(editor: Editor, parameter: ir.Value, claim: Claim) -> ir.Value:
+    if claim.folded == "Transpose":
+        return editor.view("Transpose", [parameter], perm=[1, 0])
+    return parameter if claim.folded is None else editor.view(claim.folded, [parameter])
+
+
+def _tie(editor: Editor, piece: _Piece, parameter: ir.Value) -> bool:
+    """Makes the piece's uses read `parameter`, if its elements show how."""
+    if parameter is piece.value and piece.claim.folded is None:
+        return True
+    if piece.value.dtype != parameter.dtype:
+        return False
+    wanted, held = piece.original().numpy(), evidence.elements(parameter)
+    if np.array_equal(wanted, held):
+        source = parameter
+    elif held.ndim == 2 and np.array_equal(wanted, held.T):
+        source = editor.view("Transpose", [parameter], perm=[1, 0])
+    elif evidence.is_uniform(parameter):
+        return False  # equal halves of one tensor would pass for the same half
+    elif np.array_equal(wanted.ravel(), held.ravel()):
+        shape = editor.initializer(f"{parameter.name}/shape", np.array(wanted.shape, np.int64))
+        source = editor.view("Reshape", [parameter, shape])
+    elif (rows := _rows_in(held, wanted)) is not None:
+        source = editor.view("Gather", [parameter, editor.initializer(f"{parameter.name}/rows", rows)])
+    else:
+        return False
+    redirect(piece.uses, _refolded(editor, source, piece.claim))
+    if not piece.claim.verdict:
+        editor.report.add(report.TIED, parameter.name)
+    return True
+
+
+def _rows_in(table: Array, wanted: Array) -> Array | None:
+    """The indices with which Gather takes `wanted` from `table`."""
+    if table.ndim != 2 or wanted.shape[-1:] != table.shape[-1:]:
+        return None
+    positions = {row.tobytes(): index for index, row in enumerate(table)}
+    found = [positions.get(row.tobytes()) for row in wanted.reshape(-1, table.shape[1])]
+    return None if None in found else np.array(found, np.int64).reshape(wanted.shape[:-1])

@@ -1,0 +1,1 @@
+"""Whether a step's update is sound, judged by its data flow."""

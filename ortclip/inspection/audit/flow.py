@@ -1,0 +1,113 @@
+"""Two more questions about the update: what a norm is taken over, and what happens when a gradient is not finite."""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ortclip.graph.edit import SHAPE_READERS
+from ortclip.inspection.audit.degrees import COMPARISONS, LAYOUT, clamped_maximum, is_ones, scalar
+
+
+class Terms(NamedTuple):
+    """A value whose L2 norm, or if `squared` whose sum, is that of these tensors joined. None: it is neither."""
+
+    counts: Counter[ir.Value]
+    squared: bool | None
+
+
+def norm_terms(nodes: Iterable[ir.Node], sources: Mapping[ir.Value, str]) -> dict[ir.Value, Terms]:
+    """`sources` gives the parameter of each gradient, and of each sum of earlier gradients."""
+    found = {value: Terms(Counter([value]), False) for value in sources}
+    for node in nodes:
+        data = node.inputs[1:] if node.op_type == "Where" else node.inputs
+        terms = [found[value] for value in data if value is not None and value in found]
+        if not terms or node.op_type in SHAPE_READERS | COMPARISONS or clamped_maximum(node) is not None:
+            continue
+        if len(terms) == 1 or len(set(data)) == 1 == (node.op_type == "Mul"):
+            counts = terms[0].counts
+        else:
+            counts = Counter()
+            for term in terms:
+                counts.update(term.counts)
+        squared = _form(node, [term.squared for term in terms], len({sources[value] for value in counts}))
+        found.update(dict.fromkeys(node.outputs, Terms(counts, squared)))
+    return found
+
+
+def _form(node: ir.Node, forms: Sequence[bool | None], parameters: int) -> bool | None:
+    name, form = node.op_type, forms[0]
+    if form is None or len(set(forms)) > 1:
+        return None
+    if name in LAYOUT | {"Concat", "Abs"} or (name == "Where" and len(forms) == 1):
+        return form
+    if name in ("Mul", "Div") and len(forms) == 1:  # by the loss scale or a count, which are no constants
+        return form if all(scalar(value) in (None, 1) for value in node.inputs) else None
+    if name in ("Add", "Sum") and len(forms) == len(node.inputs):
+        return form if form or parameters == 1 else None
+    if form and name == "MatMul":  # a sum, for providers that reduce no doubles
+        return any(map(is_ones, node.inputs)) or None
+    if form:
+        return {"ReduceSum": True, "Sqrt": False}.get(name)
+    if (name == "Mul" and node.inputs[0] is node.inputs[1]) or (name == "Pow" and scalar(node.inputs[1]) == 2):
+        return True
+    return {"ReduceSumSquare": True, "ReduceL2": False}.get(name)
+
+
+class Fate(NamedTuple):
+    """Sets of sources, as bits: if any one of them is not finite, the value is surely not finite, true or false."""
+
+    spoilt: int = 0
+    true: int = 0
+    false: int = 0
+
+
+# ReduceMax, Min and their like are missing on purpose: they may drop a NaN.
+_SPREADING = LAYOUT | {"Add", "Sub", "Sum", "Mul", "Abs", "Neg", "Sqrt", "Pow", "Concat", "MatMul"}
+_SPREADING |= {"ReduceSum", "ReduceMean", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
+
+
+def fates(nodes: Iterable[ir.Node], sources: Sequence[ir.Value], *, nan: bool) -> dict[ir.Value | None, Fate]:
+    """What follows from a NaN in each source, or else from an infinity."""
+    found: dict[ir.Value | None, Fate] = {value: Fate(1 << bit) for bit, value in enumerate(sources)}
+    for node in nodes:
+        inputs = [found.get(value, Fate()) for value in node.inputs]
+        if any(map(any, inputs)) and any(fate := _fate(node.op_type, inputs, nan)):
+            found[node.outputs[0]] = fate
+    return found
+
+
+def _fate(name: str, inputs: Sequence[Fate], nan: bool) -> Fate:
+    x, y, z, *_ = (*inputs, Fate(), Fate())
+    if name in ("Identity", "Cast"):
+        return x
+    if name in _SPREADING:
+        return Fate(functools.reduce(operator.or_, (fate.spoilt for fate in inputs)))
+    if name in COMPARISONS and nan:
+        return Fate(false=x.spoilt | y.spoilt)
+    return {
+        "Div": Fate(x.spoilt),
+        "Less": Fate(false=x.spoilt),
+        "Greater": Fate(false=y.spoilt),
+        "IsNaN" if nan else "IsInf": Fate(true=x.spoilt),
+        "Not": Fate(true=x.false, false=x.true),
+        "And": Fate(true=x.true & y.true, false=x.false | y.false),
+        "Or": Fate(true=x.true | y.true, false=x.false & y.false),
+        "Where": Fate(x.true & y.spoilt | x.false & z.spoilt | y.spoilt & z.spoilt),
+    }.get(name, Fate())
+
+
+def kept(written: ir.Value | None, old: ir.Value, known: Mapping[ir.Value | None, Fate]) -> int:
+    """The sources for which `written` is surely `old` itself."""
+    if written is old:
+        return -1
+    node = None if written is None else written.producer()
+    if node is None or node.op_type not in ("Where", "Identity"):
+        return 0
+    if node.op_type == "Identity":
+        return kept(node.inputs[0], old, known)
+    condition, yes, no = known.get(node.inputs[0], Fate()), *(kept(x, old, known) for x in node.inputs[1:])
+    return condition.true & yes | condition.false & no | yes & no

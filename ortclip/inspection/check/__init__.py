@@ -1,0 +1,1 @@
+"""Whether a model can train, and whether its gradients are right."""

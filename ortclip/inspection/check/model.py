@@ -1,0 +1,179 @@
+"""Whether a model can train: what would train, what would not and why, and every obstacle at once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Unpack
+
+import onnx_ir as ir
+
+from ortclip.autodiff import differentiable_ancestors
+from ortclip.autodiff.registry import GRADIENTS, LOWERINGS, REFUSALS, ZERO_GRADIENT
+from ortclip.autodiff.walk import Blocked
+from ortclip.errors import Error
+from ortclip.files import PathLike
+from ortclip.frontends.parameters import choose_trainable, float_initializers
+from ortclip.frontends.source import Source
+from ortclip.graph.edit import SHAPE_READERS, ancestors, reads
+from ortclip.graph.io import ModelLike
+from ortclip.graph.replay import label, origin
+from ortclip.graph.tensor import qualified_name
+from ortclip.inspection.check.gradients import Comparison, compare_gradients, first_batch
+from ortclip.runtime.providers import PROVIDERS, onnxruntime
+from ortclip.runtime.session import Session
+from ortclip.transforms.objective import trace_objective
+from ortclip.transforms.pipeline import prepare, transform
+from ortclip.transforms.settings import Options, Settings
+from ortclip.transforms.step import Step
+
+_NO_GRADIENT = "Freeze the parameters that come before it, or register a rule with ortclip.gradient."
+_NO_KERNEL = "Export the model with standard operators."
+# Operators that the reverse walk never has to pass.
+_HARMLESS = ZERO_GRADIENT | SHAPE_READERS | {"Constant"}
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    reason: str
+    operator: str | None = None
+    nodes: Sequence[str] = ()
+    remedy: str | None = None
+
+
+@dataclass
+class Findings:
+    obstacles: list[Obstacle] = field(default_factory=list)
+    # The number of values in each parameter that would train.
+    parameters: dict[str, int] = field(default_factory=dict)
+    frozen: dict[str, str] = field(default_factory=dict)
+    # Parameters that are meant to train, but whose gradient would have to pass an obstacle.
+    blocked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    gradients: list[Comparison] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return not self.obstacles and all(comparison.verdict != "differs" for comparison in self.gradients)
+
+
+def check(
+    model: ModelLike,
+    data: PathLike | None = None,
+    *,
+    batch_size: int | None = None,
+    progress: Callable[[Sequence[str]], Iterable[str]] = iter,
+    **options: Unpack[Options],
+) -> Findings:
+    """Raises Error for an unreadable file or a wrong option. What is wrong with the model is a finding."""
+    if data is not None:
+        onnxruntime()  # names the command that installs it
+    source, settings = prepare(model, options)
+    findings, step = Findings(notes=list(source.notes)), None
+    try:
+        step = transform(model, **options)
+    except Error as error:
+        if _blames_an_option(error):
+            raise
+        _explain(findings, source, settings, error)
+    else:
+        findings.parameters = {name: step.state[name].size for name in step.parameters}
+        findings.frozen, findings.notes = step.frozen, step.notes
+    _try_runtime(findings, source.model, step)
+    if data is not None and (step is None or findings.obstacles):
+        findings.notes.append("The gradients were not compared, because the model cannot train yet.")
+    elif data is not None and step is not None:
+        # Finite differences need all of float32's digits.
+        exact = options | Options(precision="fp32", target=None, accumulate=1)
+        if (settings.precision, settings.target, settings.accumulate) != ("fp32", None, 1):
+            step = transform(model, **exact)
+        batch = first_batch(step, data, batch_size)
+        try:
+            findings.gradients = compare_gradients(step, batch, findings.notes, progress)
+        except Error as error:
+            findings.obstacles.append(Obstacle(str(error)))
+    return findings
+
+
+def _blames_an_option(error: Error) -> bool:
+    """Such messages begin with the option's name."""
+    return str(error).partition(":")[0] in Options.__annotations__
+
+
+def _explain(findings: Findings, source: Source, settings: Settings, error: Error) -> None:
+    """Finds out as much as can be known about a model that the transform refused."""
+    weights = float_initializers(source.model)
+    try:
+        candidates, findings.frozen = choose_trainable(source, settings.train, settings.freeze)
+    except Error:
+        candidates, findings.frozen = [], {name: source.constants.get(name, "frozen by options") for name in weights}
+    if isinstance(error, Blocked):
+        objective = trace_objective(source, candidates, settings)
+        stuck = {(operator, node) for operator, _, node in error.obstacles}
+        calls = [
+            call
+            for call in objective.op.calls
+            if any(origin(node) in stuck for node in (call.node, *_inner_nodes(call.node)))
+        ]
+        behind = differentiable_ancestors(x for call in calls for x in call.operands if x is not None)
+        reached = objective.reached()
+        findings.frozen |= dict.fromkeys(sorted(set(candidates) - set(reached)), "the loss has no gradient for it")
+        findings.blocked = [name for name in reached if objective.weights[name] in behind]
+        findings.notes += objective.notes
+        findings.obstacles += _grouped(error.obstacles, _NO_GRADIENT)
+        candidates = reached
+    else:
+        # The trace stopped at its first problem, so the rest is read off the graph.
+        nodes = [] if source.gradients else _without_rule(source.model, [weights[name] for name in candidates])
+        before = ancestors(value for node in nodes for value in reads(node)).union(nodes)
+        findings.blocked = [name for name in candidates if before.intersection(weights[name].consumers())]
+        reasons = ((qualified_name(n), REFUSALS.get(n.op_type, "it has no gradient rule"), label(n)) for n in nodes)
+        findings.obstacles += [Obstacle(str(error)), *_grouped(reasons, _NO_GRADIENT)]
+    blocked = set(findings.blocked)
+    tensors = {name: weights[name].const_value for name in candidates if name not in blocked}
+    findings.parameters = {name: tensor.size for name, tensor in tensors.items() if tensor is not None}
+
+
+def _inner_nodes(node: ir.Node) -> Iterable[ir.Node]:
+    graphs = (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
+    return (inner for graph in graphs for inner in graph.all_nodes())
+
+
+def _without_rule(model: ir.Model, weights: Sequence[ir.Value]) -> list[ir.Node]:
+    """Nodes between a weight and an output that certainly block a gradient: foreign ones, and those refused."""
+    needed, varying, found = ancestors(model.graph.outputs), set(weights), []
+    for node in model.graph:
+        operator = qualified_name(node)
+        if node in needed and operator not in _HARMLESS and not varying.isdisjoint(reads(node)):
+            varying.update(node.outputs)
+            known = operator in GRADIENTS or operator in LOWERINGS or node.op_identifier() in model.functions
+            if not known and (node.domain or operator in REFUSALS):
+                found.append(node)
+    return found
+
+
+def _grouped(entries: Iterable[tuple[str, str, str]], remedy: str) -> list[Obstacle]:
+    nodes = defaultdict(list)
+    for operator, reason, node in dict.fromkeys(entries):
+        nodes[operator, reason].append(node)
+    return [Obstacle(reason, operator, names, remedy) for (operator, reason), names in nodes.items()]
+
+
+def _try_runtime(findings: Findings, model: ir.Model, step: Step | None) -> None:
+    try:
+        runtime = onnxruntime()
+    except Error as error:
+        findings.notes.append(f"The step was not loaded in a runtime. {error}")
+        return
+    if step is not None:
+        try:
+            Session(step.model, PROVIDERS["cpu"], threads=1, fused=False)
+            return
+        except Error as error:
+            findings.obstacles.append(Obstacle(str(error)))
+    # The runtime stops at the first operator that it does not know.
+    schemas: list[Any] = getattr(runtime.capi._pybind_state, "get_all_operator_schema", list)()
+    known = {(schema.domain, schema.name) for schema in schemas} | {key[:2] for key in model.functions}
+    live = ancestors(model.graph.outputs)
+    unknown = [n for n in model.graph.all_nodes() if schemas and n in live and (n.domain, n.op_type) not in known]
+    entries = ((qualified_name(node), "ONNX Runtime has no such operator", label(node)) for node in unknown)
+    findings.obstacles += _grouped(entries, _NO_KERNEL)

@@ -1,0 +1,183 @@
+"""`ortclip.diff`: two models, a model and its step, two steps, or two checkpoints."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from ortclip import checks
+from ortclip.errors import Error
+from ortclip.files import PathLike
+from ortclip.format.signature import ORIGINAL_KEY, PREFIX
+from ortclip.inspection.diff.changes import (
+    Change,
+    change_of,
+    compare_models,
+    compare_tables,
+    compare_tensors,
+    flattened,
+)
+from ortclip.inspection.diff.divergence import TOLERANCE, Comparison, compare_runs
+from ortclip.inspection.diff.edits import Alignment, Edit
+from ortclip.inspection.probe import BATCH_SIZE, Batch
+from ortclip.inspection.stages import Stage, forward_changes, stage_of, stages
+from ortclip.inspection.structure import Vertex
+from ortclip.inspection.subject import Subject, SubjectLike, open_subject
+
+JSON_FORMAT = 1
+
+
+@dataclass(repr=False, eq=False)
+class Diff:
+    """True if the two sides differ. `print` shows it as `ortclip diff` does."""
+
+    # "models", "model_and_step", "steps" or "checkpoints".
+    kind: str
+    changes: list[Change]
+    _a: Subject
+    _b: Subject
+    _alignment: Alignment = field(default_factory=lambda: Alignment((), ()))
+    _stages: list[Stage] = field(default_factory=list)
+    _forward: list[Change] = field(default_factory=list)
+    _data: Comparison | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.changes or self.kind == "model_and_step" or (self._data and self._data.first))
+
+    def __repr__(self) -> str:
+        return f"<ortclip.Diff of {self.kind}: {len(self.changes)} changes>"
+
+    def __str__(self) -> str:
+        from ortclip.inspection.diff.text import diff_text
+
+        return diff_text(self)
+
+    def to_json(self) -> dict[str, Any]:
+        """The result in the schema of docs/diff.md."""
+        return {
+            "format": JSON_FORMAT,
+            "kind": self.kind,
+            "a": self._a.title,
+            "b": self._b.title,
+            "equal": not self,
+            "changes": [vars(change).copy() for change in self.changes],
+            "renamed": [{"subject": x.kind, "a": x.name, "b": y.name} for x, y in self._renamed()],
+            "stages": [asdict(stage) for stage in self._stages],
+            "forward": [vars(change).copy() for change in self._forward],
+            "data": self._data and asdict(self._data),
+        }
+
+    def save_html(self, path: PathLike) -> None:
+        """Writes one page that needs no network."""
+        from ortclip.inspection.diff.page import write_page
+
+        write_page(self, path)
+
+    def _renamed(self) -> Iterator[tuple[Vertex, Vertex]]:
+        return ((x, y) for x, y in self._alignment.pairs.items() if x.is_interface and x.name != y.name)
+
+    def _steps(self) -> list[Subject]:
+        return [side for side in (self._a, self._b) if side.signature]
+
+
+def diff(
+    a: SubjectLike,
+    b: SubjectLike,
+    *,
+    data: Batch | None = None,
+    batch_size: int = BATCH_SIZE,
+    tolerance: float = TOLERANCE,
+) -> Diff:
+    """Compares by structure: names and the order of nodes make no difference.
+
+    Each side is a model, a step or the path of a checkpoint. With `data`, both are run, and the first paired tensor
+    whose relative change is above `tolerance` is named.
+    """
+    checks.number("tolerance", tolerance, least=0)
+    left, right = open_subject(a, "a"), open_subject(b, "b")
+    if left.is_checkpoint or right.is_checkpoint:
+        if data is not None:
+            raise Error("A checkpoint cannot be run on data. Compare two models or two steps.")
+        return _checkpoints(left, right)
+    result = _graphs(left, right) if bool(left.signature) == bool(right.signature) else _model_and_step(left, right)
+    if data is not None:
+        result._data = compare_runs(left, right, *_paired_names(result), data, batch_size, tolerance)
+    return result
+
+
+def _checkpoints(a: Subject, b: Subject) -> Diff:
+    """Against a plain model, only the weights count that the checkpoint has."""
+    sides = [side.state for side in (a, b)]
+    for index, side in enumerate((a, b)):
+        if not side.is_checkpoint and not side.signature:
+            weights = {key: x for key, x in sides[1 - index].items() if not key.startswith(PREFIX)}
+            own = {name: value.const_value for name, value in side.model.graph.initializers.items() if name in weights}
+            sides[index], sides[1 - index] = {name: x for name, x in own.items() if x is not None}, weights
+        elif side.signature and not side.state:
+            raise Error(f"{side.title}: its state file is missing, so there is nothing to compare a checkpoint with.")
+    return Diff("checkpoints", [*_settings(a, b), *_state(*sides)], a, b)
+
+
+def _settings(a: Subject, b: Subject) -> list[Change]:
+    return (
+        list(compare_tables("setting", flattened(a.settings), flattened(b.settings)))
+        if a.settings and b.settings
+        else []
+    )
+
+
+def _state(a: dict[str, ir.TensorProtocol], b: dict[str, ir.TensorProtocol]) -> list[Change]:
+    changes = [replace(c, subject="state") if c.name.startswith(PREFIX) else c for c in compare_tensors("weight", a, b)]
+    return sorted(changes, key=lambda change: change.subject != "weight")
+
+
+def _graphs(a: Subject, b: Subject) -> Diff:
+    alignment, changes = compare_models(a.model, b.model, ports="name" if b.signature else "auto")
+    if not b.signature:
+        return Diff("models", changes + [change_of(edit) for edit in alignment.edits], a, b, alignment)
+    changes += [replace(change_of(edit), stage=_stage(edit)) for edit in alignment.edits]
+    # A key that only one side has is already reported, as an input.
+    state = _state(*({key: x for key, x in side.state.items() if key in a.state and key in b.state} for side in (a, b)))
+    return Diff("steps", [*_settings(a, b), *changes, *state], a, b, alignment, stages(b))
+
+
+def _stage(edit: Edit) -> str | None:
+    return None if edit.vertex.node is None else stage_of(edit.vertex.node)
+
+
+def _model_and_step(a: Subject, b: Subject) -> Diff:
+    """`changes` says how the model differs from the one that the step trains, which is usually not at all."""
+    step, model = (a, b) if a.signature else (b, a)
+    if ORIGINAL_KEY not in step.model.metadata_props:
+        raise Error(f"{step.title}: holds no model to compare with. Compare it with another step.")
+    original = step.original()
+    alignment, changes = compare_models(*((original, model.model) if step is a else (model.model, original)))
+    unknown = () if step.state else {*step.step.parameters, *step.step.statistics}
+    for edit in alignment.edits:
+        if edit.vertex.kind == "weight" and edit.action == "changed":
+            # Whether a weight is also an input is the transform's business.
+            hidden = ("is an input", "value") if edit.vertex.name in unknown else ("is an input",)
+            if not (edit := edit._replace(details={k: x for k, x in edit.details.items() if k not in hidden})).details:
+                continue
+        changes.append(change_of(edit))
+    return Diff("model_and_step", changes, a, b, alignment, stages(step), list(forward_changes(original, step)))
+
+
+def _paired_names(result: Diff) -> tuple[list[tuple[str, str]], dict[str, str]]:
+    """The tensors to compare, in the order in which they are computed, and the renamed inputs.
+
+    A step's forward pass keeps the names of the model's values, so the original's names find them there.
+    """
+    back = {y: x for x, y in result._alignment.pairs.items()}
+    pairs = [
+        (u.name or "", v.name or "")
+        for y in result._alignment.b
+        if y in back and y.kind in ("node", "output") and not y.place and y.operator != "Constant"
+        for u, v in zip(back[y].values, y.values, strict=False)
+    ]
+    if result.kind == "model_and_step":  # a graph's own backward pass differs by the loss scale, as it should
+        nodes = (node for node in result._steps()[0].model.graph if stage_of(node) not in ("forward", "cast"))
+        others = {value.name for node in nodes for value in node.outputs}
+        pairs = [pair for pair in pairs if pair[bool(result._b.signature)] not in others]
+    return list(dict.fromkeys(pairs)), {y.name: x.name for x, y in result._renamed() if x.kind == "input"}

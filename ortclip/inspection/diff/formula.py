@@ -1,0 +1,196 @@
+"""Writes nodes as formulas. Nothing here knows what a stage should compute: all is read from the nodes."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from ortclip.errors import Error, suggestion
+from ortclip.format.signature import NEXT, PREFIX
+from ortclip.graph.edit import ancestors, reads
+from ortclip.graph.tensor import DOUBLE, FLOAT
+from ortclip.inspection.diff.changes import function_name
+from ortclip.inspection.stages import STAGES, layer_of, stage_of
+from ortclip.inspection.structure import attribute_value, operator_of
+from ortclip.inspection.subject import Subject
+from ortclip.inspection.tensors import Data, type_name
+from ortclip.inspection.text import counted
+
+# Each with its precedence.
+_INFIX = {"Or": ("or", 1), "And": ("and", 2), "Add": ("+", 5), "Sub": ("-", 5), "Mul": ("*", 6), "Div": ("/", 6)}
+_INFIX |= {"Less": ("<", 4), "LessOrEqual": ("<=", 4), "Greater": (">", 4), "GreaterOrEqual": (">=", 4)}
+_INFIX |= {"Equal": ("==", 4), "MatMul": ("@", 6), "Pow": ("**", 8)}
+_PREFIXES = {"Not": ("not ", 3), "Neg": ("-", 7)}
+_ATOM = 9
+_LONGEST_INLINE = 72
+_MOST_ARGUMENTS = 20
+
+Term = tuple[str, int]
+
+
+def formulas(nodes: Sequence[ir.Node], *, brief: bool = False) -> list[str]:
+    """One assignment for each value that has a name of its own, several readers, or a reader elsewhere.
+
+    `brief` drops the folders from names, and numbers the values whose name says nothing.
+    """
+    inside = set(nodes)
+    terms: dict[ir.Value, Term] = {}
+    numbers, taken = itertools.count(1), set[str]()
+
+    def term(value: ir.Value | None) -> Term:
+        if value is not None and value not in terms:
+            terms[value] = _leaf(value)
+        return ("_", _ATOM) if value is None else terms[value]
+
+    def name(value: ir.Value) -> str:
+        text = (value.name or "_").removeprefix(PREFIX)
+        if brief and not value.is_graph_output():
+            text = _role(value) or (f"t{next(numbers)}" if _is_generated(value) else text.rpartition("/")[2])
+            stem = re.sub(r"_\d+$", "", text)  # a second group's `lr_1` is the `lr` of its update
+            taken.add(text := text if stem in taken else stem)
+        terms[value] = text, _ATOM
+        return text
+
+    lines = []
+    for node in [node for node in nodes if node.op_type != "Constant"] or nodes:
+        value, operands = node.outputs[0], list(map(term, node.inputs))
+        text, precedence = _leaf(value) if node.op_type == "Constant" else _expression(node, operands)
+        readers = [use.node for use in value.uses()]
+        private = len(node.outputs) == 1 and not value.is_graph_output() and bool(readers) and set(readers) <= inside
+        short = (len(readers) == 1 and len(text) <= _LONGEST_INLINE) or (
+            operands == [(text, _ATOM)] and "(" not in text
+        )
+        if private and short and _is_generated(value) and not (brief and _role(value)):
+            terms[value] = text, precedence
+        elif (names := ", ".join(map(name, node.outputs))) != text:
+            lines.append(f"{names} = {text}")
+    return lines
+
+
+def _is_generated(value: ir.Value) -> bool:
+    node = value.producer()
+    return node is not None and bool(re.fullmatch(rf"(.*/)?{re.escape(node.op_type)}([_.:]\d+)?", value.name or ""))
+
+
+def _role(value: ir.Value) -> str | None:
+    """`new_m` for the value that is selected into `m.next`."""
+    for use in value.uses():
+        written = use.node.outputs[0].name or ""
+        if use.node.op_type == "Where" and use.idx == 1 and written.endswith(NEXT):
+            return f"new_{written.removesuffix(NEXT).rpartition('/')[2]}"
+    return None
+
+
+def _leaf(value: ir.Value) -> Term:
+    node = value.producer()
+    constant = node is not None and node.op_type == "Constant" and not _has_reference(node)
+    data = ir.convenience.get_const_tensor(value) if constant else None
+    text = (value.name or "").removeprefix(PREFIX) if data is None else _literal(Data(data))
+    return text, _PREFIXES["Neg"][1] if text.startswith("-") else _ATOM
+
+
+def _has_reference(node: ir.Node) -> bool:
+    return any(attribute.is_ref() for attribute in node.attributes.values())
+
+
+def _literal(data: Data) -> str:
+    return str(data.shown()).replace("'", "")
+
+
+def _expression(node: ir.Node, terms: Sequence[Term]) -> Term:
+    operator = operator_of(node)
+
+    def wrapped(term: Term, least: int) -> str:
+        return term[0] if term[1] >= least else f"({term[0]})"
+
+    if operator in _INFIX and len(terms) == 2:
+        sign, level = _INFIX[operator]
+        left = wrapped(terms[0], level + (sign == "**" or level == 4))
+        return f"{left} {sign} {wrapped(terms[1], level + 1)}", level
+    if operator in _PREFIXES:
+        sign, level = _PREFIXES[operator]
+        return sign + wrapped(terms[0], level + 1), level
+    if operator == "Identity":
+        return terms[0]
+    if operator == "Cast" and (source := node.inputs[0]) is not None:
+        target = attribute_value(node.attributes["to"])
+        wide = source.dtype in (FLOAT, DOUBLE) and target in map(type_name, (FLOAT, DOUBLE))
+        return terms[0] if wide else (f"{target}({terms[0][0]})", _ATOM)
+    arguments = [text for text, _ in terms]
+    if len(arguments) > _MOST_ARGUMENTS:
+        arguments = [*arguments[:2], f"... {len(arguments) - 3} more", arguments[-1]]
+    for key, attribute in node.attributes.items():
+        value = attribute_value(attribute)
+        arguments.append(f"{key}={_literal(value) if isinstance(value, Data) else value}")
+    title = node.op_type if node.domain else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node.op_type).lower()
+    return f"{title}({', '.join(arguments)})", _ATOM
+
+
+def definitions(model: ir.Model, nodes: Iterable[ir.Node]) -> Iterator[str]:
+    """The bodies of the functions that `nodes` call, and of those that these call."""
+    called = list(dict.fromkeys(node.op_identifier() for node in nodes))
+    for key in called:
+        if (function := model.functions.get(key)) is not None:
+            called += [inner for inner in dict.fromkeys(n.op_identifier() for n in function) if inner not in called]
+            yield ""
+            yield f"{function_name(function)}({', '.join(value.name or '' for value in function.inputs)}):"
+            yield from (f"  {line}" for line in formulas(list(function), brief=True))
+
+
+def stage_formulas(step: Subject, stage: str) -> list[str]:
+    wanted = stage.replace("-", "_").replace(" ", "_").lower()
+    wanted = "cast" if wanted == "casts" else wanted
+    present = {stage_of(node) for node in step.model.graph.all_nodes()}
+    if wanted not in present | STAGES.keys():
+        raise Error(f"{step.title}: has no stage {stage!r}. {suggestion(stage, sorted(present))}")
+    nodes = [node for node in step.model.graph.all_nodes() if stage_of(node) == wanted]
+    if not nodes:
+        return ["This step has no nodes in this stage."]
+    bodies = list(definitions(step.model, nodes))
+    if wanted != "optimizer" or not bodies:
+        return [*formulas(nodes), *bodies]
+    # Each parameter makes the same call, which --param spells out.
+    calls = Counter(node.op_type for node in nodes if node.op_identifier() in step.model.functions)
+    scalars = formulas([node for node in nodes if node.op_type not in calls])
+    return [*bodies[1:], "", *scalars, "", *(f"{name} updates {counted(n, 'parameter')}." for name, n in calls.items())]
+
+
+def parameter_formulas(step: Subject, name: str) -> list[str]:
+    """The way of one parameter: its readers, its gradient, the scalars of its update, and the update."""
+    signature, graph = step.step, step.model.graph
+    if name in signature.frozen:
+        return [f"{name} is frozen: {signature.frozen[name]}."]
+    values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+    if name not in signature.parameters or name + NEXT not in values:
+        known = [*signature.parameters, *signature.frozen]
+        raise Error(f"{step.title}: has no parameter {name!r}. {suggestion(name, known)}")
+    layers = _layers_reading(values[name])
+    gradient = [values[key] for key in [signature.cut.get("gradients", {}).get(name)] if key in values]
+    backward = ancestors(gradient, lambda n: stage_of(n) != "backward" or layer_of(n) not in {*layers, name})
+    update = ancestors(
+        [values[name + NEXT]],
+        lambda n: stage_of(n) not in ("optimizer", "schedule", "clip", "unscale", "accumulate"),
+    )
+    parts = {
+        "forward": {n for n in graph if stage_of(n) in ("cast", "forward") and layer_of(n) in layers},
+        "gradient": backward,
+        "update": update,
+    }
+    lines = []
+    for title, chosen in parts.items():
+        written = formulas([node for node in graph if node in chosen], brief=title == "update")
+        lines += [f"{title}:", *(f"  {line}" for line in written), ""]
+    return [*lines[:-1], *definitions(step.model, (n for n in graph if any(n in part for part in parts.values())))]
+
+
+def _layers_reading(weight: ir.Value) -> Collection[str]:
+    """A weight that is only transposed or reshaped is followed to the node that computes with it."""
+    layers, queue = set(), [weight]
+    for value in queue:
+        for node in (use.node for use in value.uses() if stage_of(use.node) in ("cast", "forward")):
+            layers.add(layer_of(node))
+            if node.op_type in ("Cast", "Transpose", "Identity", "Reshape") and next(reads(node)) is value:
+                queue += node.outputs
+    return layers

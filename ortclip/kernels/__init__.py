@@ -1,6 +1,0 @@
-"""Compiled custom operators that stand in for a step's heaviest functions."""
-
-from ortclip.kernels.fuse import fuse, fuse_passes
-from ortclip.kernels.library import MISSING, cpu_library
-
-__all__ = ["MISSING", "cpu_library", "fuse", "fuse_passes"]

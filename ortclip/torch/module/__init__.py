@@ -1,0 +1,1 @@
+"""ORTModule: tracing a module, and running its two passes in ONNX Runtime."""

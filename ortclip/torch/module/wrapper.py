@@ -1,0 +1,121 @@
+"""ORTModule: a wrapper that is its module in every way, but for where forward and backward run."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from ortclip import checks
+from ortclip.errors import Error
+from ortclip.torch.module.cache import Exports
+from ortclip.torch.module.debug import DebugOptions
+
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+class ORTModule(torch.nn.Module):
+    """Runs a module's forward and backward passes in ONNX Runtime, on the module's own parameters.
+
+    A call that cannot be exported raises `ortclip.Error`; with `fallback`, it warns and runs in PyTorch.
+    """
+
+    _exports: Exports
+
+    def __new__(cls, module: Any = None, *args: Any, **kwargs: Any) -> Self:
+        mirrored = cls is ORTModule and isinstance(module, torch.nn.Module)
+        kind: Any = type(module)
+        instance: Self = super().__new__(_mirror(kind) if mirrored else cls)
+        return instance
+
+    def __init__(
+        self, module: torch.nn.Module, debug_options: DebugOptions | None = None, *, fallback: bool = False
+    ) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise Error(f"ORTModule wraps a torch.nn.Module, not a {type(module).__name__}.")
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            raise Error("Wrap the other way round: DistributedDataParallel(ORTModule(module)).")
+        checks.instance("debug_options", DebugOptions() if debug_options is None else debug_options, DebugOptions)
+        checks.flag("fallback", fallback)
+        super().__init__()
+        module = module.module if isinstance(module, ORTModule) else module
+        # With the registries shared, every parameter and layer has its original name, at any depth of nesting.
+        vars(self).update({name: vars(module)[name] for name in _SHARED})
+        vars(self)["_exports"] = Exports(module, debug_options or DebugOptions(), fallback)
+        del vars(self)["training"]
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """The original, which still runs in PyTorch."""
+        return self._exports.module
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        """So isinstance holds for the module's class too, by which transformers decides how to save it."""
+        return type(self.module) if "_exports" in vars(self) else type(self)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():  # an outer ORTModule or an exporter is tracing us
+            return self.module(*args, **kwargs)
+        return self._exports.run(args, kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        self.module.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
+        self.module.apply(fn)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.module._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self.module._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if "_exports" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_own(name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_own(name):
+            object.__delattr__(self, name)
+        else:
+            delattr(self.module, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy exports afresh."""
+        return functools.partial(ORTModule, fallback=self._exports.fallback), (self.module, self._exports.options)
+
+    def __repr__(self) -> str:
+        return f"ORTModule({self.module!r})"
+
+    def _is_own(self, name: str) -> bool:
+        return "_exports" not in vars(self) or name in vars(self) or hasattr(type(self), name)
+
+
+@functools.cache
+def _mirror(kind: Any) -> type[Any]:
+    """A subclass with the module's signature, from which training libraries work out what to pass it."""
+
+    def forward(self: ORTModule, *args: Any, **kwargs: Any) -> Any:
+        return ORTModule.forward(self, *args, **kwargs)
+
+    if inspect.isfunction(original := inspect.getattr_static(kind, "forward")):
+        forward.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
+    return type("ORTModule", (ORTModule,), {"forward": forward, "__module__": __name__})

@@ -1,0 +1,1 @@
+"""From a model to a step: the pipeline, its objective, settings and precision."""

@@ -1,0 +1,145 @@
+"""Puts the parts of a step into one graph."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ortclip.autodiff import backward
+from ortclip.autodiff.recompute import recompute_activations
+from ortclip.backends.rewrites import adapt_step
+from ortclip.backends.rewrites.sizes import fold_sizes
+from ortclip.format.signature import NEXT, PREFIX, REPORTS, Signature
+from ortclip.frontends.source import Source
+from ortclip.graph import functions
+from ortclip.graph.builder import Builder
+from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.tensor import FLOAT, Tensor
+from ortclip.optim.accumulate import running_statistic
+from ortclip.optim.scaling import current_scale
+from ortclip.optim.state import State
+from ortclip.optim.update import Gradients
+from ortclip.transforms.objective import Objective
+from ortclip.transforms.picks import PickingEarly
+from ortclip.transforms.precision import Autocast
+from ortclip.transforms.settings import Settings
+from ortclip.transforms.step import Step
+
+IR_VERSION = 10
+_BARE_CPU = (
+    "The step has real 16-bit operators, as a GPU wants. Trainer adapts it to the CPU by itself; "
+    "to run it there without ortclip, transform with the target cpu."
+)
+
+
+class _Forward(PickingEarly, Autocast):
+    pass
+
+
+def state_key(name: str, objective: Objective) -> str:
+    """A weight keeps its name, unless the step needs that name for something else."""
+    reserved = name in (*REPORTS, "__metadata__") or name in objective.batch or name.startswith(PREFIX)
+    clashes = name.endswith(NEXT) and name.removesuffix(NEXT) in objective.weights
+    return f"model/{name}_" if reserved or clashes else name
+
+
+def replay_objective(
+    op: Builder, source: Source, objective: Objective, given: Mapping[Tensor, Tensor], precision: str
+) -> Autocast:
+    """Copies the objective into `op`. Weights that are not `given` become initializers again."""
+    bound = {x.value: op.input(name, x.dtype, x.known_dims) for name, x in objective.batch.items()}
+    bound |= {x.value: replacement for x, replacement in given.items()}
+    for name, x in objective.weights.items():
+        if x not in given and (data := source.model.graph.initializers[name].const_value) is not None:
+            bound[x.value] = op.cast(op.initializer(name, data), FLOAT)
+    results = (objective.loss, objective.count, *objective.new_statistics.values(), *objective.gradients.values())
+    replay = _Forward(op, bound, precision, objective.wide)
+    replay.compute(objective.op, results)
+    for name, function in objective.op.functions.items():
+        op.functions.setdefault(name, function)
+    return replay
+
+
+def forward_and_backward(
+    op: Builder,
+    state: State,
+    source: Source,
+    objective: Objective,
+    keys: Mapping[str, str],
+    settings: Settings,
+    notes: list[str],
+) -> Gradients:
+    """`keys` gives the key of the state for each weight that trains, and for each running statistic."""
+    given = {}
+    for name, key in keys.items():
+        data = source.model.graph.initializers[name].const_value
+        given[objective.weights[name]] = state.read(key, np.asarray(data and data.numpy(), np.float32))
+        if name in objective.new_statistics:
+            with op.scope("accumulate"):
+                given[objective.weights[name]] = running_statistic(op, state, key, settings.accumulate)
+    scale = current_scale(state, settings.loss_scale)
+    given |= {} if objective.scale is None else {objective.scale: scale}
+    replay = replay_objective(op, source, objective, given, settings.precision or "fp32")
+    notes += [
+        f"{name} stays float32: ONNX defines no {settings.precision} form of it." for name in sorted(replay.left_wide)
+    ]
+
+    def result(x: Tensor) -> Tensor:
+        with op.scope("cast"):
+            return op.cast(replay[x.value], FLOAT)
+
+    loss, trainable = result(objective.loss), [name for name in keys if name not in objective.new_statistics]
+    if objective.gradients:
+        scaled = [result(objective.gradients[name]) for name in trainable]
+    else:
+        with op.scope("loss_scale"):
+            seed = op.named("seed", op.Identity(scale))
+        scaled = backward(op, {loss: seed}, [state[keys[name]] for name in trainable])
+        if settings.recompute is not None:
+            recompute_activations(op, seed, scaled, settings.recompute)
+
+    def at_cut(x: Tensor, namespace: str, name: str) -> Tensor:
+        """A value of its own, which data parallelism can replace without touching other readers."""
+        with op.scope(namespace):
+            return op.named(name, op.Identity(x))
+
+    return Gradients(
+        {keys[n]: at_cut(g, f"backward/{keys[n]}", "gradient") for n, g in zip(trainable, scaled, strict=True)},
+        at_cut(loss, "loss", "value"),
+        at_cut(result(objective.count), "loss", "count"),
+        {keys[n]: at_cut(result(x), f"statistics/{keys[n]}", "new") for n, x in objective.new_statistics.items()},
+    )
+
+
+def finished_model(op: Builder, opsets: Mapping[str, int]) -> ir.Model:
+    """`opsets` gives the versions of the model's other domains."""
+    remove_dead_nodes(op.graph)
+    called = {(node.domain, node.op_type) for node in op.graph.all_nodes()}
+    for domain in sorted({domain for domain, _ in called} - {""}):
+        op.graph.opset_imports[domain] = opsets.get(domain, 1)
+    used = [function for name, function in op.functions.items() if (functions.DOMAIN, name) in called]
+    version = max(IR_VERSION, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", op.opset)]))
+    return ir.Model(op.graph, ir_version=version, producer_name="ortclip", functions=used)
+
+
+def finished_step(
+    op: Builder, opsets: Mapping[str, int], state: State, cut: Gradients, signature: Signature, settings: Settings
+) -> Step:
+    """Completes `signature`. The caller writes it to the model once it has no more to add."""
+    if settings.shapes or settings.target == "migraphx":
+        fold_sizes(op)
+    model = finished_model(op, opsets)
+    signature.settings, signature.target = settings.to_json(), settings.target
+    signature.parameters, signature.hyperparameters = list(cut.scaled), state.hyperparameters
+    signature.cut = {
+        "loss": cut.loss.name,
+        "count": cut.count.name,
+        "gradients": {key: x.name for key, x in cut.scaled.items()},
+        "statistics": {key: x.name for key, x in cut.statistics.items()},
+    }
+    if settings.target is not None:
+        state.initial |= adapt_step(model, settings.target, signature.notes, fixed=bool(settings.shapes))
+    elif settings.precision not in ("fp32", None):
+        signature.notes.append(_BARE_CPU)
+    return Step(model, state.initial, signature)

@@ -1,0 +1,193 @@
+"""Joins a model and its loss into one float32 graph of primitives, ready to be differentiated."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ortclip.autodiff import Lower, differentiable_ancestors
+from ortclip.autodiff.lower import widened
+from ortclip.errors import Error, listing
+from ortclip.format.signature import LOSS_SCALE, PREFIX
+from ortclip.frontends.gradients import find_seed
+from ortclip.frontends.repair.classifiers import expose_probabilities
+from ortclip.frontends.source import Source
+from ortclip.globs import matching
+from ortclip.graph.builder import Builder, declared_dims
+from ortclip.graph.edit import ancestors
+from ortclip.graph.modes import batch_norm_notes, for_training, normalizes_by_batch
+from ortclip.graph.replay import Inputs, label
+from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, qualified_name
+from ortclip.losses import Attached, Loss, attach_losses
+from ortclip.transforms.settings import Settings
+
+
+@dataclass
+class Objective:
+    """Weights are float32 inputs of this graph, so that nothing built from it can assume their values."""
+
+    op: Builder
+    loss: Tensor
+    count: Tensor
+    batch: dict[str, Tensor]
+    # By the name of the model's initializer.
+    weights: dict[str, Tensor]
+    new_statistics: dict[str, Tensor]
+    # The namespaces whose nodes must stay in float32.
+    wide: set[str]
+    classes: dict[str, int | None]
+    notes: list[str]
+    losses: Sequence[Loss]
+    attached: Attached
+    # For a graph with its own backward pass: its gradients, and the input that scales them, if there can be one.
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    scale: Tensor | None = None
+
+    def reached(self) -> list[str]:
+        """The weights that get a gradient."""
+        reachable = differentiable_ancestors([self.loss])
+        return list(self.gradients) or [
+            n for n, x in self.weights.items() if x in reachable and n not in self.new_statistics
+        ]
+
+
+class _Model(Lower):
+    """Lowers the model, threading the running statistics and scaling the seed of its own backward pass."""
+
+    def __init__(self, op: Builder, graph: ir.Graph, trainable: Sequence[str]) -> None:
+        super().__init__(op, {})
+        self.graph = graph
+        self.backward_nodes: set[ir.Node] = set()
+        self.seed: ir.Value | None = None
+        self.scale: Tensor | None = None
+        running = (value for node in graph if normalizes_by_batch(node) for value in node.inputs[3:])
+        self.statistics = {value.name or "": value for value in running if value is not None and value.is_initializer()}
+        self.weights = {name: self._weight(graph.initializers[name]) for name in (*trainable, *self.statistics)}
+
+    def bind_batch(self) -> dict[str, Tensor]:
+        batch = {}
+        for value in self.graph.inputs:
+            name, dims = value.name or "", declared_dims(value)
+            if value is self.seed and dims is not None and set(dims) <= {1}:
+                self.bound[value] = self.op.Expand(
+                    self.op.constant(1, DOUBLE if value.dtype == DOUBLE else FLOAT), dims
+                )
+            elif not value.is_initializer():
+                if not isinstance(value.type, ir.TensorType) or name.startswith(PREFIX):
+                    raise Error(f"The input {name!r} must be a tensor whose name does not start with {PREFIX!r}.")
+                # NumPy hosts cannot pass bfloat16.
+                dtype = FLOAT if value.type.dtype == ir.DataType.BFLOAT16 else value.type.dtype
+                batch[name] = self.op.input(name, dtype, dims)
+                self.bound[value] = widened(self.op, batch[name])
+        if self.seed is not None and self.seed.producer() is None:
+            self.bound[self.seed] = self._scaled(self[self.seed])
+        return batch
+
+    def namespace(self, node: ir.Node) -> str:
+        namespace = super().namespace(node)
+        return namespace.replace("forward", "backward", 1) if node in self.backward_nodes else namespace
+
+    def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
+        results = super().apply(node, inputs)
+        if normalizes_by_batch(node) and node.graph is self.graph:
+            if len(results) < 3 or inputs[0] is None or inputs[0].known_dims is None:
+                raise Error(f"BatchNormalization {label(node)!r} needs an input of known rank. Declare input shapes.")
+            for running, updated in zip(node.inputs[3:], results[1:], strict=True):
+                if running is not None and running.name in self.statistics:
+                    self.bound[running] = updated  # a layer that runs twice updates them twice
+        return [self._scaled(x) if value is self.seed else x for value, x in zip(node.outputs, results, strict=False)]
+
+    def _weight(self, value: ir.Value) -> Tensor:
+        master = self.op.input(self.op.unused_name(f"{PREFIX}weight"), FLOAT, declared_dims(value))
+        self.bound[value] = self.op.cast(master, DOUBLE) if value.dtype == DOUBLE else master
+        return master
+
+    def _scaled(self, seed: Tensor) -> Tensor:
+        self.scale = self.op.input(LOSS_SCALE, FLOAT, ())
+        with self.op.scope("loss_scale"):
+            return seed * self.op.cast(self.scale, seed.dtype)
+
+
+class _LossFunction(Lower):
+    def namespace(self, node: ir.Node) -> str:
+        return "loss"
+
+
+def trace_objective(source: Source, trainable: Sequence[str], settings: Settings) -> Objective:
+    if source.gradients and settings.batch_norm is not None:
+        raise Error("batch_norm cannot change a graph that has its own backward pass. Leave it out.")
+    modern = for_training(source.model, settings.batch_norm)
+    class_notes = expose_probabilities(modern)
+    graph, op = modern.graph, Builder("objective", modern.opset_imports[""])
+    op.graph.opset_imports.update(modern.opset_imports)
+    for node in filter(normalizes_by_batch, graph) if source.biased_variance else ():
+        node.attributes["biased"] = ir.AttrInt64("biased", 1)
+    model = _Model(op, graph, trainable)
+    gradients = {name: source.gradients[name] for name in trainable if name in source.gradients}
+    if source.gradients and len(gradients) < len(trainable):
+        raise Error(f"train: the graph has no gradient for {listing(n for n in trainable if n not in gradients)}.")
+    losses = settings.loss
+    if gradients:
+        if settings.recompute is not None:
+            raise Error("recompute needs ortclip's own backward pass, and this graph brings its own.")
+        loss_output = _own_loss(source, settings.loss)
+        losses = [] if loss_output is None else [Loss(loss_output)]
+        known_seed = graph.initializers.get(source.seed or "")
+        model.seed = known_seed or find_seed(graph, list(gradients.values()), loss_output, settings.seed)
+        model.backward_nodes = set(graph) - ancestors(v for v in graph.outputs if v.name == loss_output)
+    batch = model.bind_batch()
+    outputs = dict(zip((value.name or "" for value in graph.outputs), model.inline(graph), strict=True))
+    attached = Attached(op, batch, outputs, _LossFunction)
+    loss, count = attach_losses(attached, losses) if losses else (op.constant(0.0), op.constant(1.0))
+    attached.notes += class_notes + ([] if gradients else batch_norm_notes(modern, settings.batch_norm))
+    if not losses:
+        attached.notes.append("The graph has no scalar output, so the step reports a loss of 0.")
+    if model.seed is not None:
+        attached.notes.append(f"The loss scale enters the backward pass at {model.seed.name!r}.")
+    return Objective(
+        op,
+        loss,
+        count,
+        batch,
+        model.weights,
+        {name: op.cast(model[value], FLOAT) for name, value in model.statistics.items()},
+        {"loss"} | _kept_wide(model, settings.keep_fp32),
+        attached.classes,
+        attached.notes,
+        losses,
+        attached,
+        {name: _checked_gradient(op, name, outputs[output], model.weights[name]) for name, output in gradients.items()},
+        model.scale,
+    )
+
+
+def _own_loss(source: Source, losses: Sequence[Loss]) -> str | None:
+    """The output that a graph's own backward pass differentiates."""
+    others = {v.name or "": v for v in source.model.graph.outputs if v.name not in source.gradients.values()}
+    if list(losses) == [Loss()]:
+        floats = {name: value.shape for name, value in others.items() if value.dtype in FLOAT_TYPES}
+        scalars = [name for name, shape in floats.items() if shape is not None and all(dim == 1 for dim in shape)]
+        return "loss" if "loss" in floats else next(iter(scalars), None)
+    if len(losses) > 1 or losses[0] != Loss(losses[0].title) or losses[0].title not in others:
+        raise Error(
+            f"This graph computes its own gradients, so loss can only name one of its outputs: {listing(others)}."
+        )
+    return losses[0].title
+
+
+def _checked_gradient(op: Builder, name: str, gradient: Tensor, weight: Tensor) -> Tensor:
+    """Reshaping fails on a wrong size, where the update would broadcast in silence."""
+    sizes = gradient.static_dims
+    if not gradient.is_float or (
+        sizes is not None and [n for n in sizes if n != 1] != [n for n in weight.dims if n != 1]
+    ):
+        raise Error(f"The gradient {gradient} does not fit the parameter {name!r} of shape {list(weight.dims)}.")
+    with op.scope(f"backward/{name}"):
+        return op.cast(gradient if sizes == weight.dims else op.Reshape(gradient, weight.static_dims), FLOAT)
+
+
+def _kept_wide(model: _Model, patterns: Sequence[str]) -> set[str]:
+    nodes = [(node, {label(node), qualified_name(node)}) for node in model.graph.all_nodes()]
+    known = dict.fromkeys(name for _, names in nodes for name in sorted(names))
+    chosen = matching("keep_fp32", patterns, known, "node or operator type")
+    return {model.namespace(node) for node, names in nodes if names & chosen}
