@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ortclip.graph.builder import NAMESPACE, Builder
-from ortclip.graph.edit import ancestors
+from ortclip.graph.flow import ancestors
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import FLOAT, Call, Tensor
 

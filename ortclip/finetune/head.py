@@ -11,7 +11,7 @@ from ortclip.finetune.lora import as_product
 from ortclip.frontends.source import Source
 from ortclip.frontends.splice import Splice, linear_init
 from ortclip.graph.builder import Builder, declared_dims
-from ortclip.graph.edit import ancestors, remove_dead_nodes
+from ortclip.graph.flow import ancestors, remove_dead_nodes
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import Replay, label
 from ortclip.graph.tensor import FLOAT, FLOAT_TYPES

@@ -17,9 +17,10 @@ from ortclip.errors import Error, listing
 from ortclip.frontends.source import Source
 from ortclip.frontends.splice import Splice, linear_init
 from ortclip.globs import matching
-from ortclip.graph.edit import SHAPE_READERS, reads
+from ortclip.graph.flow import reads
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import FLOAT, FLOAT_TYPES, qualified_name
+from ortclip.graph.traits import SHAPE_READERS
 
 _PRODUCTS = ("MatMul", "Gemm", "com.microsoft::FusedMatMul")
 _VIEWS = ("Identity", "Transpose", "Cast")

@@ -14,7 +14,7 @@ from ortclip.files import Array
 from ortclip.format.signature import PREFIX
 from ortclip.frontends.source import Source
 from ortclip.graph.builder import Builder
-from ortclip.graph.edit import ancestors, reads, remove_dead_nodes
+from ortclip.graph.flow import ancestors, reads, remove_dead_nodes
 from ortclip.graph.modes import switch_to_inference
 from ortclip.graph.tensor import FLOAT, INT64, Tensor
 from ortclip.losses import Loss

@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, listing, suggestion
 from ortclip.frontends.parameters import float_initializers
-from ortclip.graph.edit import SHAPE_READERS, reads
+from ortclip.graph.flow import reads
 from ortclip.graph.tensor import FLOAT_TYPES, qualified_name
+from ortclip.graph.traits import SHAPE_READERS
 
 SUFFIXES = ("_grad", ".grad")
 _SEED_NAMES = ("seed", "grad_seed", "grad_output", "dloss")

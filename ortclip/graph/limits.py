@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import onnx
 import onnx_ir as ir
 
-from ortclip.graph.edit import subgraphs
+from ortclip.graph.flow import subgraphs
 from ortclip.graph.functions import DOMAIN
 
 MOST_FILE_BYTES = 2**31

@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT
-from ortclip.graph.edit import SHAPE_READERS, reads
+from ortclip.graph.flow import reads
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, HALF_TYPES, INT64
+from ortclip.graph.traits import SHAPE_READERS
 from ortclip.inspection.probe import Batch, Probe, append, batch_inputs, batches
 from ortclip.inspection.stages import layer_of, namespace_of, stage_of
 from ortclip.inspection.structure import operator_of

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ortclip.format.signature import NEXT
-from ortclip.graph.edit import SHAPE_READERS, ancestors
+from ortclip.graph.flow import ancestors
 from ortclip.graph.functions import DOMAIN
+from ortclip.graph.traits import SHAPE_READERS
 
 # The runtime may alias these, or fold them into the next node, which then does the reading.
 _VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Expand", "Slice"})

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from ortclip.errors import Error, listing
-from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.flow import remove_dead_nodes
 
 
 def part(model: ir.Model, *, inputs: Collection[str] = (), outputs: Sequence[str] | None = None) -> ir.Model:

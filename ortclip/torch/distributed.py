@@ -15,7 +15,7 @@ from ortclip import checks
 from ortclip.errors import Error, first_line
 from ortclip.files import Array, PathLike
 from ortclip.fit.trainer import Trainer
-from ortclip.graph.edit import ancestors, reads
+from ortclip.graph.flow import ancestors, reads
 from ortclip.runtime.batch import checked_batch, row_count
 from ortclip.runtime.bound import failure
 from ortclip.runtime.parts import part

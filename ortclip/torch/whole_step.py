@@ -18,7 +18,7 @@ from ortclip.files import Array, PathLike, read_tensors
 from ortclip.fit.trainer import Trainer
 from ortclip.format.signature import ORIGINAL_KEY, PREFIX
 from ortclip.frontends.parameters import float_initializers
-from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.io import to_proto
 from ortclip.torch.module.surroundings import Surroundings, readable
 from ortclip.torch.module.trace import Call, Export, export, remove_stops

@@ -14,7 +14,7 @@ from ortclip.format.signature import NEXT, PREFIX, REPORTS, Signature
 from ortclip.frontends.source import Source
 from ortclip.graph import functions
 from ortclip.graph.builder import Builder
-from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.tensor import FLOAT, Tensor
 from ortclip.optim.accumulate import running_statistic
 from ortclip.optim.scaling import current_scale

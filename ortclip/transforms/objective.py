@@ -14,7 +14,7 @@ from ortclip.frontends.repair.classifiers import expose_probabilities
 from ortclip.frontends.source import Source
 from ortclip.globs import matching
 from ortclip.graph.builder import Builder, declared_dims
-from ortclip.graph.edit import ancestors
+from ortclip.graph.flow import ancestors
 from ortclip.graph.modes import batch_norm_notes, for_training, normalizes_by_batch
 from ortclip.graph.replay import Inputs, label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, qualified_name

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dim
-from ortclip.graph.edit import ancestors
+from ortclip.graph.flow import ancestors
 from ortclip.graph.replay import Inputs, Replay
 from ortclip.graph.tensor import Call, Tensor
 from ortclip.transforms.positions import RESHAPES, axes_of_inputs, narrowed_sizes

@@ -9,10 +9,10 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from ortclip.graph.builder import NAMESPACE, Builder
-from ortclip.graph.edit import SHAPE_READERS
 from ortclip.graph.inference import find_schema
 from ortclip.graph.replay import Inputs, Replay
 from ortclip.graph.tensor import FLOAT, Tensor, qualified_name
+from ortclip.graph.traits import SHAPE_READERS
 
 PRECISIONS = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 

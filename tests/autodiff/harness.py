@@ -6,7 +6,7 @@ import onnxruntime as ort
 
 from ortclip.autodiff import Lower, backward
 from ortclip.graph.builder import Builder, declared_dims
-from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.io import load_model, to_proto
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import Replay

@@ -18,7 +18,7 @@ from ortclip.backends.cpu.scalars import fuse_scalars
 from ortclip.backends.cpu.scatter import fuse_scatters
 from ortclip.backends.cpu.sizes import settle_sizes
 from ortclip.graph.builder import NAMESPACE, OPSET
-from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.functions import DOMAIN, fingerprint
 from ortclip.optim.norm import sum_of_squares_function
 from ortclip.optim.recipes import Adam, AdamW, Lamb

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ortclip.backends.cpu.rewriting import dims_of, made_by, new_constant, stage_of
 from ortclip.graph.builder import NAMESPACE
-from ortclip.graph.edit import reads
+from ortclip.graph.flow import reads
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, INT64
 

@@ -9,13 +9,13 @@ import onnx_ir as ir
 from ortclip.backends.rewrites import forms, operators, opset, randomness
 from ortclip.backends.rewrites.rounding import round_explicitly
 from ortclip.backends.rewrites.sizes import require_fixed_sizes
-from ortclip.backends.rewrites.splice import Rewrite, inline_where, splice
 from ortclip.backends.rewrites.widening import has_kernel, is_shape_arithmetic, widening
 from ortclip.errors import Error, listing
 from ortclip.files import Array
 from ortclip.format.signature import METADATA_KEY
-from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.replay import describe
+from ortclip.graph.splice import Rewrite, inline_where, splice
 from ortclip.graph.tensor import HALF_TYPES, Unsupported
 
 

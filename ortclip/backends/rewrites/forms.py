@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.rewrites.splice import constant_of, rewrite
 from ortclip.backends.rewrites.widening import data_type
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
+from ortclip.graph.splice import constant_of, rewrite
 from ortclip.graph.tensor import DOUBLE, FLOAT, INT64, Tensor
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from ortclip.backends.rewrites.splice import Rewrite, rewrite
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import find_schema
+from ortclip.graph.splice import Rewrite, rewrite
 from ortclip.graph.tensor import Tensor, Unsupported
 
 # The opset that brought each of these values.

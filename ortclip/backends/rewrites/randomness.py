@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.rewrites.splice import constant_of, inline_where, splice
 from ortclip.errors import Error
 from ortclip.format.signature import NEXT, PREFIX
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.replay import describe
+from ortclip.graph.splice import constant_of, inline_where, splice
 from ortclip.graph.tensor import BOOL, FLOAT, INT64, Tensor, Unsupported
 
 COUNTER = PREFIX + "random"

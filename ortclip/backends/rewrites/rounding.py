@@ -8,10 +8,11 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from ortclip.backends.rewrites.splice import inline_where
 from ortclip.graph.builder import NAMESPACE
-from ortclip.graph.edit import SHAPE_READERS, subgraphs
+from ortclip.graph.flow import subgraphs
+from ortclip.graph.splice import inline_where
 from ortclip.graph.tensor import FLOAT
+from ortclip.graph.traits import SHAPE_READERS
 
 _NEEDS_NO_ARITHMETIC = SHAPE_READERS | {"Cast", "Constant"}
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ortclip.backends.rewrites.operators import TYPES, Operators
-from ortclip.backends.rewrites.splice import Rewrite, constant_of
 from ortclip.graph.builder import Builder
-from ortclip.graph.edit import SHAPE_READERS
 from ortclip.graph.inference import find_schema
+from ortclip.graph.splice import Rewrite, constant_of
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, HALF_TYPES, INT64, Tensor
+from ortclip.graph.traits import SHAPE_READERS
 
 # Types that hold every value of the first, or for int64 every value up to 2^53.
 _WIDER = {**dict.fromkeys(HALF_TYPES, (FLOAT,)), BOOL: (ir.DataType.INT32, FLOAT), INT64: (DOUBLE,)}

@@ -14,7 +14,7 @@ from onnx_ir.passes import common as passes
 from ortclip.format.signature import IGNORED_LABEL
 from ortclip.frontends.ort_training.operators import RUNTIME_IGNORED_LABEL, ignore_labels
 from ortclip.frontends.ort_training.rewrite import keep_only
-from ortclip.graph.edit import ancestors, reads
+from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.io import to_proto
 
 # How onnxblock names the values that it adds.

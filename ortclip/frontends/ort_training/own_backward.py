@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from ortclip.frontends.ort_training.operators import MICROSOFT, at_usable_opset, batch_norm, ignore_labels, tidy
 from ortclip.frontends.ort_training.rewrite import keep_only, replace
-from ortclip.graph.edit import SHAPE_READERS
 from ortclip.graph.inference import find_schema
 from ortclip.graph.tensor import FLOAT_TYPES, INT64, qualified_name
+from ortclip.graph.traits import SHAPE_READERS
 
 # The outputs of the runtime's operators that hold sizes or axes, from this position on.
 _INTEGERS_FROM = {"BroadcastGradientArgs": 0, "ConcatTraining": 1}

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
-from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.replay import describe, label
 from ortclip.graph.tensor import FLOAT, Unsupported
 

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from ortclip.errors import listing
 from ortclip.frontends.repair.editor import Editor, redirect
-from ortclip.graph.edit import ancestors
+from ortclip.graph.flow import ancestors
 
 _ML = "ai.onnx.ml"
 

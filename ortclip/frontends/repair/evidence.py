@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.files import Array
-from ortclip.graph.edit import SHAPE_READERS
 from ortclip.graph.tensor import FLOAT_TYPES
+from ortclip.graph.traits import SHAPE_READERS
 
 RECURRENT = ("LSTM", "GRU", "RNN")
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", *RECURRENT)

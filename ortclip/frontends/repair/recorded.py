@@ -11,8 +11,8 @@ from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.editor import Editor, Use
 from ortclip.frontends.repair.metadata import Call, Inventory, folded_from, read_call
 from ortclip.frontends.repair.regroup import Claim, regroup
-from ortclip.graph.edit import SHAPE_READERS
 from ortclip.graph.modes import normalizes_by_batch, switch_to_batch_statistics
+from ortclip.graph.traits import SHAPE_READERS
 
 _BIASED = ("Gemm", "Conv", "ConvTranspose")
 _SAME = {index: index for index in range(5)}

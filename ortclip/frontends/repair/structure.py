@@ -14,7 +14,7 @@ from ortclip.frontends.repair.editor import Editor, Use
 from ortclip.frontends.repair.recorded import add_bias
 from ortclip.frontends.repair.regroup import Claim, regroup
 from ortclip.frontends.repair.scopes import first_call, known_modules, module_of
-from ortclip.graph.edit import SHAPE_READERS
+from ortclip.graph.traits import SHAPE_READERS
 
 _NORMALIZATION_INPUTS = {1: "weight", 2: "bias", 3: "running_mean", 4: "running_var"}
 # How far a layer's next weight may lie.

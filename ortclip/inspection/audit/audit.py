@@ -13,9 +13,10 @@ from onnx_ir.passes import common as passes
 from ortclip.backends.rewrites.randomness import COUNTER
 from ortclip.errors import Error, first_line, listing
 from ortclip.format.signature import LOSS_SCALE, NEXT, PREFIX, slot_key
-from ortclip.graph.edit import SHAPE_READERS, ancestors, reads, subgraphs
+from ortclip.graph.flow import ancestors, reads, subgraphs
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT
+from ortclip.graph.traits import SHAPE_READERS
 from ortclip.inspection.audit.degrees import COMPARISONS, UNKNOWN, Degrees, scalar
 from ortclip.inspection.audit.flow import Fate, Terms, fates, kept, norm_terms
 from ortclip.inspection.subject import Subject

@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.files import Array
-from ortclip.graph.edit import SHAPE_READERS, reads
+from ortclip.graph.flow import reads
+from ortclip.graph.traits import SHAPE_READERS
 
 
 class Special(enum.Enum):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ortclip.graph.edit import SHAPE_READERS
+from ortclip.graph.traits import SHAPE_READERS
 from ortclip.inspection.audit.degrees import COMPARISONS, LAYOUT, clamped_maximum, is_ones, scalar
 
 

@@ -14,10 +14,11 @@ from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.frontends.parameters import choose_trainable, float_initializers
 from ortclip.frontends.source import Source
-from ortclip.graph.edit import SHAPE_READERS, ancestors, reads
+from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.io import ModelLike
 from ortclip.graph.replay import label, origin
 from ortclip.graph.tensor import qualified_name
+from ortclip.graph.traits import SHAPE_READERS
 from ortclip.inspection.check.gradients import Comparison, compare_gradients, first_batch
 from ortclip.runtime.providers import PROVIDERS, onnxruntime
 from ortclip.runtime.session import Session

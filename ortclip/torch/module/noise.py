@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.tensor import FLOAT
 from ortclip.torch.module.size_conditions import Sizes
 

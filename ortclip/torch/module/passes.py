@@ -6,10 +6,11 @@ import onnx_ir as ir
 
 from ortclip.autodiff import Lower, backward, differentiable_ancestors
 from ortclip.graph.builder import Builder, declared_dims
-from ortclip.graph.edit import SHAPE_READERS, ancestors, reads
+from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import Inputs, Replay
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
+from ortclip.graph.traits import SHAPE_READERS
 from ortclip.torch.module.interception import STOP
 from ortclip.torch.module.noise import FX_NODE
 from ortclip.torch.module.trace import remove_stops

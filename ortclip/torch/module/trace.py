@@ -17,7 +17,7 @@ import onnx_ir as ir
 import torch
 
 from ortclip.errors import Error, first_line
-from ortclip.graph.edit import remove_dead_nodes
+from ortclip.graph.flow import remove_dead_nodes
 from ortclip.torch.module.interception import DOMAIN, STOP, Interception
 from ortclip.torch.module.size_conditions import Sizes
 from ortclip.torch.module.structure import Plan, Tensors, rebuild

@@ -1,4 +1,4 @@
-"""The clean-ups that are safe on a training graph.
+"""What depends on what in a graph, and the one clean-up that is safe on a training graph.
 
 The general-purpose passes are not: they drop Dropout's mask, merge equal tensors and round small constants away.
 """
@@ -6,9 +6,6 @@ The general-purpose passes are not: they drop Dropout's mask, merge equal tensor
 from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
-
-# These read an input's shape, never its elements.
-SHAPE_READERS = frozenset({"Shape", "Size"})
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
