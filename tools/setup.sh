@@ -2,6 +2,6 @@
 setup() {
     cd "$(dirname "${BASH_SOURCE[0]}")/.."
     [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
-    export PATH="$PWD/.venv/bin:$PATH"
+    export PATH="$PWD/.venv/bin:$PATH" ORT_DISABLE_TELEMETRY=1
     pip install --quiet --disable-pip-version-check --editable "$@" >&2
 }

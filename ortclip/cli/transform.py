@@ -142,10 +142,10 @@ def transform(
     result = {
         "step": str(files[0]),
         "state": str(files[1]),
-        "inputs": step._signature.batch,
+        "inputs": step.signature.batch,
         "parameters": step.parameters,
         "frozen": step.frozen,
-        "settings": step._signature.settings,
+        "settings": step.signature.settings,
         "notes": step.notes,
     }
     show(result, [*describe_step(step), f"Wrote {files[0]} and {files[1]}."], as_json=as_json)
@@ -164,7 +164,7 @@ def describe_frozen(frozen: dict[str, str]) -> Iterator[str]:
 
 def describe_step(step: "Step") -> Iterator[str]:
     """Each choice that the transform made."""
-    settings = step._signature.settings
+    settings = step.signature.settings
     yield from step.notes
     count = sum(step.state[name].size for name in step.parameters)
     yield f"Trains {count:,} values in {len(step.parameters)} tensors: {listing(step.parameters, most=6)}."

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from ortclip.losses import Loss
 from ortclip.losses.formulas import class_axis
 from ortclip.losses.stored import restored_loss
 from ortclip.runtime.batch import checked_batch, describe_inputs, row_count
+from ortclip.runtime.bound import BoundStep
 from ortclip.runtime.parts import part
 from ortclip.runtime.session import Session
 from ortclip.transforms.assembly import finished_model
@@ -49,10 +50,12 @@ class Evaluation:
 
 
 class Inference:
-    """`read` gives the current value of a key of the state. The arithmetic is float32 whatever the precision."""
+    """The arithmetic is float32 whatever the precision."""
 
-    def __init__(self, step: Step, read: Callable[[str], Array], start: Callable[[ir.Model], Session]) -> None:
-        signature = step._signature
+    def __init__(self, step: Step, bound: BoundStep) -> None:
+        read, provider = bound.read, replace(bound.session.provider, capture=False)
+        start = functools.partial(Session, provider=provider, threads=bound.session.threads, fused=False)
+        signature = step.signature
         keys = {*signature.parameters, *signature.statistics}
         places = {name: key for name, key in signature.initializers.items() if key in keys}
         try:

@@ -6,7 +6,6 @@ import logging
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,6 @@ from ortclip.runtime.device import bind
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.ranks import Ranks
 from ortclip.runtime.report import Report
-from ortclip.runtime.session import Session
 from ortclip.transforms.step import Step, read_state, state_metadata, write_export
 
 # How many updates in a row may be skipped with no smaller loss scale left to try.
@@ -39,7 +37,7 @@ class Trainer:
 
     `provider` is "auto" (CUDA, then AMD's, then CPU) or a name, which then never falls back.
     `fused` is None to use the compiled kernels where they exist, True to insist, and False for standard operators.
-    The GPU kernels are experimental, so only True uses them. `capture` replays the step as one CUDA graph.
+    `capture` replays the step as one CUDA graph.
     """
 
     _ranks = Ranks()
@@ -74,9 +72,9 @@ class Trainer:
                     raise
                 warnings.warn(f"{error} Trying the next provider.", stacklevel=2)
         self._keys = list(step.state)
-        self._step = Step(step.model, {}, step._signature, step._sources)  # without a second copy of the state
-        batch = (value for value in step.model.graph.inputs if value.name in step._signature.batch)
-        self._inputs = describe_inputs(batch, step._signature.classes, step._signature.ignored_labels())
+        self._step = Step(step.model, {}, step.signature, step._sources)  # without a second copy of the state
+        batch = (value for value in step.model.graph.inputs if value.name in step.signature.batch)
+        self._inputs = describe_inputs(batch, step.signature.classes, step.signature.ignored_labels())
         self._threads, self._stalled = threads, 0
         _log.info("Training on %s.", self.provider)
 
@@ -116,7 +114,7 @@ class Trainer:
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Replaces some or all parameters and running statistics, by name. The optimizer's state stays."""
         checks.instance("weights", weights, Mapping)
-        signature, arrays = self._step._signature, {}
+        signature, arrays = self._step.signature, {}
         known = dict.fromkeys((*signature.parameters, *signature.statistics))
         declared = describe_inputs((value for value in self._step.model.graph.inputs if value.name in known), {})
         for name, given in weights.items():
@@ -136,7 +134,7 @@ class Trainer:
 
     def set(self, **hyperparameters: float) -> None:
         """Changes hyperparameters from the next step on: `set(lr=1e-4)`, or `set(**{"group0/lr": 1e-2})`."""
-        known = [key.removeprefix(PREFIX) for key in self._step._signature.hyperparameters]
+        known = [key.removeprefix(PREFIX) for key in self._step.signature.hyperparameters]
         for name, value in hyperparameters.items():
             if name not in known:
                 raise Error(f"This step has no hyperparameter {name!r}. {suggestion(name, known)}")
@@ -158,7 +156,7 @@ class Trainer:
 
     def export(self, path: PathLike) -> None:
         """Writes the original model, with its own inputs, outputs and opset, and the trained weights."""
-        signature = self._step._signature
+        signature = self._step.signature
         weights = {key: self._bound.read(key) for key in (*signature.parameters, *signature.statistics)}
         write_export(self._step, weights, path)
 
@@ -167,13 +165,11 @@ class Trainer:
 
     @functools.cached_property
     def _inference(self) -> Inference:
-        provider = replace(self._bound.session.provider, capture=False)
-        start = functools.partial(Session, provider=provider, threads=self._threads, fused=False)
-        return Inference(self._step, self._bound.read, start)
+        return Inference(self._step, self._bound)
 
     @functools.cached_property
     def _model_mark(self) -> int:
-        return model_mark(self._step.model, self._step._signature)
+        return model_mark(self._step.model, self._step.signature)
 
     def _save(self, path: PathLike, entries: Mapping[str, Any]) -> None:
         state = self._views()

@@ -22,7 +22,8 @@ class Editor:
         self.opset = model.opset_imports.setdefault("", OPSET)
         nodes = list(self.graph.all_nodes())
         values = [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
-        self._taken = {x.name for x in (*nodes, *values, *(value for node in nodes for value in node.outputs))}
+        values += [value for node in nodes for value in node.outputs]
+        self._taken = {node.name for node in nodes} | {value.name for value in values}
         self._suffixes: Counter[str] = Counter()
         self._anchor: ir.Node | None = None
         self._stem, self._namespace = "", dict[str, str]()

@@ -90,14 +90,14 @@ class _Watch:
 
     def __init__(self, step: Subject) -> None:
         model = step.model.clone()
-        graph, self._signature = model.graph, step.step
+        graph, self.signature = model.graph, step.step
         values = (*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs))
         self._values = [value for value in dict.fromkeys(values) if _is_float(value)]
-        names, cut = {value.name: value for value in self._values}, self._signature.cut
+        names, cut = {value.name: value for value in self._values}, self.signature.cut
         self._types = {value: (value.name or "", type_name(value.dtype)) for value in self._values}
         self._sources = {value: self._reads(value) for value in self._values}
         ends = [cut.get("loss"), *cut.get("statistics", {}).values(), *cut.get("gradients", {}).values(), "grad_norm"]
-        self._ends = [names[name] for name in (*ends, *(p + NEXT for p in self._signature.parameters)) if name in names]
+        self._ends = [names[name] for name in (*ends, *(p + NEXT for p in self.signature.parameters)) if name in names]
         self._nodes = {value: value.producer() for value in self._values}
         counts = []
         for value in self._values:
@@ -136,7 +136,7 @@ class _Watch:
 
     def _described(self, value: ir.Value, found: str, row: int) -> NonFinite:
         if (node := self._nodes[value]) is None:
-            origin = "data" if value.name in self._signature.batch else "weight" if value.is_initializer() else "state"
+            origin = "data" if value.name in self.signature.batch else "weight" if value.is_initializer() else "state"
             return NonFinite(found, *self._types[value], origin, None, None, None, row)
         stage = stage_of(node)
         layer = layer_of(node) if stage in ("forward", "cast", "backward", "loss", "optimizer") else None

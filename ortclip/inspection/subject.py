@@ -54,7 +54,7 @@ def open_subject(source: SubjectLike, title: str, checkpoint: PathLike | None = 
     """`title` names a source that is no file."""
     if isinstance(source, Step):
         state: dict[str, ir.TensorProtocol] = {key: ir.Tensor(array) for key, array in source.state.items()}
-        subject = Subject(title, load_model(source.model), source._signature, state, files=list(source._sources))
+        subject = Subject(title, load_model(source.model), source.signature, state, files=list(source._sources))
     elif isinstance(source, str | os.PathLike) and existing_file(source).suffix.lower() == ".safetensors":
         state, metadata = open_tensors(Path(source))
         settings = decode_metadata(metadata, source).get("settings")

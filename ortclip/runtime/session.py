@@ -30,7 +30,7 @@ class Session:
     """`fused` is None to use the compiled kernels if they are there, and True to insist, which a GPU needs."""
 
     def __init__(self, model: ir.Model, provider: Provider, *, threads: int | None, fused: bool | None) -> None:
-        self.provider = provider
+        self.provider, self.threads = provider, threads
         options = onnxruntime().SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads or 0

@@ -64,7 +64,7 @@ class DistributedTrainer(Trainer):
         self._count_is_fixed = not _depends_on_inputs(passes.graph.outputs[-1])
         self._share_memory()
         self._ranks = TorchRanks(on_gpu=self._device != "cpu")
-        mark = zlib.crc32(repr((self._model_mark, self._shapes, self._step._signature.settings)).encode())
+        mark = zlib.crc32(repr((self._model_mark, self._shapes, self._step.signature.settings)).encode())
         if self._ranks.total([self._ranks.on_first(lambda: mark) != mark])[0]:
             raise Error("The ranks have different steps. Give each the same files.")
         self._follow_first()
@@ -123,7 +123,7 @@ class DistributedTrainer(Trainer):
 
     def _model_to_bind(self, step: Step) -> ir.Model:
         """The update alone. What it reads from the passes becomes its inputs."""
-        cut = step._signature.cut
+        cut = step.signature.cut
         try:
             self._cut: dict[str, str] = {**cut["gradients"], **cut["statistics"]}
             self._scalars: tuple[str, str] = (cut["loss"], cut["count"])
@@ -132,7 +132,7 @@ class DistributedTrainer(Trainer):
         except (KeyError, TypeError) as error:
             raise Error(f"The step's metadata is damaged at 'cut' ({first_line(error)}).") from error
         update = part(step.model, inputs=names)
-        update.graph.inputs[:] = [v for v in update.graph.inputs if v.name not in step._signature.batch or v.uses()]
+        update.graph.inputs[:] = [v for v in update.graph.inputs if v.name not in step.signature.batch or v.uses()]
         return update
 
     def _share_memory(self) -> None:
@@ -140,7 +140,7 @@ class DistributedTrainer(Trainer):
         sizes = [-(-max(math.prod(shape), 1) // _ALIGNMENT) * _ALIGNMENT for shape in self._shapes.values()]
         starts = list(itertools.accumulate(sizes, initial=0))
         self._flat = torch.zeros(starts[-1], dtype=torch.float32, device=self._device)
-        self._gradients_end = starts[len(self._step._signature.cut["gradients"])]
+        self._gradients_end = starts[len(self._step.signature.cut["gradients"])]
         provider, self._binding = self._passes.provider, self._passes.runtime.io_binding()
         for (key, name), start in zip(self._cut.items(), starts, strict=False):
             address = self._flat[start:].data_ptr()

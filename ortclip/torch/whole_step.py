@@ -56,8 +56,8 @@ def transform(module: torch.nn.Module, example_inputs: Any, **options: Unpack[Op
         note = (
             f"The module's code looks at sizes, so the step is right only while {' and '.join(limits)}, for {shapes}."
         )
-        step._signature.notes.append(note)
-        step.model.metadata_props.update(step._signature.to_metadata())
+        step.signature.notes.append(note)
+        step.model.metadata_props.update(step.signature.to_metadata())
         warnings.warn(note, stacklevel=2)
     return step
 

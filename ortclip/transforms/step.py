@@ -34,27 +34,27 @@ class Step:
 
     model: ir.Model
     state: dict[str, Array]
-    _signature: Signature
+    signature: Signature
     # The files that it was made or loaded from, which saving and exporting must not overwrite.
     _sources: list[Path] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        return f"<ortclip.Step: {len(self.parameters)} parameters, batch {listing(self._signature.batch)}>"
+        return f"<ortclip.Step: {len(self.parameters)} parameters, batch {listing(self.signature.batch)}>"
 
     @property
     def parameters(self) -> list[str]:
         """The names of what trains."""
-        return list(self._signature.parameters)
+        return list(self.signature.parameters)
 
     @property
     def frozen(self) -> dict[str, str]:
         """The model's other float initializers, each with the reason why it does not train."""
-        return dict(self._signature.frozen)
+        return dict(self.signature.frozen)
 
     @property
     def notes(self) -> list[str]:
         """The choices that the transform made."""
-        return list(self._signature.notes)
+        return list(self.signature.notes)
 
     def save(self, path: PathLike) -> None:
         """Writes the graph to `path`, and the state beside it with the suffix .safetensors."""
@@ -79,14 +79,14 @@ class Step:
 
 
 def state_metadata(step: Step, **entries: Any) -> dict[str, str]:
-    return encode_metadata({"settings": step._signature.settings, **entries})
+    return encode_metadata({"settings": step.signature.settings, **entries})
 
 
 def read_state(step: Step, path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
     """The tensors and metadata of a state file, which must fit the step exactly."""
     tensors, metadata = read_tensors(path)
     entries = decode_metadata(metadata, path)
-    inputs = {value.name or "": value for value in step.model.graph.inputs if value.name not in step._signature.batch}
+    inputs = {value.name or "": value for value in step.model.graph.inputs if value.name not in step.signature.batch}
     for wrong, what in ((inputs.keys() - tensors.keys(), "lacks"), (tensors.keys() - inputs.keys(), "also has")):
         if wrong:
             raise Error(f"{path}: belongs to another step: it {what} {listing(sorted(wrong), most=4)}.")
@@ -97,11 +97,11 @@ def read_state(step: Step, path: PathLike) -> tuple[dict[str, Array], dict[str, 
         if value.dtype is None or array.dtype != value.dtype.numpy() or array.shape != dims:
             found = f"{array.dtype}{list(array.shape)}"
             raise Error(f"{path}: belongs to another step: {name!r} is {found}, not {value.dtype}{value.shape}.")
-    roles, scalars = step._signature, {v.name for v in step.model.graph.outputs if v.dtype and v.shape == ()}
+    roles, scalars = step.signature, {v.name for v in step.model.graph.outputs if v.dtype and v.shape == ()}
     lost = ({*roles.parameters, *roles.statistics, *roles.hyperparameters} - inputs.keys()) | (set(REPORTS) - scalars)
     if lost:
         raise Error(f"The step is damaged: its graph has no input or output {listing(sorted(lost))}.")
-    verify(step.model, step._signature, tensors, entries, path)
+    verify(step.model, step.signature, tensors, entries, path)
     return {name: tensors[name] for name in inputs}, entries
 
 
@@ -138,7 +138,7 @@ def embed_original(step: ir.Model, original: ir.Model, keys: Mapping[str, str]) 
 def trained_model(step: Step, state: Mapping[str, Array]) -> ir.Model:
     """The original model, in inference mode, with the weights of `state`."""
     model = original_model(step, state)
-    if not step._signature.own_gradients:  # their backward pass needs the training behaviour
+    if not step.signature.own_gradients:  # their backward pass needs the training behaviour
         switch_to_inference(model)
     return model
 
@@ -148,7 +148,7 @@ def original_model(step: Step, state: Mapping[str, Array]) -> ir.Model:
     try:
         serialized = base64.b64decode(step.model.metadata_props[ORIGINAL_KEY])
         model = ir.serde.deserialize_model(onnx.load_model_from_string(serialized))
-        for name, place in step._signature.initializers.items():
+        for name, place in step.signature.initializers.items():
             value = model.graph.initializers[name]
             if place in state and value.dtype is not None:
                 value.const_value = _in_own_type(name, state[place], value.dtype)

@@ -75,7 +75,7 @@ def test_flags_a_config_file_and_python_agree_and_flags_win(run, tmp_path, encod
         schedule=ortclip.Schedule("cosine", warmup=2, total=10),
         groups=[ortclip.Group(["w2", "b2"], betas=(0.5, 0.9))],
     )
-    assert json.loads(from_file[1])["settings"] == json.loads(from_flags[1])["settings"] == step._signature.settings
+    assert json.loads(from_file[1])["settings"] == json.loads(from_flags[1])["settings"] == step.signature.settings
 
 
 def test_names_from_the_model_stay_text(run):

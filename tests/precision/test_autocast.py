@@ -99,7 +99,7 @@ def test_a_float16_model_gets_masters_and_is_exported_as_float16(tmp_path):
         "g (float16[n, 6] x) => (float16[n, 300] y) { h = MatMul(x, w) y = MatMul(h, frozen) }", w=w, frozen=frozen
     )
     step = ortclip.transform(model, freeze="frozen", loss_scale=8)
-    assert step._signature.settings["precision"] == "fp16"
+    assert step.signature.settings["precision"] == "fp16"
     trainer = ortclip.Trainer(step, "cpu")
     assert trainer.step(mlp_batch()).updated
     trainer.export(tmp_path / "tuned.onnx")

@@ -87,7 +87,7 @@ def test_a_saved_step_can_meet_any_target_again(target, tmp_path):
     assert adapt(step.model, target, replayed=target == "cuda") == {}
     assert to_proto(step.model).SerializeToString() == before
     values = ir.convenience.create_value_mapping(step.model.graph)
-    assert set(step._signature.cut["gradients"].values()) <= values.keys()
+    assert set(step.signature.cut["gradients"].values()) <= values.keys()
     for other in TARGETS:
         step.state |= adapt(step.model, other)
     onnx.checker.check_model(to_proto(step.model), full_check=True)

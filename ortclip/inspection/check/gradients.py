@@ -79,8 +79,8 @@ class _Part:
 
 
 def first_batch(step: Step, data: PathLike, size: int | None) -> dict[str, Array]:
-    values = (value for value in step.model.graph.inputs if value.name in step._signature.batch)
-    inputs = describe_inputs(values, step._signature.classes, step._signature.ignored_labels())
+    values = (value for value in step.model.graph.inputs if value.name in step.signature.batch)
+    inputs = describe_inputs(values, step.signature.classes, step.signature.ignored_labels())
     fixed = any(x.dims and isinstance(x.dims[x.row_axis], int) for x in inputs.values())
     batching = Batching(inputs, {}, Ranks(), size or (None if fixed else _ROWS), seed=0, shuffle=True)
     # Only the first epoch warns of rows that are left over.
@@ -90,7 +90,7 @@ def first_batch(step: Step, data: PathLike, size: int | None) -> dict[str, Array
 def compare_gradients(
     step: Step, batch: Mapping[str, Array], notes: list[str], progress: Callable[[Sequence[str]], Iterable[str]]
 ) -> list[Comparison]:
-    cut, random = step._signature.cut, np.random.default_rng(0)
+    cut, random = step.signature.cut, np.random.default_rng(0)
     point = {**step.state, **batch} | ({LOSS_SCALE: np.ones((), np.float32)} if LOSS_SCALE in step.state else {})
     for name in step.parameters:
         # Zeros put a ReLU right on its kink, and hide the gradients of what they multiply, as LoRA's B does A's.
@@ -106,7 +106,7 @@ def compare_gradients(
         raise Error(f"The loss is {value} on the data. Look for a division by zero or an overflow in the model.")
     if broken := [name for name, gradient in gradients.items() if not np.isfinite(gradient).all()]:
         raise Error(f"The gradients of {listing(broken)} are not finite on the data, so every step would be skipped.")
-    if step._signature.own_gradients and not step._signature.evaluation.get("losses"):
+    if step.signature.own_gradients and not step.signature.evaluation.get("losses"):
         notes.append("The gradients were not compared: the graph outputs no loss.")
         return []
 
@@ -120,7 +120,7 @@ def compare_gradients(
         notes.append("The gradients were not compared: the loss differs from run to run on the same batch.")
         return []
     noise = _rounding_noise(loss, centre, point, gradients, random)
-    scale = 1.0 if LOSS_SCALE in point else step._signature.settings["loss_scale"] or 1.0
+    scale = 1.0 if LOSS_SCALE in point else step.signature.settings["loss_scale"] or 1.0
     return [
         _compare(name, loss, centre, noise, point[name], gradients[name].astype(np.float64) / scale, random)
         for name in progress(step.parameters)
