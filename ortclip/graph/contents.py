@@ -13,6 +13,7 @@ import onnx_ir as ir
 from ortclip.files import Array
 from ortclip.graph.dims import Symbol, product, quotient, symbol
 from ortclip.graph.tensor import BOOL, INT64, Tensor
+from ortclip.graph.traits import RESHAPES, SHAPE_READERS
 
 MOST_ELEMENTS = 256
 _INDEX_TYPES = (INT64, ir.DataType.INT32, BOOL)
@@ -35,7 +36,7 @@ def evaluate(
     dims = output.static_dims
     if dims is None or product(dims) not in range(MOST_ELEMENTS + 1):
         return None
-    if op_type in ("Shape", "Size") and inputs[0] is not None and (shape := inputs[0].known_dims) is not None:
+    if op_type in SHAPE_READERS and inputs[0] is not None and (shape := inputs[0].known_dims) is not None:
         sizes = shape[attributes.get("start", 0) : attributes.get("end")] if op_type == "Shape" else [product(shape)]
         return _settle(np.array(sizes, object).reshape(dims), output.dtype)
     if op_type not in _EVALUATORS:
@@ -105,7 +106,7 @@ def _reduce_product(dims: tuple[int, ...], data: Array, *axes: Array, **attribut
 
 
 _EVALUATORS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"), lambda _, data, *__, **___: data),
+    **dict.fromkeys(RESHAPES, lambda _, data, *__, **___: data),
     "Cast": _cast,
     "Concat": lambda _, *parts, axis: np.concatenate(parts, axis),
     "ConstantOfShape": lambda dims, _, value=None: np.full(dims, 0 if value is None else value.numpy().item()),

@@ -9,12 +9,18 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.graph.builder import NAMESPACE, OPSET
+from ortclip.graph.flow import is_read
+from ortclip.graph.tensor import FLOAT
+
+# The opset from which each operator takes its axes as an input. For the other reductions it is 18.
+_AXES_AS_INPUT = dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), 13)
 
 
 class Editor:
     """Adds nodes at the model's own opset, under names that it does not use: `edit.Add(x, y)`.
 
     Arrays and integers among the operands become constants. Nothing is inferred, so any valid model can be edited.
+    Where a formula needs types and sizes, `graph.splice` builds it with a `Builder`, and hands it to `replace`.
     """
 
     def __init__(self, model: ir.Model) -> None:
@@ -38,13 +44,25 @@ class Editor:
         """New nodes go before `node`, or with None at the graph's end. By default they take its name and namespace."""
         outer = self._anchor, self._stem, self._namespace
         if node is not None:
-            stem = stem or next((value.name for value in node.outputs if value.name), node.op_type)
+            stem = stem or _stem_of(node)
             namespace = namespace or node.metadata_props.get(NAMESPACE)
         self._anchor, self._stem, self._namespace = node, stem or "", {NAMESPACE: namespace} if namespace else {}
         try:
             yield
         finally:
             self._anchor, self._stem, self._namespace = outer
+
+    @contextmanager
+    def after(self, node: ir.Node, stem: str | None = None) -> Iterator[None]:
+        """Like `before`, but new nodes follow `node`."""
+        assert node.graph is not None
+        # The last node of a subgraph has none to go before.
+        node.append(marker := ir.Node("", "Marker", [], num_outputs=0))
+        try:
+            with self.before(marker, stem or _stem_of(node), node.metadata_props.get(NAMESPACE)):
+                yield
+        finally:
+            node.graph.remove(marker)
 
     def emit(
         self, operator: str, operands: Iterable[Any], attributes: Mapping[str, Any] | None = None, outputs: int = 1
@@ -68,6 +86,22 @@ class Editor:
             self._anchor.prepend(node)
         return node.outputs
 
+    def along(self, op_type: str, x: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
+        """A reduction, Squeeze or Unsqueeze, with its axes where the model's opset has them."""
+        if self.opset < _AXES_AS_INPUT.get(op_type, 18):
+            return self.emit(op_type, [x], {"axes": list(axes), **attributes})[0]
+        return self.emit(op_type, [x, axes], attributes)[0]
+
+    def like(self, value: ir.Value | float, other: ir.Value) -> ir.Value:
+        """The value in the other's type."""
+        operand = value if isinstance(value, ir.Value) else np.float32(value)
+        if other.dtype is None and self.opset >= 15:
+            return self.CastLike(operand, other)
+        dtype = other.dtype or FLOAT
+        if isinstance(operand, ir.Value):
+            return self.Cast(operand, to=int(dtype))
+        return self.constant(np.asarray(operand, dtype.numpy()))
+
     def constant(self, data: Any) -> ir.Value:
         """A Constant node. What is not NumPy's is int64."""
         tensor = ir.Tensor(np.asarray(data, None if isinstance(data, np.ndarray | np.generic) else np.int64))
@@ -82,12 +116,28 @@ class Editor:
         self.model.ir_version = max(self.model.ir_version, 4)  # from here on, initializers need not be inputs
         return value
 
+    def input(self, wish: str, dtype: ir.DataType, shape: ir.Shape | Sequence[int | str | None] | None) -> ir.Value:
+        self.graph.inputs.append(value := ir.val(self.unused_name(wish), dtype, shape))
+        return value
+
+    def output(self, wish: str, value: ir.Value, like: ir.Value | None = None) -> ir.Value:
+        """Makes the result of a new node an output, with the type and the shape of `like`."""
+        value.name = self.unused_name(wish)
+        if like is not None:
+            value.type, value.shape = like.type, like.shape
+        self.graph.outputs.append(value)
+        return value
+
     def substitute(self, old: ir.Value, new: ir.Value) -> None:
         """`new` takes over the name, the type and the readers of `old`, whose node stays behind, perhaps dead."""
-        name, old.name = old.name, self.unused_name(f"{old.name}/replaced")
-        new.name, new.type = name or new.name, old.type or new.type
-        new.shape = new.shape if old.shape is None else old.shape
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        _hand_over(old, new)
+        old.name = self.unused_name(f"{old.name}/replaced")
+
+    def drop_initializer(self, value: ir.Value) -> None:
+        """Unless something reads it, or it is one of the model's inputs."""
+        if not is_read(value) and not value.is_graph_input():
+            self.release(value.name)
+            del self.graph.initializers[value.name or ""]
 
     def unused_name(self, wish: str) -> str:
         name = wish
@@ -100,3 +150,33 @@ class Editor:
     def release(self, name: str | None) -> None:
         """Lets a name that has left the graph be given again."""
         self._taken.discard(name)
+
+
+def replace(node: ir.Node, results: Iterable[ir.Value]) -> None:
+    """Removes a node. New values take over the names, the types and the readers of its first outputs."""
+    assert node.graph is not None
+    for old, new in zip(node.outputs, results, strict=False):
+        _hand_over(old, new)
+    node.graph.remove(node, safe=True)
+
+
+def bypass(node: ir.Node, value: ir.Value) -> None:
+    """Removes a node whose readers can have `value`, which keeps its own name, instead."""
+    assert node.graph is not None
+    node.outputs[0].replace_all_uses_with(value)
+    node.graph.remove(node, safe=True)
+
+
+def redirect(uses: Iterable[tuple[ir.Node, int]], value: ir.Value) -> None:
+    for node, index in list(uses):
+        node.replace_input_with(index, value)
+
+
+def _hand_over(old: ir.Value, new: ir.Value) -> None:
+    new.name, new.type = old.name or new.name, old.type or new.type
+    new.shape = new.shape if old.shape is None else old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def _stem_of(node: ir.Node) -> str:
+    return next((value.name for value in node.outputs if value.name), node.op_type)

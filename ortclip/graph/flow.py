@@ -23,6 +23,10 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
             yield from reads(inner)
 
 
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
 def ancestors(values: Iterable[ir.Value], stop: Callable[[ir.Node], bool] = lambda _: False) -> set[ir.Node]:
     """The nodes that `values` depend on, leaving out those where `stop` holds and all behind them."""
     found: set[ir.Node] = set()
@@ -44,5 +48,5 @@ def remove_dead_nodes(graph: ir.Graph) -> None:
                 node.replace_input_with(index, None)
             scope.remove(node)
     for name, value in list(graph.initializers.items()):
-        if not value.uses() and not value.is_graph_output() and not value.is_graph_input():
+        if not is_read(value) and not value.is_graph_input():
             del graph.initializers[name]

@@ -11,6 +11,7 @@ from ortclip.errors import first_line
 from ortclip.graph.contents import elements
 from ortclip.graph.dims import Dim, Dims, Symbol, broadcast, product, quotient, symbol
 from ortclip.graph.tensor import Tensor, Unsupported
+from ortclip.graph.traits import BROADCASTING, REDUCTIONS
 
 _TO_THE_END = 2**31 - 1  # exporters write this or more for an open-ended slice
 
@@ -204,14 +205,10 @@ def _computed_axes(x: Tensor, axes: Tensor | None, change: int) -> Dims | None:
     return tuple(symbol() for _ in range(x.rank + change * count[0]))
 
 
-_REDUCING = "Sum Mean Max Min Prod L1 L2 LogSum LogSumExp SumSquare"
-_BROADCASTING = (
-    "Add Sub Mul Div Pow Mod Min Max Sum Mean Where And Or Xor Equal Less Greater LessOrEqual GreaterOrEqual"
-)
 _SHARPENERS: dict[str, Callable[..., Dims | None]] = {
-    **dict.fromkeys(_BROADCASTING.split(), lambda *inputs, **_: broadcast(*(x.dims for x in inputs))),
+    **dict.fromkeys(BROADCASTING, lambda *inputs, **_: broadcast(*(x.dims for x in inputs))),
     **dict.fromkeys(
-        (f"Reduce{name}" for name in _REDUCING.split()),
+        REDUCTIONS,
         lambda x, axes=None, keepdims=1, **_: _computed_axes(x, axes, 0 if keepdims else -1),
     ),
     "Squeeze": lambda x, axes=None: _computed_axes(x, axes, -1),

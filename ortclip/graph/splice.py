@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from ortclip.graph import traits
 from ortclip.graph.builder import NAMESPACE, Builder, declared_dims
 from ortclip.graph.contents import MOST_ELEMENTS
+from ortclip.graph.editor import replace
 from ortclip.graph.replay import Replay
 from ortclip.graph.tensor import FLOAT, Tensor
 
@@ -39,8 +41,7 @@ def splice(node: ir.Node, formula: Formula, opset: int, *extra: ir.Value) -> lis
             return None
         tensor = op.input(f"operand{len(outer)}", value.dtype or FLOAT, declared_dims(value))
         tensor.value.type = value.type
-        if (data := constant_of(value)) is not None and data.size <= MOST_ELEMENTS:
-            tensor.contents = data.numpy()
+        tensor.contents = traits.constant_of(value, MOST_ELEMENTS)
         outer[tensor.value] = value
         return tensor
 
@@ -60,10 +61,7 @@ def splice(node: ir.Node, formula: Formula, opset: int, *extra: ir.Value) -> lis
         for index, value in enumerate(new.outputs):
             value.name = f"{new.name}:{index}" if index else new.name
     graph.insert_before(node, nodes)
-    for old, result in zip(node.outputs, results, strict=False):
-        result.name, result.shape = old.name or result.name, result.shape if old.shape is None else old.shape
-        old.replace_all_uses_with(result, replace_graph_outputs=True)
-    graph.remove(node, safe=True)
+    replace(node, results)
     return nodes
 
 

@@ -1,0 +1,47 @@
+"""The one way to cut a model down: `keep_only` in place, and `part` on a copy."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from ortclip.errors import Error, listing
+from ortclip.graph.flow import is_read, remove_dead_nodes
+
+
+def keep_only(model: ir.Model, outputs: Iterable[ir.Value]) -> None:
+    """Cuts the model down to these outputs. It loses the inputs, functions and domains that only the rest needed.
+
+    This is not `ir.convenience.extract`, whose copy has its initializers in another order in every process.
+    """
+    graph = model.graph
+    read = [value for value in graph.inputs if is_read(value)]
+    graph.outputs[:] = list(dict.fromkeys(outputs))
+    remove_dead_nodes(graph)
+    lost = {value for value in read if not is_read(value)}
+    graph.inputs[:] = [value for value in graph.inputs if value not in lost]
+    for value in lost:
+        graph.initializers.pop(value.name or "", None)
+    passes.RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
+    used = {node.domain for body in (graph, *model.functions.values()) for node in body.all_nodes()}
+    for domain in model.opset_imports.keys() - {"", *used}:
+        del model.opset_imports[domain]
+
+
+def part(model: ir.Model, *, inputs: Collection[str] = (), outputs: Sequence[str] | None = None) -> ir.Model:
+    """A copy in which the inner values `inputs` are given from outside, or which computes only `outputs`.
+
+    Choosing the outputs also drops the inputs that they do not need.
+    """
+    copy = model.clone()
+    graph = copy.graph
+    values = {value.name: value for node in graph for value in node.outputs}
+    if lost := [name for name in (*inputs, *(outputs or ())) if name not in values]:
+        raise Error(f"The model is damaged: its graph has no value {listing(lost)}.")
+    given = [ir.Value(name=name, type=values[name].type, shape=values[name].shape) for name in inputs]
+    for value in given:
+        values[value.name].replace_all_uses_with(value)
+    interface = [*graph.inputs, *given]
+    keep_only(copy, graph.outputs if outputs is None else [values[name] for name in outputs])
+    graph.inputs[:] = [value for value in interface if outputs is None or value.uses()]
+    return copy
