@@ -23,7 +23,8 @@ def keep_only(model: ir.Model, outputs: Iterable[ir.Value]) -> None:
     for value in lost:
         graph.initializers.pop(value.name or "", None)
     passes.RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
-    used = {node.domain for body in (graph, *model.functions.values()) for node in body.all_nodes()}
+    bodies = (graph, *(function.graph for function in model.functions.values()))
+    used = {node.domain for body in bodies for node in body.all_nodes()}
     for domain in model.opset_imports.keys() - {"", *used}:
         del model.opset_imports[domain]
 
