@@ -8,9 +8,7 @@ from ortclip.graph.builder import NAMESPACE, Builder
 from ortclip.graph.flow import ancestors
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import FLOAT, Call, Tensor
-
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
-_RANDOM = ("Dropout", "Bernoulli", "Multinomial", "Random")
+from ortclip.graph.traits import PRODUCTS, RANDOM
 
 
 def recompute_activations(op: Builder, seed: Tensor, gradients: Sequence[Tensor], blocks: int) -> None:
@@ -36,9 +34,9 @@ def _is_float_tensor(tensor: Tensor) -> bool:
 
 
 def _blocks_of_dropped_values(forward: Sequence[Call], blocks: int) -> dict[Tensor, int]:
-    products, seen, place = max(1, sum(call.operator in _PRODUCTS for call in forward)), 0, {}
+    products, seen, place = max(1, sum(call.operator in PRODUCTS for call in forward)), 0, {}
     for call in forward:
-        seen += call.operator in _PRODUCTS
+        seen += call.operator in PRODUCTS
         place[call] = max(seen - 1, 0) * blocks // products
     made_in = {y: block for call, block in place.items() for y in call.outputs}
     crossing = {x for call, block in place.items() for x in call.operands if x in made_in and made_in[x] != block}
@@ -46,9 +44,9 @@ def _blocks_of_dropped_values(forward: Sequence[Call], blocks: int) -> dict[Tens
     activations: set[Tensor] = set()
     dropped = {}
     for call in forward:
-        if call.operator in (*_PRODUCTS, "Gather") or not activations.isdisjoint(call.operands):
+        if call.operator in (*PRODUCTS, "Gather") or not activations.isdisjoint(call.operands):
             # The last block's values are needed at once, and a random value cannot be had twice.
-            repeatable = not (call.captures or call.node.domain or call.operator.startswith(_RANDOM))
+            repeatable = not (call.captures or call.node.domain or call.operator in RANDOM)
             reads_activation = not activations.isdisjoint(call.inputs)
             floats = [y for y in call.outputs if _is_float_tensor(y)]
             activations.update(floats)

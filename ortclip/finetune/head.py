@@ -7,14 +7,17 @@ import onnx_ir as ir
 
 from ortclip import checks
 from ortclip.errors import Error, listing, suggestion
+from ortclip.finetune.initial import linear_init
 from ortclip.finetune.lora import as_product
 from ortclip.frontends.source import Source
-from ortclip.frontends.splice import Splice, linear_init
 from ortclip.graph.builder import Builder, declared_dims
-from ortclip.graph.flow import ancestors, remove_dead_nodes
+from ortclip.graph.editor import Editor
+from ortclip.graph.flow import ancestors
 from ortclip.graph.opset import modernized
+from ortclip.graph.parts import keep_only
 from ortclip.graph.replay import Replay, label
 from ortclip.graph.tensor import FLOAT, FLOAT_TYPES
+from ortclip.graph.traits import COPIES, behind
 
 POOLINGS = ("mean", "first", "last", "none")
 _AFTER_CLASSIFIER = ("Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze")
@@ -52,10 +55,9 @@ def add_head(source: Source, head: Head | None) -> None:
         raise Error("head: the graph has its own backward pass, which knows no new head. Give the forward model.")
     graph = source.model.graph
     x, why, replaces = _default_tensor(graph) if head.on is None else (_named_tensor(graph, head.on), "", False)
-    read_before = [value for value in graph.inputs if value.uses() or value.is_initializer()]
+    inputs = list(graph.inputs)
     known_width = next((p.sizes[0] for node, _ in x.uses() if (p := as_product(node)) and p.side == 1), None)
-    graph.outputs[:] = [x]
-    remove_dead_nodes(graph)
+    keep_only(source.model, [x])
     dims, name = _dims(source.model, x), x.name
     rank = len(dims)
     axis = (rank - 1 if rank <= 3 or replaces else 1) if head.axis is None else head.axis
@@ -64,25 +66,25 @@ def add_head(source: Source, head: Head | None) -> None:
     axis %= rank
     features = _features(x, dims[axis] or (known_width if axis == rank - 1 else None), head)
     pooling = "none" if rank == 2 else head.pooling or ("none" if replaces else "mean")
-    mask = _mask(graph, head, rank, pooling)
-    _drop_unread(graph, [value for value in read_before if value is not mask and value is not x])
+    mask = _mask(inputs, head, rank, pooling)
+    graph.inputs[:] = [value for value in inputs if value is mask or value.is_graph_input()]  # the cut may have lost it
 
-    op = Splice(source.model)
-    op.prefix = layer = "new_head" if {"head.weight", "head.bias"} & graph.initializers.keys() else "head"
+    op = Editor(source.model)
+    layer = "new_head" if {"head.weight", "head.bias"} & graph.initializers.keys() else "head"
     weight = op.initializer(f"{layer}.weight", linear_init(layer, head.seed, (head.classes, features), features))
-    bias = op.initializer(f"{layer}.bias", ir.Tensor(np.zeros(head.classes, np.float32)))
+    bias = op.initializer(f"{layer}.bias", np.zeros(head.classes, np.float32))
     others = [index for index in range(1, rank) if index != axis]
-    x = x if x.dtype == FLOAT else op("Cast", x, to=int(FLOAT))
-    x = x if axis == rank - 1 else op("Transpose", x, perm=[0, *others, axis])
-    x = x if pooling == "none" else _pooled(op, x, rank, pooling, mask)
-    logits = op("Add", op("MatMul", x, op("Transpose", weight, perm=[1, 0])), bias)
     shape = [_batch_dim(graph), *([None] * len(others) if pooling == "none" else []), head.classes]
-    if len(shape) > 3:  # where cross_entropy looks for the classes
-        logits = op("Transpose", logits, perm=[0, rank - 1, *range(1, rank - 1)])
-        shape.insert(1, shape.pop())
-    logits.name, logits.type, logits.shape = op.unused("logits"), ir.TensorType(FLOAT), ir.Shape(shape)
-    graph.extend(op.take())
-    graph.outputs[:] = [logits]
+    with op.before(None, layer):
+        x = x if x.dtype == FLOAT else op.Cast(x, to=int(FLOAT))
+        x = x if axis == rank - 1 else op.Transpose(x, perm=[0, *others, axis])
+        x = x if pooling == "none" else _pooled(op, x, rank, pooling, mask)
+        logits = op.Add(op.MatMul(x, op.Transpose(weight, perm=[1, 0])), bias)
+        if len(shape) > 3:  # where cross_entropy looks for the classes
+            logits = op.Transpose(logits, perm=[0, rank - 1, *range(1, rank - 1)])
+            shape.insert(1, shape.pop())
+    graph.outputs.clear()
+    op.output("logits", logits, like=ir.val(None, FLOAT, shape))
 
     source.added += [weight.name or "", bias.name or ""]
     pooled = "" if pooling == "none" else f", pooling {pooling}" + (f" where {mask.name!r} is set" if mask else "")
@@ -117,8 +119,7 @@ def _default_tensor(graph: ir.Graph) -> tuple[ir.Value, str, bool]:
 
 
 def _is_fixed(value: ir.Value) -> bool:
-    while (node := value.producer()) is not None and node.op_type in ("Identity", "Cast") and node.inputs[0]:
-        value = node.inputs[0]
+    node = (value := behind(value, COPIES)).producer()
     return value.is_initializer() or (node is not None and node.op_type == "Constant")
 
 
@@ -151,13 +152,11 @@ def _features(x: ir.Value, found: int | None, head: Head) -> int:
     return features
 
 
-def _mask(graph: ir.Graph, head: Head, rank: int, pooling: str) -> ir.Value | None:
+def _mask(inputs: list[ir.Value], head: Head, rank: int, pooling: str) -> ir.Value | None:
     """The input that tells tokens from padding."""
     if pooling in ("first", "last") and rank != 3:
         raise Error(f"head: pooling {pooling} picks one position of a sequence, but the tensor has {rank} axes.")
-    masks = {
-        v.name or "": v for v in graph.inputs if v.shape is not None and len(v.shape) == 2 and v.const_value is None
-    }
+    masks = {v.name or "": v for v in inputs if v.shape is not None and len(v.shape) == 2 and v.const_value is None}
     applies = rank == 3 and pooling in ("mean", "last")
     if head.mask in (None, "none"):
         return masks.get("attention_mask") if applies and head.mask is None else None
@@ -168,31 +167,24 @@ def _mask(graph: ir.Graph, head: Head, rank: int, pooling: str) -> ir.Value | No
     return masks[head.mask]
 
 
-def _drop_unread(graph: ir.Graph, inputs: list[ir.Value]) -> None:
-    for value in inputs:
-        if not value.uses():
-            graph.inputs.remove(value)
-            graph.initializers.pop(value.name or "", None)
-
-
 def _batch_dim(graph: ir.Graph) -> int | str | None:
     """Only a name is passed on: a fixed first size of an input need not be the tensor's."""
     first = next((v.shape[0] for v in graph.inputs if not v.is_initializer() and v.shape), None)
     return first.value if isinstance(first, ir.SymbolicDim) else None
 
 
-def _pooled(op: Splice, x: ir.Value, rank: int, pooling: str, mask: ir.Value | None) -> ir.Value:
+def _pooled(op: Editor, x: ir.Value, rank: int, pooling: str, mask: ir.Value | None) -> ir.Value:
     """[batch, ..., features] becomes [batch, features]."""
     if pooling == "mean" and mask is None:
         return op.along("ReduceMean", x, list(range(1, rank - 1)), keepdims=0)
     if pooling == "last" and op.opset < 11:
         raise Error(f"head: pooling last needs opset 11, and the model has {op.opset}. Export it with a newer one.")
     if mask is None:
-        return op("Gather", x, op.constant(np.int64(0 if pooling == "first" else -1)), axis=1)
+        return op.Gather(x, np.int64(0 if pooling == "first" else -1), axis=1)
     one = op.constant(np.float32(1))
-    kept = op("Cast", op("Cast", mask, to=int(ir.DataType.BOOL)), to=int(FLOAT))
+    kept = op.Cast(op.Cast(mask, to=int(ir.DataType.BOOL)), to=int(FLOAT))
     if pooling == "last":
-        remaining = op("CumSum", kept, op.constant(np.int64(1)), reverse=1)
-        kept = op("Mul", kept, op("Cast", op("Equal", remaining, one), to=int(FLOAT)))
-    total = op.along("ReduceSum", op("Mul", x, op.along("Unsqueeze", kept, [2])), [1], keepdims=0)
-    return op("Div", total, op("Max", op.along("ReduceSum", kept, [1], keepdims=1), one))
+        remaining = op.CumSum(kept, np.int64(1), reverse=1)
+        kept = op.Mul(kept, op.Cast(op.Equal(remaining, one), to=int(FLOAT)))
+    total = op.along("ReduceSum", op.Mul(x, op.along("Unsqueeze", kept, [2])), [1], keepdims=0)
+    return op.Div(total, op.Max(op.along("ReduceSum", kept, [1], keepdims=1), one))

@@ -14,16 +14,18 @@ from onnx_ir.passes import common as passes
 
 from ortclip import checks
 from ortclip.errors import Error, listing
+from ortclip.finetune.initial import linear_init
 from ortclip.frontends.source import Source
-from ortclip.frontends.splice import Splice, linear_init
 from ortclip.globs import matching
-from ortclip.graph.flow import reads
+from ortclip.graph.editor import Editor
+from ortclip.graph.flow import remove_unread
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import FLOAT, FLOAT_TYPES, qualified_name
-from ortclip.graph.traits import SHAPE_READERS
+from ortclip.graph.traits import COPIES, SHAPE_READERS
 
-_PRODUCTS = ("MatMul", "Gemm", "com.microsoft::FusedMatMul")
-_VIEWS = ("Identity", "Transpose", "Cast")
+_ADAPTABLE = ("MatMul", "Gemm", "com.microsoft::FusedMatMul")
+# What may lie between a weight and its product.
+_KEEPING_A_MATRIX = COPIES | {"Transpose"}
 _BRANCH = "/lora"
 _TRANSPOSES = ("transA", "transB")
 # On the node that adds a branch to its product: what `merge_adapters` needs to know.
@@ -76,14 +78,19 @@ class Product:
 
 
 def as_product(node: ir.Node) -> Product | None:
-    if qualified_name(node) not in _PRODUCTS or len(node.inputs) < 2:
+    if qualified_name(node) not in _ADAPTABLE or len(node.inputs) < 2:
         return None
     if node.domain and any(node.attributes.get_int(name) for name in ("transBatchA", "transBatchB")):
         return None
     for side in (1, 0):
         value = node.inputs[side]
         views: list[ir.Node] = []
-        while value is not None and (view := value.producer()) and qualified_name(view) in _VIEWS and view.inputs:
+        while (
+            value is not None
+            and (view := value.producer())
+            and qualified_name(view) in _KEEPING_A_MATRIX
+            and view.inputs
+        ):
             value, views = view.inputs[0], [view, *views]
         if value is None or not value.is_initializer() or value.shape is None or len(value.shape) != 2:
             continue
@@ -103,7 +110,7 @@ def add_adapters(source: Source, lora: LoRA | None) -> None:
         raise Error("lora: the graph has its own backward pass, which knows no adapters. Give the forward model.")
     if source.model.functions:
         passes.InlinePass()(source.model)  # a weight and its product may lie on either side of a call
-    op, chosen = Splice(source.model), _chosen(source, lora.targets)
+    op, chosen = Editor(source.model), _chosen(source, lora.targets)
     if lora.dropout and op.opset < 12:
         raise Error(f"lora: dropout needs opset 12, and the model has {op.opset}. Export it newer, or use no dropout.")
     for weight, products in chosen.items():
@@ -111,13 +118,15 @@ def add_adapters(source: Source, lora: LoRA | None) -> None:
         if lora.rank > max(inputs, outputs, 1024):
             raise Error(f"lora: the rank {lora.rank} is far above the size of {weight.name!r}. Choose a lower one.")
         a = op.initializer(f"{layer}.lora_A.weight", linear_init(layer, lora.seed, (lora.rank, inputs), inputs))
-        b = op.initializer(f"{layer}.lora_B.weight", ir.Tensor(np.zeros((outputs, lora.rank), np.float32)))
+        b = op.initializer(f"{layer}.lora_B.weight", np.zeros((outputs, lora.rank), np.float32))
         source.added += [a.name or "", b.name or ""]
         mark = {"a": a.name, "b": b.name, "scale": lora._scale, "outputs_first": products[0].outputs_first}
         for product in products:
-            op.prefix = f"{label(product.node)}{_BRANCH}"
-            branch = _branch(op, product, a, b, lora, backwards=product.outputs_first != products[0].outputs_first)
-            _join(op, product.node, branch).metadata_props[_MARK] = json.dumps(mark)
+            with op.after(product.node, f"{label(product.node)}{_BRANCH}"):
+                backwards = product.outputs_first != products[0].outputs_first
+                total = op.Add(base := product.node.outputs[0], _branch(op, product, a, b, lora, backwards=backwards))
+            op.interpose(base, total)
+            total.producer().metadata_props[_MARK] = json.dumps(mark)  # type: ignore[union-attr]
     source.frozen_by_default = "only the adapters train"
     names = listing((weight.name for weight in chosen), most=4)
     source.notes.append(f"LoRA of rank {lora.rank} and scale {lora._scale:g} adapts {names}. Export merges it.")
@@ -145,36 +154,24 @@ def _chosen(source: Source, targets: Sequence[str]) -> dict[ir.Value, list[Produ
     return chosen
 
 
-def _branch(op: Splice, product: Product, a: ir.Value, b: ir.Value, lora: LoRA, *, backwards: bool) -> ir.Value:
+def _branch(op: Editor, product: Product, a: ir.Value, b: ir.Value, lora: LoRA, *, backwards: bool) -> ir.Value:
     """`backwards` is for a shared weight that this product reads the other way round than the first one does."""
     node, x = product.node, product.node.inputs[1 - product.side]
     if x is None:
         raise Error(f"lora: {label(node)!r} lacks an input.")
     if node.attributes.get_int(_TRANSPOSES[1 - product.side]):
-        x = op("Transpose", x, perm=[1, 0])
+        x = op.Transpose(x, perm=[1, 0])
     if lora.dropout:
-        x = op("Dropout", x, op.constant(np.float32(lora.dropout)), op.constant(np.bool_(True)))
+        x = op.Dropout(x, np.float32(lora.dropout), np.bool_(True))
     if (scale := lora._scale * node.attributes.get_float("alpha", 1.0)) != 1:
-        b = op("Mul", b, op.constant(np.float32(scale)))
+        b = op.Mul(b, np.float32(scale))
     for factor in (b, a) if backwards else (a, b):
         if (product.side == 1) != backwards:
-            factor = op("Transpose", factor, perm=[1, 0])
+            factor = op.Transpose(factor, perm=[1, 0])
         if product.dtype != FLOAT:
-            factor = op("Cast", factor, to=int(product.dtype))
-        x = op("MatMul", x, factor) if product.side == 1 else op("MatMul", factor, x)
+            factor = op.Cast(factor, to=int(product.dtype))
+        x = op.MatMul(x, factor) if product.side == 1 else op.MatMul(factor, x)
     return x
-
-
-def _join(op: Splice, node: ir.Node, branch: ir.Value) -> ir.Node:
-    """Adds the branch to the node's result. The sum takes over the result's name and readers."""
-    base = node.outputs[0]
-    total = op("Add", branch, branch)
-    *_, add = nodes = op.take()
-    node.append(nodes)
-    base.replace_all_uses_with(total, replace_graph_outputs=True)
-    add.replace_input_with(0, base)
-    base.name, total.name, total.type, total.shape = total.name, base.name, base.type, base.shape
-    return add
 
 
 def _read_elsewhere(weight: ir.Value, products: Sequence[Product]) -> bool:
@@ -187,7 +184,7 @@ def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int] | None]:
     if value.is_graph_output():
         yield None
     for node, index in value.uses():
-        if qualified_name(node) in _VIEWS:
+        if qualified_name(node) in _KEEPING_A_MATRIX:
             yield from _final_uses(node.outputs[0])
         elif qualified_name(node) not in SHAPE_READERS:
             yield node, index
@@ -204,7 +201,7 @@ def merge_adapters(model: ir.Model) -> ir.Model:
         adapters[product.weight, add.metadata_props[_MARK]].append((product, add))
     if not adapters:
         return model
-    op = Splice(model)
+    op = Editor(model)
     for (weight, mark), pairs in adapters.items():
         merged, products = _merged(weight, model.graph, **json.loads(mark)), [product for product, _ in pairs]
         if _read_elsewhere(weight, products):
@@ -214,13 +211,11 @@ def merge_adapters(model: ir.Model) -> ir.Model:
         else:
             weight.const_value = merged
         for product, add in pairs:
-            base, total = product.node.outputs[0], add.outputs[0]
-            total.replace_all_uses_with(base, replace_graph_outputs=True)
-            base.name, base.type, base.shape = total.name, total.type, total.shape
-            _remove_unread(total)
+            op.substitute(total := add.outputs[0], product.node.outputs[0])
+            remove_unread(total)
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Constant" and f"{_BRANCH}/" in (node.name or ""):
-            _remove_unread(node.outputs[0])  # the switch of a Dropout, which inference mode has already cut off
+            remove_unread(node.outputs[0])  # the switch of a Dropout, which inference mode has already cut off
     return model
 
 
@@ -244,26 +239,12 @@ def _merged(
     return ir.LazyTensor(compute, base.dtype, ir.Shape(base.shape.numpy()), name=weight.name)
 
 
-def _redirect(op: Splice, product: Product) -> None:
+def _redirect(op: Editor, product: Product) -> None:
     """Makes the product read its weight through views of its own."""
-    op.prefix, old, value = label(product.node), product.node.inputs[product.side], product.weight
-    for view in product.views:
-        value = op(view.op_type, value, **view.attributes)
-    product.node.prepend(op.take())
+    old, value = product.node.inputs[product.side], product.weight
+    with op.before(product.node, label(product.node)):
+        for view in product.views:
+            (value,) = op.emit(view.op_type, [value], view.attributes)
     product.node.replace_input_with(product.side, value)
     if old is not None:
-        _remove_unread(old)
-
-
-def _remove_unread(value: ir.Value) -> None:
-    """Removes a value that nothing reads any more, and whatever only it needed."""
-    if value.uses() or value.is_graph_output() or value.is_graph_input():
-        return
-    if (node := value.producer()) is None:
-        if value.graph is not None and value.is_initializer():
-            del value.graph.initializers[value.name or ""]
-    elif node.graph is not None:
-        inputs = list(reads(node))
-        node.graph.remove(node, safe=True)
-        for earlier in inputs:
-            _remove_unread(earlier)
+        remove_unread(old)

@@ -1,15 +1,14 @@
 """Graphs that come with their own backward pass: which outputs are gradients, and where the seed enters."""
 
 from collections.abc import Iterator, Mapping
-from enum import Enum, auto
 
 import onnx_ir as ir
 
 from ortclip.errors import Error, listing, suggestion
 from ortclip.frontends.parameters import float_initializers
-from ortclip.graph.flow import reads
-from ortclip.graph.tensor import FLOAT_TYPES, qualified_name
-from ortclip.graph.traits import SHAPE_READERS
+from ortclip.graph.degrees import Degrees
+from ortclip.graph.tensor import FLOAT_TYPES
+from ortclip.graph.traits import constant_of
 
 SUFFIXES = ("_grad", ".grad")
 _SEED_NAMES = ("seed", "grad_seed", "grad_output", "dloss")
@@ -42,9 +41,9 @@ def find_seed(graph: ir.Graph, gradients: list[str], loss: str | None, given: st
     if given is not None and given not in values:
         raise Error(f"seed: the graph has no value {given!r}. {suggestion(given, values)}")
     for seed in [values[given]] if given is not None else _candidates(graph, values, loss):
-        dependence = _dependence_on(seed, graph)
-        bent = [name for name in gradients if dependence.get(values[name]) not in (_Is.LINEAR, _Is.ZERO)]
-        if loss is not None and dependence.get(values[loss]) in (_Is.LINEAR, _Is.OTHER):
+        degrees = Degrees(graph, {seed: 1.0})
+        bent = [name for name in gradients if not degrees.fits(values[name], 1)]
+        if loss is not None and not degrees.fits(values[loss], 0):
             bent.append(loss)
         if not bent:
             return seed
@@ -60,84 +59,13 @@ def _candidates(graph: ir.Graph, values: Mapping[str, ir.Value], loss: str | Non
     names = (*(f"{loss or 'loss'}{suffix}" for suffix in SUFFIXES), *_SEED_NAMES)
     yield from (values[name] for name in names if name in values)
     for value in (*graph.initializers.values(), *(output for node in graph for output in node.outputs)):
-        if _filled_with(value, 1) and value.uses():
+        if _is_one(value) and value.uses():
             yield value
 
 
-def _filled_with(value: ir.Value, number: float) -> bool:
-    """Whether the value is a float scalar, or a ConstantOfShape, of this number."""
-    node = value.producer()
-    data: ir.TensorProtocol | None
-    if node is not None and node.op_type == "ConstantOfShape":
-        data = node.attributes.get_tensor("value") or ir.tensor([0.0], ir.DataType.FLOAT)
-    elif node is None or node.op_type == "Constant":
-        data = ir.convenience.get_const_tensor(value)
-    else:
-        return False
-    # A larger initializer of zeros may be a parameter, which will not stay zero.
-    fixed = data is not None and (node is not None or not len(data.shape) or number != 0)
-    small = data is not None and (data.size == 1 or number == 0)
-    return bool(fixed and small and data and data.dtype in FLOAT_TYPES and (data.numpy() == number).all())
-
-
-class _Is(Enum):
-    """How a value depends on the seed. Values that do not depend on it are left out."""
-
-    ZERO = auto()
-    LINEAR = auto()
-    OTHER = auto()
-
-
-# The inputs in which an operator is linear, all taken together. None stands for every input.
-_LINEAR: dict[str, tuple[int, ...] | None] = {
-    **dict.fromkeys(("Add", "Sub", "Sum", "Mean", "Concat")),
-    **dict.fromkeys(("Pad", "ScatterElements", "ScatterND"), (0, 2)),
-    "Where": (1, 2),
-    **dict.fromkeys(
-        (
-            *("Identity", "Neg", "Div", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
-            *("Expand", "Tile", "Slice", "Split", "Gather", "GatherElements", "GatherND", "Compress", "Trilu"),
-            *("ReduceSum", "ReduceMean", "CumSum", "AveragePool", "GlobalAveragePool", "MaxUnpool", "Col2Im"),
-            *("Resize", "DepthToSpace", "SpaceToDepth", "Dropout"),
-        ),
-        (0,),
-    ),
-}
-# Linear in either of the first two inputs. A third is added to the product.
-_PRODUCTS = ("Mul", "MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
-
-
-def _dependence_on(seed: ir.Value, graph: ir.Graph) -> dict[ir.Value, _Is]:
-    known = {value: _Is.ZERO for value in graph.initializers.values() if _filled_with(value, 0)} | {seed: _Is.LINEAR}
-    for node in graph:
-        result = _Is.ZERO if _filled_with(node.outputs[0], 0) else _of_node(node, known)
-        if result is not None:
-            known.update({value: result for value in node.outputs if value is not seed})
-    return known
-
-
-def _of_node(node: ir.Node, known: Mapping[ir.Value, _Is]) -> _Is | None:
-    operator = qualified_name(node)
-    if operator in SHAPE_READERS:
-        return None
-    inputs = node.inputs[:1] if operator == "CastLike" else node.inputs
-    kinds = [_Is.ZERO if value is None else known.get(value) for value in inputs]
-    if operator in _PRODUCTS and len(kinds) > 1 and (operator != "Einsum" or len(kinds) == 2):
-        factors = set(kinds[:2])
-        product = _Is.ZERO if _Is.ZERO in factors else _Is.LINEAR if factors == {_Is.LINEAR, None} else _Is.OTHER
-        return _of_sum([None if factors == {None} else product, *kinds[2:]])
-    if operator in _LINEAR and _keeps_linearity(node):
-        slots = _LINEAR[operator] or range(len(kinds))
-        if all(kind in (None, _Is.ZERO) for index, kind in enumerate(kinds) if index not in slots):
-            return _of_sum([kind for index, kind in enumerate(kinds) if index in slots])
-    return _Is.OTHER if any(known.get(value) in (_Is.LINEAR, _Is.OTHER) for value in reads(node)) else None
-
-
-def _keeps_linearity(node: ir.Node) -> bool:
-    to_integer = node.op_type == "Cast" and node.attributes.get_int("to") not in FLOAT_TYPES
-    return not to_integer and node.attributes.get_string("reduction", "add") in ("add", "none")
-
-
-def _of_sum(terms: list[_Is | None]) -> _Is | None:
-    kinds = set(terms) - {_Is.ZERO}
-    return _Is.OTHER if len(kinds) > 1 else next(iter(kinds), _Is.ZERO)
+def _is_one(value: ir.Value) -> bool:
+    """Whether the value is a single float, or a ConstantOfShape, that holds 1."""
+    node, data = value.producer(), constant_of(value, 1, defaults=True)
+    if node is not None and node.op_type == "ConstantOfShape" and "value" in node.attributes:
+        data = node.attributes["value"].as_tensor().numpy()
+    return data is not None and ir.DataType.from_numpy(data.dtype) in FLOAT_TYPES and data.ravel().tolist() == [1]

@@ -13,33 +13,12 @@ from ortclip.frontends.repair.evidence import readers as readers
 from ortclip.frontends.repair.metadata import Inventory
 from ortclip.frontends.source import Source
 from ortclip.globs import matching
+from ortclip.graph.traits import SCALE, SETTINGS, STATISTIC, constant_of
 
 # Under this key of a value's `meta`, a repair leaves why it is constant, or None for a parameter.
 VERDICT = "ortclip.constant"
 NAMED_AS_BUFFER = "a buffer, by its name"
 
-_SCALE = "a quantization scale"
-_STATISTIC = "a running statistic"
-# Inputs that configure an operator, by position.
-_SETTINGS = {
-    "BatchNormalization": {3: _STATISTIC, 4: _STATISTIC},
-    "Clip": {1: "a bound of Clip", 2: "a bound of Clip"},
-    "Dropout": {1: "a dropout ratio"},
-    "OneHot": {1: "a setting of OneHot", 2: "a setting of OneHot"},
-    "Pad": {2: "a padding value"},
-    "Pow": {1: "an exponent"},
-    "Resize": {1: "a setting of Resize", 2: "a setting of Resize"},
-    "Upsample": {1: "a setting of Resize"},
-    "RotaryEmbedding": dict.fromkeys((1, 2, 3), "a rotary table"),
-    "GroupQueryAttention": dict.fromkeys((7, 8), "a rotary table"),
-    "QuantizeLinear": {1: _SCALE},
-    "DequantizeLinear": {1: _SCALE},
-    "QLinearConv": dict.fromkeys((1, 4, 6), _SCALE),
-    "QLinearMatMul": dict.fromkeys((1, 4, 6), _SCALE),
-    "MatMulNBits": {2: _SCALE, 3: _SCALE},
-    "DynamicQuantizeMatMul": {2: _SCALE},
-    "GatherBlockQuantized": {2: _SCALE},
-}
 _PARAMETER_NAME = re.compile(r"(^|[./_])(weight|bias|kernel|gamma|beta|logit_scale)(:0)?$")
 _BUFFER_NAME = re.compile(r"(^|[./_])(mean|std|variance|running_var|inv_freq|mask|eps|epsilon|(cos|sin)_cached?)(:0)?$")
 # What the dynamo exporter calls a tensor that `forward` fills, and TensorFlow a literal operand.
@@ -47,7 +26,7 @@ _LITERAL_NAMES = {
     "pytorch": re.compile(r"(new_)?(zeros|ones|full)(_like)?(_\d+)?"),
     "tf2onnx": re.compile(r".*/[xy]:0"),
 }
-_ELEMENTWISE = ("Add", "Sub", "Mul", "Div")
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
 
 
 def find_constants(model: ir.Model) -> dict[str, str]:
@@ -64,7 +43,7 @@ def why_constant(value: ir.Value, model: ir.Model, inventory: Inventory) -> str 
     recorded = value.meta.get(VERDICT, inventory.why_constant(value))
     declared = not recorded and (VERDICT in value.meta or bool(inventory.sources(value)))
     roles = [setting(node, index, model) for node, index in readers(value)]
-    if roles and all(roles) and (not declared or roles[0] == _STATISTIC):
+    if roles and all(roles) and (not declared or roles[0] == STATISTIC):
         return roles[0]
     # PyTorch models hold these as parameters without a gradient, which no export records.
     if not evidence.is_multiplied(value) and evidence.is_sinusoid_table(value):
@@ -78,22 +57,22 @@ def setting(node: ir.Node, index: int, model: ir.Model) -> str | None:
     """What an input is to its node, if it is nothing that could be learnt."""
     if (function := model.functions.get(node.op_identifier())) is not None:
         inner = readers(function.inputs[index]) if index < len(function.inputs) else ()
-        roles = [_SETTINGS.get(reader.op_type, {}).get(position) for reader, position in inner]
+        roles = [SETTINGS.get(reader.op_type, {}).get(position) for reader, position in inner]
         return roles[0] if roles and all(roles) else None
     producers = [x.producer() for x in node.inputs if x is not None]
     if node.op_type == "Mul" and any(p is not None and p.op_type == "DynamicQuantizeLinear" for p in producers):
-        return _SCALE
+        return SCALE
     if node.op_type == "InstanceNormalization" and index and _reshapes_into_groups(producers[0]):
         return "the filler of a group normalisation"
-    return _SETTINGS.get(node.op_type, {}).get(index)
+    return SETTINGS.get(node.op_type, {}).get(index)
 
 
 def _reshapes_into_groups(node: ir.Node | None) -> bool:
     """How both of PyTorch's exporters spell GroupNorm, whose own scale and bias come after."""
-    if node is None or node.op_type != "Reshape" or len(node.inputs) < 2 or node.inputs[1] is None:
+    if node is None or node.op_type != "Reshape" or len(node.inputs) < 2:
         return False
-    shape = ir.convenience.get_const_tensor(node.inputs[1])
-    return shape is not None and shape.numpy().ravel().tolist()[::2] == [0, -1] and shape.size == 3
+    shape = constant_of(node.inputs[1], defaults=True)
+    return shape is not None and shape.ravel().tolist()[::2] == [0, -1] and shape.size == 3
 
 
 def _by_structure(value: ir.Value, model: ir.Model) -> str | None:
@@ -157,7 +136,7 @@ def _standardizes_input(value: ir.Value) -> bool:
     def is_input(x: ir.Value | None) -> bool:
         while x is not None and (node := x.producer()) is not None:
             fixed = all(y is None or not y.is_initializer() or y.shape == () for y in node.inputs[1:])
-            passes = node.op_type in ("Cast", "Transpose", "Reshape") or (node.op_type in _ELEMENTWISE and fixed)
+            passes = node.op_type in ("Cast", "Transpose", "Reshape") or (node.op_type in _ARITHMETIC and fixed)
             x = node.inputs[0] if passes else None
         return x is not None and x.is_graph_input() and not x.is_initializer()
 
@@ -168,7 +147,7 @@ def _standardizes_input(value: ir.Value) -> bool:
     def leads_to_weights(node: ir.Node) -> bool:
         following = [reader for reader, _ in readers(node.outputs[0])]
         following += [reader for scale in following for reader, _ in readers(scale.outputs[0])]
-        return any(reader.op_type in evidence.PRODUCTS for reader in following)
+        return any(reader.op_type in evidence.MULTIPLYING for reader in following)
 
     def fits(node: ir.Node, index: int) -> bool:
         first = node.op_type in ("Sub", "Div") and is_input(node.inputs[0])
@@ -210,4 +189,4 @@ def _is_bias_or_norm(value: ir.Value) -> bool:
     operators = {node.op_type for node, _ in readers(value)}
     if len(dims) <= 1 or any(operator.endswith("Normalization") for operator in operators):
         return True
-    return sum(dim != 1 for dim in dims) <= 1 and operators <= {"Add", "Sub", "Mul", "Div"}
+    return sum(dim != 1 for dim in dims) <= 1 and operators <= _ARITHMETIC

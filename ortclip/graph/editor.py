@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.files import Array
 from ortclip.graph.builder import NAMESPACE, OPSET
 from ortclip.graph.flow import is_read
+from ortclip.graph.io import aliased
 from ortclip.graph.tensor import FLOAT
+
+Use = tuple[ir.Node, int]
 
 # The opset from which each operator takes its axes as an input. For the other reductions it is 18.
 _AXES_AS_INPUT = dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), 13)
@@ -39,6 +43,12 @@ class Editor:
             raise AttributeError(op_type)
         return lambda *inputs, **attributes: self.emit(op_type, inputs, attributes)[0]
 
+    @property
+    def anchor(self) -> ir.Node:
+        """The node that new ones go before."""
+        assert self._anchor is not None
+        return self._anchor
+
     @contextmanager
     def before(self, node: ir.Node | None, stem: str | None = None, namespace: str | None = None) -> Iterator[None]:
         """New nodes go before `node`, or with None at the graph's end. By default they take its name and namespace."""
@@ -63,6 +73,12 @@ class Editor:
                 yield
         finally:
             node.graph.remove(marker)
+
+    def view(self, op_type: str, x: ir.Value, *others: Any, **attributes: Any) -> ir.Value:
+        """One node as early in the graph as `x` allows, so that all readers of `x` can read it instead."""
+        producer = x.producer()
+        with self.before(self.graph[0], x.name) if producer is None else self.after(producer, x.name):
+            return self.emit(op_type, [x, *others], attributes)[0]
 
     def emit(
         self, operator: str, operands: Iterable[Any], attributes: Mapping[str, Any] | None = None, outputs: int = 1
@@ -109,9 +125,10 @@ class Editor:
         value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
         return value
 
-    def initializer(self, wish: str, data: ir.TensorProtocol) -> ir.Value:
-        value = ir.Value(name=self.unused_name(wish), const_value=data, type=ir.TensorType(data.dtype))
-        value.shape = ir.Shape(data.shape.numpy())
+    def initializer(self, wish: str, data: ir.TensorProtocol | Array) -> ir.Value:
+        tensor = ir.Tensor(data) if isinstance(data, np.ndarray) else aliased(data)
+        tensor.name = name = self.unused_name(wish)
+        value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self.graph.register_initializer(value)
         self.model.ir_version = max(self.model.ir_version, 4)  # from here on, initializers need not be inputs
         return value
@@ -132,6 +149,18 @@ class Editor:
         """`new` takes over the name, the type and the readers of `old`, whose node stays behind, perhaps dead."""
         _hand_over(old, new)
         old.name = self.unused_name(f"{old.name}/replaced")
+
+    def interpose(self, old: ir.Value, new: ir.Value) -> None:
+        """Like `substitute`, for a `new` whose own node reads `old`, and goes on doing so."""
+        own = [use for use in old.uses() if use.node is new.producer()]
+        self.substitute(old, new)
+        redirect(own, old)
+
+    def replace_by_initializer(self, node: ir.Node, data: ir.TensorProtocol) -> ir.Value:
+        """Puts an initializer, of the same name, in place of a node with one output."""
+        self.release(node.outputs[0].name)
+        bypass(node, value := self.initializer(node.outputs[0].name or "weight", data))
+        return value
 
     def drop_initializer(self, value: ir.Value) -> None:
         """Unless something reads it, or it is one of the model's inputs."""
@@ -167,7 +196,7 @@ def bypass(node: ir.Node, value: ir.Value) -> None:
     node.graph.remove(node, safe=True)
 
 
-def redirect(uses: Iterable[tuple[ir.Node, int]], value: ir.Value) -> None:
+def redirect(uses: Iterable[Use], value: ir.Value) -> None:
     for node, index in list(uses):
         node.replace_input_with(index, value)
 

@@ -27,6 +27,10 @@ def is_read(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
+def is_interface(value: ir.Value) -> bool:
+    return value.is_graph_input() or value.is_graph_output()
+
+
 def ancestors(values: Iterable[ir.Value], stop: Callable[[ir.Node], bool] = lambda _: False) -> set[ir.Node]:
     """The nodes that `values` depend on, leaving out those where `stop` holds and all behind them."""
     found: set[ir.Node] = set()
@@ -37,6 +41,20 @@ def ancestors(values: Iterable[ir.Value], stop: Callable[[ir.Node], bool] = lamb
             found.add(node)
             pending.extend(reads(node))
     return found
+
+
+def remove_unread(value: ir.Value) -> None:
+    """Removes a value that nothing reads any more, and whatever only it needed."""
+    if is_read(value) or value.is_graph_input():
+        return
+    if (node := value.producer()) is None:
+        if value.graph is not None and value.is_initializer():
+            del value.graph.initializers[value.name or ""]
+    elif node.graph is not None and not any(map(is_read, node.outputs)):
+        inputs = list(reads(node))
+        node.graph.remove(node, safe=True)
+        for earlier in inputs:
+            remove_unread(earlier)
 
 
 def remove_dead_nodes(graph: ir.Graph) -> None:

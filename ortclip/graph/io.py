@@ -76,7 +76,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     return onnx.load_model_from_string(path.read_bytes())
 
 
-def _alias(data: ir.TensorProtocol) -> ir.TensorProtocol:
+def aliased(data: ir.TensorProtocol) -> ir.TensorProtocol:
     """Renaming a value renames its tensor, and the caller's tensors must stay as they are."""
     return ir.LazyTensor(lambda: data, data.dtype, ir.Shape(data.shape.numpy()), name=data.name)
 
@@ -94,7 +94,7 @@ def _open_tensors(model: ir.Model, path: Path | None) -> None:
             if isinstance(data, ir.ExternalTensor):
                 value.const_value = files.tensor(data)
             elif path is None and data.dtype != ir.DataType.STRING:
-                value.const_value = _alias(data)
+                value.const_value = aliased(data)
         for node in graph:
             for name, attribute in list(node.attributes.items()):
                 if isinstance(attribute.value, ir.ExternalTensor):

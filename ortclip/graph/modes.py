@@ -5,6 +5,8 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ortclip.errors import Error
+from ortclip.graph.editor import Editor
+from ortclip.graph.flow import is_read
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import label
 
@@ -22,11 +24,11 @@ def for_training(model: ir.Model, batch_norm: str | None) -> ir.Model:
     """A `modernized` copy. Its batch normalisations are in the given mode, or for None in their own."""
     old_style = set()
     if model.opset_imports.get("", 14) < 14 and any(map(normalizes_by_batch, model.graph.all_nodes())):
-        model = model.clone()
+        edit = Editor(model := model.clone())
         for node in filter(normalizes_by_batch, list(model.graph.all_nodes())):  # the converter refuses these
             old_style.add(node.outputs[0].name)
-            _switch_to_running_statistics(node)
-    model = modernized(model)
+            _switch_to_running_statistics(edit, node)
+    edit = Editor(model := modernized(model))
     layers = list(filter(_is_batch_norm, model.graph.all_nodes()))
     if batch_norm == "train" and not layers:
         raise Error(
@@ -36,7 +38,7 @@ def for_training(model: ir.Model, batch_norm: str | None) -> ir.Model:
     for node in layers:
         by_batch = batch_norm == "train" or (batch_norm is None and node.outputs[0].name in old_style)
         if batch_norm == "eval" and normalizes_by_batch(node):
-            _switch_to_running_statistics(node)
+            _switch_to_running_statistics(edit, node)
         elif by_batch and not switch_to_batch_statistics(node, str):
             raise Error(
                 f"BatchNormalization {label(node)!r} cannot update its running statistics: they must be "
@@ -71,30 +73,24 @@ def switch_to_batch_statistics(node: ir.Node, unused_name: Callable[[str], str])
 
 def switch_to_inference(model: ir.Model) -> None:
     """Turns dropout off, and makes batch normalisation use its running statistics."""
+    edit = Editor(model)
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             if node.op_type == "Dropout" and not node.domain and len(node.inputs) > 2:
                 node.resize_inputs(2)
             elif normalizes_by_batch(node):
-                _switch_to_running_statistics(node)
+                _switch_to_running_statistics(edit, node)
 
 
 def _is_batch_norm(node: ir.Node) -> bool:
     return node.op_type == "BatchNormalization" and not node.domain
 
 
-def _switch_to_running_statistics(node: ir.Node) -> None:
+def _switch_to_running_statistics(edit: Editor, node: ir.Node) -> None:
     node.attributes.pop("training_mode", None)
     # Outputs 3 and 4, before opset 14, are the batch's own mean and variance.
     for updated, running in zip(node.outputs[1:], [*node.inputs[3:]] * 2, strict=False):
-        if running is not None and (updated.uses() or updated.is_graph_output()):
-            _pass_through(node, running, updated)
+        if running is not None and is_read(updated):
+            with edit.after(node):
+                edit.substitute(updated, edit.Identity(running))
     node.resize_outputs(1)
-
-
-def _pass_through(node: ir.Node, source: ir.Value, output: ir.Value) -> None:
-    copy = ir.node("Identity", [source])
-    node.append(copy)
-    result = copy.outputs[0]
-    result.name, result.type, result.shape = output.name, output.type, output.shape
-    output.replace_all_uses_with(result, replace_graph_outputs=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from ortclip.files import Array
@@ -14,6 +15,8 @@ def _named(text: str) -> frozenset[str]:
 
 # These read an input's shape, never its elements.
 SHAPE_READERS = _named("Shape Size")
+# The result is the input, perhaps in another type.
+COPIES = _named("Identity Cast")
 # The result is the first input with another shape, and may share its memory.
 RESHAPES = _named("Identity Reshape Flatten Squeeze Unsqueeze")
 # The result has each element of the first input once, perhaps in another order or type.
@@ -84,6 +87,12 @@ def constant_of(value: ir.Value | None, most: int | None = None, *, defaults: bo
     if data is None or data.dtype == ir.DataType.STRING or data.dtype.bitwidth < 8:
         return None
     return data.numpy() if most is None or data.size <= most else None
+
+
+def scalar_of(value: ir.Value | None) -> float | None:
+    """The number in a constant or a default of one element, seen through casts."""
+    data = None if value is None else constant_of(behind(value, COPIES), 1, defaults=True)
+    return None if data is None or not data.size else float(data.astype(np.float64).item())
 
 
 def behind(value: ir.Value, operators: Collection[str] = VIEWS) -> ir.Value:

@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT
+from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.flow import reads
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, HALF_TYPES, INT64
 from ortclip.graph.traits import SHAPE_READERS
-from ortclip.inspection.probe import Batch, Probe, append, batch_inputs, batches
+from ortclip.inspection.probe import Batch, Probe, batch_inputs, batches
 from ortclip.inspection.stages import layer_of, namespace_of, stage_of
 from ortclip.inspection.structure import operator_of
 from ortclip.inspection.subject import Subject
@@ -77,12 +78,8 @@ def _is_float(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType) and value.dtype in FLOAT_TYPES
 
 
-def _count(graph: ir.Graph, condition: ir.Value) -> ir.Value:
-    return append(graph, "ReduceSum", append(graph, "Cast", condition, to=int(INT64)), keepdims=0)
-
-
-def _constant(graph: ir.Graph, number: float) -> ir.Value:
-    return append(graph, "Constant", value=ir.tensor(np.float32(number)))
+def _count(op: Editor, condition: ir.Value) -> ir.Value:
+    return op.ReduceSum(op.Cast(condition, to=int(INT64)), keepdims=0)
 
 
 class _Watch:
@@ -99,10 +96,10 @@ class _Watch:
         ends = [cut.get("loss"), *cut.get("statistics", {}).values(), *cut.get("gradients", {}).values(), "grad_norm"]
         self._ends = [names[name] for name in (*ends, *(p + NEXT for p in self.signature.parameters)) if name in names]
         self._nodes = {value: value.producer() for value in self._values}
-        counts = []
+        op, counts = Editor(model), []
         for value in self._values:
-            wide = value if value.dtype in (FLOAT, DOUBLE) else append(graph, "Cast", value, to=int(FLOAT))
-            counts += [_count(graph, append(graph, test, wide)) for test in ("IsNaN", "IsInf")]
+            wide = value if value.dtype in (FLOAT, DOUBLE) else op.Cast(value, to=int(FLOAT))
+            counts += [_count(op, op.IsNaN(wide)), _count(op, op.IsInf(wide))]
         self._probe = Probe(step, model, counts)
 
     @staticmethod
@@ -147,15 +144,15 @@ def _underflow(step: Subject, batch: Mapping[str, Array]) -> list[Underflow]:
     """In float16 a gradient that was flushed looks like a true zero, so this run is in float32."""
     model = step.model.clone()
     _widen(model)
-    graph, watched = model.graph, _gradients(step, model.graph)
+    op, watched = Editor(model), _gradients(step, model.graph)
     zero, tiny, normal, huge = (
-        _constant(graph, x) for x in (0, _ROUNDS_TO_ZERO, _SMALLEST_NORMAL, _ROUNDS_TO_INFINITY)
+        op.constant(np.float32(x)) for x in (0, _ROUNDS_TO_ZERO, _SMALLEST_NORMAL, _ROUNDS_TO_INFINITY)
     )
     counts = []
     for _, value in watched:
-        size = append(graph, "Abs", append(graph, "Cast", value, to=int(FLOAT)))
-        tests = (("Greater", zero), ("Greater", tiny), ("GreaterOrEqual", normal), ("GreaterOrEqual", huge))
-        counts += [_count(graph, append(graph, test, size, bound)) for test, bound in tests]
+        size = op.Abs(op.Cast(value, to=int(FLOAT)))
+        tests = ((op.Greater, zero), (op.Greater, tiny), (op.GreaterOrEqual, normal), (op.GreaterOrEqual, huge))
+        counts += [_count(op, test(size, bound)) for test, bound in tests]
     totals: dict[tuple[str, str], Array] = defaultdict(lambda: np.zeros(4, np.int64))
     for (key, _), found in zip(watched, np.reshape(Probe(step, model, counts).run(batch), (-1, 4)), strict=True):
         totals[key] += found
@@ -215,8 +212,6 @@ def _widen(model: ir.Model) -> None:
                     else ir.SequenceType(ir.TensorType(FLOAT))
                 )
                 value.const_value = value.const_value and wide(value.const_value)
+    op = Editor(model)
     for value in (value for value in main.inputs if value.dtype in HALF_TYPES):
-        uses, cast = list(value.uses()), append(main, "Cast", value, to=int(FLOAT))
-        for use in uses:
-            use.node.replace_input_with(use.idx, cast)
-    main.sort()
+        redirect(list(value.uses()), op.view("Cast", value, to=int(FLOAT)))

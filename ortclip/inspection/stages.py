@@ -11,6 +11,7 @@ from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import FLOAT, HALF_TYPES
+from ortclip.graph.traits import COPIES
 from ortclip.inspection.diff.changes import Change, described
 from ortclip.inspection.diff.edits import differing
 from ortclip.inspection.structure import attributes, operator_of
@@ -138,7 +139,7 @@ def _aliases(value: ir.Value | None) -> Iterator[str | None]:
     while value is not None:
         yield value.name
         node = value.producer()
-        value = node.inputs[0] if node is not None and node.op_type in ("Cast", "Identity") else None
+        value = node.inputs[0] if node is not None and node.op_type in COPIES else None
 
 
 def _rewriting(node: ir.Node, nodes: Sequence[ir.Node], opset: int, shared: set[str]) -> dict[str, tuple[Any, Any]]:

@@ -14,6 +14,7 @@ from ortclip.graph.io import load_model
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import Replay, origin
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor
+from ortclip.graph.traits import COPIES
 from ortclip.losses.formulas import FORMULAS, Total, before_activation, class_axis
 from ortclip.losses.loss import BUILT_IN, Loss
 
@@ -97,7 +98,7 @@ def _mean_over_labels(op: Builder, loss: Tensor) -> Total | None:
     call = loss.producer
     if call is None or not call.inputs or (first := call.inputs[0]) is None:
         return None
-    if call.operator in ("Identity", "Cast"):
+    if call.operator in COPIES:
         return _mean_over_labels(op, first)
     if origin(call.node)[0] not in ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"):
         return None

@@ -11,9 +11,8 @@ from ortclip.format.signature import IGNORED_LABEL
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
+from ortclip.graph.traits import VIEWS
 from ortclip.losses.loss import Loss
-
-_VIEWS = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
 
 class Total(NamedTuple):
@@ -35,7 +34,7 @@ def before_activation(op: Builder, output: Tensor, activation: str) -> Tensor | 
         return None
     if call.operator == activation:
         return op.LogSoftmax(call.inputs[0], **call.attributes) if activation == "Softmax" else call.inputs[0]
-    if call.operator in _VIEWS and (logits := before_activation(op, call.inputs[0], activation)) is not None:
+    if call.operator in VIEWS and (logits := before_activation(op, call.inputs[0], activation)) is not None:
         return op.assume(op.emit(call.operator, [logits, *call.inputs[1:]], call.attributes)[0], output.known_dims)
     return None
 

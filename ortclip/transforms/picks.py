@@ -15,7 +15,7 @@ from ortclip.graph.dims import Dim
 from ortclip.graph.flow import ancestors
 from ortclip.graph.replay import Inputs, Replay
 from ortclip.graph.tensor import Call, Tensor
-from ortclip.transforms.positions import RESHAPES, axes_of_inputs, narrowed_sizes
+from ortclip.transforms.positions import RESIZED, axes_of_inputs, narrowed_sizes
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _plan(calls: Sequence[Call], results: Sequence[Tensor]) -> dict[ir.Node, Ear
     plan = {}
     for call, (pick, axis, along) in narrowed.items():
         whole = {i: along[i] for i in _whole_inputs(call, narrowed)}
-        sizes = narrowed_sizes(call.outputs[0], axis, pick.length) if call.operator in RESHAPES else None
+        sizes = narrowed_sizes(call.outputs[0], axis, pick.length) if call.operator in RESIZED else None
         plan[call.node] = EarlyPick(pick.position, whole, sizes, axis if call is pick.gather else None)
     return plan
 
@@ -95,7 +95,7 @@ def _sweep(calls: Sequence[Call], results: Iterable[Tensor], barred: Collection[
         if found is not None:
             narrowed[call] = found
         # New sizes are constants, so whatever computed the old ones may no longer read any shape.
-        for i, x in enumerate(call.operands[:1] if found and call.operator in RESHAPES else call.operands):
+        for i, x in enumerate(call.operands[:1] if found and call.operator in RESIZED else call.operands):
             wanted[x].add((found.pick, found.along[i]) if found and i in found.along else None)
     return narrowed
 

@@ -5,13 +5,11 @@ A reshape may fold earlier axes into it, so an axis "runs along the positions" i
 
 from ortclip.graph.dims import Dim, product, quotient
 from ortclip.graph.tensor import Call, Tensor
+from ortclip.graph.traits import ELEMENTWISE
 
-# The last two only where they leave a tensor as it is, as exporters often have them do.
-RESHAPES = frozenset({"Reshape", "Flatten", "Expand", "Slice"})
-_ELEMENTWISE = frozenset(
-    {"Identity", "Cast", "Dropout", "Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Exp", "Erf"}
-    | {"Relu", "LeakyRelu", "Gelu", "Tanh", "Sigmoid", "HardSigmoid", "Softplus", "Where", "Greater", "Less", "IsNaN"}
-)
+# A pick before these changes the sizes that they are given. The last two count only where they leave a tensor as it
+# is, as exporters often have them do.
+RESIZED = frozenset({"Reshape", "Flatten", "Expand", "Slice"})
 
 
 def axes_of_inputs(call: Call, axis: int, length: Dim) -> dict[int, int] | None:
@@ -21,11 +19,11 @@ def axes_of_inputs(call: Call, axis: int, length: Dim) -> dict[int, int] | None:
         return None
     if operator == "Transpose":
         return {0: call.attributes.get("perm", range(y.rank)[::-1])[axis]}
-    if operator in RESHAPES:
+    if operator in RESIZED:
         may_reverse = 4 in inputs and (inputs[4].constant is None or (inputs[4].constant < 0).any())
         is_view = operator in ("Reshape", "Flatten") or (inputs[0].dims == y.dims and not may_reverse)
         return _before_reshape(inputs[0], y, axis, length) if is_view else None
-    if operator in _ELEMENTWISE:
+    if operator in ELEMENTWISE or operator == "Dropout":
         return _broadcast(inputs, y, axis)
     if operator == "MatMul" and min(inputs[0].rank, inputs[1].rank) >= 2 and axis < y.rank - 1:
         return _broadcast({0: inputs[0]} if axis == y.rank - 2 else inputs, y, axis)

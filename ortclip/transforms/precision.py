@@ -12,13 +12,12 @@ from ortclip.graph.builder import NAMESPACE, Builder
 from ortclip.graph.inference import find_schema
 from ortclip.graph.replay import Inputs, Replay
 from ortclip.graph.tensor import FLOAT, Tensor, qualified_name
-from ortclip.graph.traits import SHAPE_READERS
+from ortclip.graph.traits import PRODUCTS, RESHAPES, SHAPE_READERS
 
 PRECISIONS = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
-_PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"})
 # These round nothing, forwards or backwards, so a 16-bit tensor may pass through as it is.
-_EXACT = SHAPE_READERS | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Relu"}
+_EXACT = SHAPE_READERS | RESHAPES - {"Identity"} | {"Transpose", "Slice", "Split", "Concat", "Relu"}
 
 
 def own_precision(model: ir.Model) -> str:
@@ -48,7 +47,7 @@ class Autocast(Replay):
         if self._narrow == FLOAT or operator == "Cast" or (operator in _EXACT and len(floats) < 2):
             return self.copy(node, inputs)
         dtype = FLOAT
-        if operator in _PRODUCTS and self.namespace(node) not in self._keep:
+        if operator in PRODUCTS and self.namespace(node) not in self._keep:
             if self._allows_narrow(operator):
                 dtype = self._narrow
             else:

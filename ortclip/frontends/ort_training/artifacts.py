@@ -15,11 +15,11 @@ from ortclip.frontends.ort_training.loss import detach_loss
 from ortclip.frontends.ort_training.operators import standardized
 from ortclip.frontends.ort_training.optimizer import as_written, optimizer_state, read_optimizer
 from ortclip.frontends.ort_training.own_backward import with_gradients_as_outputs
-from ortclip.frontends.ort_training.rewrite import keep_only
 from ortclip.frontends.parameters import find_constants, float_initializers
 from ortclip.frontends.source import Source
 from ortclip.frontends.weights import bind_weights
 from ortclip.graph.io import FILES, files_of
+from ortclip.graph.parts import keep_only
 
 _ACCUMULATOR = "InPlaceAccumulatorV2"
 _BUFFER = "_grad.accumulation.buffer"

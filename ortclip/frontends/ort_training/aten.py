@@ -1,29 +1,47 @@
 """The operators that ORTModule leaves to PyTorch, in standard ones. Their settings arrive as inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.frontends.ort_training.rewrite import Before, Rule, fixed
+from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import BOOL, FLOAT, INT64, Unsupported
+from ortclip.graph.traits import COPIES, constant_of
+
+# Takes an editor that is placed before a node, and the node's inputs and attributes. Returns its first outputs anew.
+Rule = Callable[..., ir.Value | Sequence[ir.Value]]
 
 # Scaled by this, every float32 between 1e-17 and 1e14 is a whole number.
 _WHOLE = np.float32(2.0**80)
 
 
 def aten(
-    op: Before, *inputs: ir.Value | None, operator: str, overload_name: str = "", **_: Any
+    op: Editor, *inputs: ir.Value | None, operator: str, overload_name: str = "", **_: Any
 ) -> ir.Value | Sequence[ir.Value]:
     if operator not in _RULES:
         raise Unsupported(f"it calls PyTorch's {operator!r}")
     return _RULES[operator](op, *inputs)
 
 
+def fixed(value: ir.Value | None) -> Any:
+    """The contents, as Python numbers, of an input that configures its operator. None if it is left out."""
+    node = None if value is None else value.producer()
+    if value is None or (node is not None and node.op_type == "Optional" and not any(node.inputs)):
+        return None
+    if (data := constant_of(value, defaults=True)) is not None:
+        return data.tolist()
+    if node is not None and node.op_type in COPIES:
+        return fixed(node.inputs[0])
+    if node is not None and node.op_type in ("Unsqueeze", "Concat"):
+        return np.hstack([fixed(x) for x in node.inputs[: 1 if node.op_type == "Unsqueeze" else None]]).tolist()
+    raise Unsupported(f"its setting {value.name!r} is computed while it runs")
+
+
 def _embedding(
-    op: Before, table: ir.Value, ids: ir.Value, padding: ir.Value, by_frequency: ir.Value, sparse: ir.Value
+    op: Editor, table: ir.Value, ids: ir.Value, padding: ir.Value, by_frequency: ir.Value, sparse: ir.Value
 ) -> ir.Value:
     if fixed(by_frequency):
         raise Unsupported("its embedding has scale_grad_by_freq")
@@ -50,13 +68,13 @@ def _window(kernel: ir.Value, stride: ir.Value, padding: ir.Value, ceil_mode: ir
 
 
 def _max_pool(
-    op: Before, x: ir.Value, kernel: ir.Value, stride: ir.Value, padding: ir.Value, dilation: ir.Value, ceil: ir.Value
+    op: Editor, x: ir.Value, kernel: ir.Value, stride: ir.Value, padding: ir.Value, dilation: ir.Value, ceil: ir.Value
 ) -> ir.Value:
     return op.MaxPool(x, dilations=_pair(dilation), **_window(kernel, stride, padding, ceil))
 
 
 def _average_pool(
-    op: Before,
+    op: Editor,
     x: ir.Value,
     kernel: ir.Value,
     stride: ir.Value,
@@ -70,7 +88,7 @@ def _average_pool(
     return op.AveragePool(x, count_include_pad=int(fixed(count_padding)), **_window(kernel, stride, padding, ceil))
 
 
-def _adaptive_average_pool(op: Before, x: ir.Value, size: ir.Value) -> ir.Value:
+def _adaptive_average_pool(op: Editor, x: ir.Value, size: ir.Value) -> ir.Value:
     height, width = _pair(size)
     if height == width == 1:
         return op.GlobalAveragePool(x)
@@ -89,7 +107,7 @@ def _adaptive_average_pool(op: Before, x: ir.Value, size: ir.Value) -> ir.Value:
 
 
 def _extreme(
-    kind: str, op: Before, x: ir.Value, axis: ir.Value | None = None, keep: ir.Value | None = None
+    kind: str, op: Editor, x: ir.Value, axis: ir.Value | None = None, keep: ir.Value | None = None
 ) -> Sequence[ir.Value]:
     if axis is None:
         return op.emit(f"Reduce{kind}", [x], {"keepdims": 0})
@@ -99,7 +117,7 @@ def _extreme(
     return results if fixed(keep) else [op.Squeeze(result, [fixed(axis)]) for result in results]
 
 
-def _argmax(op: Before, x: ir.Value, axis: ir.Value | None = None, keep: ir.Value | None = None) -> ir.Value:
+def _argmax(op: Editor, x: ir.Value, axis: ir.Value | None = None, keep: ir.Value | None = None) -> ir.Value:
     if fixed(axis) is not None:
         return op.ArgMax(x, axis=fixed(axis), keepdims=int(bool(fixed(keep))))
     if fixed(keep):
@@ -107,33 +125,33 @@ def _argmax(op: Before, x: ir.Value, axis: ir.Value | None = None, keep: ir.Valu
     return op.ArgMax(op.Reshape(x, [-1]), keepdims=0)
 
 
-def _bitwise_or(op: Before, a: ir.Value, b: ir.Value) -> ir.Value:
+def _bitwise_or(op: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
     if {a.dtype, b.dtype} - {BOOL, None}:
         raise Unsupported("its bitwise_or is of integers")
     return op.Or(a, b)
 
 
-def _group_norm(op: Before, x: ir.Value, scale: ir.Value, bias: ir.Value, *settings: ir.Value) -> ir.Value:
+def _group_norm(op: Editor, x: ir.Value, scale: ir.Value, bias: ir.Value, *settings: ir.Value) -> ir.Value:
     groups, epsilon = map(fixed, settings[-2:])
-    ones, zeros = (op.like(op.Constant(value=ir.tensor(np.full(groups, n, np.float32))), x) for n in (1, 0))
+    ones, zeros = (op.like(op.constant(np.full(groups, n, np.float32)), x) for n in (1, 0))
     normalized = op.InstanceNormalization(op.Reshape(x, [0, groups, -1]), ones, zeros, epsilon=float(epsilon))
     by_channel = op.Reshape(normalized, op.Shape(op.Reshape(x, [0, 0, -1])))
     return op.Reshape(op.Add(op.Mul(by_channel, op.Unsqueeze(scale, [1])), op.Unsqueeze(bias, [1])), op.Shape(x))
 
 
-def _resize(op: Before, x: ir.Value, size: ir.Value | None, factors: ir.Value | None, **mode: Any) -> ir.Value:
+def _resize(op: Editor, x: ir.Value, size: ir.Value | None, factors: ir.Value | None, **mode: Any) -> ir.Value:
     if factors is not None and fixed(factors):
         return op.Resize(x, None, np.array([1, 1, *fixed(factors)], np.float32), **mode)
     return op.Resize(x, None, None, op.Concat(op.Slice(op.Shape(x), [0], [2]), size, axis=0), **mode)
 
 
-def _nearest(op: Before, x: ir.Value, size: ir.Value | None, factors: ir.Value | None = None) -> ir.Value:
+def _nearest(op: Editor, x: ir.Value, size: ir.Value | None, factors: ir.Value | None = None) -> ir.Value:
     mode = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return _resize(op, x, size, factors, **mode)
 
 
 def _bicubic(
-    op: Before, x: ir.Value, size: ir.Value | None, align_corners: ir.Value, factors: ir.Value | None = None
+    op: Editor, x: ir.Value, size: ir.Value | None, align_corners: ir.Value, factors: ir.Value | None = None
 ) -> ir.Value:
     coordinates = "align_corners" if fixed(align_corners) else "half_pixel"
     return _resize(op, x, size, factors, mode="cubic", coordinate_transformation_mode=coordinates)

@@ -13,9 +13,9 @@ from onnx_ir.passes import common as passes
 
 from ortclip.format.signature import IGNORED_LABEL
 from ortclip.frontends.ort_training.operators import RUNTIME_IGNORED_LABEL, ignore_labels
-from ortclip.frontends.ort_training.rewrite import keep_only
 from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.io import to_proto
+from ortclip.graph.parts import keep_only, part
 
 # How onnxblock names the values that it adds.
 _APPENDED = re.compile(r"onnx::.+::\d+")
@@ -123,13 +123,9 @@ def _matches(value: ir.Value | None, pattern: _Pattern, found: dict[str, ir.Valu
 
 
 def _block(model: ir.Model, loss: ir.Value, arguments: list[ir.Value]) -> _Block:
-    block = model.clone()
-    values = ir.convenience.create_value_mapping(block.graph)
-    inputs = [ir.Value(name=x.name, type=x.type, shape=x.shape) for x in arguments]
-    for value in inputs:
-        values[value.name or ""].replace_all_uses_with(value, replace_graph_outputs=True)
-    block.graph.inputs.clear()
-    block.graph.inputs.extend(inputs)
+    inner = [x.name or "" for x in arguments if x.producer() is not None]
+    block = part(model, inputs=inner, outputs=[loss.name or ""])
+    by_name = {value.name: value for value in block.graph.inputs}
+    block.graph.inputs[:] = [by_name[x.name] for x in arguments]
     ignore_labels(block)
-    keep_only(block, [values[loss.name or ""]])
     return _Block(block)

@@ -6,12 +6,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortclip.errors import Error, listing
+from ortclip.errors import Error, first_line, listing
 from ortclip.format.signature import IGNORED_LABEL
-from ortclip.frontends.ort_training.aten import aten
-from ortclip.frontends.ort_training.rewrite import Before, Rule, fixed, is_read, keep_only, replace
+from ortclip.frontends.ort_training.aten import Rule, aten, fixed
+from ortclip.graph.editor import Editor, replace
+from ortclip.graph.flow import is_read
 from ortclip.graph.opset import modernized
-from ortclip.graph.replay import label
+from ortclip.graph.parts import keep_only
+from ortclip.graph.replay import describe, label
 from ortclip.graph.tensor import Unsupported
 
 MICROSOFT = "com.microsoft"
@@ -24,14 +26,32 @@ RUNTIME_IGNORED_LABEL = -1
 def standardized(model: ir.Model) -> ir.Model:
     """Takes a forward pass, and may edit it. The fused operators that stock onnxruntime has can stay."""
     _refuse_python(model)
-    model = at_usable_opset(model)
+    op = Editor(model := at_usable_opset(model))
     for node in list(model.graph.all_nodes()):
         if rule := _RULES.get((node.domain, node.op_type)):
-            replace(node, model.opset_imports[""], rule)
+            rewrite(op, node, rule)
         else:
             tidy(node)
     keep_only(model, model.graph.outputs)
     return model
+
+
+def rewrite(op: Editor, node: ir.Node, rule: Rule) -> None:
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    try:
+        with op.before(node):
+            results = rule(op, *node.inputs, **attributes)
+        new = [results] if isinstance(results, ir.Value) else list(results)
+        if any(map(is_read, node.outputs[len(new) :])):
+            raise Unsupported("the model reads an output of it that the standard operators lack")
+    except (Unsupported, TypeError, ValueError, IndexError) as error:  # the last three: inputs of another form
+        raise Error(
+            f"{describe(node)} cannot be written in standard operators: {first_line(error)}. "
+            "Export the model with torch.onnx.export, and transform that."
+        ) from error
+    if (last := new[0].producer()) is not None:
+        last.name = label(node)
+    replace(node, new)
 
 
 def at_usable_opset(model: ir.Model) -> ir.Model:
@@ -52,12 +72,14 @@ def ignore_labels(model: ir.Model) -> None:
 
     By the standard, -1 would silently mean the last class.
     """
+    op = Editor(model)
     for node in list(model.graph.all_nodes()):
         index = {"SoftmaxCrossEntropyLoss": 1, "SoftmaxCrossEntropyLossGrad": 2}.get(node.op_type)
         if index is not None and "ignore_index" not in node.attributes and len(node.inputs) > index:
-            op = Before(node, model.opset_imports[""])
-            labels = op.Cast(node.inputs[index], to=int(ir.DataType.INT64))
-            node.replace_input_with(index, op.Where(op.Equal(labels, RUNTIME_IGNORED_LABEL), IGNORED_LABEL, labels))
+            with op.before(node):
+                labels = op.Cast(node.inputs[index], to=int(ir.DataType.INT64))
+                labels = op.Where(op.Equal(labels, RUNTIME_IGNORED_LABEL), IGNORED_LABEL, labels)
+            node.replace_input_with(index, labels)
             node.attributes["ignore_index"] = ir.AttrInt64("ignore_index", IGNORED_LABEL)
 
 
@@ -72,12 +94,12 @@ def _refuse_python(model: ir.Model) -> None:
         )
 
 
-def batch_norm(op: Before, *inputs: ir.Value, training_mode: int = 1, **attributes: Any) -> list[ir.Value]:
+def batch_norm(op: Editor, *inputs: ir.Value, training_mode: int = 1, **attributes: Any) -> list[ir.Value]:
     """The last two outputs are what the runtime's gradient operator reads."""
     if not training_mode:
         return [op.BatchNormalization(*inputs, **attributes)]
     results = list(op.emit("BatchNormalization", inputs, {**attributes, "training_mode": 1}, outputs=3))
-    if any(map(is_read, op.node.outputs[3:])):
+    if any(map(is_read, op.anchor.outputs[3:])):
         channels = op.Reshape(op.Transpose(op.Reshape(inputs[0], [0, 0, -1]), perm=[1, 0, 2]), [0, -1])
         mean = _row_mean(op, channels)
         centred = op.Sub(channels, op.Unsqueeze(mean, [1]))
@@ -86,24 +108,24 @@ def batch_norm(op: Before, *inputs: ir.Value, training_mode: int = 1, **attribut
     return results
 
 
-def _row_mean(op: Before, x: ir.Value) -> ir.Value:
-    return op.ReduceMean(x, [1], keepdims=0) if op.opset >= 18 else op.ReduceMean(x, axes=[1], keepdims=0)
+def _row_mean(op: Editor, x: ir.Value) -> ir.Value:
+    return op.along("ReduceMean", x, [1], keepdims=0)
 
 
-def _renamed(op_type: str, op: Before, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+def _renamed(op_type: str, op: Editor, *inputs: ir.Value, **attributes: Any) -> ir.Value:
     return op.emit(op_type, inputs, attributes)[0]
 
 
-def _split(op: Before, x: ir.Value, sizes: ir.Value, *, axis: int = 0) -> list[ir.Value]:
-    return list(op.emit("Split", [x, sizes], {"axis": axis}, len(op.node.outputs)))
+def _split(op: Editor, x: ir.Value, sizes: ir.Value, *, axis: int = 0) -> list[ir.Value]:
+    return list(op.emit("Split", [x, sizes], {"axis": axis}, len(op.anchor.outputs)))
 
 
-def _recurrent(op_type: str, outputs: int, op: Before, *inputs: ir.Value | None, **attributes: Any) -> list[ir.Value]:
+def _recurrent(op_type: str, outputs: int, op: Editor, *inputs: ir.Value | None, **attributes: Any) -> list[ir.Value]:
     return list(op.emit(op_type, inputs, attributes, outputs))
 
 
 def _fake_quant(
-    op: Before, x: ir.Value, scale: ir.Value, zero: ir.Value, *, quant_min: int = 0, quant_max: int = 255
+    op: Editor, x: ir.Value, scale: ir.Value, zero: ir.Value, *, quant_min: int = 0, quant_max: int = 255
 ) -> ir.Value:
     """The pair of operators that the runtime fused."""
     kinds = {(0, 255): ir.DataType.UINT8, (-128, 127): ir.DataType.INT8}
@@ -113,23 +135,23 @@ def _fake_quant(
     return op.DequantizeLinear(op.QuantizeLinear(x, scale, zero), scale, zero)
 
 
-def _scale(op: Before, x: ir.Value, factor: ir.Value, *, scale_down: int = 0) -> ir.Value:
+def _scale(op: Editor, x: ir.Value, factor: ir.Value, *, scale_down: int = 0) -> ir.Value:
     return (op.Div if scale_down else op.Mul)(x, op.like(op.Reshape(factor, []), x))
 
 
-def _gelu(op: Before, x: ir.Value, bias: ir.Value | None = None) -> ir.Value:
+def _gelu(op: Editor, x: ir.Value, bias: ir.Value | None = None) -> ir.Value:
     """As exporters write it, so that the exported model is no less portable than the one the user had."""
     x = x if bias is None else op.Add(x, bias)
     gate = op.Add(op.Erf(op.Div(x, op.like(math.sqrt(2), x))), op.like(1, x))
     return op.Mul(op.Mul(x, gate), op.like(0.5, x))
 
 
-def _dropout(op: Before, *inputs: ir.Value | None, seed: int | None = None) -> ir.Value:
+def _dropout(op: Editor, *inputs: ir.Value | None, seed: int | None = None) -> ir.Value:
     return op.Dropout(*inputs)
 
 
 def _bias_dropout(
-    op: Before, x: ir.Value, bias: ir.Value, skip: ir.Value | None = None, *rest: ir.Value, seed: int | None = None
+    op: Editor, x: ir.Value, bias: ir.Value, skip: ir.Value | None = None, *rest: ir.Value, seed: int | None = None
 ) -> ir.Value:
     y = op.Dropout(op.Add(x, bias), *rest)
     return y if skip is None else op.Add(y, skip)
@@ -137,7 +159,7 @@ def _bias_dropout(
 
 def _loss(
     op_type: str,
-    op: Before,
+    op: Editor,
     scores: ir.Value,
     labels: ir.Value,
     weights: ir.Value | None = None,
@@ -148,7 +170,7 @@ def _loss(
 ) -> list[ir.Value]:
     scores = scores if output_type is None else op.Cast(scores, to=output_type)
     index = RUNTIME_IGNORED_LABEL if ignored is None else fixed(ignored)
-    outputs = 1 + any(map(is_read, op.node.outputs[1:]))
+    outputs = 1 + any(map(is_read, op.anchor.outputs[1:]))
     return list(op.emit(op_type, [scores, labels, weights], {"reduction": reduction, "ignore_index": index}, outputs))
 
 

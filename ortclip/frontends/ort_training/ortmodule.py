@@ -7,11 +7,12 @@ import onnx_ir as ir
 from ortclip.errors import Error, listing
 from ortclip.files import Array
 from ortclip.frontends.ort_training.operators import standardized
-from ortclip.frontends.ort_training.rewrite import Before, keep_only
 from ortclip.frontends.parameters import find_constants, float_initializers
 from ortclip.frontends.source import Source
 from ortclip.frontends.weights import bind_weights
+from ortclip.graph.editor import Editor
 from ortclip.graph.io import FILES, files_of
+from ortclip.graph.parts import keep_only
 
 _PREFIX = "_original_module."
 _FOUND = "Found a graph saved by ORTModule. Its backward pass is built from standard operators."
@@ -26,7 +27,7 @@ def read_ortmodule_graph(model: ir.Model, weights: Mapping[str, Array]) -> Sourc
     graph, with_gradient = model.graph, None
     if (handover := next((node for node in graph if node.op_type == "YieldOp"), None)) is not None:
         with_gradient = {(value.name or "").removeprefix(_PREFIX).removesuffix("_grad") for value in graph.outputs}
-        keep_only(model, _outputs(handover, model.opset_imports[""]))
+        keep_only(model, _outputs(Editor(model), handover))
     files, model = files_of(model), standardized(model)
     model.meta[FILES] = files
 
@@ -66,12 +67,13 @@ def _parameters(model: ir.Model) -> dict[str, ir.Value]:
     return {name.removeprefix(_PREFIX): value for name, value in inputs.items() if name.startswith(_PREFIX)}
 
 
-def _outputs(handover: ir.Node, opset: int) -> list[ir.Value]:
+def _outputs(op: Editor, handover: ir.Node) -> list[ir.Value]:
     """What YieldOp hands to PyTorch, under the names that the module's other graphs use."""
-    op, outputs = Before(handover, opset), []
+    outputs = []
     for index, value in enumerate(filter(None, handover.inputs)):
         if not (value.name or "").startswith("output-"):
-            copy = op.Identity(value)
+            with op.before(handover):
+                copy = op.Identity(value)
             copy.name, copy.type, copy.shape = f"output-{index}", value.type, value.shape
             value = copy
         outputs.append(value)

@@ -4,9 +4,17 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from ortclip.frontends.ort_training.operators import MICROSOFT, at_usable_opset, batch_norm, ignore_labels, tidy
-from ortclip.frontends.ort_training.rewrite import keep_only, replace
+from ortclip.frontends.ort_training.operators import (
+    MICROSOFT,
+    at_usable_opset,
+    batch_norm,
+    ignore_labels,
+    rewrite,
+    tidy,
+)
+from ortclip.graph.editor import Editor
 from ortclip.graph.inference import find_schema
+from ortclip.graph.parts import keep_only
 from ortclip.graph.tensor import FLOAT_TYPES, INT64, qualified_name
 from ortclip.graph.traits import SHAPE_READERS
 
@@ -20,10 +28,11 @@ def with_gradients_as_outputs(model: ir.Model, gradients: Mapping[str, ir.Value]
     keep_only(model, [model.graph.outputs[0], *gradients.values()])
     model = at_usable_opset(model)
     ignore_labels(model)
+    op = Editor(model)
     for node in list(model.graph):
         if (node.domain, node.op_type) == (MICROSOFT, "BatchNormInternal"):
             # It overwrites the running statistics even in a step that is then skipped.
-            replace(node, model.opset_imports[""], batch_norm)
+            rewrite(op, node, batch_norm)
         else:
             tidy(node)
     return model

@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.errors import listing
-from ortclip.frontends.repair.editor import Editor, redirect
+from ortclip.graph.editor import Editor
 from ortclip.graph.flow import ancestors
+from ortclip.graph.traits import constant_of
 
 _ML = "ai.onnx.ml"
 
@@ -49,21 +50,18 @@ def _logit_of_two_classes(node: ir.Node) -> ir.Value | None:
     if [producer and producer.op_type for producer in producers] != ["Sub", "Sigmoid"]:
         return None
     rest, sigmoid = producers
-    if rest is None or sigmoid is None or rest.inputs[1] is not node.inputs[1] or rest.inputs[0] is None:
+    if rest is None or sigmoid is None or rest.inputs[1] is not node.inputs[1]:
         return None
-    one = ir.convenience.get_const_tensor(rest.inputs[0])
+    one = constant_of(rest.inputs[0], defaults=True)
     bias = next((x for x in (sigmoid.predecessors() or [sigmoid])[0].inputs if x and x.is_initializer()), None)
     is_single = bias is not None and bias.const_value is not None and bias.const_value.size == 1
-    return sigmoid.inputs[0] if one is not None and (one.numpy() == 1).all() and is_single else None
+    return sigmoid.inputs[0] if one is not None and (one == 1).all() and is_single else None
 
 
 def _as_softmax(editor: Editor, concat: ir.Node, logit: ir.Value) -> None:
     """The same probabilities, in the form whose logits cross-entropy can read."""
-    zero = ir.node("Sub", [logit, logit])
-    both = ir.node("Concat", [zero.outputs[0], logit], {"axis": -1})
-    for node, name in ((zero, "zero"), (both, "logits")):
-        node.outputs[0].name = editor.unused_name(f"{logit.name}/{name}")
-    concat.prepend([zero, both])
+    with editor.before(concat, logit.name):
+        both = editor.Concat(editor.Sub(logit, logit), logit, axis=-1)
     concat.op_type = "Softmax"
     concat.resize_inputs(1)
-    redirect([(concat, 0)], both.outputs[0])
+    concat.replace_input_with(0, both)

@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from ortclip.files import Array
 from ortclip.graph.tensor import FLOAT_TYPES
-from ortclip.graph.traits import SHAPE_READERS
+from ortclip.graph.traits import PRODUCTS, SHAPE_READERS, VIEWS, behind
 
 RECURRENT = ("LSTM", "GRU", "RNN")
-PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", *RECURRENT)
+MULTIPLYING = PRODUCTS | {"FusedMatMul", *RECURRENT}
 # Additive attention masks hold this, or less.
 MASKED = -1e4
-_VIEWS = ("Identity", "Cast", "CastLike", "Transpose", "Reshape", "Flatten", "Unsqueeze", "Squeeze", "Slice", "Expand")
+_REARRANGING = VIEWS | {"Slice", "Expand"}
 # TorchScript's names for folded values, the dynamo exporter's, and tf2onnx's.
 _GENERATED = re.compile(
     r"onnx::.*|_v_\d+|\d+|val_\d+|const_fold_opt__\d+"
@@ -31,21 +31,20 @@ def readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     pending = [value]
     while pending:
         for node, index in pending.pop().uses():
-            if node.op_type not in _VIEWS and node.op_type not in SHAPE_READERS:
+            if node.op_type not in _REARRANGING and node.op_type not in SHAPE_READERS:
                 yield node, index
-            elif node.op_type in _VIEWS and index == 0:
+            elif node.op_type in _REARRANGING and index == 0:
                 pending.append(node.outputs[0])
 
 
 def initializer_behind(value: ir.Value | None) -> ir.Value | None:
     """The float initializer that the value is a view of."""
-    while value is not None and (node := value.producer()) is not None and node.op_type in _VIEWS and node.inputs:
-        value = node.inputs[0]
+    value = value and behind(value, _REARRANGING)
     return value if value is not None and value.is_initializer() and value.dtype in FLOAT_TYPES else None
 
 
 def is_multiplied(value: ir.Value) -> bool:
-    return any(node.op_type in PRODUCTS for node, _ in readers(value))
+    return any(node.op_type in MULTIPLYING for node, _ in readers(value))
 
 
 def is_looked_up(value: ir.Value) -> bool:

@@ -7,7 +7,8 @@ from onnx_ir.passes.common import InlinePass
 from ortclip.errors import Error, first_line
 from ortclip.frontends.parameters import VERDICT, setting
 from ortclip.frontends.repair import evidence, report
-from ortclip.frontends.repair.editor import Editor, redirect
+from ortclip.frontends.repair.report import Report
+from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.tensor import FLOAT_TYPES
 
 
@@ -21,7 +22,7 @@ def inline_functions_with_weights(model: ir.Model) -> None:
             raise Error(f"The model's functions cannot be inlined ({first_line(error)}). Switch repair off.") from error
 
 
-def lift_subgraph_initializers(editor: Editor) -> None:
+def lift_subgraph_initializers(editor: Editor, notes: Report) -> None:
     lifted: dict[str, ir.Value] = {}
     for graph in list(editor.graph.subgraphs()):
         for name, value in list(graph.initializers.items()):
@@ -35,12 +36,12 @@ def lift_subgraph_initializers(editor: Editor) -> None:
                     editor.release(name)
                 lifted[name] = editor.initializer(name, value.const_value)
                 lifted[name].metadata_props.update(value.metadata_props)
-                editor.report.add(report.LIFTED, lifted[name].name)
+                notes.add(report.LIFTED, lifted[name].name)
             redirect(value.uses(), lifted[name])
             del graph.initializers[name]
 
 
-def lift_constants(editor: Editor) -> None:
+def lift_constants(editor: Editor, notes: Report) -> None:
     """Constant nodes train in a model that keeps its weights there. Beside real weights they train only by name."""
     constants = {node: data for node in editor.graph.all_nodes() if (data := _tensor_of(node)) is not None}
     weights = {node for node in constants if _is_weight(node.outputs[0])}
@@ -49,7 +50,7 @@ def lift_constants(editor: Editor) -> None:
         if (output := node.outputs[0]).is_graph_output():
             continue
         if are_all and not all(_is_setting(*use, editor.model) for use in evidence.readers(output)):
-            editor.report.add(report.LIFTED, editor.replace_by_initializer(node, data).name)
+            notes.add(report.LIFTED, editor.replace_by_initializer(node, data).name)
         elif not are_all and node in weights and editor.model.producer_name != "pytorch":
             editor.replace_by_initializer(node, data).meta[VERDICT] = "a Constant node"
 
@@ -73,7 +74,7 @@ def _follows_weight(value: ir.Value) -> bool:
     """Whether one number is the bias of a layer with one output."""
     nodes = [node for node, _ in evidence.readers(value)]
     nodes += [before for node in nodes if node.op_type == "Add" for before in node.predecessors()]
-    return any(node.op_type in evidence.PRODUCTS for node in nodes)
+    return any(node.op_type in evidence.MULTIPLYING for node in nodes)
 
 
 def _is_weight(value: ir.Value) -> bool:

@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from ortclip.frontends.gradients import SUFFIXES
 from ortclip.frontends.repair import evidence, lifting, report, scopes, structure
-from ortclip.frontends.repair.editor import Editor
 from ortclip.frontends.repair.recorded import Records
 from ortclip.frontends.repair.repeats import join_repeats
+from ortclip.frontends.repair.report import Report
+from ortclip.graph.editor import Editor
 
 _READ_QUANTIZED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", "MatMulNBits")
 
@@ -16,23 +17,23 @@ _READ_QUANTIZED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearM
 def repair(model: ir.Model) -> list[str]:
     """Edits the model so that its initializers are its parameters again. Returns the notes for the user."""
     lifting.inline_functions_with_weights(model)
-    editor = Editor(model)
-    lifting.lift_subgraph_initializers(editor)
-    records = Records(editor)
+    editor, notes = Editor(model), Report()
+    lifting.lift_subgraph_initializers(editor, notes)
+    records = Records(editor, notes)
     if records.calls and records.inventory.is_complete:
         records.repair()
     else:
-        lifting.lift_constants(editor)
-        had_aliases = scopes.separate_aliases(editor)
-        structure.tie_transposes(editor)
-        scopes.recover_names(editor)
+        lifting.lift_constants(editor, notes)
+        had_aliases = scopes.separate_aliases(editor, notes)
+        structure.tie_transposes(editor, notes)
+        scopes.recover_names(editor, notes)
         if not had_aliases:
-            structure.separate_uniform(editor)
-        structure.restore_biases(editor)
-    join_repeats(editor)
-    _warn_of_fixed_batch(editor)
-    _warn_of_quantized_weights(editor)
-    return editor.report.notes()
+            structure.separate_uniform(editor, notes)
+        structure.restore_biases(editor, notes)
+    join_repeats(editor, notes)
+    _warn_of_fixed_batch(editor, notes)
+    _warn_of_quantized_weights(editor, notes)
+    return notes.lines()
 
 
 def needs_repaired_names(model: ir.Model, weights: Collection[str]) -> bool:
@@ -43,15 +44,15 @@ def needs_repaired_names(model: ir.Model, weights: Collection[str]) -> bool:
     return model.producer_name == "pytorch" and not in_file_terms and not has_gradients
 
 
-def _warn_of_fixed_batch(editor: Editor) -> None:
+def _warn_of_fixed_batch(editor: Editor, notes: Report) -> None:
     inputs = [value for value in editor.graph.inputs if not value.is_initializer() and value.shape]
     if editor.model.producer_name == "pytorch" and all(value.shape and value.shape.is_static() for value in inputs):
         for value in inputs:
-            editor.report.add(report.FIXED_BATCH, value.name)
+            notes.add(report.FIXED_BATCH, value.name)
 
 
-def _warn_of_quantized_weights(editor: Editor) -> None:
+def _warn_of_quantized_weights(editor: Editor, notes: Report) -> None:
     for name, value in editor.graph.initializers.items():
         is_integer = value.dtype is not None and value.dtype.is_integer() and len(evidence.dims(value)) > 1
         if is_integer and any(node.op_type in _READ_QUANTIZED for node, _ in evidence.readers(value)):
-            editor.report.add(report.QUANTIZED, name)
+            notes.add(report.QUANTIZED, name)

@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from ortclip.frontends.parameters import VERDICT
 from ortclip.frontends.repair import evidence, report
-from ortclip.frontends.repair.editor import Editor, Use
 from ortclip.frontends.repair.metadata import Call, Inventory, folded_from, read_call
 from ortclip.frontends.repair.regroup import Claim, regroup
+from ortclip.frontends.repair.report import Report
+from ortclip.graph.editor import Editor, Use
 from ortclip.graph.modes import normalizes_by_batch, switch_to_batch_statistics
 from ortclip.graph.traits import SHAPE_READERS
 
@@ -41,8 +42,8 @@ _BIAS_NAME = re.compile(r"bias|beta|shift|offset")
 
 
 class Records:
-    def __init__(self, editor: Editor) -> None:
-        self.editor, self.inventory = editor, Inventory(editor.graph)
+    def __init__(self, editor: Editor, notes: Report) -> None:
+        self.editor, self.notes, self.inventory = editor, notes, Inventory(editor.graph)
         self.calls = {node: call for node in editor.graph.all_nodes() if (call := read_call(node)) is not None}
         self._values = list(evidence.float_initializers(editor.model).values())
         self._held = {name for value in self._values for name in self.inventory.sources(value)}
@@ -64,7 +65,7 @@ class Records:
                 if value is not None and self._covers(value) and node.op_type not in SHAPE_READERS:
                     claims[node, index] = self._claim(node, index, value, call)
         self._report_losses(claims)
-        regroup(self.editor, claims)
+        regroup(self.editor, self.notes, claims)
         for node, call in self.calls.items():
             self._restore_bias(node, call)
             self._restore_batch_norm(node, call)
@@ -168,33 +169,33 @@ class Records:
             sources = self.inventory.sources(value)
             only_moved = evidence.is_generated(value.name) or _REARRANGEMENT.fullmatch(value.name or "")
             if sources and value.name not in self.inventory.position and not evidence.is_sinusoid_table(value):
-                self.editor.report.add(report.REARRANGED if only_moved else report.COMPUTED, claim.name)
+                self.notes.add(report.REARRANGED if only_moved else report.COMPUTED, claim.name)
         found = self._held | self._named | {claim.name for claim in claims.values()}
         layers = {call.module for call in self.calls.values() if "batch_norm" in call.operator}
         for name in self.inventory.position:
             if name in self.inventory.parameters and name not in found and name.rpartition(".")[0] not in layers:
-                self.editor.report.add(report.MISSING, name)
+                self.notes.add(report.MISSING, name)
 
     def _restore_bias(self, node: ir.Node, call: Call) -> None:
         if node.op_type not in _BIASED or any(value is not None for value in node.inputs[2:]):
             return
         name = self._tensor(_argument(node, 2, call) or "")
         if name in self.inventory.parameters:
-            add_bias(self.editor, node, self._first_names.get(name, name), shared=True)
+            add_bias(self.editor, self.notes, node, self._first_names.get(name, name), shared=True)
 
     def _restore_batch_norm(self, node: ir.Node, call: Call) -> None:
         if "batch_norm" not in call.operator:
             return
         if node.op_type in _BIASED:
             weight = evidence.initializer_behind(node.inputs[1])
-            self.editor.report.add(report.FOLDED_NORM, weight.name if weight else node.name)
+            self.notes.add(report.FOLDED_NORM, weight.name if weight else node.name)
         was_training = node.op_type == "BatchNormalization" and call.argument(5) == "True"
         if was_training and not normalizes_by_batch(node):
             switched = switch_to_batch_statistics(node, self.editor.unused_name)
-            self.editor.report.add(report.BATCH_MODE if switched else report.INFERENCE_MODE, call.module or node.name)
+            self.notes.add(report.BATCH_MODE if switched else report.INFERENCE_MODE, call.module or node.name)
 
 
-def add_bias(editor: Editor, node: ir.Node, name: str, *, shared: bool) -> None:
+def add_bias(editor: Editor, notes: Report, node: ir.Node, name: str, *, shared: bool) -> None:
     """Gives Gemm, Conv or ConvTranspose a bias of zeros. If `shared`, an initializer of that name is that bias."""
     weight = node.inputs[1]
     if weight is None or weight.dtype is None or weight.shape is None or len(weight.shape) < 2:
@@ -217,7 +218,7 @@ def add_bias(editor: Editor, node: ir.Node, name: str, *, shared: bool) -> None:
         bias.meta[VERDICT] = None
     node.resize_inputs(3)
     node.replace_input_with(2, bias)
-    editor.report.add(report.BIASES, bias.name)
+    notes.add(report.BIASES, bias.name)
 
 
 def _argument(node: ir.Node, index: int, call: Call) -> str | None:

@@ -1,7 +1,8 @@
 """Gives each parameter one initializer, once it is known which parameter each node means to read."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +11,9 @@ import onnx_ir as ir
 from ortclip.files import Array
 from ortclip.frontends.parameters import VERDICT
 from ortclip.frontends.repair import evidence, report
-from ortclip.frontends.repair.editor import Editor, Use, derived, is_pinned, redirect
+from ortclip.frontends.repair.report import Report
+from ortclip.graph.editor import Editor, Use, redirect
+from ortclip.graph.flow import is_interface
 
 # The folded operators that can be undone.
 _INVERSES: dict[str, Callable[[Array], Array]] = {"Transpose": np.transpose, "Exp": np.log}
@@ -40,10 +43,23 @@ class _Piece:
         assert data is not None
         if self.claim.folded is None:
             return data
-        return derived(data, shape[::-1] if self.claim.folded == "Transpose" else shape, _INVERSES[self.claim.folded])
+        return _derived(data, shape[::-1] if self.claim.folded == "Transpose" else shape, _INVERSES[self.claim.folded])
 
 
-def regroup(editor: Editor, claims: Mapping[Use, Claim], separated: str = report.SEPARATED) -> None:
+def _derived(data: ir.TensorProtocol, shape: Sequence[int], function: Callable[[Array], Array]) -> ir.TensorProtocol:
+    """A tensor that is computed when it is read, so that a large model is never in memory twice."""
+
+    def compute() -> ir.TensorProtocol:
+        result = np.array(function(data.numpy()), data.dtype.numpy(), order="C")
+        if isinstance(data, ir.ExternalTensor):
+            with contextlib.suppress(BufferError):  # someone else still reads the mapped file
+                data.release()
+        return ir.Tensor(result, data.dtype)
+
+    return ir.LazyTensor(compute, data.dtype, ir.Shape(shape))
+
+
+def regroup(editor: Editor, notes: Report, claims: Mapping[Use, Claim], separated: str = report.SEPARATED) -> None:
     """Splits initializers whose uses claim different names, and joins those whose uses claim the same.
 
     A use without a claim keeps its initializer. `separated` is the note for the splits.
@@ -61,15 +77,15 @@ def regroup(editor: Editor, claims: Mapping[Use, Claim], separated: str = report
         pieces.sort(key=lambda piece: (piece.claim.folded is not None, piece.value.name != name))
         kept: list[ir.Value] = []
         for piece in pieces:
-            if any(_tie(editor, piece, parameter) for parameter in kept):
+            if any(_tie(editor, notes, piece, parameter) for parameter in kept):
                 continue
             kept.append(_own_initializer(editor, piece))
             if piece.claim.verdict or (kept[-1] is piece.value and len(kept) == 1):
                 continue
             kind = report.UNTIED if len(kept) > 1 else separated if piece.value in merged else report.RENAMED
-            editor.report.add(kind, name if len(kept) > 1 else kept[-1].name)
+            notes.add(kind, name if len(kept) > 1 else kept[-1].name)
     for value in {piece.value: None for pieces in by_name.values() for piece in pieces}:
-        editor.remove(value)
+        editor.drop_initializer(value)
 
 
 def _pieces(value: ir.Value, claims: Mapping[Use, Claim]) -> list[_Piece]:
@@ -84,7 +100,7 @@ def _pieces(value: ir.Value, claims: Mapping[Use, Claim]) -> list[_Piece]:
 def _own_initializer(editor: Editor, piece: _Piece) -> ir.Value:
     value, claim = piece.value, piece.claim
     is_whole = len(piece.uses) == len(value.uses())
-    if (claim.name == value.name and claim.folded is None) or (is_pinned(value) and is_whole):
+    if (claim.name == value.name and claim.folded is None) or (is_interface(value) and is_whole):
         parameter = value
     else:
         parameter = editor.initializer(claim.name, piece.original())
@@ -99,11 +115,11 @@ def _own_initializer(editor: Editor, piece: _Piece) -> ir.Value:
 
 def _refolded(editor: Editor, parameter: ir.Value, claim: Claim) -> ir.Value:
     if claim.folded == "Transpose":
-        return editor.view("Transpose", [parameter], perm=[1, 0])
-    return parameter if claim.folded is None else editor.view(claim.folded, [parameter])
+        return editor.view("Transpose", parameter, perm=[1, 0])
+    return parameter if claim.folded is None else editor.view(claim.folded, parameter)
 
 
-def _tie(editor: Editor, piece: _Piece, parameter: ir.Value) -> bool:
+def _tie(editor: Editor, notes: Report, piece: _Piece, parameter: ir.Value) -> bool:
     """Makes the piece's uses read `parameter`, if its elements show how."""
     if parameter is piece.value and piece.claim.folded is None:
         return True
@@ -113,19 +129,19 @@ def _tie(editor: Editor, piece: _Piece, parameter: ir.Value) -> bool:
     if np.array_equal(wanted, held):
         source = parameter
     elif held.ndim == 2 and np.array_equal(wanted, held.T):
-        source = editor.view("Transpose", [parameter], perm=[1, 0])
+        source = editor.view("Transpose", parameter, perm=[1, 0])
     elif evidence.is_uniform(parameter):
         return False  # equal halves of one tensor would pass for the same half
     elif np.array_equal(wanted.ravel(), held.ravel()):
         shape = editor.initializer(f"{parameter.name}/shape", np.array(wanted.shape, np.int64))
-        source = editor.view("Reshape", [parameter, shape])
+        source = editor.view("Reshape", parameter, shape)
     elif (rows := _rows_in(held, wanted)) is not None:
-        source = editor.view("Gather", [parameter, editor.initializer(f"{parameter.name}/rows", rows)])
+        source = editor.view("Gather", parameter, editor.initializer(f"{parameter.name}/rows", rows))
     else:
         return False
     redirect(piece.uses, _refolded(editor, source, piece.claim))
     if not piece.claim.verdict:
-        editor.report.add(report.TIED, parameter.name)
+        notes.add(report.TIED, parameter.name)
     return True
 
 

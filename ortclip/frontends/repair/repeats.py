@@ -6,17 +6,19 @@ import onnx_ir as ir
 from ortclip.files import Array
 from ortclip.frontends.parameters import find_constants
 from ortclip.frontends.repair import evidence, report
-from ortclip.frontends.repair.editor import Editor, is_pinned, redirect
 from ortclip.frontends.repair.metadata import folded_from
+from ortclip.frontends.repair.report import Report
+from ortclip.graph.editor import Editor, redirect
+from ortclip.graph.flow import is_interface
 
 # The dynamo exporter folds nothing larger.
 _MOST_ELEMENTS = 512 * 512
 
 
-def join_repeats(editor: Editor) -> None:
+def join_repeats(editor: Editor, notes: Report) -> None:
     constants = find_constants(editor.model)
     for name, value in evidence.float_initializers(editor.model).items():
-        if name in constants or is_pinned(value) or not (folded_from(value) or evidence.is_generated(name)):
+        if name in constants or is_interface(value) or not (folded_from(value) or evidence.is_generated(name)):
             continue
         if evidence.long_axes(value) < 2 or np.prod(evidence.dims(value)) > _MOST_ELEMENTS:
             continue
@@ -24,9 +26,9 @@ def join_repeats(editor: Editor) -> None:
             continue
         if not evidence.is_uniform(value):
             _split_off_mask(editor, value)
-            _join(editor, value)
+            _join(editor, notes, value)
         elif _is_token_per_row(editor.graph, value):
-            _join(editor, value, len(evidence.dims(value)) - 1)
+            _join(editor, notes, value, len(evidence.dims(value)) - 1)
 
 
 def _is_token_per_row(graph: ir.Graph, value: ir.Value) -> bool:
@@ -42,10 +44,10 @@ def _split_off_mask(editor: Editor, value: ir.Value) -> None:
     if (masked := data <= evidence.MASKED).any():
         mask = editor.initializer(f"{value.name}/mask", np.where(masked, data, np.zeros_like(data)))
         value.const_value = ir.Tensor(np.where(masked, np.zeros_like(data), data), value.dtype, name=value.name)
-        redirect(uses, editor.view("Add", [value, mask]))
+        redirect(uses, editor.view("Add", value, mask))
 
 
-def _join(editor: Editor, value: ir.Value, axis: int | None = None) -> None:
+def _join(editor: Editor, notes: Report, value: ir.Value, axis: int | None = None) -> None:
     """Keeps each distinct vector along one axis once. By default that is the axis which leaves the least."""
     data, name, uses = evidence.elements(value), value.name or "", list(value.uses())
     lookups = [_as_lookup(np.moveaxis(data, along, -1)) for along in range(data.ndim)]
@@ -55,13 +57,13 @@ def _join(editor: Editor, value: ir.Value, axis: int | None = None) -> None:
     if rows.size > 0.75 * data.size:
         return
     value.const_value, value.shape = ir.Tensor(rows, value.dtype, name=name), ir.Shape(rows.shape)
-    result = editor.view("Gather", [value, editor.initializer(f"{name}/rows", indices)])
+    result = editor.view("Gather", value, editor.initializer(f"{name}/rows", indices))
     if axis != data.ndim - 1:
         order = list(range(data.ndim - 1))
         order.insert(axis, data.ndim - 1)
-        result = editor.view("Transpose", [result], perm=order)
+        result = editor.view("Transpose", result, perm=order)
     redirect(uses, result)
-    editor.report.add(report.REPEATS, name)
+    notes.add(report.REPEATS, name)
 
 
 def _as_lookup(data: Array) -> tuple[Array, Array]:

@@ -67,7 +67,7 @@ class Report:
     def rename(self, old: str, new: str) -> None:
         self._new_names[old] = new
 
-    def notes(self) -> list[str]:
+    def lines(self) -> list[str]:
         """Repairs first, warnings last."""
         notes = []
         for kind, touched in self._names.items():

@@ -7,9 +7,10 @@ import onnx_ir as ir
 
 from ortclip.frontends.parameters import why_constant
 from ortclip.frontends.repair import evidence, report
-from ortclip.frontends.repair.editor import Editor, Use, bypass
 from ortclip.frontends.repair.metadata import Inventory
 from ortclip.frontends.repair.regroup import Claim, regroup
+from ortclip.frontends.repair.report import Report
+from ortclip.graph.editor import Editor, Use, bypass
 
 _CALL_NUMBER = re.compile(r"_\d+$")
 _RECURRENT_INPUTS = {1: "W", 2: "R", 3: "B"}
@@ -36,7 +37,7 @@ def known_modules(model: ir.Model) -> set[str]:
     return {name.rpartition(".")[0] for name in model.graph.initializers}
 
 
-def separate_aliases(editor: Editor) -> bool:
+def separate_aliases(editor: Editor, notes: Report) -> bool:
     """Undoes the exporter's merging, which leaves `Identity(kept)` under the other's name. Says if there was any."""
     families: defaultdict[ir.Value, list[ir.Node]] = defaultdict(list)
     for node in editor.graph:
@@ -65,10 +66,10 @@ def separate_aliases(editor: Editor) -> bool:
             elif is_folded and not is_uniform and _difference(home[0], here[0]) not in copied:
                 bypass(node, kept)
                 if here[0] != home[0]:
-                    editor.report.add(report.MAYBE_COPIES, f"{home[0]}.weight" if home[0] else kept.name)
+                    notes.add(report.MAYBE_COPIES, f"{home[0]}.weight" if home[0] else kept.name)
             else:
                 owners[here] = editor.replace_by_initializer(node, kept.const_value)
-                editor.report.add(report.SEPARATED, owners[here].name)
+                notes.add(report.SEPARATED, owners[here].name)
     return bool(families)
 
 
@@ -101,7 +102,7 @@ def _difference(first: str | None, second: str | None) -> frozenset[str]:
     return frozenset({".".join(a), ".".join(b)})
 
 
-def recover_names(editor: Editor) -> None:
+def recover_names(editor: Editor, notes: Report) -> None:
     """Names folded weights after the module that reads them, or else after the bias that follows."""
     claims: dict[Use, Claim] = {}
     inventory, wished = Inventory(editor.graph), set(editor.graph.initializers)
@@ -116,11 +117,11 @@ def recover_names(editor: Editor) -> None:
             wish += "".join(_CALL_NUMBER.findall(node.name or ""))
         if wish not in wished:
             wished.add(wish)
-            editor.report.rename(name, wish)
+            notes.rename(name, wish)
             claims |= dict.fromkeys(value.uses(), Claim(wish, "Transpose" if is_linear else None))
         if node.op_type == "Conv" and index == 1 and len(node.inputs) > 2 and _has_folded_bias(node):
-            editor.report.add(report.FOLDED_NORM, wish)
-    regroup(editor, claims)
+            notes.add(report.FOLDED_NORM, wish)
+    regroup(editor, notes, claims)
 
 
 def _has_folded_bias(node: ir.Node) -> bool:
@@ -131,7 +132,7 @@ def _has_folded_bias(node: ir.Node) -> bool:
 def _role(node: ir.Node, index: int, value: ir.Value) -> str:
     if node.op_type in evidence.RECURRENT:
         return _RECURRENT_INPUTS.get(index, "state")
-    if node.op_type in evidence.PRODUCTS:
+    if node.op_type in evidence.MULTIPLYING:
         return "bias" if index == 2 else "weight"
     roles = {"Add": "bias", "Mul": "weight", "PRelu": "weight"}
     return roles.get(node.op_type, "table") if evidence.long_axes(value) == 1 else "table"

@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from ortclip.frontends.parameters import NAMED_AS_BUFFER, find_constants, setting
 from ortclip.frontends.repair import evidence, report
-from ortclip.frontends.repair.editor import Editor, Use
 from ortclip.frontends.repair.recorded import add_bias
 from ortclip.frontends.repair.regroup import Claim, regroup
+from ortclip.frontends.repair.report import Report
 from ortclip.frontends.repair.scopes import first_call, known_modules, module_of
+from ortclip.graph.editor import Editor, Use
 from ortclip.graph.traits import SHAPE_READERS
 
 _NORMALIZATION_INPUTS = {1: "weight", 2: "bias", 3: "running_mean", 4: "running_var"}
@@ -24,7 +25,7 @@ _MERGING_PRODUCERS = ("pytorch", "tf2onnx")
 _MOST_MERGED_ELEMENTS = 1024
 
 
-def separate_uniform(editor: Editor) -> None:
+def separate_uniform(editor: Editor, notes: Report) -> None:
     """Splits a tensor of equal elements among the layers that read it. One layer that runs twice keeps sharing."""
     values = evidence.float_initializers(editor.model)
     worth_reading = (v for v in values.values() if evidence.dims(v) and (_is_small(v) or len(v.uses()) > 1))
@@ -55,7 +56,7 @@ def separate_uniform(editor: Editor) -> None:
             known = next((names[key] for key in keys if key in names), None)
             claims[use] = Claim(known or (_new_name(use, value, taken) if names else value.name or ""))
             names |= dict.fromkeys(keys, claims[use].name)
-    regroup(editor, claims, report.SEPARATED_BY_GUESS)
+    regroup(editor, notes, claims, report.SEPARATED_BY_GUESS)
 
 
 def _is_small(value: ir.Value) -> bool:
@@ -90,7 +91,7 @@ def _layers(model: ir.Model, uniform: Container[ir.Value]) -> dict[ir.Node, Hash
 
 
 def _distinctive_weight(node: ir.Node, uniform: Container[ir.Value]) -> ir.Value | None:
-    if node.op_type not in (*evidence.PRODUCTS, "Gather"):
+    if node.op_type not in (*evidence.MULTIPLYING, "Gather"):
         return None
     weights = (evidence.initializer_behind(x) for x in node.inputs)
     return next((x for x in weights if x is not None and x not in uniform and evidence.dims(x)), None)
@@ -124,7 +125,7 @@ def _new_name(use: Use, value: ir.Value, taken: set[str]) -> str:
     is_norm = node.op_type.endswith("Normalization")
     role = _NORMALIZATION_INPUTS.get(index) if is_norm else "weight" if evidence.elements(value).any() else "bias"
     product = node if node.op_type != "Add" else next(iter(node.predecessors()), node)
-    weight = evidence.initializer_behind(product.inputs[:2][-1]) if product.op_type in evidence.PRODUCTS else None
+    weight = evidence.initializer_behind(product.inputs[:2][-1]) if product.op_type in evidence.MULTIPLYING else None
     if role == "bias" and weight is not None and (weight.name or "").endswith(".weight"):
         wish = (weight.name or "").removesuffix("weight") + "bias"
     else:
@@ -134,7 +135,7 @@ def _new_name(use: Use, value: ir.Value, taken: set[str]) -> str:
     return name
 
 
-def tie_transposes(editor: Editor) -> None:
+def tie_transposes(editor: Editor, notes: Report) -> None:
     """Ties a matrix to its exact transpose, if one is an embedding or has a name that the exporter made up."""
     values = evidence.float_initializers(editor.model).values()
     matrices = [value for value in values if len(evidence.dims(value)) == 2 and evidence.long_axes(value) == 2]
@@ -157,16 +158,16 @@ def tie_transposes(editor: Editor) -> None:
                 break
         else:
             originals[data.shape, corner.tobytes()].append(value)
-    regroup(editor, claims)
+    regroup(editor, notes, claims)
 
 
-def restore_biases(editor: Editor) -> None:
+def restore_biases(editor: Editor, notes: Report) -> None:
     """The dynamo exporter's optimizer renames the nodes that it rewrites, which for Gemm means a deleted bias."""
     for node in editor.graph.all_nodes():
         rewritten = re.fullmatch(r"node_(Gemm|Conv|ConvTranspose)_\d+", node.name or "")
         if not rewritten or len(node.inputs) != 2 or (weight := evidence.initializer_behind(node.inputs[1])) is None:
             continue
         if node.op_type == "Gemm":
-            add_bias(editor, node, f"{(weight.name or '').removesuffix('.weight')}.bias", shared=True)
+            add_bias(editor, notes, node, f"{(weight.name or '').removesuffix('.weight')}.bias", shared=True)
         else:  # a convolution without a bias is given one of zeros first, and then loses it in the same way
-            editor.report.add(report.NO_RECORDS, weight.name)
+            notes.add(report.NO_RECORDS, weight.name)

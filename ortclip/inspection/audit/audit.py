@@ -13,12 +13,12 @@ from onnx_ir.passes import common as passes
 from ortclip.backends.rewrites.randomness import COUNTER
 from ortclip.errors import Error, first_line, listing
 from ortclip.format.signature import LOSS_SCALE, NEXT, PREFIX, slot_key
+from ortclip.graph.degrees import UNKNOWN, Degrees
 from ortclip.graph.flow import ancestors, reads, subgraphs
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT
-from ortclip.graph.traits import SHAPE_READERS
-from ortclip.inspection.audit.degrees import COMPARISONS, UNKNOWN, Degrees, scalar
-from ortclip.inspection.audit.flow import Fate, Terms, fates, kept, norm_terms
+from ortclip.graph.traits import COMPARISONS, COPIES, SHAPE_READERS, behind, scalar_of
+from ortclip.inspection.audit.flow import Fate, Terms, clamped_maximum, fates, kept, norm_terms
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
 
@@ -124,12 +124,12 @@ class _Flow:
             yield f"the settings ask for a loss scale, but there is no input {LOSS_SCALE!r}"
             return
         given = {self.inputs[LOSS_SCALE]: 1.0} | dict.fromkeys(self.scaled.keys() - self.gradient.values(), 1.0)
-        backward = Degrees(self.nodes, given)
+        backward = Degrees(self.nodes, given, clamped_maximum)
         for name, x in self.gradient.items():
             # Loops and custom operators are taken to be linear in the gradients that they pass on.
             if x not in self.batch and backward[x] is not UNKNOWN and not backward.fits(x, 1):
                 yield f"the gradient of {name!r} is not proportional to the loss scale{_where(backward, x)}"
-        degrees = Degrees(self.update, given | dict.fromkeys(self.scaled, 1.0))
+        degrees = Degrees(self.update, given | dict.fromkeys(self.scaled, 1.0), clamped_maximum)
         if not degrees.fits(self.grad_norm, 0):
             yield f"grad_norm depends on the loss scale{_where(degrees, self.grad_norm)}"
         for name, x in self._updates():
@@ -146,19 +146,20 @@ class _Flow:
         if not self.coefficients:
             yield "no value is the least of 1 and a quotient by the norm"
         for node in self.coefficients.values():
-            top, bottom = map(_uncast, _quotient(node) or ())
+            top, bottom = (behind(x, COPIES) for x in _quotient(node) or ())
             if top is not self.inputs.get(_MAX_NORM):
                 yield f"{label(node)!r} does not read the input {_MAX_NORM!r}, so max_norm has no effect"
             added = list(adder.inputs) if (adder := bottom.producer()) and adder.op_type == "Add" else [bottom]
-            epsilon = sum(scalar(x) or 0 for x in added)
+            epsilon = sum(scalar_of(x) or 0 for x in added)
             if epsilon <= 0 and self.settings.get("clip_eps"):
                 yield f"{label(node)!r} divides by the norm without an epsilon"
-            for x in (x for x in added if x is not None and scalar(x) is None):
+            for x in (x for x in added if x is not None and scalar_of(x) is None):
                 yield from self._covers(x, f"the norm that {label(node)!r} reads")
 
     def clip_reach(self) -> Faults:
         # Were the gradients k times larger and the coefficient k times smaller, no update would change.
-        degrees = Degrees(self.update, dict.fromkeys(self.scaled, 1.0) | dict.fromkeys(self.coefficients, -1.0))
+        given = dict.fromkeys(self.scaled, 1.0) | dict.fromkeys(self.coefficients, -1.0)
+        degrees = Degrees(self.update, given, clamped_maximum)
         for name, x in self._updates():
             if not degrees.fits(x, 0):
                 yield f"the update of {name!r} does not take its gradient clipped once{_where(degrees, x)}"
@@ -223,19 +224,15 @@ class _Flow:
                 yield f"{title} is not the root of a sum of squares"
 
 
-def _uncast(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) and node.op_type in ("Cast", "Identity") and node.inputs[0] is not None:
-        value = node.inputs[0]
-    return value
-
-
 def _quotient(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
     """The x and y of min(1, x / y)."""
     if node.op_type == "Min" and len(node.inputs) == 2:
-        capped = [x for x in node.inputs if scalar(x) != 1]
+        capped = [x for x in node.inputs if scalar_of(x) != 1]
     else:
-        capped = list(node.inputs[:1]) if node.op_type == "Clip" and list(map(scalar, node.inputs[2:])) == [1] else []
-    divider = _uncast(capped[0]).producer() if len(capped) == 1 and capped[0] is not None else None
+        capped = (
+            list(node.inputs[:1]) if node.op_type == "Clip" and list(map(scalar_of, node.inputs[2:])) == [1] else []
+        )
+    divider = behind(capped[0], COPIES).producer() if len(capped) == 1 and capped[0] is not None else None
     if divider is None or divider.op_type != "Div":
         return None
     top, bottom = divider.inputs

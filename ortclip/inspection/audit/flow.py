@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ortclip.graph.traits import SHAPE_READERS
-from ortclip.inspection.audit.degrees import COMPARISONS, LAYOUT, clamped_maximum, is_ones, scalar
+from ortclip.graph.traits import COMPARISONS, COPIES, SHAPE_READERS, VIEWS, behind, constant_of, scalar_of
 
 
 class Terms(NamedTuple):
@@ -38,21 +37,42 @@ def norm_terms(nodes: Iterable[ir.Node], sources: Mapping[ir.Value, str]) -> dic
     return found
 
 
+def clamped_maximum(node: ir.Node) -> ir.Value | None:
+    """The largest magnitude of a tensor, if the node keeps it between constants.
+
+    A norm divides by this to stay in range, and multiplies by it afterwards, so the constants cancel.
+    """
+    if node.op_type not in ("Where", "Min", "Max", "Clip"):
+        return None
+    free = [x for x in node.inputs[node.op_type == "Where" :] if x is not None and scalar_of(x) is None]
+    if len(free) != 1 or (producer := free[0].producer()) is None:
+        return None
+    return free[0] if producer.op_type == "ReduceMax" else clamped_maximum(producer)
+
+
+def _is_ones(value: ir.Value | None) -> bool:
+    node = None if value is None else value.producer()
+    if node is not None and node.op_type == "ConstantOfShape":
+        return "value" in node.attributes and bool((node.attributes["value"].as_tensor().numpy() == 1).all())
+    data = constant_of(value and behind(value, COPIES | {"Expand"}))
+    return data is not None and bool((data == 1).all())
+
+
 def _form(node: ir.Node, forms: Sequence[bool | None], parameters: int) -> bool | None:
     name, form = node.op_type, forms[0]
     if form is None or len(set(forms)) > 1:
         return None
-    if name in LAYOUT | {"Concat", "Abs"} or (name == "Where" and len(forms) == 1):
+    if name in VIEWS | {"Concat", "Abs"} or (name == "Where" and len(forms) == 1):
         return form
     if name in ("Mul", "Div") and len(forms) == 1:  # by the loss scale or a count, which are no constants
-        return form if all(scalar(value) in (None, 1) for value in node.inputs) else None
+        return form if all(scalar_of(value) in (None, 1) for value in node.inputs) else None
     if name in ("Add", "Sum") and len(forms) == len(node.inputs):
         return form if form or parameters == 1 else None
     if form and name == "MatMul":  # a sum, for providers that reduce no doubles
-        return any(map(is_ones, node.inputs)) or None
+        return any(map(_is_ones, node.inputs)) or None
     if form:
         return {"ReduceSum": True, "Sqrt": False}.get(name)
-    if (name == "Mul" and node.inputs[0] is node.inputs[1]) or (name == "Pow" and scalar(node.inputs[1]) == 2):
+    if (name == "Mul" and node.inputs[0] is node.inputs[1]) or (name == "Pow" and scalar_of(node.inputs[1]) == 2):
         return True
     return {"ReduceSumSquare": True, "ReduceL2": False}.get(name)
 
@@ -66,7 +86,7 @@ class Fate(NamedTuple):
 
 
 # ReduceMax, Min and their like are missing on purpose: they may drop a NaN.
-_SPREADING = LAYOUT | {"Add", "Sub", "Sum", "Mul", "Abs", "Neg", "Sqrt", "Pow", "Concat", "MatMul"}
+_SPREADING = VIEWS | {"Add", "Sub", "Sum", "Mul", "Abs", "Neg", "Sqrt", "Pow", "Concat", "MatMul"}
 _SPREADING |= {"ReduceSum", "ReduceMean", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
 
 
@@ -82,7 +102,7 @@ def fates(nodes: Iterable[ir.Node], sources: Sequence[ir.Value], *, nan: bool) -
 
 def _fate(name: str, inputs: Sequence[Fate], nan: bool) -> Fate:
     x, y, z, *_ = (*inputs, Fate(), Fate())
-    if name in ("Identity", "Cast"):
+    if name in COPIES:
         return x
     if name in _SPREADING:
         return Fate(functools.reduce(operator.or_, (fate.spoilt for fate in inputs)))

@@ -16,8 +16,9 @@ from ortclip.data.epochs import Arrays, Batching
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import Array, PathLike
 from ortclip.format.signature import LOSS_SCALE
+from ortclip.graph.parts import part
+from ortclip.graph.traits import GENERATORS
 from ortclip.runtime.batch import describe_inputs
-from ortclip.runtime.parts import part
 from ortclip.runtime.providers import PROVIDERS
 from ortclip.runtime.ranks import Ranks
 from ortclip.runtime.session import Session
@@ -28,7 +29,6 @@ _ROWS = 8
 # Relative to the size of a parameter's elements, in the order in which they are tried.
 _STEPS = tuple(1e-2 * 4.0**power for power in (0, -1, 1, -2, -3, 2, -4, -5))
 _SMALLEST_SCALE = 0.02
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def compare_gradients(
 def _random_values(model: ir.Model) -> list[str]:
     """Dropout's masks and other draws, which are made once and then held."""
     nodes = [node for node in model.graph if not node.domain]
-    values = [node.outputs[0] for node in nodes if node.op_type in _RANDOM]
+    values = [node.outputs[0] for node in nodes if node.op_type in GENERATORS]
     values += [value for node in nodes if node.op_type == "Dropout" for value in node.outputs[1:]]
     return [value.name for value in values if value.name]
 

@@ -9,23 +9,16 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from ortclip.graph.editor import Editor
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import FLOAT, HALF_TYPES
-from ortclip.inspection.probe import Batch, Probe, append, batch_inputs, batches
+from ortclip.graph.traits import RANDOM
+from ortclip.inspection.probe import Batch, Probe, batch_inputs, batches
 from ortclip.inspection.structure import operator_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import Data, distance
 
 TOLERANCE = 1e-5
-_RANDOM = {
-    "Dropout",
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
 
 
 @dataclass(frozen=True)
@@ -64,12 +57,12 @@ def compare_runs(
     watched = [(left[x], right[y]) for x, y in pairs if _is_tensor(left.get(x)) and _is_tensor(right.get(y))]
     for seed, pair in enumerate(watched):
         for node in (value.producer() for value in pair):
-            if node is not None and node.op_type in _RANDOM and "seed" not in node.attributes:
+            if node is not None and node.op_type in RANDOM and "seed" not in node.attributes:
                 node.attributes.add(
                     ir.AttrInt64("seed", seed) if node.op_type == "Dropout" else ir.AttrFloat32("seed", seed)
                 )
     probes = [
-        Probe(subject, model, [_readable(model.graph, pair[side]) for pair in watched])
+        Probe(subject, model, _readable(Editor(model), [pair[side] for pair in watched]))
         for side, (subject, model) in enumerate(zip((a, b), models, strict=True))
     ]
     needed = [*batch_inputs(a), *(value for value in batch_inputs(b) if value.name not in inputs)]
@@ -105,6 +98,8 @@ def _is_tensor(value: ir.Value | None) -> bool:
     return value is not None and bool(value.name) and isinstance(value.type, ir.TensorType | None)
 
 
-def _readable(graph: ir.Graph, value: ir.Value) -> ir.Value:
-    narrow = value.dtype is not None and (value.dtype in HALF_TYPES or value.dtype.name.startswith("FLOAT8"))
-    return append(graph, "Cast", value, to=int(FLOAT)) if narrow else value
+def _readable(op: Editor, values: Sequence[ir.Value]) -> list[ir.Value]:
+    def is_narrow(value: ir.Value) -> bool:
+        return value.dtype is not None and (value.dtype in HALF_TYPES or value.dtype.name.startswith("FLOAT8"))
+
+    return [op.Cast(value, to=int(FLOAT)) if is_narrow(value) else value for value in values]

@@ -10,13 +10,12 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ortclip.graph.flow import remove_dead_nodes
+from ortclip.graph.editor import Editor
+from ortclip.graph.flow import is_read, remove_dead_nodes
 from ortclip.graph.tensor import FLOAT
+from ortclip.graph.traits import RANDOM, constant_of
 from ortclip.torch.module.size_conditions import Sizes
 
-RANDOM = frozenset(
-    {"Dropout", "Bernoulli", "Multinomial", "RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike"}
-)
 FX_NODE = "pkg.torch.onnx.fx_node"
 
 
@@ -35,9 +34,9 @@ class Noise:
         return empty.normal_() if "Normal" in self.operator else empty.uniform_()
 
 
-def hoist_noise(graph: ir.Graph, sizes: Sizes) -> list[Noise]:
+def hoist_noise(model: ir.Model, sizes: Sizes) -> list[Noise]:
     """Draws whose shape depends on data, or is unknown, stay in the graph."""
-    found: list[Noise] = []
+    op, graph, found = Editor(model), model.graph, list[Noise]()
     # The exporter gives a shape only to the last of the nodes that stand for one PyTorch operator.
     results = {node.metadata_props.get(FX_NODE): node.outputs[0] for node in graph}
     for node in [node for node in graph if node.op_type in RANDOM]:
@@ -48,15 +47,10 @@ def hoist_noise(graph: ir.Graph, sizes: Sizes) -> list[Noise]:
         shape = tuple(dim if isinstance(dim, int) else sizes.formula(dim.value) for dim in like.shape)
         if any(dim is None for dim in shape):
             continue
-        given = ir.Value(name=f"noise/{len(found)}", type=ir.TensorType(FLOAT), shape=like.shape)
-        graph.inputs.append(given)
+        given = op.input(f"noise/{len(found)}", FLOAT, like.shape)
         found.append(Noise(node.op_type, shape, keep))
-        nodes = _reading(node, given)
-        for index, new in enumerate(nodes):
-            new.name = new.outputs[0].name = f"{node.name}/noise{index}"
-        node.prepend(nodes)
-        nodes[-1].outputs[0].type, nodes[-1].outputs[0].shape = result.type, result.shape
-        result.replace_all_uses_with(nodes[-1].outputs[0], replace_graph_outputs=True)
+        with op.before(node, f"{node.name}/noise"):
+            op.substitute(result, _reading(op, node, given))
     remove_dead_nodes(graph)
     return found
 
@@ -67,15 +61,15 @@ def _kept_share(node: ir.Node) -> float | None:
         usual = {"low": 0.0, "high": 1.0, "mean": 0.0, "scale": 1.0}
         standard = all(node.attributes.get_float(name, value) == value for name, value in usual.items())
         return 1.0 if standard and node.op_type.endswith("Like") else None
-    settings = [None if value is None else ir.convenience.get_const_tensor(value) for value in node.inputs[1:]]
-    if len(settings) < 2 or any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+    settings = [constant_of(value) for value in node.inputs[1:]]
+    if len(settings) < 2 or any(map(is_read, node.outputs[1:])):
         return None
-    ratio, training = (0 if setting is None else setting.numpy()[()] for setting in settings)
+    ratio, training = (0 if setting is None else setting[()] for setting in settings)
     return 1 - float(str(ratio)) if ratio and training else None  # through text, 0.1 is Python's 0.1 again
 
 
-def _reading(node: ir.Node, noise: ir.Value) -> list[ir.Node]:
+def _reading(op: Editor, node: ir.Node, noise: ir.Value) -> ir.Value:
     if "dtype" in node.attributes:
-        return [ir.node("Cast", [noise], {"to": node.attributes["dtype"].as_int()})]
-    cast = ir.node("CastLike", [noise, node.inputs[0]])
-    return [cast, ir.node("Mul", [node.inputs[0], cast.outputs[0]])] if node.op_type == "Dropout" else [cast]
+        return op.Cast(noise, to=node.attributes["dtype"].as_int())
+    cast = op.CastLike(noise, node.inputs[0])
+    return op.Mul(node.inputs[0], cast) if node.op_type == "Dropout" else cast

@@ -10,8 +10,9 @@ import torch
 
 from ortclip.errors import Error
 from ortclip.graph.tensor import INT64
+from ortclip.graph.traits import RANDOM
 from ortclip.torch import memory
-from ortclip.torch.module.noise import RANDOM, hoist_noise
+from ortclip.torch.module.noise import hoist_noise
 from ortclip.torch.module.passes import Passes
 from ortclip.torch.module.size_conditions import Shapes, evaluate
 from ortclip.torch.module.structure import rebuild
@@ -55,7 +56,7 @@ class Program:
     def __init__(self, call: Call, export: Export, observer: Observer) -> None:
         self.export, self._device, self._observer = export, call.device, observer
         observer("torch_exported", export.model)
-        self._noise = hoist_noise(export.model.graph, export.sizes)
+        self._noise = hoist_noise(export.model, export.sizes)
         self.noise_shapes = functools.lru_cache(_SHAPES_REMEMBERED)(self._noise_shapes)
         self._passes = passes = Passes(
             export.model,

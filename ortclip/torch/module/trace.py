@@ -17,6 +17,7 @@ import onnx_ir as ir
 import torch
 
 from ortclip.errors import Error, first_line
+from ortclip.graph.editor import Editor
 from ortclip.graph.flow import remove_dead_nodes
 from ortclip.torch.module.interception import DOMAIN, STOP, Interception
 from ortclip.torch.module.size_conditions import Sizes
@@ -172,18 +173,14 @@ def _python_generators() -> object:
 
 
 def _tidy(model: ir.Model) -> None:
+    op = Editor(model)
     for node in list(model.graph.all_nodes()):
         if (node.domain, node.op_type) == (DOMAIN, STOP):
             # Nothing knows this operator's type or shape. It takes the type of its input, and Reshape says the rest.
             stopped = node.outputs[0]
-            shape = ir.node("Shape", node.inputs, name=f"{node.name}/shape")
-            reshape = ir.node("Reshape", [None, shape.outputs[0]], {"allowzero": 1}, name=f"{node.name}/reshape")
-            node.append([shape, reshape])
-            result = reshape.outputs[0]
-            result.type, result.shape, stopped.type, stopped.shape = stopped.type, stopped.shape, None, None
-            shape.outputs[0].name, result.name = f"{stopped.name}/shape", f"{stopped.name}/reshaped"
-            stopped.replace_all_uses_with(result, replace_graph_outputs=True)
-            reshape.replace_input_with(0, stopped)
+            with op.after(node, node.name):
+                op.interpose(stopped, op.Reshape(stopped, op.Shape(node.inputs[0]), allowzero=1))
+            stopped.type = stopped.shape = None
     remove_dead_nodes(model.graph)
 
 
