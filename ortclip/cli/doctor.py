@@ -54,7 +54,6 @@ def _describe(found: "Diagnosis") -> Iterator[str]:
     yield f"Runtime loaded: {found.runtime or 'none'}"
     yield f"Providers:      {', '.join(providers) or 'none'}"
     yield f"Fused kernels:  {'loaded' if found.cpu_kernels else 'not loaded'} for the CPU"
-    yield f"GPU compiler:   {', '.join(found.gpu_compilers) or 'none'} (only the experimental GPU kernels need one)"
     for problem in found.problems:
         yield f"Problem: {problem.what}"
         yield f"  Run: {problem.command}"

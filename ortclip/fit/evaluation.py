@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.errors import Error, first_line, listing
+from ortclip.errors import Error, listing
 from ortclip.files import Array
 from ortclip.format.signature import PREFIX
 from ortclip.frontends.source import Source
 from ortclip.graph.builder import Builder
 from ortclip.graph.flow import ancestors, reads, remove_dead_nodes
 from ortclip.graph.modes import switch_to_inference
+from ortclip.graph.parts import part
 from ortclip.graph.tensor import FLOAT, INT64, Tensor
 from ortclip.losses import Loss
 from ortclip.losses.formulas import class_axis
 from ortclip.losses.stored import restored_loss
 from ortclip.runtime.batch import checked_batch, describe_inputs, row_count
 from ortclip.runtime.bound import BoundStep
-from ortclip.runtime.parts import part
 from ortclip.runtime.session import Session
 from ortclip.transforms.assembly import finished_model
 from ortclip.transforms.objective import trace_objective
@@ -117,12 +117,7 @@ class Inference:
 
     def _run(self, outputs: tuple[str, ...], weights: Mapping[str, Array], batch: Mapping[str, Array]) -> list[Array]:
         session = self._session(outputs)
-        read = {value.name for value in session.model.graph.inputs}
-        feeds = {**weights, **{name: array for name, array in batch.items() if name in read}}
-        try:
-            return list(session.runtime.run(list(outputs), feeds, session.run_options))
-        except Exception as error:  # the runtime's exceptions share no base
-            raise Error(f"The model failed on this batch: {first_line(error)}") from error
+        return session.run({**weights, **batch})
 
 
 def _keep_outputs(model: ir.Model, names: list[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from ortclip import checks
-from ortclip.errors import Error, first_line, listing
+from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike
 from ortclip.frontends.weights import read_arrays
 from ortclip.inspection.subject import Subject
@@ -41,19 +41,12 @@ def batches(data: Batch, inputs: Sequence[ir.Value], size: int) -> Iterator[tupl
         yield start, {name: array[start : start + size] for name, array in arrays.items()}
 
 
-def append(graph: ir.Graph, operator: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-    node = ir.node(operator, inputs, attributes, name=f"ortclip.probe/{len(graph)}")
-    node.outputs[0].name = node.name
-    graph.append(node)
-    return node.outputs[0]
-
-
 class Probe:
     """Runs `model`, a copy of the subject's own that may have more nodes, and returns the `watched` values."""
 
     def __init__(self, subject: Subject, model: ir.Model, watched: Sequence[ir.Value]) -> None:
         onnxruntime()
-        self._title, self._names = subject.title, [value.name for value in watched]
+        self._names = [value.name or "" for value in watched]
         classes = subject.signature.classes if subject.signature else {}
         ignored = subject.signature.ignored_labels() if subject.signature else {}
         self._inputs = describe_inputs(batch_inputs(subject), classes, ignored)
@@ -62,11 +55,9 @@ class Probe:
             raise Error(f"{subject.title}: running it needs its state file, with {listing(sorted(missing), most=3)}.")
         self._state = {key: subject.state[key].numpy() for key in keys}
         model.graph.outputs.extend(value for value in dict.fromkeys(watched) if not value.is_graph_output())
-        self._session = Session(model, PROVIDERS["cpu"], threads=None, fused=False)
+        failing = f"{subject.title}: fails on this data"
+        self._session = Session(model, PROVIDERS["cpu"], threads=None, fused=False, failing=failing)
 
     def run(self, batch: Mapping[str, Array]) -> list[Any]:
         feed = self._state | {name: conformed(batch[name], wanted) for name, wanted in self._inputs.items()}
-        try:
-            return list(self._session.runtime.run(self._names, feed, self._session.run_options))
-        except Exception as error:  # the runtime's exceptions share no base
-            raise Error(f"{self._title}: fails on this data: {first_line(error)}") from error
+        return self._session.run(feed, self._names)

@@ -1,22 +1,26 @@
 """A session whose state stays in the provider's memory from run to run."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.errors import Error, first_line
+from ortclip.backends.rewrites.randomness import COUNTER, PRIME
+from ortclip.errors import Error
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT
 from ortclip.runtime.batch import BatchChecker, Input
-from ortclip.runtime.in_place import updatable_in_place
-from ortclip.runtime.providers import onnxruntime
+from ortclip.runtime.in_place import after_a_write, updatable_in_place
+from ortclip.runtime.memory import Buffer
 from ortclip.runtime.report import Report, read_report
-from ortclip.runtime.session import Session
+from ortclip.runtime.session import Binding, Failure, Session
 
 # A step's report, and whether the step made the loss scale smaller.
 Outcome: TypeAlias = tuple[Report, bool]
+
+UNCHANGED = "The step failed on this batch, and the state is unchanged"
 
 
 def scalar_outputs(graph: ir.Graph, state: Collection[str]) -> dict[str, ir.DataType]:
@@ -28,38 +32,50 @@ def scalar_outputs(graph: ir.Graph, state: Collection[str]) -> dict[str, ir.Data
     }
 
 
-def failure(error: Exception) -> Error:
-    return Error(f"The step failed on this batch, and the state is unchanged: {first_line(error)}")
-
-
 class BoundStep:
     """State that cannot be updated in place has two buffers, which swap roles after each run."""
 
     def __init__(self, session: Session, state: Mapping[str, Array]) -> None:
-        self.session = session
-        graph = session.model.graph
-        written = {value.name for value in graph.outputs}
-        in_place = updatable_in_place(graph) if session.provider.in_place else set()
-        first = {key: self._allocate(array) for key, array in state.items()}
-        doubled = [key for key in state if key + NEXT in written and key not in in_place]
-        self._buffers = (first, first | {key: self._allocate(state[key]) for key in doubled})
+        self.session, self._memory = session, session.memory
+        graph, added = session.model.graph, session.added
+        self._given, state = set(state), {**added.state, **state}
+        if COUNTER not in self._given and COUNTER in state:  # a fixed start would repeat masks after a restart
+            state[COUNTER] = np.full_like(state[COUNTER], np.random.default_rng().integers(PRIME))
+        self._mirrors = defaultdict(list)
+        layouts = {key: (array.shape, array.dtype) for key, array in state.items()}
+        for value in graph.inputs:
+            if (key := value.name or "") in added.mirrors and value.dtype is not None:
+                self._mirrors[added.mirrors[key]].append(key)
+                layouts[key] = state[added.mirrors[key]].shape, value.dtype.numpy()
+        # A second buffer for a scalar costs nothing, and keeps a run that fails from moving the counters.
+        possible = updatable_in_place(graph) if session.provider.in_place else set()
+        self._in_place = {key for key, (shape, _) in layouts.items() if key in possible and shape}
+        first = {key: self._memory.allocate(*layout) for key, layout in layouts.items()}
+        doubled = [key for key in layouts if key + NEXT in session.outputs and key not in self._in_place]
+        self._buffers = (first, first | {key: self._memory.allocate(*layouts[key]) for key in doubled})
         self._side, self._checker = 0, BatchChecker()
-        self.scalars = {name: np.zeros((), dtype.numpy()) for name, dtype in scalar_outputs(graph, state).items()}
-        self._bindings = [self._bind(old, new, written) for old, new in (self._buffers, self._buffers[::-1])]
+        # What a failed run may have left half written, until it is written again.
+        self._spoilt: set[str] = set()
+        self._initial = {key: state[key] for key in state.keys() - self._given}
+        for key, array in state.items():
+            self.write(key, array)
+        self.scalars = {name: np.zeros((), dtype.numpy()) for name, dtype in scalar_outputs(graph, layouts).items()}
+        self._bindings = [self._bind(side) for side in (0, 1)]
 
     def checked(self, batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> Mapping[str, Any]:
         """The batch as `run` takes it."""
         return self._checker(batch, inputs)
 
     def run(self, batch: Mapping[str, Array]) -> None:
+        self._require_whole()
         binding, witness = self._bindings[self._side], self.scalars["loss_scale"]
         witness[()] = np.nan
         try:
-            for name, array in batch.items():
-                binding.bind_cpu_input(name, array)
-            self.session.runtime.run_with_iobinding(binding, self.session.run_options)
-        except Exception as error:  # the runtime's exceptions share no base
-            raise failure(error) from error
+            binding.take(batch)
+            binding.run()
+        except Failure as failure:
+            self._assess(failure)
+            raise
         except BaseException:
             # Ctrl-C arrives once the run has returned, and by then part of the state has moved in place.
             self._side ^= not np.isnan(witness)
@@ -77,42 +93,60 @@ class BoundStep:
 
     def read(self, key: str) -> Array:
         """On CPU this is the buffer itself, which the next run overwrites."""
-        array: Array = self._buffers[self._side][key].numpy()
-        return array
+        return self._memory.read(self.buffer(key))
 
-    def value(self, key: str) -> Any:
-        """The OrtValue that the next run reads, for another session to read too."""
+    def buffer(self, key: str) -> Buffer:
+        """What the next run reads, for another session of this backend to read too."""
+        if key in self._spoilt:
+            self._require_whole()
         return self._buffers[self._side][key]
 
-    def bind_memory(self, name: str, shape: list[int], address: int) -> None:
-        """From now on, a float32 input is read from the caller's memory on the provider's device."""
-        provider = self.session.provider
+    def share(self, inputs: Mapping[str, Buffer]) -> None:
+        """From now on, these are read from the caller's memory."""
         for binding in self._bindings:
-            binding.bind_input(name, provider.memory, provider.device_id, np.float32, shape, address)
+            binding.take(inputs)
 
     def write(self, key: str, array: Array) -> None:
-        self._buffers[self._side][key].update_inplace(np.asarray(array, order="C"))
+        buffers = self._buffers[self._side]
+        array = np.asarray(array, buffers[key].dtype, order="C").reshape(buffers[key].shape)
+        with np.errstate(over="ignore"):
+            copies = {key: array} | {mirror: array.astype(buffers[mirror].dtype) for mirror in self._mirrors[key]}
+        for name, copy in copies.items():
+            self._memory.write(buffers[name], copy)
+        self._memory.wait()
+        self._spoilt.discard(key)
 
-    def _allocate(self, array: Array) -> Any:
-        provider, ort_value, shape = self.session.provider, onnxruntime().OrtValue, list(array.shape)
-        if provider.device == "cuda":  # the only way that all three of these providers have
-            return ort_value.ortvalue_from_numpy(np.asarray(array, order="C"), provider.memory, provider.device_id)
-        if provider.name == "web":  # only the session has an allocator
-            value = self.session.runtime.create_ortvalue_from_shape_and_type(shape, array.dtype, provider.memory)
-        else:
-            value = ort_value.ortvalue_from_shape_and_type(shape, array.dtype)
-        value.update_inplace(np.asarray(array, order="C"))
-        return value
-
-    def _bind(self, old: Mapping[str, Any], new: Mapping[str, Any], written: set[str | None]) -> Any:
-        binding = self.session.runtime.io_binding()
-        for key, value in old.items():
-            binding.bind_ortvalue_input(key, value)
-            if key + NEXT in written:
-                binding.bind_ortvalue_output(key + NEXT, new[key])
-        self._bind_scalars(binding)
+    def _bind(self, side: int) -> Binding:
+        binding, new = self._new_binding(side), self._buffers[1 - side]
+        binding.take(self._buffers[side])
+        binding.give({key + NEXT: buffer for key, buffer in new.items() if key + NEXT in self.session.outputs})
         return binding
 
-    def _bind_scalars(self, binding: Any) -> None:
-        for name, array in self.scalars.items():
-            binding.bind_output(name, "cpu", 0, array.dtype, [], array.ctypes.data)
+    def _new_binding(self, side: int) -> Binding:
+        binding = self.session.binding()
+        binding.give(self.scalars)
+        return binding
+
+    def _assess(self, failure: Failure) -> None:
+        """Raises if the run may have got as far as its first write in place, as it can when memory runs out."""
+        exposed = self._in_place & self._given
+        if not exposed or not failure.began:
+            return
+        graph = self.session.model.graph
+        late = after_a_write(graph, exposed | (self._in_place & self.session.added.mirrors.keys()))
+        if failure.node is not None:
+            operator, name = failure.node
+            named = [node for node in graph if node.name == name]
+            # A node that the runtime has made itself is judged by its operator.
+            kinds = {"MemcpyToHost", "MemcpyFromHost", *(node.op_type for node in late)}
+            if set(named).isdisjoint(late) if named else operator not in kinds:
+                return
+        self._spoilt = exposed
+        raise Error(
+            "The step failed during the update, so the state may be partly updated. "
+            f"Load a checkpoint, or make a new Trainer: {failure.problem}"
+        ) from failure
+
+    def _require_whole(self) -> None:
+        if self._spoilt:
+            raise Error("An earlier step failed during its update. Load a checkpoint, or make a new Trainer.")

@@ -1,50 +1,26 @@
-"""Which execution provider a step runs on."""
+"""Loads ONNX Runtime, and finds the backends that it can serve."""
 
 import functools
-from dataclasses import dataclass, replace
+import importlib
+import importlib.util
+import io
+import os
+from contextlib import redirect_stdout
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 from ortclip import checks
-from ortclip.errors import Error, first_line
+from ortclip.backends.backend import Backend
+from ortclip.backends.registry import BACKENDS
+from ortclip.backends.stream import Stream
+from ortclip.errors import Error, first_line, listing
 
-
-@dataclass(frozen=True)
-class Provider:
-    # Also the name of the extra that installs it, and of its target.
-    name: str
-    runtime_name: str
-    # What PyTorch and, but for MIGraphX, the runtime call its memory.
-    device: str
-    # Whether it runs nodes as they are written, so that the graph's order makes an update in place safe.
-    in_place: bool = True
-    # Whether a run can return while the device still works.
-    queues: bool = False
-    # What the user chose.
-    device_id: int = 0
-    capture: bool = False
-
-    @property
-    def memory(self) -> str:
-        """The device's name for OrtValue. Since the runtime knows vendors, "cuda" means NVIDIA's."""
-        knows_vendors = hasattr(onnxruntime().OrtDevice, "device_vendor_id")
-        return "gpu" if self.name == "migraphx" and knows_vendors else self.device
-
-
-# Best first. Those after the CPU are used only when asked for.
-PROVIDERS = {
-    provider.name: provider
-    for provider in (
-        Provider("cuda", "CUDAExecutionProvider", "cuda", queues=True),
-        Provider("rocm", "ROCMExecutionProvider", "cuda", queues=True),
-        Provider("migraphx", "MIGraphXExecutionProvider", "cuda", in_place=False),
-        Provider("cpu", "CPUExecutionProvider", "cpu"),
-        Provider("web", "WebGpuExecutionProvider", "webgpu", in_place=False),
-    )
-}
+PROVIDERS = BACKENDS
 
 
 def onnxruntime() -> ModuleType:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime
     except ImportError as error:
@@ -56,49 +32,82 @@ def onnxruntime() -> ModuleType:
     return module
 
 
-def installed() -> list[Provider]:
+def runtime_version() -> tuple[int, ...]:
+    return tuple(map(int, onnxruntime().__version__.split(".")[:2]))
+
+
+def installed() -> list[Backend]:
     """Those that are part of the runtime's wheel. They may still lack a device or a driver."""
     names = onnxruntime().get_available_providers()
-    return [provider for provider in PROVIDERS.values() if provider.runtime_name in names and provider.name != "web"]
+    return [backend for backend in BACKENDS.values() if backend.runtime_name in names and not backend.plugin]
 
 
-def candidates(requested: str, device_id: int = 0, capture: bool = False) -> list[Provider]:
-    """The providers to try, in order. One that was asked for by name has no substitute."""
-    name = next((p.name for p in PROVIDERS.values() if requested == p.runtime_name), requested)
-    checks.choice("provider", name, ("auto", *PROVIDERS))
+def candidates(requested: str, device_id: int = 0, capture: bool | None = None) -> list[Backend]:
+    """The backends to try, in order. One that was asked for by name has no substitute."""
+    name = next((b.name for b in BACKENDS.values() if requested == b.runtime_name), requested)
+    checks.choice("provider", name, ("auto", *BACKENDS))
     checks.integer("device_id", device_id, least=0)
-    checks.flag("capture", capture)
-    present = installed()
-    if name == "web":
-        webgpu_device()
-    elif name != "auto" and PROVIDERS[name] not in present:
+    if capture is not None:
+        checks.flag("capture", capture)
+    found = installed() if name == "auto" else [_present(BACKENDS[name].by_name())]
+    if capture and not (found := [b for b in found if b.can_capture]):
+        able = listing(b.name for b in BACKENDS.values() if b.can_capture)
+        raise Error(f"capture needs the provider {able}. Leave it out on any other.")
+    if device_id and not (found := [b for b in found if b.several_devices]):
+        able = listing(b.name for b in BACKENDS.values() if b.several_devices)
+        raise Error(f"device_id is {device_id}, but only the GPUs of {able} are several devices. Leave it out.")
+    return [replace(backend, device_id=int(device_id), capture=capture) for backend in found]
+
+
+def _present(backend: Backend) -> Backend:
+    if backend.plugin:
+        plugin_device(backend.name, backend.plugin)
+    elif backend.runtime_name not in onnxruntime().get_available_providers():
         raise Error(
-            f"The provider {name!r} is not in this ONNX Runtime, which has {', '.join(p.name for p in present)}. "
-            f"Uninstall it, then install ortclip with the extra [{name}]."
+            f"The provider {backend.name!r} is not in this ONNX Runtime, which has "
+            f"{', '.join(b.name for b in installed())}. "
+            f"Uninstall it, then install ortclip with the extra [{backend.name}]."
         )
-    found = present if name == "auto" else [PROVIDERS[name]]
-    if capture and not (found := [p for p in found if p.name == "cuda"]):
-        raise Error("capture needs the provider 'cuda'. Leave it out on any other.")
-    if device_id and not (found := [p for p in found if p.device == "cuda"]):
-        raise Error(f"device_id is {device_id}, but only cuda, rocm and migraphx have several devices. Leave it out.")
-    return [replace(provider, device_id=int(device_id), capture=capture) for provider in found]
+    return backend
 
 
 @functools.cache
-def webgpu_device() -> Any:
-    """The WebGPU provider is a plug-in with a wheel of its own."""
-    try:
-        import onnxruntime_ep_webgpu as plugin
-    except ImportError as error:
-        raise Error("The provider 'web' needs its plug-in: `pip install onnxruntime-ep-webgpu`.") from error
+def plugin_device(provider: str, module: str) -> Any:
     runtime = onnxruntime()
+    try:
+        plugin = importlib.import_module(module)
+    except ImportError as error:
+        wheel = module.replace("_", "-")
+        raise Error(f"The provider {provider!r} needs its plug-in: `pip install {wheel}`.") from error
 
     def devices() -> list[Any]:
         return [device for device in runtime.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
 
     try:
         if not devices():
-            runtime.register_execution_provider_library("ortclip_webgpu", plugin.get_library_path())
+            runtime.register_execution_provider_library(f"ortclip_{provider}", plugin.get_library_path())
         return devices()[0]
     except Exception as error:  # the runtime's exceptions share no base
-        raise Error(f"The provider 'web' found no GPU ({first_line(error)}). On Linux it needs Vulkan.") from error
+        problem = first_line(error)
+        raise Error(f"The provider {provider!r} found no GPU ({problem}). On Linux it needs Vulkan.") from error
+
+
+def stream_of(backend: Backend) -> Stream | None:
+    if backend.vendor_package:
+        _preload(backend.vendor_package)
+    try:
+        return backend.stream(getattr(onnxruntime(), "cuda_version", None) or "")
+    except Error as error:
+        raise Error(f"{did_not_start(backend)} {error}") from error
+
+
+def did_not_start(backend: Backend) -> str:
+    return f"The provider {backend.name!r} is installed but did not start. Check its driver and libraries."
+
+
+@functools.cache
+def _preload(package: str) -> None:
+    """Libraries from pip are not on the loader's path."""
+    if importlib.util.find_spec(package) and hasattr(onnxruntime(), "preload_dlls"):
+        with redirect_stdout(io.StringIO()):  # it prints what it misses, which the system may well have
+            onnxruntime().preload_dlls()

@@ -1,117 +1,249 @@
-"""Opens a model on one provider, with the rewrites and kernels that suit it."""
+"""The one way to open a model in ONNX Runtime, and to run it."""
 
 import functools
-import importlib.util
-import io
-import os
+import re
 import tempfile
 import threading
-import warnings
-from contextlib import nullcontext, redirect_stdout
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends import cpu as kernels
-from ortclip.backends.gpu import nvcc as gpu
-from ortclip.backends.rewrites import adapt
+from ortclip.backends.backend import Backend, Fused, Request
+from ortclip.backends.host import Cpu
 from ortclip.errors import Error, first_line
+from ortclip.files import Array
 from ortclip.graph.io import is_large, to_proto, write_model
 from ortclip.runtime.graph_optimizers import unsafe_optimizers
-from ortclip.runtime.providers import Provider, onnxruntime, webgpu_device
+from ortclip.runtime.memory import Buffer, GpuMemory, Memory, OpaqueMemory
+from ortclip.runtime.providers import did_not_start, onnxruntime, plugin_device, stream_of
 
 _FATAL_ONLY = 4  # errors arrive as exceptions, and the log would print them a second time
 _REGISTERING = threading.Lock()
 _KEPT_BACKWARD = ". Its gradient operators need onnxruntime-training. For any other, transform without keep_backward."
+_FAILED_NODE = re.compile(r"while running (\S+) node\. Name:'(.*?)' Status Message")
+_BFLOAT16 = ir.DataType.BFLOAT16
+# An empty tensor may have no address, and the runtime wants one.
+_NOWHERE = np.zeros(2)
+
+
+class Failure(Error):
+    """A run that the runtime did not finish."""
+
+    def __init__(self, what: str, cause: Exception | str = "", *, began: bool = True) -> None:
+        self.problem = first_line(cause) if isinstance(cause, Exception) else cause
+        super().__init__(f"{what}: {self.problem}" if self.problem else what)
+        # Whether any node may have run, and the operator and the name of the one that failed.
+        self.began, self.node = began, found.groups() if (found := _FAILED_NODE.search(str(cause))) else None
 
 
 class Session:
-    """`fused` is None to use the compiled kernels if they are there, and True to insist, which a GPU needs."""
+    """A model on one provider, with the rewrites and kernels that suit it.
 
-    def __init__(self, model: ir.Model, provider: Provider, *, threads: int | None, fused: bool | None) -> None:
-        self.provider, self.threads = provider, threads
-        options = onnxruntime().SessionOptions()
+    `fused` is None to use kernels where there are some, and True to insist. `carries_state` lets the backend add state.
+    A model that calls a `library` of custom operators already is run as it is.
+    `failing` begins the message of a run that fails.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        provider: Backend,
+        *,
+        threads: int | None,
+        fused: bool | None,
+        carries_state: bool = False,
+        library: str | None = None,
+        failing: str = "The model failed on this batch",
+    ) -> None:
+        self.provider, self.threads, self.kernels_wanted, self.failing = provider, threads, fused, failing
+        self._stream = stream_of(provider)
+        # The model as it runs: adapted, fused and inlined.
+        self.model = model.clone()
+        request = Request(threads=threads, fused=fused, carries_state=carries_state, run=self._run_once)
+        with self._stream.selected() if self._stream else nullcontext():
+            self.added = Fused(library) if library else provider.prepare(self.model, request)
+            self.runtime: Any = self._open(provider.provider_options(model))
+        self.fused = self.added.library is not None
+        self.inputs = {value.name or "" for value in self.model.graph.inputs}
+        self.outputs = {value.name or "": value.dtype for value in self.model.graph.outputs}
+        self.memory = self._memory()
+        self.run_options = self._run_options({})
+        if (placed := self._placement()) is not None:
+            provider.check_placement(placed[0].total(), placed[1])
+
+    def run(self, feeds: Mapping[str, Array | Buffer], outputs: Sequence[str] | None = None) -> list[Any]:
+        """Runs the model once, and returns arrays. Feeds that it does not take are ignored."""
+        feeds = {name: x for name, x in feeds.items() if name in self.inputs}
+        names = list(self.outputs if outputs is None else outputs)
+        plain = not any(isinstance(x, Buffer) or x.dtype == _BFLOAT16.numpy() for x in feeds.values())
+        if plain and all(self.outputs[name] != _BFLOAT16 for name in names):  # only this way has text and sequences
+            try:
+                with self.memory.selected():
+                    return list(self.runtime.run(names, feeds, self.run_options))
+            except Exception as error:  # the runtime's exceptions share no base
+                raise Failure(self.failing, error) from error
+        binding = Binding(self)
+        binding.take(feeds)
+        binding.leave(dict.fromkeys(names), on_host=True)
+        binding.run()
+        values = dict(zip(dict.fromkeys(names), binding.values(), strict=True))
+        return [_to_host(values[name]) for name in names]
+
+    def binding(self, *, queued: bool = False, graph: int | None = None) -> "Binding":
+        """A `queued` run may return before the device is done. Each captured `graph` has a number of its own."""
+        entries = {} if graph is None else {"gpu_graph_id": str(graph)}
+        if queued and self.provider.queues:
+            entries["disable_synchronize_execution_providers"] = "1"
+        return Binding(self, self._run_options(entries) if entries else None)
+
+    def nodes_on_host(self) -> dict[str, int] | None:
+        """By operator. None on the CPU, and where the runtime does not tell."""
+        placed = self._placement()
+        return None if placed is None else dict(placed[1])
+
+    def inputs_on_host(self) -> set[str] | None:
+        """Those that a device's provider wants in the host's memory. None if the runtime is too old to say."""
+        if self.provider.device == "cpu":
+            return set()
+        if not hasattr(self.runtime, "get_input_memory_infos"):
+            return None
+        used = {value.name for value in self.model.graph.inputs if value.uses()}
+        places = zip(self.runtime.get_inputs(), self.runtime.get_input_memory_infos(), strict=True)
+        return {x.name for x, memory in places if x.name in used and (memory is None or memory.name.lower() == "cpu")}
+
+    def _run_once(self, model: ir.Model, feeds: Mapping[str, Array], library: str | None) -> list[Array]:
+        provider = replace(self.provider, capture=False) if library else Cpu()
+        arrays = {name: np.asarray(x, order="C") for name, x in feeds.items()}
+        return Session(model, provider, threads=1, fused=False, library=library, failing="A trial failed").run(arrays)
+
+    def _open(self, settings: dict[str, str]) -> Any:
+        provider, model = self.provider, self.model
+        if self._stream and provider.queues:
+            settings |= {"has_user_compute_stream": "1", "user_compute_stream": str(self._stream.address)}
+        try:
+            start = functools.partial(
+                onnxruntime().InferenceSession,
+                sess_options=self._session_options(),
+                providers=None if provider.plugin else [(provider.runtime_name, settings)],
+                enable_fallback=0,
+                disabled_optimizers=unsafe_optimizers(model),
+            )
+            if is_large(model):
+                with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                    write_model(model, Path(folder, "model.onnx"))
+                    runtime = start(str(Path(folder, "model.onnx")))
+            else:
+                runtime = start(to_proto(model).SerializeToString())
+        except Exception as error:  # the runtime's exceptions share no base
+            kept = any(node.domain == "com.microsoft" and "Grad" in node.op_type for node in model.graph)
+            problem = first_line(error) + (_KEPT_BACKWARD if kept else "")
+            raise Error(f"ONNX Runtime cannot load the model on {provider.name}: {problem}") from error
+        if provider.runtime_name not in runtime.get_providers():
+            raise Error(did_not_start(provider))
+        return runtime
+
+    def _session_options(self) -> Any:
+        provider, options = self.provider, onnxruntime().SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = threads or 0
+        options.intra_op_num_threads = self.threads or 0
         # Threads that spin between runs would starve whatever prepares the next batch.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(provider.device != "cpu")))
-        if provider.name == "cpu":
-            # Nodes run in the order written, and each buffer is freed after its last reader. The runtime's own
-            # plans put off the weight gradients and hold buffers for reuse, which takes half as much memory again.
-            options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
-            options.enable_mem_pattern = options.enable_mem_reuse = False
-        # The model as it runs: adapted, fused and inlined.
-        self.model = model.clone()
-        use_kernels = fused is not False and _register_kernels(options, provider, fused)
-        with gpu.kernels_set_aside(self.model) if use_kernels and provider.device != "cpu" else nullcontext():
-            self.added_state = adapt(self.model, provider.name, replayed=provider.capture)
-        self.fused = kernels.fuse(self.model, kernels=use_kernels)
-        if use_kernels and provider.name == "cpu":
-            self.fused = kernels.fuse_passes(self.model, threads or os.cpu_count() or 1)
+        for name, value in provider.session_options.items():
+            setattr(options, name, getattr(type(getattr(options, name)), value) if isinstance(value, str) else value)
+        if provider.plugin:
+            options.add_provider_for_devices([plugin_device(provider.name, provider.plugin)], {})
+        if self.added.library:
+            with _REGISTERING:
+                options.register_custom_ops_library(self.added.library)
+        return options
+
+    def _run_options(self, entries: Mapping[str, str]) -> Any:
+        options = onnxruntime().RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        for key, value in {**self.provider.run_options, **entries}.items():
+            options.add_run_config_entry(key, value)
+        return options
+
+    def _memory(self) -> Memory:
+        if self._stream:
+            return GpuMemory(self._stream)
+        return Memory() if self.provider.device == "cpu" else OpaqueMemory(self.runtime, self.provider.device)
+
+    def _placement(self) -> tuple[Counter[str], Counter[str]] | None:
+        """The operators on the device, and those on the host."""
+        if self.provider.device == "cpu" or not hasattr(self.runtime, "get_provider_graph_assignment_info"):
+            return None
+        placed = Counter[str](), Counter[str]()
+        for part in self.runtime.get_provider_graph_assignment_info():
+            placed[part.ep_name == Cpu.runtime_name].update(node.op_type for node in part.get_nodes())
+        return placed
+
+
+class Binding:
+    """Where a session reads its inputs and writes its outputs, until it is told otherwise."""
+
+    def __init__(self, session: Session, options: Any = None) -> None:
+        self._session, self._options = session, options or session.run_options
+        self._inner = session.runtime.io_binding()
+        knows_vendors = hasattr(onnxruntime().OrtDevice, "device_vendor_id")
+        self._device = session.provider.memory(knows_vendors), session.provider.device_id
+        self._held: tuple[dict[str, Buffer], dict[str, Buffer]] = {}, {}
+
+    def take(self, inputs: Mapping[str, Any]) -> None:
+        """Arrays, buffers or the runtime's own values. One that is not where its readers are is copied there now."""
         try:
-            self.runtime: Any = _open(self.model, options, provider)
+            with self._session.memory.selected():
+                for name, x in inputs.items():
+                    if type(x) is np.ndarray and x.dtype.kind != "V":
+                        self._inner.bind_cpu_input(name, x)
+                    elif isinstance(x, Buffer | np.ndarray):
+                        self._place(name, x, output=False)
+                    else:
+                        self._inner.bind_ortvalue_input(name, x)
         except Exception as error:  # the runtime's exceptions share no base
-            kept = any(node.domain == "com.microsoft" and "Grad" in node.op_type for node in self.model.graph)
-            problem = first_line(error) + (_KEPT_BACKWARD if kept else "")
-            raise Error(f"ONNX Runtime cannot load the model on {provider.name}: {problem}") from error
-        if provider.runtime_name not in self.runtime.get_providers():
-            raise Error(
-                f"The provider {provider.name!r} is installed but did not start. Check its driver and libraries."
-            )
-        self.run_options = onnxruntime().RunOptions()
-        self.run_options.log_severity_level = _FATAL_ONLY
-        if provider.name == "cpu":  # the default; but finding it unset costs the runtime a C++ exception in every run
-            self.run_options.add_run_config_entry("gpu_graph_id", "0")
+            raise Failure(self._session.failing, error, began=False) from error
+
+    def give(self, outputs: Mapping[str, Buffer | Array]) -> None:
+        for name, x in outputs.items():
+            self._place(name, x, output=True)
+
+    def leave(self, outputs: Iterable[str], *, on_host: bool = False) -> None:
+        """The runtime allocates these, and `values` returns them. Such a binding is for one run."""
+        for name in outputs:
+            self._inner.bind_output(name, *(("cpu", 0) if on_host else self._device))
+
+    def run(self) -> None:
+        try:
+            with self._session.memory.selected():
+                self._session.runtime.run_with_iobinding(self._inner, self._options)
+        except Exception as error:  # the runtime's exceptions share no base
+            raise Failure(self._session.failing, error) from error
+
+    def values(self) -> list[Any]:
+        """The runtime's own, in the order in which they were bound."""
+        return list(self._inner.get_outputs())
+
+    def _place(self, name: str, x: Buffer | Array, *, output: bool) -> None:
+        inner = self._inner
+        buffer = self._held[output][name] = x if isinstance(x, Buffer) else Buffer.of_array(x)
+        if buffer.address is None:
+            (inner.bind_ortvalue_output if output else inner.bind_ortvalue_input)(name, buffer.owner)
+            return
+        # NumPy's types where it has them, since older runtimes take nothing else.
+        kind = int(_BFLOAT16) if buffer.dtype == _BFLOAT16.numpy() else buffer.dtype
+        device = ("cpu", 0) if buffer.on_host else self._device
+        address = buffer.address or _NOWHERE.ctypes.data
+        (inner.bind_output if output else inner.bind_input)(name, *device, kind, list(buffer.shape), address)
 
 
-def _open(model: ir.Model, options: Any, provider: Provider) -> Any:
-    settings = {"device_id": str(provider.device_id)} if provider.device_id else {}
-    if provider.name == "cuda":
-        _preload_cuda()
-        # TF32 is on by default, and would round the operands of every float32 product to 10 bits.
-        settings |= {"use_tf32": "0", "enable_cuda_graph": str(int(provider.capture))}
-    chosen: list[tuple[str, dict[str, str]]] | None = [(provider.runtime_name, settings)]
-    if provider.name == "web":
-        options.add_provider_for_devices([webgpu_device()], {})
-        chosen = None
-    start = functools.partial(
-        onnxruntime().InferenceSession,
-        sess_options=options,
-        providers=chosen,
-        enable_fallback=0,
-        disabled_optimizers=unsafe_optimizers(model),
-    )
-    if not is_large(model):
-        return start(to_proto(model).SerializeToString())
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        write_model(model, Path(folder, "model.onnx"))
-        return start(str(Path(folder, "model.onnx")))
-
-
-@functools.cache
-def _preload_cuda() -> None:
-    """NVIDIA's libraries from pip are not on the loader's path."""
-    if importlib.util.find_spec("nvidia") and hasattr(onnxruntime(), "preload_dlls"):
-        with redirect_stdout(io.StringIO()):  # it prints what it misses, which the system may well have
-            onnxruntime().preload_dlls()
-
-
-def _register_kernels(options: Any, provider: Provider, insist: bool | None) -> bool:
-    library = kernels.cpu_library() if provider.name == "cpu" else None
-    if insist and provider.name in gpu.COMPILERS:
-        library = gpu.library(provider.name)
-    if library is not None:
-        with _REGISTERING:
-            options.register_custom_ops_library(library._name)
-    elif insist:
-        raise Error(kernels.MISSING if provider.name == "cpu" else f"There are no fused kernels for {provider.name}.")
-    elif provider.name == "cpu":
-        _warn_once(kernels.MISSING)
-    return library is not None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+def _to_host(value: Any) -> Any:
+    if not value.is_tensor():
+        raise Error(f"An output of the type {value.data_type()} cannot be returned from here. Export it as tensors.")
+    return Buffer.of_value(value).as_array() if value.element_type() == _BFLOAT16 else value.numpy()

@@ -16,9 +16,10 @@ from ortclip.errors import Error, first_line
 from ortclip.files import Array, PathLike
 from ortclip.fit.trainer import Trainer
 from ortclip.graph.flow import ancestors, reads
+from ortclip.graph.parts import part
 from ortclip.runtime.batch import checked_batch, row_count
-from ortclip.runtime.bound import failure
-from ortclip.runtime.parts import part
+from ortclip.runtime.bound import UNCHANGED
+from ortclip.runtime.memory import Buffer
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.report import Report
 from ortclip.runtime.session import Session
@@ -57,10 +58,9 @@ class DistributedTrainer(Trainer):
                 raise Error(f"The step runs on {self.provider}, but this PyTorch has no GPU. Install a build that has.")
             torch.cuda.set_device(device_id)
         passes = part(self._step.model, outputs=[*self._cut.values(), *self._scalars])
-        self._passes = Session(passes, self._bound.session.provider, threads=threads, fused=fused)
-        if self._passes.added_state:
+        self._passes = Session(passes, self._bound.session.provider, threads=threads, fused=fused, failing=UNCHANGED)
+        if self._passes.added.state:
             raise Error(f"For several ranks, a model with dropout must be transformed with the target {self.provider}.")
-        self._passes_read = {value.name or "" for value in self._passes.model.graph.inputs}
         self._count_is_fixed = not _depends_on_inputs(passes.graph.outputs[-1])
         self._share_memory()
         self._ranks = TorchRanks(on_gpu=self._device != "cpu")
@@ -141,25 +141,19 @@ class DistributedTrainer(Trainer):
         starts = list(itertools.accumulate(sizes, initial=0))
         self._flat = torch.zeros(starts[-1], dtype=torch.float32, device=self._device)
         self._gradients_end = starts[len(self._step.signature.cut["gradients"])]
-        provider, self._binding = self._passes.provider, self._passes.runtime.io_binding()
+        shared = {}
         for (key, name), start in zip(self._cut.items(), starts, strict=False):
             address = self._flat[start:].data_ptr()
-            self._binding.bind_output(name, provider.memory, provider.device_id, np.float32, self._shapes[key], address)
-            self._bound.bind_memory(name, self._shapes[key], address)
+            shared[name] = Buffer(tuple(self._shapes[key]), np.dtype(np.float32), address, self._flat.is_cpu)
+        self._bound.share(shared)
         self._results = [np.zeros((), np.float32) for _ in self._scalars]
-        for name, result in zip(self._scalars, self._results, strict=True):
-            self._binding.bind_output(name, "cpu", 0, np.float32, [], result.ctypes.data)
+        self._binding = self._passes.binding()
+        self._binding.give({**shared, **dict(zip(self._scalars, self._results, strict=True))})
 
     def _run_passes(self, batch: Mapping[str, Array]) -> list[float]:
         """Returns the loss and the count."""
-        try:
-            for name in self._passes_read & batch.keys():
-                self._binding.bind_cpu_input(name, batch[name])
-            for key in self._passes_read - batch.keys():
-                self._binding.bind_ortvalue_input(key, self._bound.value(key))
-            self._passes.runtime.run_with_iobinding(self._binding, self._passes.run_options)
-        except Exception as error:  # the runtime's exceptions share no base
-            raise failure(error) from error
+        self._binding.take({n: batch[n] if n in batch else self._bound.buffer(n) for n in self._passes.inputs})
+        self._binding.run()
         return [result.item() for result in self._results]
 
 

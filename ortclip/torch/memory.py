@@ -1,55 +1,68 @@
 """Lets ONNX Runtime read and write PyTorch's tensors where they lie."""
 
+from types import SimpleNamespace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from ortclip.errors import Error, first_line
+from ortclip.errors import Error
+from ortclip.runtime.memory import ALIGNMENT, Buffer
 from ortclip.runtime.providers import candidates
-from ortclip.runtime.session import Session
+from ortclip.runtime.session import Binding, Session
 
-# NumPy's types where it has them, since older runtimes take nothing else.
-_ELEMENT_TYPES: dict[torch.dtype, Any] = {
-    torch.bfloat16: int(ir.DataType.BFLOAT16),
-    torch.bool: np.bool_,
+_NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
+    torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
     **{
-        getattr(torch, name): getattr(np, name)
-        for name in ("float16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64")
+        getattr(torch, name): np.dtype(name)
+        for name in ("bool", "float16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64")
     },
 }
-# An empty tensor has no address, and the runtime wants one.
-_NOWHERE = np.zeros(1)
 
 
-def open_session(model: ir.Model, device: torch.device) -> Session:
-    if device.type != "cpu" and (device.type, device.index or 0) != ("cuda", 0):
-        raise Error(
-            f"The tensors are on {device}; ortclip runs on cpu and cuda:0. Choose a GPU with CUDA_VISIBLE_DEVICES."
-        )
-    providers = [provider for provider in candidates("auto") if provider.device == device.type]
-    if not providers:
+def open_session(model: ir.Model, device: torch.device, what: str) -> Session:
+    if device.type not in ("cpu", "cuda"):
+        raise Error(f"The tensors are on {device}; ortclip runs on cpu and cuda.")
+    if not any(backend.device == device.type for backend in candidates("auto")):
         raise Error("The tensors are on a GPU, but this ONNX Runtime has only the CPU. Install onnxruntime-gpu.")
-    return Session(model, providers[0], threads=torch.get_num_threads(), fused=None)
+    number = 0 if device.type == "cpu" else device.index or 0
+    backend = next(b for b in candidates("auto", number, capture=False) if b.device == device.type)
+    failing = f"{what} failed in ONNX Runtime"
+    return Session(model, backend, threads=torch.get_num_threads(), fused=None, failing=failing)
 
 
-def place(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """What `bind_input` and `bind_output` take after the name. The tensor must be contiguous, and outlive the run."""
-    address = tensor.data_ptr() or _NOWHERE.ctypes.data
-    return "cpu" if tensor.is_cpu else "cuda", 0, _ELEMENT_TYPES[tensor.dtype], tensor.shape, address
+def laid_out(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor if it is contiguous and aligned as kernels need it, or else a copy that is."""
+    if tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def as_tensor(value: Any) -> torch.Tensor:
+def as_buffer(tensor: torch.Tensor) -> Buffer:
+    """The tensor is laid out, and must outlive the run."""
+    return Buffer(tuple(tensor.shape), _NUMPY_TYPES[tensor.dtype], tensor.data_ptr(), tensor.is_cpu)
+
+
+def as_tensor(value: Any, device: torch.device) -> torch.Tensor:
     """Takes over an OrtValue's memory."""
-    tensor = torch.from_dlpack(value.__dlpack__())  # type: ignore[attr-defined]
-    return tensor.view(torch.bool) if tensor.dtype == torch.uint8 and value.data_type() == "tensor(bool)" else tensor
+    if hasattr(value, "__dlpack__"):
+        tensor = torch.from_dlpack(value.__dlpack__())  # type: ignore[attr-defined]
+        is_bool = tensor.dtype == torch.uint8 and value.data_type() == "tensor(bool)"
+        return tensor.view(torch.bool) if is_bool else tensor
+    buffer = Buffer.of_value(value)  # ROCm's last runtime has no DLPack
+    dtype = next(own for own, numpys in _NUMPY_TYPES.items() if numpys == buffer.dtype)
+    if not buffer.size:
+        return torch.empty(buffer.shape, dtype=dtype, device=device)
+    on_device = SimpleNamespace(__cuda_array_interface__=buffer.bytes_interface(), owner=value)
+    raw = torch.as_tensor(np.asarray(buffer) if buffer.on_host else on_device, device=device)
+    return raw.view(dtype).view(buffer.shape).detach()
 
 
-def run(session: Session, binding: Any, what: str) -> None:
-    if session.provider.device != "cpu":
-        torch.cuda.current_stream().synchronize()  # the runtime has a stream of its own, and waits for it at the end
-    try:
-        session.runtime.run_with_iobinding(binding, session.run_options)
-    except Exception as error:  # the runtime's exceptions share no base
-        raise Error(f"{what} failed in ONNX Runtime: {first_line(error)}") from error
+def run(binding: Binding, inputs: dict[str, Any], device: torch.device) -> None:
+    if device.type != "cpu":
+        # The runtime works on another stream, and waits for that at the end.
+        torch.cuda.current_stream(device).synchronize()
+    binding.take(inputs)
+    binding.run()

@@ -16,6 +16,7 @@ from ortclip.optim.groups import Group
 from ortclip.optim.parameter import Formula, Parameter, Stage
 from ortclip.optim.scaling import LossScale
 from ortclip.runtime.in_place import updatable_in_place
+from ortclip.runtime.memory import Buffer, Scalars
 from ortclip.runtime.report import Report, read_report
 from ortclip.torch import memory
 from ortclip.transforms.pipeline import update_step
@@ -98,56 +99,58 @@ class Update:
             groups.append(Group(names, **{f.name: getattr(cohort.recipe, f.name) for f in fields(cohort.recipe)}))
         options: dict[str, Any] = {"max_norm": 1.0 if clips else None, "loss_scale": loss_scale, "groups": groups}
         step = update_step(weights, optimizer=cohorts[0].recipe, **options)
-        self._session = memory.open_session(step.model, cohorts[0].weights[0].device)
-        graph = self._session.model.graph
-        self._in_place = updatable_in_place(graph)
+        self._device = cohorts[0].weights[0].device
+        self._session = session = memory.open_session(step.model, self._device, "The optimizer's step")
+        self._in_place = updatable_in_place(session.model.graph) if session.provider.in_place else set()
         slots = {slot for cohort in cohorts for slot in cohort.slots[0]}
         large = {*weights, *(slot_key(slot, name) for slot in slots for name in weights)}
-        self._scalars = {key: np.array(array) for key, array in step.state.items() if key not in large}
-        self._scalars["batch_loss"] = np.zeros((), np.float32)
-        self._results = {
-            name: np.zeros((), value.dtype.numpy())
-            for value in graph.outputs
-            if (name := value.name or "").removesuffix(NEXT) not in large and value.dtype
+        small = {key: array for key, array in step.state.items() if key not in large}
+        results = {
+            name: np.zeros((), dtype.numpy())
+            for name, dtype in session.outputs.items()
+            if name.removesuffix(NEXT) not in large and dtype
         }
-        self._binding = self._session.runtime.io_binding()
-        for name, array in self._results.items():
-            self._binding.bind_output(name, "cpu", 0, array.dtype, [], array.ctypes.data)
+        self._given = Scalars(session.memory, small | {"batch_loss": np.zeros((), np.float32)})
+        self._results = Scalars(session.memory, results)
+        self._binding = session.binding()
+        self._binding.take(self._given.buffers)
+        self._binding.give(self._results.buffers)
+        # Binding copies these to the host, so they are bound for each run.
+        on_host = session.inputs_on_host()
+        self._copied = session.inputs if on_host is None else on_host
         self._addresses: dict[str, int] = {}
 
     def run(self, cohorts: Sequence[Cohort], max_norm: float | None, loss: float, scaling: dict[str, float]) -> Report:
         """`scaling` holds the loss scale and its counters, and is updated too."""
         given = {"batch_loss": loss, PREFIX + "max_norm": max_norm, **scaling}
-        copies = []
+        inputs, outputs, copies = {}, {}, []
         for index, (names, cohort) in enumerate(zip(self._names, cohorts, strict=True)):
             given |= {f"{PREFIX}group{index}/{name}": x for name, x in cohort.recipe.hyperparameters().items()}
             for name, weight, gradient, slots in zip(
                 names, cohort.weights, cohort.gradients, cohort.slots, strict=True
             ):
-                self._bind(f"{name}.grad", gradient, None)
+                inputs[f"{name}.grad"] = memory.laid_out(gradient)
                 for key, tensor in ((name, weight), *((slot_key(slot, name), x) for slot, x in slots.items())):
-                    if key in self._in_place:
-                        self._bind(key, tensor, tensor)
-                    else:
-                        copies.append((tensor, torch.empty_like(tensor)))
-                        self._bind(key, *copies[-1])
-        for key, array in self._scalars.items():
-            array[()] = given.get(key, array)
-            self._binding.bind_cpu_input(key, array)
-        memory.run(self._session, self._binding, "The optimizer's step")
+                    inputs[key] = old = memory.laid_out(tensor)
+                    outputs[key + NEXT] = new = old if key in self._in_place else torch.empty_like(old)
+                    if new is not tensor:
+                        copies.append((tensor, new))
+        self._given.write(given)
+        scalars = {key: x for key, x in self._given.buffers.items() if key in self._copied}
+        # Only what has moved since the last run is bound again. The layout fixes all else about a tensor.
+        before, self._addresses = self._addresses, {}
+
+        def moved(tensors: Mapping[str, torch.Tensor]) -> dict[str, Buffer]:
+            return {key: memory.as_buffer(x) for key, x in tensors.items() if before.get(key) != x.data_ptr()}
+
+        self._binding.give(moved(outputs))
+        memory.run(self._binding, moved(inputs) | scalars, self._device)
+        self._addresses = {key: x.data_ptr() for key, x in (inputs | outputs).items() if key not in self._copied}
         for tensor, new in copies:
             tensor.copy_(new)
-        scaling |= _scaling_of(self._results)
-        return read_report({name: self._results[name] for name in REPORTS})
-
-    def _bind(self, key: str, tensor: torch.Tensor, result: torch.Tensor | None) -> None:
-        if self._addresses.get(key) != tensor.data_ptr():  # the layout fixes all else
-            self._binding.bind_input(key, *memory.place(tensor))
-            self._addresses[key] = tensor.data_ptr()
-        elif result is tensor:
-            return
-        if result is not None:
-            self._binding.bind_output(key + NEXT, *memory.place(result))
+        results = self._results.read()
+        scaling |= _scaling_of(results)
+        return read_report({name: results[name] for name in REPORTS})
 
 
 def _scaling_of(results: Mapping[str, Array]) -> dict[str, float]:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortclip.autodiff import backward
 from ortclip.autodiff.recompute import recompute_activations
-from ortclip.backends.rewrites import adapt_step
+from ortclip.backends.registry import BACKENDS
 from ortclip.backends.rewrites.sizes import fold_sizes
 from ortclip.format.signature import NEXT, PREFIX, REPORTS, Signature
 from ortclip.frontends.source import Source
@@ -127,7 +127,7 @@ def finished_step(
     op: Builder, opsets: Mapping[str, int], state: State, cut: Gradients, signature: Signature, settings: Settings
 ) -> Step:
     """Completes `signature`. The caller writes it to the model once it has no more to add."""
-    if settings.shapes or settings.target == "migraphx":
+    if settings.shapes or (settings.target and BACKENDS[settings.target].compiles):
         fold_sizes(op)
     model = finished_model(op, opsets)
     signature.settings, signature.target = settings.to_json(), settings.target
@@ -139,7 +139,7 @@ def finished_step(
         "statistics": {key: x.name for key, x in cut.statistics.items()},
     }
     if settings.target is not None:
-        state.initial |= adapt_step(model, settings.target, signature.notes, fixed=bool(settings.shapes))
+        state.initial |= BACKENDS[settings.target].adapt_step(model, signature.notes, fixed=bool(settings.shapes))
     elif settings.precision not in ("fp32", None):
         signature.notes.append(_BARE_CPU)
     return Step(model, state.initial, signature)

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, TypeVar
 import numpy as np
 
 from ortclip import checks
-from ortclip.backends.rewrites import TARGETS
+from ortclip.backends.registry import BACKENDS
 from ortclip.backends.rewrites.sizes import Shapes, check_shapes
 from ortclip.errors import Error, suggestion
 from ortclip.files import PathLike
@@ -85,7 +85,7 @@ class Settings(UpdateSettings, SourceSettings):
         SourceSettings.__post_init__(self)
         checks.integer("recompute", 2 if self.recompute is None else self.recompute, least=2)
         check_shapes({} if self.shapes is None else self.shapes)
-        for name, choices in (("precision", PRECISIONS), ("batch_norm", BATCH_NORM_MODES), ("target", TARGETS)):
+        for name, choices in (("precision", PRECISIONS), ("batch_norm", BATCH_NORM_MODES), ("target", BACKENDS)):
             if getattr(self, name) is not None:
                 checks.choice(name, getattr(self, name), choices)
 

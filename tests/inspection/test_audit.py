@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import ortclip
-from ortclip.backends.rewrites import TARGETS
+from ortclip.backends.registry import BACKENDS
 from ortclip.transforms.pipeline import update_step
 from tests.support import mlp, normal, parse
 
@@ -68,7 +68,7 @@ def test_every_option_passes(options):
     assert failures(ortclip.transform(mlp(), **options)) == {}
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", BACKENDS)
 def test_every_target_passes(target):
     model = parse(
         """net (float[8, 4] x) => (float[8, 3] y) <float ratio = {0.5}, bool training = {1}> {

@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from ortclip.backends.rewrites import adapt
+from ortclip.backends.registry import BACKENDS
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import symbol
 from ortclip.graph.io import to_proto
@@ -66,7 +66,7 @@ def test_the_other_form_gives_the_same(case, dynamic):
         op.output(f"y{index}", result)
     model = ir.Model(op.graph, ir_version=10)
     expected, original = infer(to_proto(model), **feeds), results[0].producer.node
-    adapt(model, target)
+    BACKENDS[target].adapt(model)
     assert original.graph is None
     onnx.checker.check_model(to_proto(model), full_check=True)
     for name, actual in infer(to_proto(model), **feeds).items():

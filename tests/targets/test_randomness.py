@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import ortclip
-from ortclip.backends.rewrites import adapt
+from ortclip.backends.registry import BACKENDS
 from ortclip.backends.rewrites.randomness import COUNTER
 from ortclip.graph.io import to_proto
 from tests.support import infer, normal, parse, same_bits
@@ -19,7 +19,7 @@ def draw(nodes, count=0, fill=1):
     model = ir.from_proto(parse(graph, rate=np.float32(0.3), on=np.True_))
     for node in model.graph:
         node.outputs[0].dtype = ir.DataType.FLOAT
-    assert adapt(model, "migraphx") == {COUNTER: 0}
+    assert BACKENDS["migraphx"].adapt(model) == {COUNTER: 0}
     results = infer(to_proto(model), x=np.full((SIDE, SIDE), fill, np.float32), **{COUNTER: np.array(count)})
     assert results[COUNTER + ".next"] == count + 1
     return results["a"], results["b"]

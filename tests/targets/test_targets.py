@@ -8,8 +8,7 @@ import onnx_ir as ir
 import pytest
 
 import ortclip
-from ortclip.backends.rewrites import TARGETS, adapt
-from ortclip.backends.rewrites.adapt import left_to_host
+from ortclip.backends.registry import BACKENDS
 from ortclip.graph import functions
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import Inferred
@@ -19,7 +18,7 @@ from ortclip.transforms.pipeline import update_step
 from tests.support import infer, mlp, mlp_batch, normal, parse, relative_error
 from tests.targets.models import NAMES, example, sizes
 
-GPU_TARGETS = [name for name in TARGETS if name != "cpu"]
+GPU_TARGETS = [name for name in BACKENDS if name != "cpu"]
 EVERY_STAGE = {
     "optimizer": ortclip.Lamb(ratio_bounds=(0.1, 10)),
     "clip_value": 0.05,
@@ -63,7 +62,7 @@ def operators(model):
 def test_a_target_keeps_the_numbers_and_to_its_operators(name, precision, target):
     step = transformed(name, precision=precision, target=target, shapes=sizes(name) if target == "migraphx" else None)
     onnx.checker.check_model(to_proto(step.model), full_check=True)
-    assert left_to_host(step.model, target) == []
+    assert BACKENDS[target].left_to_host(step.model) == []
     # A last bit in float32 can tip a 16-bit rounding.
     tolerance = {"fp32": 1e-5, "fp16": 1e-3, "bf16": 8e-3}[precision]
     for actual, expected in zip(outcome(step, example(name)[1]), portable(name, precision), strict=True):
@@ -73,23 +72,23 @@ def test_a_target_keeps_the_numbers_and_to_its_operators(name, precision, target
     if target == "migraphx":
         assert operators(step.model) - {f.name for f in step.model.functions.values()} <= {
             "Constant",
-            *TARGETS[target].kernels,
+            *BACKENDS[target].operators,
         }
         assert all(len(node.outputs) == 1 for node in step.model.graph if node.op_type == "MaxPool")
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", BACKENDS)
 def test_a_saved_step_can_meet_any_target_again(target, tmp_path):
     model, batch, _ = example("cnn", dropout=True)
     ortclip.transform(model, precision="bf16", target=target, shapes=sizes("cnn")).save(tmp_path / "step.onnx")
     step = ortclip.Step.load(tmp_path / "step.onnx")
     before = to_proto(step.model).SerializeToString()
-    assert adapt(step.model, target, replayed=target == "cuda") == {}
+    assert BACKENDS[target].adapt(step.model, replayed=target == "cuda") == {}
     assert to_proto(step.model).SerializeToString() == before
     values = ir.convenience.create_value_mapping(step.model.graph)
     assert set(step.signature.cut["gradients"].values()) <= values.keys()
-    for other in TARGETS:
-        step.state |= adapt(step.model, other)
+    for other in BACKENDS:
+        step.state |= BACKENDS[other].adapt(step.model)
     onnx.checker.check_model(to_proto(step.model), full_check=True)
     trainer = ortclip.Trainer(step, "cpu")
     assert trainer.step(batch).updated
@@ -106,7 +105,7 @@ def test_nodes_inside_functions_are_rewritten_and_other_functions_stay():
     op.graph.opset_imports["ortclip"] = 1
     model = ir.Model(op.graph, ir_version=10, functions=[smooth, twice])
     expected = infer(to_proto(model), x=normal(5))["y"]
-    adapt(model, "rocm")
+    BACKENDS["rocm"].adapt(model)
     assert "Gelu" not in operators(model) and [f.name for f in model.functions.values()] == ["Twice"]
     np.testing.assert_allclose(infer(to_proto(model), x=normal(5))["y"], expected, rtol=1e-5)
 
@@ -117,7 +116,7 @@ def test_sixteen_bit_functions_round_on_the_cpu():
     body = functions.traced("Body", lambda op, x: x * x / 100, op.opset, x=half)
     op.output("y", functions.call(op, body, [op.input("x", half, (1,))], [Inferred(ir.TensorType(half), (1,))])[0])
     op.graph.opset_imports["ortclip"] = 1
-    adapt(model := ir.Model(op.graph, ir_version=10, functions=[body]), "cpu")
+    BACKENDS["cpu"].adapt(model := ir.Model(op.graph, ir_version=10, functions=[body]))
     assert infer(to_proto(model), x=np.float16([300]))["y"] == np.inf
 
 
@@ -127,7 +126,7 @@ def test_cuda_returns_to_an_opset_that_has_max_pool():
     }"""
     step = ortclip.transform(parse(graph, 23, w=normal(2, 1, 1, 1)), loss="mse", precision="bf16", target="cuda")
     onnx.checker.check_model(to_proto(step.model), full_check=True)
-    assert step.model.opset_imports[""] == 21 and left_to_host(step.model, "cuda") == []
+    assert step.model.opset_imports[""] == 21 and BACKENDS["cuda"].left_to_host(step.model) == []
 
 
 @pytest.mark.parametrize(

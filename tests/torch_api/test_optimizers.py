@@ -62,7 +62,7 @@ def test_follows_pytorch_with_groups_a_schedule_and_missing_gradients(ours, thei
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_lamb_follows_its_paper(monkeypatch, fused):
-    monkeypatch.setattr(memory, "Session", lambda *args, threads, **_: Session(*args, threads=threads, fused=fused))
+    monkeypatch.setattr(memory, "Session", lambda *args, **options: Session(*args, **options | {"fused": fused}))
     weight = nn.Parameter(rows(3, 4))
     optimizer, w, m, v = Lamb([weight], lr=0.1), weight.detach().double(), 0, 0
     for t in (1, 2, 3):

@@ -49,6 +49,9 @@ def inf_by_comparison(op: Builder, node: ir.Node, x: Tensor) -> Tensor:
     return op.Equal(x, math.inf if positive else math.nan) | op.Equal(x, -math.inf if negative else math.nan)
 
 
+TESTS_BY_COMPARISON = (nan_by_comparison, inf_by_comparison)
+
+
 @rewrite("Pad", when=lambda node: len(node.inputs) > 3 and constant_of(node.inputs[3]) is not None)
 def pad_every_axis(op: Builder, node: ir.Node, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor) -> Tensor:
     chosen = [axis % x.rank for axis in axes.integers()]

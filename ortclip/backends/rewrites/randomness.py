@@ -34,13 +34,15 @@ def is_random(node: ir.Node) -> bool:
 
 
 def draw_from_state(model: ir.Model) -> bool:
-    """Returns whether the model gained the state input COUNTER, an int64 scalar."""
+    """Returns whether the model gained the state input COUNTER, an int64 scalar. Kernels may have added it already."""
     inline_where(model, is_random)
     graph, opset = model.graph, model.opset_imports[""]
     if not (nodes := [node for node in graph.all_nodes() if is_random(node)]):
         return False
-    counter = ir.val(COUNTER, INT64, [])
-    graph.inputs.append(counter)
+    known = next((value for value in graph.inputs if value.name == COUNTER), None)
+    counter = known or ir.val(COUNTER, INT64, [])
+    if known is None:
+        graph.inputs.append(counter)
     for number, node in enumerate(nodes):
         try:
             if node.graph is not graph:
@@ -48,8 +50,9 @@ def draw_from_state(model: ir.Model) -> bool:
             splice(node, lambda op, *arguments, salt=number: _drawn(op, salt, *arguments), opset, counter)
         except Unsupported as error:
             raise Error(f"{describe(node)} cannot take its random numbers from the state: {error}.") from error
-    graph.outputs.append(_advanced(graph, counter))
-    return True
+    if known is None:
+        graph.outputs.append(_advanced(graph, counter))
+    return known is None
 
 
 def _advanced(graph: ir.Graph, counter: ir.Value) -> ir.Value:

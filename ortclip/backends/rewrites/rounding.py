@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.flow import subgraphs
+from ortclip.graph.functions import DOMAIN
 from ortclip.graph.splice import inline_where
 from ortclip.graph.tensor import FLOAT
 from ortclip.graph.traits import SHAPE_READERS
@@ -25,7 +26,7 @@ def round_explicitly(model: ir.Model, types: Collection[ir.DataType]) -> None:
     bodies = {model.functions[call.op_identifier()].graph for call in calls if any(map(is_half, call.inputs))}
     inline_where(model, lambda node: node.graph in bodies or any(map(is_half, node.outputs)))
     for node in list(model.graph.all_nodes()):
-        if node.op_type in _NEEDS_NO_ARITHMETIC or any(subgraphs(node)):
+        if node.op_type in _NEEDS_NO_ARITHMETIC or node.domain == DOMAIN or any(subgraphs(node)):
             continue
         for index, value in enumerate(node.inputs):
             if value is not None and is_half(value):

@@ -4,14 +4,12 @@ import importlib.metadata
 import json
 import os
 import shlex
-import shutil
 import sys
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ortclip.backends.cpu import MISSING, cpu_library
-from ortclip.backends.gpu import nvcc as gpu
 from ortclip.errors import Error
 from ortclip.fit.trainer import Trainer
 from ortclip.runtime.providers import installed, onnxruntime
@@ -40,13 +38,12 @@ class Diagnosis:
     # Whether each provider of the wheel starts.
     providers: dict[str, bool] = field(default_factory=dict)
     cpu_kernels: bool = False
-    gpu_compilers: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
 
 def examine() -> Diagnosis:
     wheels, damaged = _wheels()
-    found = Diagnosis(wheels, gpu_compilers=[name for name, *_ in gpu.COMPILERS.values() if shutil.which(name)])
+    found = Diagnosis(wheels)
     # The plain wheel mostly arrives unasked, as another package's dependency.
     wanted = max(wheels, key=lambda name: name != "onnxruntime", default="onnxruntime")
     reinstall = f"{_PIP} install {wanted}"

@@ -1,7 +1,6 @@
 """Trains small example graphs on one provider, and holds every step to the portable step on the CPU."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -87,7 +86,9 @@ def trials(provider: str, **options: Any) -> Iterator[Trial]:
             tried, reference = Trainer(step, provider, **options), Trainer(step, "cpu", fused=False)
             difference = float(np.max([_difference(tried, reference, batch) for _ in range(_COMPARED_STEPS)]))
             times = (_milliseconds(trainer, batch) for trainer in (tried, reference))
-            yield Trial(name, precision, difference, difference <= tolerance, _on_host(tried), *times)
+            yield Trial(
+                name, precision, difference, difference <= tolerance, tried._bound.session.nodes_on_host(), *times
+            )
 
 
 def dropout_is_fresh(provider: str, **options: Any) -> bool:
@@ -131,11 +132,3 @@ def _milliseconds(trainer: Trainer, batch: Mapping[str, Array]) -> float:
     reports = [trainer.step(batch) for _ in range(_TIMED_STEPS)]
     _ = reports[-1].loss  # waits for the device
     return (time.perf_counter() - start) * 1000 / _TIMED_STEPS
-
-
-def _on_host(trainer: Trainer) -> dict[str, int] | None:
-    session = trainer._bound.session.runtime
-    if trainer.provider == "cpu" or not hasattr(session, "get_provider_graph_assignment_info"):
-        return None
-    parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name == "CPUExecutionProvider")
-    return dict(Counter(node.op_type for part in parts for node in part.get_nodes()))

@@ -1,6 +1,7 @@
 """One export of a module, run in ONNX Runtime as a node of PyTorch's autograd."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,26 +29,21 @@ class _Pass:
     """One model, which reads PyTorch's tensors and the runtime's own values by name."""
 
     def __init__(self, what: str, model: ir.Model, device: torch.device) -> None:
-        self._what, self._session = what, memory.open_session(model, device)
-        self.inputs = {value.name or "" for value in model.graph.inputs}
-        self.outputs = [value.name or "" for value in model.graph.outputs]
-        self._devices = dict.fromkeys(self.outputs, device.type)
+        self._session, self._device = memory.open_session(model, device, what), device
+        self.inputs, self.outputs = self._session.inputs, list(self._session.outputs)
+        self._on_host: set[str] = set()
 
     def keep_on_host(self, names: Sequence[str]) -> None:
-        self._devices |= dict.fromkeys(names, "cpu")
+        self._on_host.update(names)
 
     def run(self, tensors: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> list[Any]:
-        binding = self._session.runtime.io_binding()
-        contiguous = {name: tensor.contiguous() for name, tensor in tensors.items() if name in self.inputs}
-        for name, tensor in contiguous.items():
-            binding.bind_input(name, *memory.place(tensor))
-        for name, value in values.items():
-            if name in self.inputs:
-                binding.bind_ortvalue_input(name, value)
-        for name, device in self._devices.items():
-            binding.bind_output(name, device)
-        memory.run(self._session, binding, self._what)
-        return list(binding.get_outputs())
+        binding = self._session.binding()
+        for on_host, names in itertools.groupby(self.outputs, self._on_host.__contains__):
+            binding.leave(names, on_host=on_host)
+        held = {name: memory.laid_out(tensor) for name, tensor in tensors.items() if name in self.inputs}
+        inputs = {name: memory.as_buffer(tensor) for name, tensor in held.items()}
+        memory.run(binding, inputs | {name: x for name, x in values.items() if name in self.inputs}, self._device)
+        return binding.values()
 
 
 class Program:
@@ -110,7 +106,7 @@ class Program:
         """The outputs, and the values that the backward pass will read."""
         values, count = self._forward.run(dict(zip(self._names, inputs, strict=True)), {}), len(self._passes.outputs)
         saved = dict(zip(self._forward.outputs[count:], values[count:], strict=True))
-        return [memory.as_tensor(value) for value in values[:count]], saved
+        return [memory.as_tensor(value, self._device) for value in values[:count]], saved
 
     def backward(
         self, kept: Sequence[torch.Tensor], saved: Mapping[str, Any], seeds: Sequence[torch.Tensor | None]
@@ -122,7 +118,8 @@ class Program:
         model, reached = self._backward_for(tuple(given))
         tensors = {self._names[index]: tensor for index, tensor in zip(self.kept, kept, strict=True)}
         tensors |= {self._passes.seeds[index].name: seed for index, seed in given.items()}
-        gradients = dict(zip(reached, map(memory.as_tensor, model.run(tensors, saved)), strict=True))
+        results = (memory.as_tensor(value, self._device) for value in model.run(tensors, saved))
+        gradients = dict(zip(reached, results, strict=True))
         return [gradients.get(index) for index in self.sources]
 
     def _backward_for(self, seeded: tuple[int, ...]) -> tuple[_Pass, list[int]]:

@@ -1,0 +1,44 @@
+"""The CPU provider."""
+
+import functools
+import os
+import warnings
+from collections.abc import Mapping
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from ortclip.backends import cpu as kernels
+from ortclip.backends.backend import Backend, Fused, Request
+from ortclip.errors import Error
+from ortclip.graph.tensor import HALF_TYPES
+
+# Nodes run in the order written, and each buffer is freed after its last reader. The runtime's own plans put off the
+# weight gradients and hold buffers for reuse, which takes half as much memory again.
+AS_WRITTEN = {"execution_order": "PRIORITY_BASED", "enable_mem_pattern": False, "enable_mem_reuse": False}
+
+
+class Cpu(Backend):
+    name, runtime_name = "cpu", "CPUExecutionProvider"
+    defers_reports = False
+    emulated = HALF_TYPES
+    session_options = AS_WRITTEN
+    # The default; but finding it unset costs the runtime a C++ exception in every run.
+    run_options: ClassVar[Mapping[str, str]] = {"gpu_graph_id": "0"}
+
+    def prepare(self, model: ir.Model, request: Request) -> Fused:
+        library = None if request.fused is False else kernels.cpu_library()
+        if library is None and request.fused:
+            raise Error(kernels.MISSING)
+        if library is None and request.fused is None:
+            _warn_once(kernels.MISSING)
+        self.adapt(model)
+        kernels.fuse(model, kernels=library is not None)
+        if library is not None and kernels.fuse_passes(model, request.threads or os.cpu_count() or 1):
+            return Fused(library._name)
+        return Fused()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
