@@ -30,19 +30,26 @@ def keep_only(model: ir.Model, outputs: Iterable[ir.Value]) -> None:
 
 
 def part(model: ir.Model, *, inputs: Collection[str] = (), outputs: Sequence[str] | None = None) -> ir.Model:
-    """A copy in which the inner values `inputs` are given from outside, or which computes only `outputs`.
+    """A copy in which the values `inputs` are given from outside, or which computes only `outputs`.
 
-    Choosing the outputs also drops the inputs that they do not need.
+    These inputs come last, in their order. Choosing the outputs also drops the inputs that they do not need.
     """
     copy = model.clone()
     graph = copy.graph
-    values = {value.name: value for node in graph for value in node.outputs}
+    values = {value.name: value for value in (*graph.inputs, *(value for node in graph for value in node.outputs))}
     if lost := [name for name in (*inputs, *(outputs or ())) if name not in values]:
         raise Error(f"The model is damaged: its graph has no value {listing(lost)}.")
-    given = [ir.Value(name=name, type=values[name].type, shape=values[name].shape) for name in inputs]
-    for value in given:
-        values[value.name].replace_all_uses_with(value)
-    interface = [*graph.inputs, *given]
+    given = dict.fromkeys(_as_input(values[name]) for name in inputs)
+    interface = [*(value for value in graph.inputs if value not in given), *given]
     keep_only(copy, graph.outputs if outputs is None else [values[name] for name in outputs])
     graph.inputs[:] = [value for value in interface if outputs is None or value.uses()]
     return copy
+
+
+def _as_input(value: ir.Value) -> ir.Value:
+    if value.is_graph_input():
+        return value
+    given = ir.Value(name=value.name, type=value.type, shape=value.shape)
+    value.replace_all_uses_with(given)
+    value.name = f"{value.name}/replaced"  # its node may live on for another output
+    return given

@@ -1,4 +1,4 @@
-"""Rebuilds a graph node by node. Every rewrite of the forward pass is a replay that overrides `apply`."""
+"""Rebuilds a graph node by node. A pass that changes types or sizes is a replay that overrides `apply`."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
@@ -41,12 +41,16 @@ def label(node: ir.Node) -> str:
 
 
 class Replay:
-    """Copies nodes into a builder. The source graph is only read, and its declared inner shapes are not trusted."""
+    """Copies nodes into a builder. The source graph is only read.
 
-    def __init__(self, op: Builder, bound: dict[ir.Value, Tensor]) -> None:
+    Its declared inner sizes count only with `trusts_sizes`. They spare the backward pass a copy wherever inference has
+    lost track of a size, and must allow for a broadcast.
+    """
+
+    def __init__(self, op: Builder, bound: dict[ir.Value, Tensor], *, trusts_sizes: bool = False) -> None:
         self.op = op
         self.bound = bound
-        self._root = op
+        self._root, self._trusts_sizes = op, trusts_sizes
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         if value not in self.bound:
@@ -57,7 +61,7 @@ class Replay:
 
     def run(self, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
-            inputs = self.inputs_of(node)
+            inputs = [None if value is None else self[value] for value in node.inputs]
             first_new = len(self.op.calls)
             try:
                 with self.op.scope(self.namespace(node)):
@@ -71,11 +75,18 @@ class Replay:
                 self.bound[value] = tensor
                 if value.name and tensor.producer in new and tensor.producer.operator != "Constant":
                     self.op.rename(tensor, value.name, node.name if value is node.outputs[0] else None)
-                if tensor.known_dims is None and value.shape is not None and not tensor.is_sequence:
-                    self.op.assume(tensor, [symbol() for _ in value.shape])
+                self._take_declared(value, tensor)
 
-    def inputs_of(self, node: ir.Node) -> Inputs:
-        return [None if value is None else self[value] for value in node.inputs]
+    def _take_declared(self, value: ir.Value, tensor: Tensor) -> None:
+        if value.shape is None or tensor.is_sequence:
+            return
+        if tensor.known_dims is None:
+            self.op.assume(tensor, [symbol() for _ in value.shape])
+        elif self._trusts_sizes and self.op is self._root and tensor.rank == len(value.shape):
+            pairs = zip(tensor.dims, declared_dims(value) or (), strict=True)
+            self.op.assume(
+                tensor, [a if isinstance(a, int) or not (isinstance(b, int) or b.name) else b for a, b in pairs]
+            )
 
     def namespace(self, node: ir.Node) -> str:
         return f"forward/{origin(node)[1].lstrip('/')}"

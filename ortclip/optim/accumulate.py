@@ -1,30 +1,50 @@
 """Gradient accumulation: a wrapper that makes several micro-batches look like one batch to the update."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ortclip.format.signature import PREFIX, slot_key
 from ortclip.graph.builder import Builder
-from ortclip.graph.tensor import Tensor
+from ortclip.graph.tensor import DOUBLE, Tensor
 from ortclip.optim.state import State
+from ortclip.optim.wrapping import Gradients, Outcome, Update
 
 POSITION = PREFIX + "window/position"
 
 
-class Window:
-    """Sums over the micro-batches of one update. An inf or NaN stays in a sum, so it skips the whole update."""
+def accumulating(op: Builder, state: State, inner: Update, length: int) -> Update:
+    """Each micro-batch weighs as much as its count of labels. An inf or NaN stays in a sum, so it skips them all."""
+    sums: dict[str, Tensor] = {}
 
-    def __init__(self, op: Builder, state: State, length: int) -> None:
-        self._op, self._state = op, state
-        self._sums: dict[str, Tensor] = {}
-        self.ends = op.named("ends", self.add(POSITION, op.constant(1), np.int64(0)) >= length)
+    def add(key: str, term: Tensor, shape: tuple[int, ...] = ()) -> Tensor:
+        sums[key] = state.read(key, np.zeros(shape, term.dtype.numpy())) + term
+        return sums[key]
 
-    def add(self, key: str, term: Tensor, zero: np.ndarray | np.generic) -> Tensor:
-        self._sums[key] = self._state.read(key, zero) + term
-        return self._sums[key]
+    def update(batch: Gradients, divisor: Tensor) -> Outcome:
+        with op.scope("accumulate"):
+            ends = op.named("ends", add(POSITION, op.constant(1)) >= length)
+            scaled = {
+                name: add(slot_key("gradient_sum", name), gradient * batch.count, state.initial[name].shape)
+                for name, gradient in batch.scaled.items()
+            }
+            loss, count = add(PREFIX + "window/loss", batch.loss), add(PREFIX + "window/count", batch.count)
+        with op.scope("unscale"):
+            divisor *= op.Cast(op.Where(count > 0, count, 1), to=DOUBLE)
+        with state.only_if(state.when(ends)):
+            outcome = inner(replace(batch, scaled=scaled, loss=loss, count=count), divisor)
+        with op.scope("statistics"):
+            for key, value in batch.statistics.items():
+                state.write(slot_key("pending", key), op.Where(outcome.updated | outcome.skipped, 0, value))
+        with op.scope("accumulate"):
+            finished = outcome.updated | outcome.skipped
+            for key, running in sums.items():
+                state.write(key, op.Where(finished, 0, running))
+        with op.scope("report"):
+            reports = {name: op.Where(ends, value, 0) for name, value in outcome.reports.items()}
+            return replace(outcome, grad_norm=op.Where(ends, outcome.grad_norm, 0), reports=reports)
 
-    def close(self, finished: Tensor) -> None:
-        for key, running in self._sums.items():
-            self._state.write(key, self._op.Where(finished, 0, running))
+    return update
 
 
 def running_statistic(op: Builder, state: State, key: str, length: int) -> Tensor:

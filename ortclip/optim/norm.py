@@ -1,7 +1,8 @@
 """Gradient norms. They are taken in float64, where no finite float32 gradient overflows or rounds the sum away."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -9,6 +10,16 @@ from ortclip.graph import functions
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import DOUBLE, FLOAT, Tensor
+
+
+@dataclass(frozen=True)
+class GlobalNorm:
+    # The norm of the true gradients, in float64 and in float32.
+    exact: Tensor
+    reported: Tensor
+    # Each scaled gradient's sum of squares, and the scalar by which those gradients are too large.
+    squares: Mapping[str, Tensor]
+    divisor: Tensor
 
 
 def sum_of_squares(op: Builder, x: Tensor) -> Tensor:

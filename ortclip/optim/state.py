@@ -1,5 +1,8 @@
 """The tensors that a step carries from one run to the next."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import onnx_ir as ir
 
@@ -16,6 +19,8 @@ class State:
         self.op = op
         self.initial: dict[str, Array] = {}
         self.hyperparameters: list[str] = []
+        # Whether the update that is being built takes effect. None: always.
+        self.condition: Tensor | None = None
         self._inputs: dict[str, Tensor] = {}
 
     def __getitem__(self, key: str) -> Tensor:
@@ -40,6 +45,23 @@ class State:
 
     def write(self, key: str, value: Tensor) -> None:
         self.op.output(key + NEXT, self.op.assume(value, self[key].dims))
+
+    @contextmanager
+    def only_if(self, condition: Tensor) -> Iterator[None]:
+        """Guards the updates made inside. `condition` must imply the present one, as those from `when` do."""
+        outer, self.condition = self.condition, condition
+        try:
+            yield
+        finally:
+            self.condition = outer
+
+    def when(self, condition: Tensor) -> Tensor:
+        return condition if self.condition is None else self.condition & condition
+
+    def update(self, key: str, value: Tensor) -> None:
+        """Writes under the present condition."""
+        assert self.condition is not None
+        self.write_if(self.condition, key, value)
 
     def write_if(self, condition: Tensor, key: str, value: Tensor) -> None:
         # A select, because multiplying by 0 would turn an inf into NaN.

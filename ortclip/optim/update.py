@@ -3,26 +3,29 @@
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from ortclip import checks
 from ortclip.errors import Error, suggestion
-from ortclip.format.signature import PREFIX, UPDATES, slot_key
+from ortclip.format.signature import UPDATES, slot_key
 from ortclip.graph import functions
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import DOUBLE, FLOAT, Tensor
 from ortclip.optim import norm, stages
-from ortclip.optim.accumulate import Window
+from ortclip.optim.accumulate import accumulating
 from ortclip.optim.groups import Cohort, Group, cohorts
+from ortclip.optim.norm import GlobalNorm
 from ortclip.optim.parameter import Stage, UpdateRule, trace_rule
 from ortclip.optim.recipes import AdamW, Optimizer, check_hyperparameter
 from ortclip.optim.scaling import SMALLEST_SCALE, DynamicLossScale, LossScale, adjust_scale, current_scale
 from ortclip.optim.schedules import Schedule, lr_factor
+from ortclip.optim.skip import skipping
 from ortclip.optim.state import State
+from ortclip.optim.wrapping import Gradients
 
 CLIP_EPSILON = 1e-6
 
@@ -55,69 +58,62 @@ class UpdateSettings:
             group.applied_to(self.optimizer)
 
 
-@dataclass(frozen=True)
-class Gradients:
-    """What the forward and backward passes hand to the update. All float32; parameters are keys of the state."""
-
-    scaled: Mapping[str, Tensor]
-    loss: Tensor
-    # How many labels the loss is a mean over. With none, the loss and the gradients are 0.
-    count: Tensor
-    statistics: Mapping[str, Tensor] = field(default_factory=dict)
-
-
 def append_update(
     op: Builder, state: State, batch: Gradients, settings: UpdateSettings, undecayed: Collection[str] = ()
 ) -> None:
+    measure = functools.partial(_global_norm, op, settings.norm_type)
+    update = skipping(op, state, measure, functools.partial(_descend, op, state, settings, undecayed))
+    if settings.accumulate > 1:
+        update = accumulating(op, state, update, settings.accumulate)
+
     scale = current_scale(state, settings.loss_scale)
-    with op.scope("accumulate"):
-        window = Window(op, state, settings.accumulate) if settings.accumulate > 1 else None
-        summed = batch if window is None else _accumulated(op, window, state, batch)
     with op.scope("unscale"):
         # One scalar divides the norm and scales the update, which saves a pass over the gradients.
         divisor = op.Cast(scale, to=DOUBLE)
-        if window is not None:
-            divisor *= op.Cast(op.Where(summed.count > 0, summed.count, 1), to=DOUBLE)
-    with op.scope("norm"):
-        squares = {name: norm.squared_norm(op, gradient) for name, gradient in summed.scaled.items()}
-        l2_norm = op.Sqrt(norm.total(op, list(squares.values())))
-        scaled_norm = norm.p_norm(op, list(summed.scaled.values()), settings.norm_type, l2_norm)
-    with op.scope("unscale"):
-        true_norm = op.named("norm", scaled_norm / divisor)
-        grad_norm = op.Cast(true_norm, to=FLOAT)
-    with op.scope("skip"):
-        finite = op.named("finite", _all_finite(op, grad_norm, summed))
-        usable = finite & (summed.count > 0)
-        updated, skipped, overflowed = (x if window is None else window.ends & x for x in (usable, ~usable, ~finite))
-    with op.scope("clip"):
-        coefficient = clip_coefficient(op, state, true_norm, settings)
-    with op.scope("unscale"):
-        gradient_factor = op.named("gradient_factor", coefficient / divisor)
-    reports = _optimize(op, state, summed.scaled, gradient_factor, updated, settings, undecayed)
-    with op.scope("statistics"):
-        for key, value in batch.statistics.items():
-            state.write_if(updated, key, value)
-            if window is not None:
-                state.write(slot_key("pending", key), op.Where(updated | skipped, 0, value))
-    if window is not None:
-        with op.scope("accumulate"):
-            window.close(updated | skipped)
+    outcome = update(batch, divisor)
     if isinstance(settings.loss_scale, DynamicLossScale):
         with op.scope("loss_scale"):
-            adjust_scale(op, state, settings.loss_scale, updated, overflowed)
+            adjust_scale(op, state, settings.loss_scale, outcome.updated, outcome.overflowed)
     with op.scope("report"):
         op.output("loss", op.Where(op.Equal(batch.count, 0), math.nan, batch.loss))  # a mean of nothing, as in PyTorch
-        op.output("grad_norm", grad_norm if window is None else op.Where(window.ends, grad_norm, 0))
+        op.output("grad_norm", outcome.grad_norm)
         op.output("loss_scale", scale)
-        op.output("skipped", skipped)
-        op.output("updated", updated)
-        if "grad_norm" in settings.report:
-            reports["grad_norm"] = {name: op.Cast(op.Sqrt(s) / divisor, to=FLOAT) for name, s in squares.items()}
-        for report in settings.report:
-            if report not in reports:
-                raise Error(f"report: this optimizer has no {report!r}. {suggestion(report, ['grad_norm', *reports])}")
-            for name, value in reports[report].items():
-                op.output(f"{report}/{name}", value if window is None else op.Where(window.ends, value, 0))
+        op.output("skipped", outcome.skipped)
+        op.output("updated", outcome.updated)
+        for name, value in outcome.reports.items():
+            op.output(name, value)
+
+
+def _global_norm(op: Builder, norm_type: float, batch: Gradients, divisor: Tensor) -> GlobalNorm:
+    with op.scope("norm"):
+        squares = {name: norm.squared_norm(op, gradient) for name, gradient in batch.scaled.items()}
+        l2_norm = op.Sqrt(norm.total(op, list(squares.values())))
+        scaled_norm = norm.p_norm(op, list(batch.scaled.values()), norm_type, l2_norm)
+    with op.scope("unscale"):
+        true_norm = op.named("norm", scaled_norm / divisor)
+        return GlobalNorm(true_norm, op.Cast(true_norm, to=FLOAT), squares, divisor)
+
+
+def _descend(
+    op: Builder, state: State, settings: UpdateSettings, undecayed: Collection[str], batch: Gradients, total: GlobalNorm
+) -> dict[str, Tensor]:
+    """Clips, and updates every parameter and statistic. Returns the reports that were asked for."""
+    with op.scope("clip"):
+        coefficient = clip_coefficient(op, state, total.exact, settings)
+    with op.scope("unscale"):
+        gradient_factor = op.named("gradient_factor", coefficient / total.divisor)
+    offered = _optimize(op, state, batch.scaled, gradient_factor, settings, undecayed)
+    with op.scope("statistics"):
+        for key, value in batch.statistics.items():
+            state.update(key, value)
+    if "grad_norm" in settings.report:
+        with op.scope("report"):
+            norms = {name: op.Sqrt(square) / total.divisor for name, square in total.squares.items()}
+            offered["grad_norm"] = {name: op.Cast(value, to=FLOAT) for name, value in norms.items()}
+    for report in settings.report:
+        if report not in offered:
+            raise Error(f"report: this optimizer has no {report!r}. {suggestion(report, ['grad_norm', *offered])}")
+    return {f"{report}/{name}": value for report in settings.report for name, value in offered[report].items()}
 
 
 def clip_coefficient(op: Builder, state: State, true_norm: Tensor, settings: UpdateSettings) -> Tensor:
@@ -128,37 +124,18 @@ def clip_coefficient(op: Builder, state: State, true_norm: Tensor, settings: Upd
     return op.named("coefficient", op.Min(1.0, max_norm / (true_norm + settings.clip_eps)))
 
 
-def _accumulated(op: Builder, window: Window, state: State, batch: Gradients) -> Gradients:
-    """Each micro-batch weighs as much as its count of labels."""
-    sums = {}
-    for name, gradient in batch.scaled.items():
-        zeros = np.zeros(state.initial[name].shape, np.float32)
-        sums[name] = window.add(slot_key("gradient_sum", name), gradient * batch.count, zeros)
-    loss = window.add(PREFIX + "window/loss", batch.loss, np.float32(0))
-    return replace(batch, scaled=sums, loss=loss, count=window.add(PREFIX + "window/count", batch.count, np.float32(0)))
-
-
-def _all_finite(op: Builder, grad_norm: Tensor, batch: Gradients) -> Tensor:
-    """NaN fails every comparison. IsNaN and IsInf would send some providers back to the host."""
-    finite = (grad_norm < math.inf) & (op.Abs(batch.loss) < math.inf)
-    if batch.statistics:
-        finite &= norm.total(op, [norm.squared_norm(op, x) for x in batch.statistics.values()]) < math.inf
-    return finite
-
-
 def _optimize(
     op: Builder,
     state: State,
     gradients: Mapping[str, Tensor],
     gradient_factor: Tensor,
-    apply: Tensor,
     settings: UpdateSettings,
     undecayed: Collection[str],
 ) -> dict[str, dict[str, Tensor]]:
     """Updates every parameter, and returns what the stages offer to report."""
     with op.scope("schedule"):
         done = state.read(UPDATES, np.int64(0))
-        state.write_if(apply, UPDATES, done + 1)
+        state.update(UPDATES, done + 1)
         factor = lr_factor(op, settings.schedule, op.Cast(done, to=DOUBLE)) if settings.schedule else None
         shared = {"t": op.Cast(done + 1, to=DOUBLE), "gradient_factor": gradient_factor}
     if settings.clip_value is not None:
@@ -167,7 +144,7 @@ def _optimize(
     for cohort in cohorts(settings.optimizer, settings.groups, list(gradients), undecayed if settings.no_decay else ()):
         rule = _registered(op, update_rule(cohort.optimizer, op.opset, clips_values="clip_value" in shared))
         with op.scope("optimizer"):
-            scalars = _scalars(op, state, cohort, rule, shared, factor) | {"apply": apply}
+            scalars = _scalars(op, state, cohort, rule, shared, factor)
         for name in cohort.parameters:
             with op.scope(f"optimizer/{name}"):
                 for report, value in _apply_rule(op, state, rule, name, scalars | {"gradient": gradients[name]}):
@@ -210,7 +187,10 @@ def _scalars(
 def _apply_rule(
     op: Builder, state: State, rule: UpdateRule, name: str, given: Mapping[str, Tensor]
 ) -> list[tuple[str, Tensor]]:
-    arguments = {**given, "weight": state[name]} | {s: state.zeros(slot_key(s, name), like=name) for s in rule.slots}
+    assert state.condition is not None
+    # The select is inside the function, where a kernel can leave the tensors untouched instead.
+    arguments = {**given, "apply": state.condition, "weight": state[name]}
+    arguments |= {s: state.zeros(slot_key(s, name), like=name) for s in rule.slots}
     keys = [name, *(slot_key(slot, name) for slot in rule.stored)]
     shapes = [state[name].dims] * len(keys) + [()] * len(rule.reports)
     inputs = [arguments[value.name or ""] for value in rule.function.inputs]

@@ -1,6 +1,5 @@
 """From a PyTorch module to one training step that needs no PyTorch, and the trained weights back."""
 
-import base64
 import glob
 import inspect
 import os
@@ -8,7 +7,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-import onnx
 import onnx_ir as ir
 import torch
 
@@ -16,12 +14,11 @@ from ortclip import checks
 from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike, read_tensors
 from ortclip.fit.trainer import Trainer
-from ortclip.format.signature import ORIGINAL_KEY, PREFIX
+from ortclip.format.signature import PREFIX
 from ortclip.frontends.parameters import float_initializers
 from ortclip.graph.flow import remove_dead_nodes
-from ortclip.graph.io import to_proto
 from ortclip.torch.module.surroundings import Surroundings, readable
-from ortclip.torch.module.trace import Call, Export, export, remove_stops
+from ortclip.torch.module.trace import Call, Export, export
 from ortclip.torch.module.wrapper import ORTModule
 from ortclip.transforms import pipeline
 from ortclip.transforms.settings import Options
@@ -49,17 +46,15 @@ def transform(module: torch.nn.Module, example_inputs: Any, **options: Unpack[Op
     options["freeze"] = [*checks.strings("freeze", options.get("freeze")), *others]
     if not any(options.get(name) for name in ("train", "lora", "head")):
         options["train"] = wanted  # by name, since a scalar would otherwise pass for a constant
-    step = pipeline.transform(model, **options)
-    _remove_stops(step)
+    source, settings = pipeline.prepare(model, options)
     if limits := exported.sizes.limits(call.varying_shapes):
         shapes = ", ".join(f"{value.name}{value.shape}" for value in model.graph.inputs)
         note = (
             f"The module's code looks at sizes, so the step is right only while {' and '.join(limits)}, for {shapes}."
         )
-        step.signature.notes.append(note)
-        step.model.metadata_props.update(step.signature.to_metadata())
+        source.notes.append(note)
         warnings.warn(note, stacklevel=2)
-    return step
+    return pipeline.build_step(source, settings)
 
 
 def copy_weights(source: Trainer | Step | Mapping[str, Array] | PathLike, module: torch.nn.Module) -> None:
@@ -124,12 +119,3 @@ def _argument_name(module: torch.nn.Module, path: str) -> str:
     formal = inspect.signature(module.forward).parameters.values()
     names = [p.name for p in formal if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return (names[int(position)] if int(position) < len(names) else f"input_{position}") + dot + rest
-
-
-def _remove_stops(step: Step) -> None:
-    """From the step, and from its copy of the original."""
-    remove_stops(step.model.graph)
-    serialized = base64.b64decode(step.model.metadata_props[ORIGINAL_KEY])
-    original = ir.serde.deserialize_model(onnx.load_model_from_string(serialized))
-    remove_stops(original.graph)
-    step.model.metadata_props[ORIGINAL_KEY] = base64.b64encode(to_proto(original).SerializeToString()).decode()

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ortclip.autodiff import backward
 from ortclip.autodiff.recompute import recompute_activations
+from ortclip.autodiff.stops import remove_stops
 from ortclip.backends.registry import BACKENDS
 from ortclip.backends.rewrites.sizes import fold_sizes
 from ortclip.format.signature import NEXT, PREFIX, REPORTS, Signature
@@ -19,10 +20,9 @@ from ortclip.graph.tensor import FLOAT, Tensor
 from ortclip.optim.accumulate import running_statistic
 from ortclip.optim.scaling import current_scale
 from ortclip.optim.state import State
-from ortclip.optim.update import Gradients
+from ortclip.optim.wrapping import Gradients
 from ortclip.transforms.objective import Objective
-from ortclip.transforms.picks import PickingEarly
-from ortclip.transforms.precision import Autocast
+from ortclip.transforms.precision import Autocast, replay_lowered
 from ortclip.transforms.settings import Settings
 from ortclip.transforms.step import Step
 
@@ -31,10 +31,6 @@ _BARE_CPU = (
     "The step has real 16-bit operators, as a GPU wants. Trainer adapts it to the CPU by itself; "
     "to run it there without ortclip, transform with the target cpu."
 )
-
-
-class _Forward(PickingEarly, Autocast):
-    pass
 
 
 def state_key(name: str, objective: Objective) -> str:
@@ -54,11 +50,7 @@ def replay_objective(
         if x not in given and (data := source.model.graph.initializers[name].const_value) is not None:
             bound[x.value] = op.cast(op.initializer(name, data), FLOAT)
     results = (objective.loss, objective.count, *objective.new_statistics.values(), *objective.gradients.values())
-    replay = _Forward(op, bound, precision, objective.wide)
-    replay.compute(objective.op, results)
-    for name, function in objective.op.functions.items():
-        op.functions.setdefault(name, function)
-    return replay
+    return replay_lowered(op, objective.op, bound, results, precision, objective.wide)
 
 
 def forward_and_backward(
@@ -115,6 +107,7 @@ def forward_and_backward(
 def finished_model(op: Builder, opsets: Mapping[str, int]) -> ir.Model:
     """`opsets` gives the versions of the model's other domains."""
     remove_dead_nodes(op.graph)
+    remove_stops(op.graph)
     called = {(node.domain, node.op_type) for node in op.graph.all_nodes()}
     for domain in sorted({domain for domain, _ in called} - {""}):
         op.graph.opset_imports[domain] = opsets.get(domain, 1)

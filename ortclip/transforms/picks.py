@@ -5,55 +5,48 @@ A classifier that reads the first token needs most of the last block for that to
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import onnx
 import onnx_ir as ir
 
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dim
-from ortclip.graph.flow import ancestors
-from ortclip.graph.replay import Inputs, Replay
+from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import Call, Tensor
 from ortclip.transforms.positions import RESIZED, axes_of_inputs, narrowed_sizes
 
-
-@dataclass(frozen=True)
-class EarlyPick:
-    """What one node does about it."""
-
-    position: int
-    # The inputs that still have every position, each with the axis to pick from.
-    inputs: Mapping[int, int]
-    # A reshape's new sizes, or the axis that the original Gather now only drops.
-    sizes: Sequence[int] | None = None
-    dropped: int | None = None
+# In a value's `meta`: its node only moves elements, forwards and backwards, and so needs no particular precision.
+EXACT = "ortclip.exact"
 
 
-class PickingEarly(Replay):
-    early_picks: Mapping[ir.Node, EarlyPick] = {}
+def pick_early(source: Builder, results: Sequence[Tensor]) -> None:
+    """Moves the picks that spare a matrix product. Afterwards the graph is fit only to be replayed."""
+    barred = set[Call]()
+    while unfit := _unfit(narrowed := _sweep(source.calls, results, barred)):
+        barred |= unfit
+    if not narrowed:
+        return
+    edit = Editor(ir.Model(source.graph, ir_version=onnx.IR_VERSION))
+    for call, (pick, axis, along) in narrowed.items():
+        with edit.before(node := call.node):
+            for index, x in _whole_inputs(call, narrowed).items():
+                picked = edit.Gather(x.value, [pick.position], axis=along[index])
+                picked.meta[EXACT] = True
+                node.replace_input_with(index, picked)
+            if call is pick.gather:
+                _become(node, "Squeeze", edit.constant([axis]))
+            elif call.operator in RESIZED:
+                _become(node, "Reshape", edit.constant(narrowed_sizes(call.outputs[0], axis, pick.length)))
+        for value in node.outputs:
+            value.shape = value.shape and ir.Shape([None] * len(value.shape))
 
-    def compute(self, source: Builder, results: Sequence[Tensor]) -> None:
-        """Replays what `results` need. That is no longer whatever gave a narrowed reshape its sizes."""
-        self.early_picks = _plan(source.calls, results)
-        resized = {node for node, pick in self.early_picks.items() if pick.sizes is not None}
-        values = [*(x.value for x in results), *(x for node in resized for x in node.inputs[:1] if x is not None)]
-        needed = ancestors(values, resized.__contains__) | resized
-        self.run(node for node in source.graph if node in needed)
 
-    def inputs_of(self, node: ir.Node) -> Inputs:
-        if (pick := self.early_picks.get(node)) is None or pick.sizes is None or node.inputs[0] is None:
-            return super().inputs_of(node)
-        return [self[node.inputs[0]]]
-
-    def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
-        if (pick := self.early_picks.get(node)) is None:
-            return super().apply(node, inputs)
-        picked = {i: self.op.Gather(inputs[i], [pick.position], axis=axis) for i, axis in pick.inputs.items()}
-        inputs = [picked.get(i, x) for i, x in enumerate(inputs)]
-        if pick.dropped is not None:
-            return [self.op.Squeeze(inputs[0], [pick.dropped])]
-        return super().apply(node, inputs) if pick.sizes is None else [self.op.Reshape(inputs[0], pick.sizes)]
+def _become(node: ir.Node, op_type: str, setting: ir.Value) -> None:
+    node.op_type = op_type
+    node.attributes.clear()
+    node.resize_inputs(2)
+    node.replace_input_with(1, setting)
 
 
 class _Pick(NamedTuple):
@@ -69,19 +62,6 @@ class _Narrowed(NamedTuple):
     axis: int
     # Each input that runs along the positions, with its axis.
     along: Mapping[int, int]
-
-
-def _plan(calls: Sequence[Call], results: Sequence[Tensor]) -> dict[ir.Node, EarlyPick]:
-    """A pick only moves if that spares a matrix product."""
-    barred = set[Call]()
-    while unfit := _unfit(narrowed := _sweep(calls, results, barred)):
-        barred |= unfit
-    plan = {}
-    for call, (pick, axis, along) in narrowed.items():
-        whole = {i: along[i] for i in _whole_inputs(call, narrowed)}
-        sizes = narrowed_sizes(call.outputs[0], axis, pick.length) if call.operator in RESIZED else None
-        plan[call.node] = EarlyPick(pick.position, whole, sizes, axis if call is pick.gather else None)
-    return plan
 
 
 def _sweep(calls: Sequence[Call], results: Iterable[Tensor], barred: Collection[Call]) -> dict[Call, _Narrowed]:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ortclip import checks
 from ortclip.autodiff import backward
+from ortclip.autodiff.stops import remove_stops
 from ortclip.backends.rewrites.sizes import with_sizes
 from ortclip.errors import Error, listing
 from ortclip.files import Array
@@ -25,7 +26,8 @@ from ortclip.graph.io import FILES, ModelLike, files_of, to_proto
 from ortclip.graph.tensor import FLOAT
 from ortclip.losses.stored import stored_loss
 from ortclip.optim.state import State
-from ortclip.optim.update import Gradients, append_update
+from ortclip.optim.update import append_update
+from ortclip.optim.wrapping import Gradients
 from ortclip.transforms.assembly import finished_model, finished_step, forward_and_backward, replay_objective, state_key
 from ortclip.transforms.objective import trace_objective
 from ortclip.transforms.precision import own_precision
@@ -41,7 +43,11 @@ _NO_SEED = (
 
 def transform(model: ModelLike, **options: Unpack[Options]) -> Step:
     """Rewrites a model, or a graph that has its own gradients, into one training step. The model is not modified."""
-    source, settings = prepare(model, options)
+    return build_step(*prepare(model, options))
+
+
+def build_step(source: Source, settings: Settings) -> Step:
+    """From a model that `prepare` has read."""
     candidates, frozen = choose_trainable(source, settings.train, settings.freeze)
     objective = trace_objective(replace(source, model=with_sizes(source.model, settings.shapes)), candidates, settings)
     trainable = objective.reached()
@@ -59,6 +65,7 @@ def transform(model: ModelLike, **options: Unpack[Options]) -> Step:
     append_update(op, state, gradients, settings, {keys[name] for name in biases_and_norms(source.model) & keys.keys()})
 
     original = (source.forward or source).model
+    remove_stops(original.graph)
     losses = parse_options({}, source.forward.defaults).loss if source.forward else objective.losses
     signature = Signature(
         batch=list(objective.batch),

@@ -9,10 +9,12 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from ortclip.graph.builder import NAMESPACE, Builder
+from ortclip.graph.flow import ancestors
 from ortclip.graph.inference import find_schema
 from ortclip.graph.replay import Inputs, Replay
 from ortclip.graph.tensor import FLOAT, Tensor, qualified_name
 from ortclip.graph.traits import PRODUCTS, RESHAPES, SHAPE_READERS
+from ortclip.transforms.picks import EXACT, pick_early
 
 PRECISIONS = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
@@ -29,11 +31,33 @@ def own_precision(model: ir.Model) -> str:
     return max(PRECISIONS, key=lambda name: sizes[PRECISIONS[name]])
 
 
+def replay_lowered(
+    op: Builder,
+    lowered: Builder,
+    bound: dict[ir.Value, Tensor],
+    results: Sequence[Tensor],
+    precision: str,
+    keep: Collection[str],
+    *,
+    trusts_sizes: bool = False,
+) -> "Autocast":
+    """The passes between lowering and differentiating. They use `lowered` up, and leave its `results` in `op`."""
+    pick_early(lowered, results)
+    needed = ancestors(x.value for x in results)
+    autocast = Autocast(op, bound, precision, keep, trusts_sizes=trusts_sizes)
+    autocast.run(node for node in lowered.graph if node in needed)
+    for name, function in lowered.functions.items():
+        op.functions.setdefault(name, function)
+    return autocast
+
+
 class Autocast(Replay):
     """Replays a float32 graph that the builder made. Nodes in the namespaces of `keep` stay float32."""
 
-    def __init__(self, op: Builder, bound: dict[ir.Value, Tensor], precision: str, keep: Collection[str]) -> None:
-        super().__init__(op, bound)
+    def __init__(
+        self, op: Builder, bound: dict[ir.Value, Tensor], precision: str, keep: Collection[str], *, trusts_sizes: bool
+    ) -> None:
+        super().__init__(op, bound, trusts_sizes=trusts_sizes)
         self._narrow, self._keep = PRECISIONS[precision], keep
         # Operators that the standard does not define for this type, such as Conv in bfloat16 before opset 22.
         self.left_wide: set[str] = set()
@@ -44,7 +68,8 @@ class Autocast(Replay):
     def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
         operator = qualified_name(node)
         floats = {x.dtype for x in inputs if x is not None and x.is_float}
-        if self._narrow == FLOAT or operator == "Cast" or (operator in _EXACT and len(floats) < 2):
+        is_exact = operator == "Cast" or EXACT in node.outputs[0].meta or (operator in _EXACT and len(floats) < 2)
+        if self._narrow == FLOAT or is_exact:
             return self.copy(node, inputs)
         dtype = FLOAT
         if operator in PRODUCTS and self.namespace(node) not in self._keep:

@@ -80,9 +80,9 @@ MUTATIONS = [
     (
         "after_unscaling",
         BOTH,
-        UPDATE,
-        "_all_finite(op, grad_norm, summed)",
-        "_all_finite(op, op.Cast(scaled_norm, to=FLOAT), summed)",
+        "optim/skip.py",
+        "_all_finite(op, measured.reported, batch)",
+        "_all_finite(op, op.Cast(measured.exact * divisor, to=1), batch)",
     ),
 ]
 

@@ -48,7 +48,7 @@ def test_the_scale_enters_at_the_seed(model, options):
         ("g = Mul(x, one) w_grad = Min(g, w)", [1, 2]),
         ("w_grad = Div(x, one)", [3, 4]),
         ("g = Mul(x, one) whole = Cast<to=7>(g) w_grad = Cast<to=1>(whole)", [3, 4]),
-        ("g = Mul(x, one) large = Greater(g, w) w_grad = Where(large, g, g)", [3, 4]),
+        ("g = Mul(x, one) large = Greater(g, w) n = Neg(g) w_grad = Where(large, g, n)", [3, 4]),
     ],
 )
 def test_a_scale_that_would_bend_the_gradients_is_left_out_and_that_is_said(backward, expected):

@@ -60,7 +60,7 @@ def test_a_size_that_the_trace_depends_on_is_announced():
     module = Function(lambda self, x: self.layer(x) * (2 if len(x[0]) == 4 and x.shape[0] > 4 else 3))
     with pytest.warns(UserWarning, match="right only while"):
         step = ortclip.torch.transform(module, rows(3, 4), loss="mse")
-    assert "<= 4" in step.notes[-1]
+    assert any("<= 4" in note for note in step.notes)
 
 
 def test_weights_of_another_module_are_refused():

@@ -123,9 +123,6 @@ def _matches(value: ir.Value | None, pattern: _Pattern, found: dict[str, ir.Valu
 
 
 def _block(model: ir.Model, loss: ir.Value, arguments: list[ir.Value]) -> _Block:
-    inner = [x.name or "" for x in arguments if x.producer() is not None]
-    block = part(model, inputs=inner, outputs=[loss.name or ""])
-    by_name = {value.name: value for value in block.graph.inputs}
-    block.graph.inputs[:] = [by_name[x.name] for x in arguments]
+    block = part(model, inputs=[x.name or "" for x in arguments], outputs=[loss.name or ""])
     ignore_labels(block)
     return _Block(block)

@@ -11,12 +11,10 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ortclip.autodiff.registry import gradient
+from ortclip.autodiff.stops import STOP
 from ortclip.errors import Error
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
-
-DOMAIN = "ortclip.torch"
-STOP = "StopGradient"
 
 _DETACHING = frozenset({"detach", "tensor", "new_tensor", "item", "tolist"})
 # The autograd.Functions that stand for an operator of the graph, which has a gradient rule.
@@ -80,7 +78,7 @@ class Interception(torch.overrides.TorchFunctionMode):
     def _stop(self, x: torch.Tensor) -> torch.Tensor:
         if not x.requires_grad:
             return x
-        stopped = torch.onnx.ops.symbolic(f"{DOMAIN}::{STOP}", [x.detach()], dtype=x.dtype, shape=x.shape, version=1)
+        stopped = torch.onnx.ops.symbolic(STOP, [x.detach()], dtype=x.dtype, shape=x.shape, version=1)
         self._stopped.append(stopped)
         return stopped
 
@@ -183,6 +181,6 @@ def _refuse_function(name: str) -> NoReturn:
     _refuse(f"calls the autograd.Function {name!r}, and so needs a backward pass in Python")
 
 
-@gradient(f"{DOMAIN}::{STOP}", settings=[0])
+@gradient(STOP, settings=[0])
 def stop_gradient(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> None:
     """Its one input counts as a setting, and no gradient flows to those."""

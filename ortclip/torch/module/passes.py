@@ -5,21 +5,19 @@ from collections.abc import Collection, Iterable, Sequence
 import onnx_ir as ir
 
 from ortclip.autodiff import Lower, backward, differentiable_ancestors
+from ortclip.autodiff.stops import STOP, remove_stops
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.opset import modernized
-from ortclip.graph.replay import Inputs, Replay
-from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
-from ortclip.graph.traits import SHAPE_READERS
-from ortclip.torch.module.interception import STOP
+from ortclip.graph.parts import part
+from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor, qualified_name
+from ortclip.graph.traits import RESHAPES, SHAPE_READERS
 from ortclip.torch.module.noise import FX_NODE
-from ortclip.torch.module.trace import remove_stops
 from ortclip.transforms.assembly import IR_VERSION
-from ortclip.transforms.picks import PickingEarly
-from ortclip.transforms.precision import PRECISIONS, Autocast
+from ortclip.transforms.precision import PRECISIONS, replay_lowered
 
 # Free inside a graph, but a copy as its output. So the backward pass repeats them.
-_REPEATED = frozenset({"Constant", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", STOP})
+_REPEATED = RESHAPES | {"Constant", STOP}
 
 
 class Passes:
@@ -85,45 +83,19 @@ class Passes:
         return list(dict.fromkeys(value for value in outer if value.producer() not in nodes))
 
     def _extracted(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Model:
-        graph = ir.convenience.extract(self._op.graph, inputs, outputs)
-        remove_stops(graph)
-        domains = {node.domain for node in graph.all_nodes()} - {""}
-        graph.opset_imports.update({domain: self._opsets.get(domain, 1) for domain in domains})
-        called = {(node.domain, node.op_type) for node in graph.all_nodes()}
-        functions = [f for f in self._op.functions.values() if (f.domain, f.name) in called]
-        return ir.Model(graph, ir_version=IR_VERSION, producer_name="ortclip", functions=functions)
+        op = self._op
+        whole = ir.Model(
+            op.graph, ir_version=IR_VERSION, producer_name="ortclip", functions=list(op.functions.values())
+        )
+        for domain in {node.domain for node in op.graph.all_nodes()} - {""}:
+            whole.opset_imports[domain] = self._opsets.get(domain, 1)
+        model = part(whole, inputs=[x.name or "" for x in inputs], outputs=[y.name or "" for y in outputs])
+        remove_stops(model.graph)
+        return model
 
 
 def _is_repeated(node: ir.Node) -> bool:
-    return node.op_type in _REPEATED or isinstance(node.outputs[0].type, ir.SequenceType)
-
-
-class _KnowingSizes(Replay):
-    """Takes the sizes that PyTorch worked out, which `Sizes` checks for every call.
-
-    Where inference has lost track of a size, the backward pass must allow for a broadcast, at the price of a copy.
-    """
-
-    def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
-        results = super().apply(node, inputs)
-        if isinstance(self, PickingEarly) and node in self.early_picks:
-            return results  # which are smaller than declared
-        for value, x in zip(node.outputs, results, strict=False):
-            declared = None if x.is_sequence or self.op is not self._root else declared_dims(value)
-            if declared is not None and x.known_dims is not None and x.rank == len(declared):
-                pairs = zip(x.dims, declared, strict=True)
-                self.op.assume(
-                    x, [a if isinstance(a, int) or not (isinstance(b, int) or b.name) else b for a, b in pairs]
-                )
-        return results
-
-
-class _Lower(_KnowingSizes, Lower):
-    pass
-
-
-class _Autocast(_KnowingSizes, PickingEarly, Autocast):
-    pass
+    return qualified_name(node) in _REPEATED or isinstance(node.outputs[0].type, ir.SequenceType)
 
 
 def _replayed(op: Builder, graph: ir.Graph, names: Sequence[str]) -> tuple[list[Tensor], list[Tensor]]:
@@ -135,12 +107,9 @@ def _replayed(op: Builder, graph: ir.Graph, names: Sequence[str]) -> tuple[list[
         inputs.append(op.input(op.unused_name(name), dtype, dims))
         lowered[value] = wide.input(value.name or name, FLOAT if dtype in HALF_TYPES else dtype, dims)
         bound[lowered[value].value] = op.cast(inputs[-1], lowered[value].dtype)
-    lower = _Lower(wide, lowered)
+    lower = Lower(wide, lowered, trusts_sizes=True)  # PyTorch worked them out, and `Sizes` checks every call
     results = lower.inline(graph)
-    precision, keep = _precision(graph, lower)
-    replay = _Autocast(op, bound, precision, keep)
-    replay.compute(wide, results)
-    op.functions.update(wide.functions)
+    replay = replay_lowered(op, wide, bound, results, *_precision(graph, lower), trusts_sizes=True)
     outputs = zip(results, graph.outputs, strict=True)
     return inputs, [op.cast(replay[y.value], declared.dtype or y.dtype) for y, declared in outputs]
 

@@ -16,10 +16,12 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from ortclip.autodiff.stops import STOP
 from ortclip.errors import Error, first_line
 from ortclip.graph.editor import Editor
 from ortclip.graph.flow import remove_dead_nodes
-from ortclip.torch.module.interception import DOMAIN, STOP, Interception
+from ortclip.graph.tensor import qualified_name
+from ortclip.torch.module.interception import Interception
 from ortclip.torch.module.size_conditions import Sizes
 from ortclip.torch.module.structure import Plan, Tensors, rebuild
 from ortclip.torch.module.surroundings import Surroundings
@@ -175,21 +177,13 @@ def _python_generators() -> object:
 def _tidy(model: ir.Model) -> None:
     op = Editor(model)
     for node in list(model.graph.all_nodes()):
-        if (node.domain, node.op_type) == (DOMAIN, STOP):
+        if qualified_name(node) == STOP:
             # Nothing knows this operator's type or shape. It takes the type of its input, and Reshape says the rest.
             stopped = node.outputs[0]
             with op.after(node, node.name):
                 op.interpose(stopped, op.Reshape(stopped, op.Shape(node.inputs[0]), allowzero=1))
             stopped.type = stopped.shape = None
     remove_dead_nodes(model.graph)
-
-
-def remove_stops(graph: ir.Graph) -> None:
-    """Once a graph is differentiated, a stop is just an Identity."""
-    for node in graph.all_nodes():
-        if (node.domain, node.op_type) == (DOMAIN, STOP):
-            node.domain, node.op_type = "", "Identity"
-    graph.opset_imports.pop(DOMAIN, None)
 
 
 @contextlib.contextmanager
