@@ -2,7 +2,7 @@
 """Show what a GPU provider leaves to the host, as one line of JSON for each step.
 
     python tools/placement.py [--capture] STEP.onnx ...
-    python tools/stand_ins.py tools/placement.py STEP.onnx ...     (without a GPU)
+    python tools/cuda_dry_run.py tools/placement.py STEP.onnx ...     (without a GPU)
 
 It needs onnx and onnxruntime-gpu or onnxruntime-rocm, and not ortclip. Transform with --target first.
 """

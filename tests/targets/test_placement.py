@@ -31,7 +31,7 @@ def site(tmp_path_factory):
 
 
 def on_stand_ins(folder, *arguments, **environment):
-    return wheels.python(folder, "tools/stand_ins.py", *arguments, **environment)
+    return wheels.python(folder, "tools/cuda_dry_run.py", *arguments, **environment)
 
 
 @pytest.mark.parametrize(("provider", "fixed"), [("cuda", False), ("cuda", True), ("rocm", False)])

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ortclip.backends.rewrites.widening import data_type
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
+from ortclip.graph.dims import symbol
 from ortclip.graph.splice import constant_of, rewrite
 from ortclip.graph.tensor import DOUBLE, FLOAT, INT64, Tensor
 
@@ -100,7 +101,9 @@ def _sums_everything_in_double(node: ir.Node) -> bool:
 @rewrite("ReduceSum", when=_sums_everything_in_double)
 def double_sum_by_product(op: Builder, node: ir.Node, x: Tensor) -> Tensor:
     """MIOpen reduces no doubles, but hipBLAS multiplies them."""
-    rows = shapes.as_matrix(op, x) if x.rank else op.Reshape(x, [1, 1])
+    rows = op.Flatten(op.Unsqueeze(x, [0]), axis=-1)
+    if rows.known_dims is None:  # as in a function that was inlined
+        rows = op.assume(rows, (symbol(), symbol()))
     sums = op.MatMul(rows, shapes.full(op, shapes.vector(op, shapes.size(op, rows, 1), 1), 1, DOUBLE))
     ones = shapes.full(op, shapes.vector(op, 1, shapes.size(op, rows, 0)), 1, DOUBLE)
     return op.Squeeze(op.MatMul(ones, sums), [0, 1])
