@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ortclip.backends.cpu.rewriting import dims_of, made_by, order_of
+from ortclip.fusion.patterns import dims_of, made_by, order_of
 
 
 def unsafe_optimizers(model: ir.Model) -> list[str]:

@@ -1,16 +1,19 @@
-"""Merges chains of elementwise operators into programs for one kernel, which reads and writes memory once.
+"""One kernel for any chain of elementwise operators, which it runs as a program that reads and writes memory once.
 
 A chain may end in a sum or a mean. A value is left unstored if only such operators read it, and it has one reader or
 is cheap to compute again. So an activation's inner values are recomputed in the backward pass rather than kept.
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.cpu.rewriting import constant_of, dims_of, is_float32, replace, stage_of
+from ortclip.backends.cpu.kernel import Kernel
+from ortclip.fusion.patterns import dims_of, integers_of, is_float32, number_of, operands_of
+from ortclip.fusion.regions import Kind, stage_of
+from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import BOOL, FLOAT
 
 # In the order of program.c.
@@ -43,23 +46,45 @@ class _Chain:
         return sum(2 if node.op_type == "Pow" else 1 for node in self.nodes)
 
 
-def fuse_elementwise(graph: ir.Graph) -> None:
+@dataclass(eq=False, kw_only=True)
+class Elementwise(Kernel):
+    kind: Kind = Kind.MAP
+
+    def operands(self, edit: Editor) -> Sequence[object]:
+        return [_program(self.nodes, self.inputs), *self.inputs]
+
+
+@dataclass(eq=False, kw_only=True)
+class Reduction(Kernel):
+    kind: Kind = Kind.ROWS
+    # The first axis that is kept, and the one after the last.
+    kept: tuple[int, int]
+
+    def operands(self, edit: Editor) -> Sequence[object]:
+        total = self.nodes[-1]
+        header = [*self.kept, total.attributes.get_int("keepdims", 1), total.op_type == "ReduceMean"]
+        return [header + _program(self.nodes, self.inputs), *self.inputs]
+
+
+def find_chains(graph: ir.Graph, found: Sequence[Kernel]) -> Iterator[Elementwise | Reduction]:
     fusible = dict.fromkeys(node for node in graph if _is_fusible(node))
     unstored: dict[ir.Value, _Chain] = {}
-    stored = []
     for node in fusible:
         chain, value = _chain(node, unstored), node.outputs[0]
         absorbed = all(reader in fusible and _extent(reader) == dims_of(value) for reader in value.consumers())
         has_room = chain.length <= _LONGEST_PROGRAM // 2 and len(chain.inputs) <= _MOST_INPUTS
         if absorbed and has_room and node.op_type not in _SUMS and _is_cheap(chain) and not value.is_graph_output():
             unstored[value] = chain
-        elif node.op_type not in _TESTS and (chain.length > 1 or node.op_type not in _ACTIVATIONS):
-            stored.append(chain)
-    for chain in reversed(stored):  # readers first, while the values that their chains name are still in the graph
-        if chain.length <= _LONGEST_PROGRAM:
-            root = chain.nodes[-1]
-            header = _sum_settings(root) or []
-            replace(root, "Reduction" if header else "Elementwise", header + _program(chain), chain.inputs)
+        elif _is_worth_a_kernel(chain):
+            if kept := _kept_axes(node):
+                yield Reduction(nodes=chain.nodes, inputs=chain.inputs, outputs=[value], kept=kept)
+            else:
+                yield Elementwise(nodes=chain.nodes, inputs=chain.inputs, outputs=[value])
+
+
+def _is_worth_a_kernel(chain: _Chain) -> bool:
+    last = chain.nodes[-1].op_type
+    return last not in _TESTS and (chain.length > 1 or last not in _ACTIVATIONS) and chain.length <= _LONGEST_PROGRAM
 
 
 def _is_cheap(chain: _Chain) -> bool:
@@ -93,31 +118,30 @@ def _is_fusible(node: ir.Node) -> bool:
     if node.op_type == "Clip" and len(_operands(node)) < 3:
         return False
     numbers = node.inputs[1:] if node.op_type == "Where" else _operands(node)
-    known = node.op_type in OPERATIONS or _small_power(node) or _sum_settings(node)
+    known = node.op_type in OPERATIONS or _small_power(node) or _kept_axes(node)
     return bool(known) and all(map(is_float32, numbers))
 
 
 def _small_power(node: ir.Node) -> int | None:
-    exponent = constant_of(node.inputs[1]) if node.op_type == "Pow" else None
-    return int(exponent) if exponent is not None and exponent.ndim == 0 and exponent in (2, 3) else None
+    exponent = number_of(node.inputs[1]) if node.op_type == "Pow" else None
+    return int(exponent) if exponent is not None and exponent in (2, 3) else None
 
 
-def _sum_settings(node: ir.Node) -> list[int] | None:
-    """For reduction.c, if the node is a sum or a mean and the axes that it keeps are neighbours."""
+def _kept_axes(node: ir.Node) -> tuple[int, int] | None:
+    """Where they start and end, if the node is a sum or a mean and the axes that it keeps are neighbours."""
     if node.op_type not in _SUMS or "axes" in node.attributes:
         return None
     rank, given = len(_extent(node) or ()), node.inputs[1] if len(node.inputs) > 1 else None
-    axes = np.empty(0) if given is None else constant_of(given)
+    axes = [] if given is None else integers_of(given)
     if axes is None or not rank or (len(axes) == 0 and node.attributes.get_int("noop_with_empty_axes")):
         return None
     kept = [axis for axis in range(rank) if len(axes) and axis not in axes and axis - rank not in axes]
     first, end = (kept[0], kept[-1] + 1) if kept else (0, 0)
-    settings = [first, end, node.attributes.get_int("keepdims", 1), node.op_type == "ReduceMean"]
-    return settings if end - first == len(kept) else None
+    return (first, end) if end - first == len(kept) else None
 
 
 def _operands(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs[: 1 if node.op_type in ("Pow", *_SUMS) else None] if value is not None]
+    return operands_of(node)[: 1 if node.op_type in ("Pow", *_SUMS) else None]
 
 
 def _chain(node: ir.Node, unstored: dict[ir.Value, _Chain]) -> _Chain:
@@ -126,15 +150,15 @@ def _chain(node: ir.Node, unstored: dict[ir.Value, _Chain]) -> _Chain:
     return _Chain((*nodes, node), tuple(dict.fromkeys(value for part in parts for value in part.inputs)))
 
 
-def _program(chain: _Chain) -> list[int]:
-    numbers = {value: index for index, value in enumerate(chain.inputs)}
+def _program(nodes: Sequence[ir.Node], inputs: Sequence[ir.Value]) -> list[int]:
+    numbers = {value: index for index, value in enumerate(inputs)}
     instructions: list[list[int]] = []
 
     def emit(operation: str, *operands: int) -> int:
         instructions.append([OPERATIONS.index(operation), *operands, 0, 0][:4])
-        return len(chain.inputs) + len(instructions) - 1
+        return len(inputs) + len(instructions) - 1
 
-    for node in chain.nodes:
+    for node in nodes:
         operands = [numbers[value] for value in _operands(node)]
         result = operands[0]  # which is all that a Cast of a truth value does
         for _ in range((_small_power(node) or 1) - 1):

@@ -10,14 +10,17 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ortclip.backends.cpu.convolution import fuse_convolutions
-from ortclip.backends.cpu.elementwise import fuse_elementwise
-from ortclip.backends.cpu.likelihood import fuse_likelihoods
-from ortclip.backends.cpu.products import fuse_products
-from ortclip.backends.cpu.scalars import fuse_scalars
-from ortclip.backends.cpu.scatter import fuse_scatters
+from ortclip.backends.cpu.convolution import find_convolutions
+from ortclip.backends.cpu.elementwise import find_chains
+from ortclip.backends.cpu.kernel import Kernel, install
+from ortclip.backends.cpu.likelihood import find_likelihoods
+from ortclip.backends.cpu.products import find_products
+from ortclip.backends.cpu.scalars import find_scalars
+from ortclip.backends.cpu.scatter import find_scatters
 from ortclip.backends.cpu.sizes import settle_sizes
+from ortclip.fusion.plan import Finder, plan
 from ortclip.graph.builder import NAMESPACE, OPSET
+from ortclip.graph.editor import Editor
 from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.functions import DOMAIN, fingerprint
 from ortclip.optim.norm import sum_of_squares_function
@@ -62,16 +65,19 @@ def fuse(model: ir.Model, *, kernels: bool) -> bool:
 
 def fuse_passes(model: ir.Model, threads: int) -> bool:
     """Puts CPU kernels into the forward and backward passes of a model without functions. Returns whether it did."""
-    settle_sizes(model.graph)
+    edit = Editor(model)
+    settle_sizes(edit)
     remove_dead_nodes(model.graph)
-    fuse_convolutions(model.graph)
-    fuse_products(model.graph, threads)
-    fuse_likelihoods(model.graph)
-    fuse_scatters(model.graph)
-    remove_dead_nodes(model.graph)  # a dead reader would keep a value from being fused away
-    fuse_elementwise(model.graph)
-    fuse_scalars(model.graph)
-    remove_dead_nodes(model.graph)
+    products = functools.partial(find_products, threads=threads)
+    # Each round is planned on what the last has left: a reader that is gone no longer keeps a value stored.
+    rounds: list[list[Finder[Kernel]]] = [
+        [find_convolutions, products, find_likelihoods, find_scatters],
+        [find_chains],
+        [find_scalars],
+    ]
+    for finders in rounds:
+        install(edit, plan(model.graph, finders))
+    model.graph.sort()
     if used := any(node.domain == DOMAIN for node in model.graph):
         model.opset_imports[DOMAIN] = 1
     return used

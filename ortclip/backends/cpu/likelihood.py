@@ -1,54 +1,76 @@
-"""Puts two kernels in place of cross-entropy and its gradient, which spares two tensors of the logits' size."""
+"""Two kernels for cross-entropy and its gradient, which spare two tensors of the logits' size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortclip.backends.cpu.rewriting import constant_of, dims_of, is_float32, made_by, only_reader, replace
-from ortclip.backends.cpu.scatter import sizes_of_zeros
-from ortclip.graph.tensor import INT64
+from ortclip.backends.cpu.kernel import Kernel
+from ortclip.fusion.patterns import (
+    dims_of,
+    integers_of,
+    is_a,
+    is_float32,
+    is_on_last_axis,
+    is_shape_of,
+    made_by,
+    only_reader,
+    operands_of,
+    rank_of,
+    sizes_of_zeros,
+)
+from ortclip.fusion.regions import Kind
+from ortclip.graph.editor import Editor
+from ortclip.graph.tensor import FLOAT, INT64
 
 
-def fuse_likelihoods(graph: ir.Graph) -> None:
-    for node in list(graph):
-        if made_by(node.outputs[0], "LogSoftmax") and is_float32(node.inputs[0]) and _is_on_last_axis(node, -1):
-            _fuse(graph, node)
+@dataclass(eq=False, kw_only=True)
+class LogLikelihood(Kernel):
+    kind: Kind = Kind.ROWS
+
+    def operands(self, edit: Editor) -> Sequence[object]:
+        return self.inputs
 
 
-def _is_on_last_axis(node: ir.Node, default: int) -> bool:
-    return node.attributes.get_int("axis", default) in (-1, len(dims_of(node.outputs[0]) or ()) - 1)
+class LogLikelihoodGradient(LogLikelihood):
+    """Its third input is the statistics of each row, which the forward kernel keeps."""
 
 
-def _fuse(graph: ir.Graph, softmax: ir.Node) -> None:
-    logits, log_p = softmax.inputs[0], softmax.outputs[0]
+def find_likelihoods(graph: ir.Graph, found: Sequence[Kernel]) -> Iterator[LogLikelihood]:
+    for node in graph:
+        if is_a(node, "LogSoftmax") and is_float32(node.inputs[0]) and is_on_last_axis(node, -1):
+            yield from _around(node)
+
+
+def _around(softmax: ir.Node) -> Iterator[LogLikelihood]:
+    (logits,), log_p = operands_of(softmax), softmax.outputs[0]
     readers = [node for node in log_p.consumers() if node.op_type != "Shape"]
     if [node.op_type for node in readers] != ["GatherElements", "Exp"] or log_p.is_graph_output():
         return
     gather, exp = readers
-    labels, product = gather.inputs[1], only_reader(exp)
-    difference = product and only_reader(product)
-    if labels is None or labels.dtype != INT64 or (dims_of(labels) or ())[-1:] != (1,) or difference is None:
+    labels, gradient = operands_of(gather)[1], _gradient_through(exp)
+    if labels.dtype != INT64 or (dims_of(labels) or ())[-1:] != (1,) or not gradient:
         return
-    scatter = _scatter_before(difference, exp.outputs[0])
-    if scatter is None or scatter.inputs[1] is not labels or not _has_shape_of(sizes_of_zeros(scatter), log_p):
+    scatter = gradient[0]
+    if scatter.inputs[1] is not labels or not is_shape_of(sizes_of_zeros(scatter), log_p):
         return
-    if gather.graph is graph and _is_on_last_axis(gather, 0) and _is_on_last_axis(scatter, 0):
-        _, statistics = replace(gather, "LogLikelihood", None, [logits, labels], outputs=2)
-        replace(difference, "LogLikelihoodGradient", None, [logits, labels, statistics, scatter.inputs[2]])
+    if gather.graph is softmax.graph and is_on_last_axis(gather, 0) and is_on_last_axis(scatter, 0):
+        rows = ir.val("statistics", FLOAT)
+        yield LogLikelihood(nodes=[softmax, gather], inputs=[logits, labels], outputs=gather.outputs, extras=[rows])
+        inputs = [logits, labels, rows, operands_of(scatter)[2]]
+        yield LogLikelihoodGradient(nodes=[softmax, exp, *gradient], inputs=inputs, outputs=gradient[-1].outputs)
 
 
-def _scatter_before(difference: ir.Node, probabilities: ir.Value) -> ir.Node | None:
-    """The scatter that makes dy, if the node is LogSoftmax's gradient: dy - probabilities * sum(dy)."""
-    if not made_by(difference.outputs[0], "Sub"):
-        return None
-    dy, product = difference.inputs[0], made_by(difference.inputs[1], "Mul")
-    total = made_by(product.inputs[1], "ReduceSum") if product and product.inputs[0] is probabilities else None
-    if total is None or len(total.inputs) < 2 or total.inputs[0] is not dy:
-        return None
-    axes, last = constant_of(total.inputs[1]), len(dims_of(probabilities) or ()) - 1
-    per_row = axes is not None and axes.tolist() in ([-1], [last]) and total.attributes.get_int("keepdims") != 0
-    return made_by(dy, "ScatterElements") if per_row else None
-
-
-def _has_shape_of(sizes: ir.Value | None, x: ir.Value) -> bool:
-    if (shape := made_by(sizes, "Shape")) is not None:
-        return shape.inputs[0] is x and not shape.attributes
-    return (fixed := constant_of(sizes)) is not None and tuple(fixed.tolist()) == dims_of(x)
+def _gradient_through(exp: ir.Node) -> list[ir.Node]:
+    """The nodes of LogSoftmax's gradient, dy - probabilities * sum(dy), if a scatter makes dy. That comes first."""
+    probabilities, product = exp.outputs[0], only_reader(exp)
+    if product is None or not is_a(product, "Mul") or product.inputs[0] is not probabilities:
+        return []
+    difference, total = only_reader(product), made_by(product.inputs[1], "ReduceSum")
+    if difference is None or not is_a(difference, "Sub") or difference.inputs[1] is not product.outputs[0]:
+        return []
+    scatter = made_by(difference.inputs[0], "ScatterElements")
+    if scatter is None or total is None or len(total.inputs) < 2 or total.inputs[0] is not scatter.outputs[0]:
+        return []
+    per_row = integers_of(total.inputs[1]) in ([-1], [rank_of(probabilities) - 1])
+    return [scatter, total, product, difference] if per_row and total.attributes.get_int("keepdims") != 0 else []

@@ -1,13 +1,16 @@
-"""Puts one kernel in place of a matrix product and what surrounds it: transposes, scalar factors, a bias and Relu.
+"""One kernel for a matrix product and what surrounds it: transposes, scalar factors, a bias and Relu.
 
 The runtime is only fast on weights that it can pack once, and it copies an operand to move its heads.
 """
 
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from ortclip.backends.cpu.rewriting import dims_of, is_float32, made_by, only_reader, order_of, replace
+from ortclip.backends.cpu.kernel import Kernel
+from ortclip.fusion.patterns import dims_of, is_a, is_float32, only_reader, operands_of, order_of, rank_of, scaling_of
+from ortclip.graph.editor import Editor
 
 # In a batch of narrower matrices, most of a tile would idle.
 NARROWEST = 8
@@ -21,6 +24,8 @@ class _View:
     stored: ir.Value
     places: tuple[int, ...]
     factors: tuple[ir.Value, ...] = ()
+    # Those between the product and `stored`, in the graph's order.
+    nodes: tuple[ir.Node, ...] = ()
 
     @property
     def has_dense_lines(self) -> bool:
@@ -32,24 +37,36 @@ class _View:
         return [*(rank - 1 - place for place in reversed(self.places)), *range(rank, _MOST_AXES)]
 
 
-def fuse_products(graph: ir.Graph, threads: int) -> None:
-    for node in list(graph):
-        if not node.domain and node.op_type in ("MatMul", "Gemm") and _suits(node):
-            _fuse(node, threads)
+@dataclass(eq=False, kw_only=True)
+class Product(Kernel):
+    # The two operands and the result.
+    views: Sequence[_View]
+    relu: bool
+    threads: int
+
+    def operands(self, edit: Editor) -> Sequence[object]:
+        factors = sum(len(view.factors) for view in self.views)
+        return [[self.threads, factors, self.relu, *(n for view in self.views for n in view.settings)], *self.inputs]
 
 
-def _rank(value: ir.Value | None) -> int:
-    return len(dims_of(value) or ())
+def find_products(graph: ir.Graph, found: Sequence[Kernel], *, threads: int) -> Iterator[Product]:
+    # Other kernels read or write these, so no view reaches past them.
+    stored = {value for region in found for value in region.outputs}
+    needed = {value for region in found for value in region.inputs}
+    for node in graph:
+        if is_a(node, "MatMul", "Gemm") and _suits(node, stored):
+            yield (region := _around(node, stored, needed, threads))
+            stored.update(region.outputs)
 
 
-def _suits(node: ir.Node) -> bool:
+def _suits(node: ir.Node, stored: Container[ir.Value]) -> bool:
     (a, b, *rest), y = node.inputs, node.outputs[0]
     unscaled = node.attributes.get_float("alpha", 1.0) == node.attributes.get_float("beta", 1.0) == 1
-    if b is None or not (unscaled and all(is_float32(x) and 2 <= _rank(x) <= _MOST_AXES for x in (a, b, y))):
+    if b is None or not (unscaled and all(is_float32(x) and 2 <= rank_of(x) <= _MOST_AXES for x in (a, b, y))):
         return False
-    if _rank(b) > 2:
+    if rank_of(b) > 2:
         return all(size is None or size >= NARROWEST for size in (dims_of(y) or ())[-2:])
-    return not _source(b, False).stored.is_initializer() and all(c is None or _is_bias(c, y) for c in rest)
+    return not _source(b, False, stored).stored.is_initializer() and all(c is None or _is_bias(c, y) for c in rest)
 
 
 def _is_bias(value: ir.Value | None, of: ir.Value) -> bool:
@@ -57,53 +74,54 @@ def _is_bias(value: ir.Value | None, of: ir.Value) -> bool:
     return dims is not None and None not in dims and dims == (dims_of(of) or (None,))[-1:]
 
 
-def _scaled(node: ir.Node | None) -> tuple[ir.Value, ir.Value] | None:
-    """The tensor and the scalar that a Mul reads."""
-    if node is not None and made_by(node.outputs[0], "Mul"):
-        for x, factor in (node.inputs, node.inputs[::-1]):
-            if x is not None and factor is not None and dims_of(factor) in ((), (1,)) and _rank(x) >= 2:
-                return x, factor
-    return None
+def _plain(value: ir.Value) -> _View:
+    return _View(value, tuple(range(rank_of(value))))
 
 
-def _source(value: ir.Value, flipped: bool) -> _View:
-    view = best = _View(value, (1, 0) if flipped else tuple(range(_rank(value))))
-    while (node := view.stored.producer()) is not None:
-        if (order := order_of(node)) and node.inputs[0] is not None:
-            view = _View(node.inputs[0], tuple(order[place] for place in view.places), view.factors)
-        elif scaled := _scaled(node):
-            view = _View(scaled[0], view.places, (*view.factors, scaled[1]))
+def _source(value: ir.Value, flipped: bool, stored: Container[ir.Value]) -> _View:
+    view = best = _View(value, (1, 0)) if flipped else _plain(value)
+    while view.stored not in stored and (node := view.stored.producer()) is not None:
+        if order := order_of(node):
+            view = replace(view, stored=operands_of(node)[0], places=tuple(order[place] for place in view.places))
+        elif scaled := scaling_of(node):
+            view = replace(view, stored=scaled[0], factors=(*view.factors, scaled[1]))
         else:
             break
+        view = replace(view, nodes=(node, *view.nodes))
         best = view if view.has_dense_lines else best
     return best
 
 
-def _destination(node: ir.Node) -> _View:
-    view = best = _View(node.outputs[0], tuple(range(_rank(node.outputs[0]))))
-    while reader := only_reader(node):
+def _destination(node: ir.Node, needed: Container[ir.Value]) -> _View:
+    view = best = _plain(node.outputs[0])
+    while view.stored not in needed and (reader := only_reader(node)):
         if order := order_of(reader):
-            view = _View(reader.outputs[0], tuple(map(order.index, view.places)), view.factors)
-        elif (scaled := _scaled(reader)) and scaled[0] is view.stored:
-            view = _View(reader.outputs[0], view.places, (*view.factors, scaled[1]))
+            view = replace(view, places=tuple(map(order.index, view.places)))
+        elif (scaled := scaling_of(reader)) and scaled[0] is view.stored:
+            view = replace(view, factors=(*view.factors, scaled[1]))
         else:
             break
+        view = replace(view, stored=reader.outputs[0], nodes=(*view.nodes, reader))
         node, best = reader, view if view.has_dense_lines else best
     return best
 
 
-def _fuse(node: ir.Node, threads: int) -> None:
-    left, right, *bias = (value for value in node.inputs if value is not None)
-    a, b = (_source(x, bool(node.attributes.get_int(name))) for x, name in ((left, "transA"), (right, "transB")))
-    result = node.outputs[0]
-    y = _View(result, tuple(range(_rank(result)))) if bias else _destination(node)
-    if not bias and (reader := only_reader(node)) and made_by(reader.outputs[0], "Add"):
-        bias = [
-            value for value in reader.inputs if value is not None and value is not result and _is_bias(value, result)
-        ]
-        y = _View(reader.outputs[0], y.places) if bias else y
-    factors = (*a.factors, *b.factors, *y.factors)
-    last = y.stored.producer() or node
-    relu = made_by(reader.outputs[0], "Relu") if (reader := only_reader(last)) else None
-    settings = [threads, len(factors), relu is not None, *a.settings, *b.settings, *y.settings]
-    replace(relu or last, "Product", settings, [a.stored, b.stored, *factors, *bias])
+def _around(node: ir.Node, stored: Container[ir.Value], needed: Container[ir.Value], threads: int) -> Product:
+    (left, right, *bias), result = operands_of(node), node.outputs[0]
+    a = _source(left, bool(node.attributes.get_int("transA")), stored)
+    b = _source(right, bool(node.attributes.get_int("transB")), stored)
+    y = _plain(result) if bias else _destination(node, needed)
+    if not bias and (add := only_reader(node)) and is_a(add, "Add"):
+        bias = [value for value in operands_of(add) if value is not result and _is_bias(value, result)]
+        y = _View(add.outputs[0], y.places, nodes=(add,)) if bias else y
+    nodes = list(dict.fromkeys((*a.nodes, *b.nodes, node, *y.nodes)))
+    if (relu := only_reader(nodes[-1])) and is_a(relu, "Relu"):
+        nodes.append(relu)
+    return Product(
+        nodes=nodes,
+        inputs=[a.stored, b.stored, *a.factors, *b.factors, *y.factors, *bias],
+        outputs=nodes[-1].outputs,
+        views=(a, b, y),
+        relu=nodes[-1] is relu,
+        threads=threads,
+    )

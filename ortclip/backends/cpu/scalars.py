@@ -1,14 +1,16 @@
-"""Merges a step's arithmetic on single numbers into a few nodes. The runtime's cost per node far exceeds such work."""
+"""One kernel for a step's arithmetic on single numbers. The runtime's cost per node far exceeds such work."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortclip.backends.cpu.rewriting import dims_of, made_by, new_constant, stage_of
-from ortclip.graph.builder import NAMESPACE
+from ortclip.backends.cpu.kernel import Kernel
+from ortclip.fusion.patterns import dims_of, scalars_joined_in
+from ortclip.fusion.regions import Kind, stage_of
+from ortclip.graph.editor import Editor
 from ortclip.graph.flow import reads
-from ortclip.graph.functions import DOMAIN
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, INT64
 
 _REAL = (FLOAT, DOUBLE)
@@ -27,9 +29,45 @@ _MIRRORED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual"}
 _FOLDED = {"ReduceSum": "Add", "Min": "Min", "Max": "Max"}
 
 
-def fuse_scalars(graph: ir.Graph) -> None:
+class Program:
+    """Instructions for scalars.c. A number's place counts the `known` ones, and then the instructions' results."""
+
+    def __init__(self, known: int) -> None:
+        self.known, self.table = known, list[int]()
+
+    def apply(self, op_type: str, dtype: ir.DataType | None, first: int, *rest: int) -> int:
+        """Returns the result's place."""
+        if op_type in _FOLDED:
+            for other in rest:
+                first = self._emit(_FOLDED[op_type], dtype, first, other)
+            return first
+        if op_type in _MIRRORED:
+            return self._emit(_MIRRORED[op_type], dtype, *rest, first)
+        return first if op_type == "Identity" else self._emit(op_type, dtype, first, *rest)
+
+    def _emit(self, operation: str, dtype: ir.DataType | None, *places: int) -> int:
+        self.table += [list(OPERATIONS).index(operation), int(dtype or 0), *places, 0, 0][:5]
+        self.known += 1
+        return self.known - 1
+
+
+@dataclass(eq=False, kw_only=True)
+class Scalars(Kernel):
+    kind: Kind = Kind.MAP
+    # What each node reads. For a sum, that is the scalars from which its vector was joined.
+    sources: Mapping[ir.Node, Sequence[ir.Value]]
+
+    def operands(self, edit: Editor) -> Sequence[object]:
+        program, places = Program(len(self.inputs)), {value: index for index, value in enumerate(self.inputs)}
+        for node in self.nodes:
+            y = node.outputs[0]
+            places[y] = program.apply(node.op_type, y.dtype, *(places[x] for x in self.sources[node]))
+        return [[*program.table, *(places[y] for y in self.outputs)], *self.inputs]
+
+
+def find_scalars(graph: ir.Graph, found: Sequence[Kernel]) -> Iterator[Scalars]:
     """A group is the scalar nodes behind equally many detours through other nodes, so no group waits for itself."""
-    operands = {node: found for node in graph if (found := _scalar_operands(node))}
+    operands = {node: values for node in graph if (values := _scalar_operands(node))}
     detours: dict[ir.Node | None, int] = {}
     groups = defaultdict(list)
     for node in graph:
@@ -38,10 +76,12 @@ def fuse_scalars(graph: ir.Graph) -> None:
         detours[node] = max((detours.get(x, 0) + (leaves and x in operands) for x in sources), default=0)
         if node in operands:
             groups[detours[node]].append(node)
-    for number, nodes in groups.items():
+    for nodes in groups.values():
         if len(nodes) > 1:
-            _merge(graph, nodes, f"fused/Scalars_{number}")
-    graph.sort()
+            members, results = set(nodes), (node.outputs[0] for node in nodes)
+            inputs = dict.fromkeys(x for node in nodes for x in operands[node] if x.producer() not in members)
+            outputs = [y for y in results if y.is_graph_output() or not members.issuperset(y.consumers())]
+            yield Scalars(nodes=nodes, inputs=list(inputs), outputs=outputs, sources=operands)
 
 
 def _is_scalar(value: ir.Value | None, types: Sequence[ir.DataType] = _ANY) -> bool:
@@ -55,46 +95,10 @@ def _scalar_operands(node: ir.Node) -> list[ir.Value]:
         return []
     operation, inputs = _MIRRORED.get(node.op_type, node.op_type), list(node.inputs)
     if operation == "ReduceSum":
-        operation, inputs = "Add", _joined(inputs[0])
+        operation, inputs = "Add", scalars_joined_in(inputs[0])
     elif operation == "Identity":
         operation = "Cast"
     elif operation == "Cast" and node.outputs[0].dtype not in _REAL:
         return []
     fits = operation in OPERATIONS and all(_is_scalar(value, OPERATIONS[operation]) for value in inputs)
     return [value for value in inputs if value is not None] if fits else []
-
-
-def _joined(vector: ir.Value | None) -> list[ir.Value | None]:
-    """The scalars that a vector was put together from."""
-    concat = made_by(vector, "Concat")
-    parts = [made_by(part, "Unsqueeze") for part in concat.inputs] if concat else []
-    return [part.inputs[0] if part else None for part in parts]
-
-
-def _merge(graph: ir.Graph, nodes: Sequence[ir.Node], name: str) -> None:
-    members = set(nodes)
-    operands = {node: _scalar_operands(node) for node in nodes}  # anew: earlier merges have replaced some
-    inputs = list(dict.fromkeys(x for node in nodes for x in operands[node] if x.producer() not in members))
-    numbers = {value: index for index, value in enumerate(inputs)}
-    instructions: list[list[int]] = []
-
-    def emit(operation: str, result: ir.Value, *arguments: int) -> int:
-        instructions.append([list(OPERATIONS).index(operation), int(result.dtype or 0), *arguments, 0, 0][:5])
-        return len(inputs) + len(instructions) - 1
-
-    for node in nodes:
-        (first, *rest), y = (numbers[x] for x in operands[node]), node.outputs[0]
-        if node.op_type in _FOLDED:
-            for other in rest:
-                first = emit(_FOLDED[node.op_type], y, first, other)
-        elif node.op_type in _MIRRORED:
-            first = emit(_MIRRORED[node.op_type], y, *rest, first)
-        elif node.op_type != "Identity":
-            first = emit(node.op_type, y, first, *rest)
-        numbers[y] = first
-    results = (node.outputs[0] for node in nodes)
-    outputs = [y for y in results if y.is_graph_output() or not members.issuperset(y.consumers())]
-    table = [*(number for instruction in instructions for number in instruction), *(numbers[y] for y in outputs)]
-    inputs.insert(0, new_constant(nodes[-1], f"{name}/program", table))
-    fused = ir.Node(DOMAIN, "Scalars", inputs, num_outputs=len(outputs), name=name, metadata_props={NAMESPACE: "fused"})
-    ir.convenience.replace_nodes_and_values(graph, nodes[-1], nodes, [fused], outputs, fused.outputs)

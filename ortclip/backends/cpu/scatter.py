@@ -1,35 +1,35 @@
-"""Puts a kernel in place of a scatter into zeros. The runtime's copies the zeros, and indexes every element."""
+"""A kernel for a scatter into zeros. The runtime's copies the zeros, and indexes every element."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortclip.backends.cpu.rewriting import constant_of, dims_of, is_float32, made_by, replace
+from ortclip.backends.cpu.kernel import Kernel
+from ortclip.fusion.patterns import index_per_slice, is_float32, operands_of, rank_of, sizes_of_zeros
+from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import INT64
 
 
-def fuse_scatters(graph: ir.Graph) -> None:
-    for node in list(graph):
-        if (output_sizes := sizes_of_zeros(node)) is not None:
-            _fuse(node, output_sizes)
+@dataclass(eq=False, kw_only=True)
+class ScatterAdd(Kernel):
+    axis: int
+
+    def operands(self, edit: Editor) -> Sequence[object]:
+        return [[self.axis], *self.inputs]
 
 
-def sizes_of_zeros(node: ir.Node) -> ir.Value | None:
-    """The output's sizes, if the node is a scatter that adds into zeros."""
-    adds = made_by(node.outputs[0], "ScatterElements") and node.attributes.get_string("reduction") == "add"
-    zeros = made_by(node.inputs[0], "Expand") if adds else None
-    fill = None if zeros is None else constant_of(zeros.inputs[0])
-    return None if zeros is None or fill is None or fill.ndim or fill.any() else zeros.inputs[1]
-
-
-def _fuse(node: ir.Node, output_sizes: ir.Value) -> None:
-    _, indices, updates = node.inputs
-    dims = dims_of(updates)
-    if not dims or not is_float32(updates) or indices is None or indices.dtype != INT64:
-        return
-    axis = node.attributes.get_int("axis", 0) % len(dims)
-    spread = made_by(indices, "Expand")
-    reshape = made_by(spread.inputs[0], "Reshape") if spread else None
-    sizes = constant_of(reshape.inputs[1]) if reshape else None
-    one_per_slice = [-1 if other == axis else 1 for other in range(len(dims))]
-    if spread and sizes is not None and sizes.tolist() == one_per_slice:
-        indices = spread.inputs[0]
-    replace(node, "ScatterAdd", [axis], [output_sizes, indices, updates])
+def find_scatters(graph: ir.Graph, found: Sequence[Kernel]) -> Iterator[ScatterAdd]:
+    for node in graph:
+        if (sizes := sizes_of_zeros(node)) is None:
+            continue
+        zeros, indices, updates = operands_of(node)
+        if rank_of(updates) and is_float32(updates) and indices.dtype == INT64:
+            per_slice = index_per_slice(node)
+            expansions = (value.producer() for value in ([zeros] if per_slice is None else [zeros, indices]))
+            yield ScatterAdd(
+                nodes=[*filter(None, expansions), node],
+                inputs=[sizes, per_slice or indices, updates],
+                outputs=node.outputs,
+                axis=node.attributes.get_int("axis", 0) % rank_of(updates),
+            )

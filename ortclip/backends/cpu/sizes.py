@@ -3,19 +3,22 @@
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.cpu.rewriting import constant_of, dims_of, made_by, new_constant, order_of, stage_of
+from ortclip.fusion.patterns import dims_of, is_a, order_of
+from ortclip.fusion.regions import stage_of
+from ortclip.graph.editor import Editor, bypass, replace
+from ortclip.graph.traits import constant_of
 
 
-def settle_sizes(graph: ir.Graph) -> None:
-    for node in list(graph):
+def settle_sizes(edit: Editor) -> None:
+    for node in list(edit.graph):
         x, y = next(iter(node.inputs), None), node.outputs[0]
         if node.domain or x is None or y.is_graph_output():
             continue
         idle_expansion = node.op_type == "Expand" and all(_would_broadcast(reader, y) for reader in y.consumers())
         if idle_expansion or (node.op_type == "Reshape" and _keeps_shape(node, x, y)):
-            y.replace_all_uses_with(x)
+            bypass(node, x)
         elif node.op_type == "Shape":
-            _settle(node, x)
+            _settle(edit, node, x)
 
 
 def _keeps_shape(node: ir.Node, x: ir.Value, y: ir.Value) -> bool:
@@ -40,7 +43,7 @@ def _operands_shaped_like(y: ir.Value, node: ir.Node | None) -> list[ir.Value]:
     return [x for x in node.inputs if named and x is not None and x.shape == y.shape]
 
 
-def _settle(node: ir.Node, x: ir.Value) -> None:
+def _settle(edit: Editor, node: ir.Node, x: ir.Value) -> None:
     if (dims := dims_of(x)) is None:
         return
     while sources := _operands_shaped_like(x, x.producer()):
@@ -48,18 +51,14 @@ def _settle(node: ir.Node, x: ir.Value) -> None:
     axes = np.arange(len(dims))[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
     order = order_of(transpose := x.producer())
     for reader in node.outputs[0].consumers():
-        picked = constant_of(reader.inputs[1]) if made_by(reader.outputs[0], "Gather") else None
+        picked = constant_of(reader.inputs[1], 1) if is_a(reader, "Gather") else None
         if picked is None or picked.size != 1 or not -len(axes) <= picked.item() < len(axes):
             continue
         size, y = dims[axes[picked.item()]], reader.outputs[0]
         if size is not None and not y.is_graph_output():
-            y.replace_all_uses_with(new_constant(reader, f"{y.name}/known", np.full(picked.shape, size)))
+            with edit.before(reader):
+                edit.substitute(y, edit.constant(np.full(picked.shape, size, np.int64)))
     if transpose is not None and order:
-        stored = ir.node("Shape", [transpose.inputs[0]], name=f"{node.outputs[0].name}/stored")
-        stored.outputs[0].name = stored.name
-        places = new_constant(node, f"{stored.name}/places", np.array(order)[axes])
-        moved = ir.node("Gather", [stored.outputs[0], places], name=f"{stored.name}/moved")
-        if node.graph is not None:
-            ir.convenience.replace_nodes_and_values(
-                node.graph, node, [node], [stored, moved], node.outputs, moved.outputs
-            )
+        with edit.before(node):
+            moved = edit.Gather(edit.Shape(transpose.inputs[0]), np.array(order, np.int64)[axes])
+        replace(node, [moved])
