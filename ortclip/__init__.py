@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ortclip.graph.builder import Builder
     from ortclip.graph.tensor import Tensor
     from ortclip.inspection.diff.compare import Diff, diff
-    from ortclip.inspection.overview import Inspection, inspect
+    from ortclip.inspection.overview.inspect import Inspection, inspect
     from ortclip.losses import Loss
     from ortclip.optim.groups import Group
     from ortclip.optim.parameter import Parameter
@@ -64,7 +64,7 @@ _HOMES = {
     "graph.builder": ["Builder"],
     "graph.tensor": ["Tensor"],
     "inspection.diff.compare": ["Diff", "diff"],
-    "inspection.overview": ["Inspection", "inspect"],
+    "inspection.overview.inspect": ["Inspection", "inspect"],
     "losses": ["Loss"],
     "optim.groups": ["Group"],
     "optim.parameter": ["Parameter"],

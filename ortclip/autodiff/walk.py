@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 
-from ortclip.autodiff import gradients
+from ortclip.autodiff import kinds
 from ortclip.autodiff.registry import GRADIENTS, REFUSALS, ZERO_GRADIENT
 from ortclip.errors import Error, listing, printable
 from ortclip.graph import shapes
@@ -38,7 +38,7 @@ def backward(
     obstacles: list[tuple[str, str, str]] = []
 
     def summed(tensor: Tensor) -> Tensor | None:
-        parts[tensor] = [reduce(partial(gradients.add, op), parts[tensor])] if parts[tensor] else []
+        parts[tensor] = [reduce(partial(kinds.add, op), parts[tensor])] if parts[tensor] else []
         return next(iter(parts[tensor]), None)
 
     for call in reversed(forward):
@@ -62,7 +62,7 @@ def backward(
     for source in sources:
         with op.scope(op.namespace if op.namespace.startswith("backward/") else f"backward/{source.name}"):
             found = summed(source)
-            results.append(gradients.zeros(op, source) if found is None else found)
+            results.append(kinds.zeros(op, source) if found is None else found)
     return results
 
 
@@ -98,7 +98,7 @@ def _pull_back(
         dx = results[index] if index < len(results) else None
         if dx is None:
             raise Unsupported(f"its input {index} has no gradient rule")
-        if not isinstance(dx, Tensor) or (dx.dtype, dx.is_sequence) != (gradients.gradient_type(x), x.is_sequence):
+        if not isinstance(dx, Tensor) or (dx.dtype, dx.is_sequence) != (kinds.gradient_type(x), x.is_sequence):
             raise Unsupported(f"its rule gave {dx!r} for {x}")
         yield x, shapes.sum_to(op, dx, x) if rule.broadcasts else op.assume(dx, x.known_dims)
 
@@ -108,7 +108,7 @@ def _gradient_inputs(call: Call) -> list[tuple[int, Tensor]]:
     if rule is None and call.operator in ZERO_GRADIENT:
         return []
     operands = ((i, x) for i, x in enumerate(call.operands) if rule is None or i not in rule.settings)
-    return [(i, x) for i, x in operands if x is not None and gradients.has_gradient(x)]
+    return [(i, x) for i, x in operands if x is not None and kinds.has_gradient(x)]
 
 
 def differentiable_ancestors(tensors: Iterable[Tensor]) -> set[Tensor]:

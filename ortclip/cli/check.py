@@ -14,7 +14,7 @@ from ortclip.cli.transform import describe_frozen, transform
 from ortclip.errors import listing
 
 if TYPE_CHECKING:
-    from ortclip.inspection.check.model import Findings
+    from ortclip.inspection.check.obstacles import Findings
 
 
 def check(
@@ -29,7 +29,7 @@ def check(
 ) -> None:
     """Say whether a model can train, what would train, and every obstacle. It takes the options of transform."""
     from ortclip.cli.config import merged_options
-    from ortclip.inspection.check import model as checking
+    from ortclip.inspection.check import obstacles as checking
 
     options = merged_options(config, flags)
     findings = checking.check(model, data, batch_size=batch_size, progress=_progress, **options)

@@ -30,8 +30,8 @@ def diff(
 ) -> None:
     """Compare two models, steps or checkpoints by structure. Exits with 0 if they are equal and 1 if they differ."""
     from ortclip.files import check_writable
-    from ortclip.inspection.diff.text import diff_text, part_lines
-    from ortclip.inspection.text import joined
+    from ortclip.inspection.diff.diff_text import diff_text, part_lines
+    from ortclip.inspection.wording import joined
 
     if html is not None:
         check_writable(html, a, b, *([data] if data else []))

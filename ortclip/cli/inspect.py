@@ -22,7 +22,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """List a step's parameters, state and memory, and audit its data flow. With --data, find overflow and underflow."""
-    from ortclip.inspection.overview_text import overview_text
+    from ortclip.inspection.overview.overview_text import overview_text
 
     report = ortclip.inspect(step, checkpoint=checkpoint, data=data, batch_size=batch_size).to_json()
     show(report, [overview_text(report, everything=everything)], as_json=as_json)

@@ -9,7 +9,7 @@ from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.format.signature import METADATA_KEY
 from ortclip.frontends import ort_training
-from ortclip.frontends.gradients import find_gradients
+from ortclip.frontends.given_gradients import find_gradients
 from ortclip.frontends.parameters import find_constants, float_initializers
 from ortclip.frontends.repair.mend import needs_repaired_names, repair
 from ortclip.frontends.source import Source

@@ -9,7 +9,7 @@ from ortclip.autodiff import Lower, differentiable_ancestors
 from ortclip.autodiff.lower import widened
 from ortclip.errors import Error, listing
 from ortclip.format.signature import LOSS_SCALE, PREFIX
-from ortclip.frontends.gradients import find_seed
+from ortclip.frontends.given_gradients import find_seed
 from ortclip.frontends.repair.classifiers import expose_probabilities
 from ortclip.frontends.source import Source
 from ortclip.globs import matching

@@ -6,7 +6,7 @@ import pytest
 
 import ortclip
 from ortclip.autodiff.registry import GRADIENTS, Rule
-from ortclip.inspection.check.model import check
+from ortclip.inspection.check.obstacles import check
 from tests.support import cli, mlp, mlp_batch, normal, parse
 
 

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import ortclip
-from ortclip.inspection.diff.text import part_lines
+from ortclip.inspection.diff.diff_text import part_lines
 from tests.support import ROOT, cli, mlp, mlp_batch, normal, parse
 
 HOSTILE = "</script><img src=x onerror=alert(1)>[red]\x1b[31m\nforged"

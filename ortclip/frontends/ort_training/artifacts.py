@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike, as_path
+from ortclip.frontends.ort_training.appended_loss import detach_loss
 from ortclip.frontends.ort_training.checkpoint import Checkpoint, read_checkpoint
 from ortclip.frontends.ort_training.folder import beside
-from ortclip.frontends.ort_training.loss import detach_loss
 from ortclip.frontends.ort_training.operators import standardized
 from ortclip.frontends.ort_training.optimizer import as_written, optimizer_state, read_optimizer
 from ortclip.frontends.ort_training.own_backward import with_gradients_as_outputs

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from ortclip.frontends.gradients import SUFFIXES
-from ortclip.frontends.repair import evidence, lifting, report, scopes, structure
+from ortclip.frontends.given_gradients import SUFFIXES
+from ortclip.frontends.repair import evidence, lifting, report, scopes, unrecorded
 from ortclip.frontends.repair.recorded import Records
 from ortclip.frontends.repair.repeats import join_repeats
 from ortclip.frontends.repair.report import Report
@@ -25,11 +25,11 @@ def repair(model: ir.Model) -> list[str]:
     else:
         lifting.lift_constants(editor, notes)
         had_aliases = scopes.separate_aliases(editor, notes)
-        structure.tie_transposes(editor, notes)
+        unrecorded.tie_transposes(editor, notes)
         scopes.recover_names(editor, notes)
         if not had_aliases:
-            structure.separate_uniform(editor, notes)
-        structure.restore_biases(editor, notes)
+            unrecorded.separate_uniform(editor, notes)
+        unrecorded.restore_biases(editor, notes)
     join_repeats(editor, notes)
     _warn_of_fixed_batch(editor, notes)
     _warn_of_quantized_weights(editor, notes)

@@ -18,7 +18,8 @@ from ortclip.graph.flow import ancestors, reads, subgraphs
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT
 from ortclip.graph.traits import COMPARISONS, COPIES, SHAPE_READERS, behind, scalar_of
-from ortclip.inspection.audit.flow import Fate, Terms, clamped_maximum, fates, kept, norm_terms
+from ortclip.inspection.audit.fates import Fate, fates, kept
+from ortclip.inspection.audit.norms import Terms, clamped_maximum, norm_terms
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
 

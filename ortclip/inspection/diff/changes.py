@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ortclip.inspection.diff.edits import Alignment, Edit, align, differing
-from ortclip.inspection.structure import attribute_value, type_text, vertices
+from ortclip.inspection.diff.vertices import attribute_value, type_text, vertices
 from ortclip.inspection.tensors import Data, distance
 
 

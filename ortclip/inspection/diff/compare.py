@@ -1,7 +1,6 @@
 """`ortclip.diff`: two models, a model and its step, two steps, or two checkpoints."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -18,39 +17,26 @@ from ortclip.inspection.diff.changes import (
     compare_tensors,
     flattened,
 )
-from ortclip.inspection.diff.divergence import TOLERANCE, Comparison, compare_runs
-from ortclip.inspection.diff.edits import Alignment, Edit
+from ortclip.inspection.diff.diff_text import diff_text
+from ortclip.inspection.diff.differences import Differences
+from ortclip.inspection.diff.divergence import TOLERANCE, compare_runs
+from ortclip.inspection.diff.edits import Edit
+from ortclip.inspection.diff.forward import forward_changes
+from ortclip.inspection.diff.page import write_page
 from ortclip.inspection.probe import BATCH_SIZE, Batch
-from ortclip.inspection.stages import Stage, forward_changes, stage_of, stages
-from ortclip.inspection.structure import Vertex
+from ortclip.inspection.step_stages import stage_of, stages
 from ortclip.inspection.subject import Subject, SubjectLike, open_subject
 
 JSON_FORMAT = 1
 
 
-@dataclass(repr=False, eq=False)
-class Diff:
+class Diff(Differences):
     """True if the two sides differ. `print` shows it as `ortclip diff` does."""
-
-    # "models", "model_and_step", "steps" or "checkpoints".
-    kind: str
-    changes: list[Change]
-    _a: Subject
-    _b: Subject
-    _alignment: Alignment = field(default_factory=lambda: Alignment((), ()))
-    _stages: list[Stage] = field(default_factory=list)
-    _forward: list[Change] = field(default_factory=list)
-    _data: Comparison | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self.changes or self.kind == "model_and_step" or (self._data and self._data.first))
 
     def __repr__(self) -> str:
         return f"<ortclip.Diff of {self.kind}: {len(self.changes)} changes>"
 
     def __str__(self) -> str:
-        from ortclip.inspection.diff.text import diff_text
-
         return diff_text(self)
 
     def to_json(self) -> dict[str, Any]:
@@ -58,27 +44,19 @@ class Diff:
         return {
             "format": JSON_FORMAT,
             "kind": self.kind,
-            "a": self._a.title,
-            "b": self._b.title,
+            "a": self.a.title,
+            "b": self.b.title,
             "equal": not self,
             "changes": [vars(change).copy() for change in self.changes],
-            "renamed": [{"subject": x.kind, "a": x.name, "b": y.name} for x, y in self._renamed()],
-            "stages": [asdict(stage) for stage in self._stages],
-            "forward": [vars(change).copy() for change in self._forward],
-            "data": self._data and asdict(self._data),
+            "renamed": [{"subject": x.kind, "a": x.name, "b": y.name} for x, y in self.renamed()],
+            "stages": [asdict(stage) for stage in self.stages],
+            "forward": [vars(change).copy() for change in self.forward],
+            "data": self.data and asdict(self.data),
         }
 
     def save_html(self, path: PathLike) -> None:
         """Writes one page that needs no network."""
-        from ortclip.inspection.diff.page import write_page
-
         write_page(self, path)
-
-    def _renamed(self) -> Iterator[tuple[Vertex, Vertex]]:
-        return ((x, y) for x, y in self._alignment.pairs.items() if x.is_interface and x.name != y.name)
-
-    def _steps(self) -> list[Subject]:
-        return [side for side in (self._a, self._b) if side.signature]
 
 
 def diff(
@@ -102,7 +80,7 @@ def diff(
         return _checkpoints(left, right)
     result = _graphs(left, right) if bool(left.signature) == bool(right.signature) else _model_and_step(left, right)
     if data is not None:
-        result._data = compare_runs(left, right, *_paired_names(result), data, batch_size, tolerance)
+        result.data = compare_runs(left, right, *_paired_names(result), data, batch_size, tolerance)
     return result
 
 
@@ -169,15 +147,15 @@ def _paired_names(result: Diff) -> tuple[list[tuple[str, str]], dict[str, str]]:
 
     A step's forward pass keeps the names of the model's values, so the original's names find them there.
     """
-    back = {y: x for x, y in result._alignment.pairs.items()}
+    back = {y: x for x, y in result.alignment.pairs.items()}
     pairs = [
         (u.name or "", v.name or "")
-        for y in result._alignment.b
+        for y in result.alignment.b
         if y in back and y.kind in ("node", "output") and not y.place and y.operator != "Constant"
         for u, v in zip(back[y].values, y.values, strict=False)
     ]
     if result.kind == "model_and_step":  # a graph's own backward pass differs by the loss scale, as it should
-        nodes = (node for node in result._steps()[0].model.graph if stage_of(node) not in ("forward", "cast"))
+        nodes = (node for node in result.steps()[0].model.graph if stage_of(node) not in ("forward", "cast"))
         others = {value.name for node in nodes for value in node.outputs}
-        pairs = [pair for pair in pairs if pair[bool(result._b.signature)] not in others]
-    return list(dict.fromkeys(pairs)), {y.name: x.name for x, y in result._renamed() if x.kind == "input"}
+        pairs = [pair for pair in pairs if pair[bool(result.b.signature)] not in others]
+    return list(dict.fromkeys(pairs)), {y.name: x.name for x, y in result.renamed() if x.kind == "input"}

@@ -14,9 +14,9 @@ from ortclip.graph.replay import label
 from ortclip.graph.tensor import FLOAT, HALF_TYPES
 from ortclip.graph.traits import RANDOM
 from ortclip.inspection.probe import Batch, Probe, batch_inputs, batches
-from ortclip.inspection.structure import operator_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import Data, distance
+from ortclip.inspection.wording import operator_of
 
 TOLERANCE = 1e-5
 

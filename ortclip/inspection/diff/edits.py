@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ortclip.inspection.diff.matching import Matcher, Pairs
-from ortclip.inspection.structure import Vertex, declared
+from ortclip.inspection.diff.vertices import Vertex, declared
 from ortclip.inspection.tensors import Data
 
 _MOST_SEARCHED = 500

@@ -12,11 +12,11 @@ from ortclip.format.signature import NEXT, PREFIX
 from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.tensor import DOUBLE, FLOAT
 from ortclip.inspection.diff.changes import function_name
-from ortclip.inspection.stages import STAGES, layer_of, stage_of
-from ortclip.inspection.structure import attribute_value, operator_of
+from ortclip.inspection.diff.vertices import attribute_value
+from ortclip.inspection.step_stages import STAGES, layer_of, stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import Data, type_name
-from ortclip.inspection.text import counted
+from ortclip.inspection.wording import counted, operator_of
 
 # Each with its precedence.
 _INFIX = {"Or": ("or", 1), "And": ("and", 2), "Add": ("+", 5), "Sub": ("-", 5), "Mul": ("*", 6), "Div": ("/", 6)}

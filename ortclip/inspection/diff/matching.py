@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ortclip.inspection.structure import Slot, Vertex
+from ortclip.inspection.diff.vertices import Slot, Vertex
 from ortclip.inspection.tensors import Data
 
 Pairs: TypeAlias = dict[Vertex, Vertex]

@@ -7,30 +7,28 @@ from collections import defaultdict
 from dataclasses import asdict
 from importlib import resources
 from string import Template
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ortclip.files import PathLike, check_writable, staged
 from ortclip.inspection.diff.changes import Change, change_of
+from ortclip.inspection.diff.diff_text import change_line, detail_text, forward_summary, tally
+from ortclip.inspection.diff.differences import Differences
 from ortclip.inspection.diff.edits import Alignment
 from ortclip.inspection.diff.formula import stage_formulas
-from ortclip.inspection.diff.text import change_line, detail_text, forward_summary, tally
+from ortclip.inspection.diff.vertices import Vertex, type_text, vertices
 from ortclip.inspection.diff.views import Item, Views
-from ortclip.inspection.parameters import parameter_rows
-from ortclip.inspection.stages import STAGES, layer_of, stage_of
-from ortclip.inspection.structure import Vertex, type_text, vertices
+from ortclip.inspection.parameter_rows import parameter_rows
+from ortclip.inspection.step_stages import STAGES, layer_of, stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import Data
-from ortclip.inspection.text import counted, one_line
-
-if TYPE_CHECKING:
-    from ortclip.inspection.diff.compare import Diff
+from ortclip.inspection.wording import counted, one_line
 
 _MOST_FORMULA_LINES = 400
 _MOST_FIRST_CHANGES = 30
 
 
-def write_page(result: "Diff", path: PathLike) -> None:
-    output = check_writable(path, *result._a.files, *result._b.files)
+def write_page(result: Differences, path: PathLike) -> None:
+    output = check_writable(path, *result.a.files, *result.b.files)
     folder = resources.files("ortclip.inspection.diff") / "assets"
     template, style, script = ((folder / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js"))
     # Without "<", nothing in the data can end its script element.
@@ -41,17 +39,15 @@ def write_page(result: "Diff", path: PathLike) -> None:
         stand_in.write_text(page, encoding="utf-8", newline="\n")
 
 
-def page_data(result: "Diff") -> dict[str, Any]:
-    step = next(reversed(result._steps()), None) if result.kind != "checkpoints" else None
-    changes = [*result._forward, *result.changes]
-    items = (
-        _step_items(step, result._forward) if step and result.kind == "model_and_step" else _items(result._alignment)
-    )
+def page_data(result: Differences) -> dict[str, Any]:
+    step = next(reversed(result.steps()), None) if result.kind != "checkpoints" else None
+    changes = [*result.forward, *result.changes]
+    items = _step_items(step, result.forward) if step and result.kind == "model_and_step" else _items(result.alignment)
     drawn = [number for number, item in enumerate(items) if item.kind == "node" or not step]
     order = {name: place for place, name in enumerate(STAGES)}
     if step:
         drawn.sort(key=lambda number: order.get(items[number].path[0], len(order)))
-    views = Views(items, {stage.name: stage.summary for stage in result._stages})
+    views = Views(items, {stage.name: stage.summary for stage in result.stages})
     if drawn:
         views.add("stages" if step else "graph", drawn)
     for item in items:  # a step's inputs and outputs are shown beside the nodes that they touch
@@ -59,19 +55,19 @@ def page_data(result: "Diff") -> dict[str, Any]:
             source.view, item.view = (
                 x.view if x.view is not None else y.view for x, y in ((source, item), (item, source))
             )
-    added = sum(stage.nodes for stage in result._stages if stage.name != "forward")
+    added = sum(stage.nodes for stage in result.stages if stage.name != "forward")
     summary = f"{counted(added, 'node')} added around the model" if result.kind == "model_and_step" else ""
-    overview = [*forward_summary(result._forward), *map(change_line, result.changes[:_MOST_FIRST_CHANGES])]
+    overview = [*forward_summary(result.forward), *map(change_line, result.changes[:_MOST_FIRST_CHANGES])]
     numbers = {(item.kind, item.name): number for number, item in enumerate(items)}
     return {
-        "a": one_line(result._a.title),
-        "b": one_line(result._b.title),
+        "a": one_line(result.a.title),
+        "b": one_line(result.b.title),
         "summary": ", ".join(filter(None, (summary, tally(changes)))) or "No differences",
         "overview": [one_line(line.strip()) for line in overview],
         "start": (None if step else views.add_changes()) or 0,
         "views": views.drawings,
         "items": [{key: value for key, value in vars(item).items() if key != "path"} for item in items],
-        "formulas": {stage.name: _formulas(step, stage.name) for stage in result._stages if step},
+        "formulas": {stage.name: _formulas(step, stage.name) for stage in result.stages if step},
         "changes": [
             {
                 "status": c.action,
@@ -160,13 +156,13 @@ def _items(alignment: Alignment) -> list[Item]:
     return items
 
 
-def _parameters(result: "Diff", step: Subject | None, numbers: dict[tuple[str, str], int]) -> list[dict[str, Any]]:
+def _parameters(result: Differences, step: Subject | None, numbers: dict[tuple[str, str], int]) -> list[dict[str, Any]]:
     moved = {change.name: change for change in result.changes if change.subject == "weight"}
     if step is not None:
         rows = [asdict(row) for row in parameter_rows(step)]
     else:
-        tensors = result._b.state or {
-            name: x.const_value for name, x in result._b.model.graph.initializers.items() if x.const_value
+        tensors = result.b.state or {
+            name: x.const_value for name, x in result.b.model.graph.initializers.items() if x.const_value
         }
         rows = [{"name": name, "shape": list(Data(x).dims), "size": Data(x).size} for name, x in tensors.items()]
     for row in rows:

@@ -13,10 +13,10 @@ from ortclip.errors import Error
 from ortclip.graph.tensor import INT64
 from ortclip.graph.traits import RANDOM
 from ortclip.torch import memory
+from ortclip.torch.module.halves import Passes
+from ortclip.torch.module.nesting import rebuild
 from ortclip.torch.module.noise import hoist_noise
-from ortclip.torch.module.passes import Passes
 from ortclip.torch.module.size_conditions import Shapes, evaluate
-from ortclip.torch.module.structure import rebuild
 from ortclip.torch.module.trace import Call, Export
 
 # Is told of each model, with a name for it, before that first runs.

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from ortclip.torch.module.structure import PLAIN, Same, Tensors, token
+from ortclip.torch.module.nesting import PLAIN, Same, Tensors, token
 
 # By the path of a holder, its new values by key.
 Assignments = dict[str, dict[Any, Any]]

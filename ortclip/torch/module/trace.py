@@ -22,8 +22,8 @@ from ortclip.graph.editor import Editor
 from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.tensor import qualified_name
 from ortclip.torch.module.interception import Interception
+from ortclip.torch.module.nesting import Plan, Tensors, rebuild
 from ortclip.torch.module.size_conditions import Sizes
-from ortclip.torch.module.structure import Plan, Tensors, rebuild
 from ortclip.torch.module.surroundings import Surroundings
 from ortclip.torch.module.translations import to_onnx
 

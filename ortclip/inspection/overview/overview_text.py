@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ortclip.format.signature import PREFIX
-from ortclip.inspection.stages import setting_text
-from ortclip.inspection.text import counted, joined, memory, shortened, table
+from ortclip.inspection.step_stages import setting_text
+from ortclip.inspection.wording import counted, joined, memory, shortened, table
 
 Report = Mapping[str, Any]
 _MARKS = {"passed": "ok", "failed": "FAILED", "not applicable": "n/a"}

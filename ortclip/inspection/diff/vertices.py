@@ -13,6 +13,7 @@ from ortclip.graph.inference import find_schema
 from ortclip.graph.replay import label, output_count
 from ortclip.graph.tensor import qualified_name
 from ortclip.inspection.tensors import Data, plain_number, type_name
+from ortclip.inspection.wording import operator_of
 
 # The position of an input, or for a node with subgraphs the name of one of their inputs and outputs.
 Slot: TypeAlias = int | str
@@ -91,10 +92,6 @@ def vertices(graph: ir.Graph, opset: int, aliases: Mapping[str, str] | None = No
 
     walk(graph, "", "")
     return found
-
-
-def operator_of(node: ir.Node) -> str:
-    return qualified_name(node) + (f":{node.overload}" if node.overload else "")
 
 
 def declared(value: ir.Value) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.format.signature import PREFIX
 from ortclip.inspection.audit.audit import Finding, audit
-from ortclip.inspection.overflow import Trial, try_on
-from ortclip.inspection.parameters import dims_of, parameter_rows, size_of
+from ortclip.inspection.overview.overflow import Trial, try_on
+from ortclip.inspection.overview.overview_text import overview_text
+from ortclip.inspection.parameter_rows import dims_of, parameter_rows, size_of
 from ortclip.inspection.probe import BATCH_SIZE, Batch, batch_inputs
-from ortclip.inspection.stages import stages
+from ortclip.inspection.step_stages import stages
 from ortclip.inspection.subject import Subject, SubjectLike, open_subject
 from ortclip.inspection.tensors import Data, type_name
 
@@ -38,8 +39,6 @@ class Inspection:
         return f"<ortclip.Inspection of {self._step.title}: {'passed' if self.passed else 'failed'}>"
 
     def __str__(self) -> str:
-        from ortclip.inspection.overview_text import overview_text
-
         return overview_text(self.to_json())
 
     def to_json(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from ortclip.graph.io import ModelLike
 from ortclip.graph.replay import label, origin
 from ortclip.graph.tensor import qualified_name
 from ortclip.graph.traits import SHAPE_READERS
-from ortclip.inspection.check.gradients import Comparison, compare_gradients, first_batch
+from ortclip.inspection.check.finite_differences import Comparison, compare_gradients, first_batch
 from ortclip.runtime.providers import PROVIDERS, onnxruntime
 from ortclip.runtime.session import Session
 from ortclip.transforms.objective import trace_objective

@@ -15,10 +15,10 @@ from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, HALF_TYPES, INT64
 from ortclip.graph.traits import SHAPE_READERS
 from ortclip.inspection.probe import Batch, Probe, batch_inputs, batches
-from ortclip.inspection.stages import layer_of, namespace_of, stage_of
-from ortclip.inspection.structure import operator_of
+from ortclip.inspection.step_stages import layer_of, namespace_of, stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
+from ortclip.inspection.wording import operator_of
 
 # Float16 rounds the first to zero, keeps fewer digits below the second, and rounds the third to infinity.
 _ROUNDS_TO_ZERO, _SMALLEST_NORMAL, _ROUNDS_TO_INFINITY = 2.0**-25, 2.0**-14, 65520.0

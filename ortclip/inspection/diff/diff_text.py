@@ -4,17 +4,15 @@ import difflib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ortclip.errors import Error
 from ortclip.inspection.diff.changes import Change
+from ortclip.inspection.diff.differences import Differences
 from ortclip.inspection.diff.formula import parameter_formulas, stage_formulas
-from ortclip.inspection.stages import stages
+from ortclip.inspection.step_stages import stages
 from ortclip.inspection.subject import Subject
-from ortclip.inspection.text import counted, joined, shortened, table
-
-if TYPE_CHECKING:
-    from ortclip.inspection.diff.compare import Diff
+from ortclip.inspection.wording import counted, joined, shortened, table
 
 _SIGNS = {"added": "+", "removed": "-", "changed": "~", "rewired": ">"}
 _HEADINGS = {
@@ -32,9 +30,9 @@ _MOST_ITEMS = 8
 _LONGEST_VALUES = 60
 
 
-def diff_text(result: "Diff", *, everything: bool = False) -> str:
+def diff_text(result: Differences, *, everything: bool = False) -> str:
     most = None if everything else _MOST_LINES[result.kind]
-    lines = [f"--- {result._a.title}", f"+++ {result._b.title}"]
+    lines = [f"--- {result.a.title}", f"+++ {result.b.title}"]
     if result.kind == "model_and_step":
         lines += _transform(result, everything)
         lines += ["", "The model differs from the one inside the step:"] if result.changes else []
@@ -50,10 +48,10 @@ def diff_text(result: "Diff", *, everything: bool = False) -> str:
                 heading,
                 *shortened([f"  {change_line(c)}" for c in changes], None if subject == "setting" else most),
             ]
-    lines += ["", *(f"The {x.kind} {x.name!r} is named {y.name!r} in the second." for x, y in result._renamed())]
+    lines += ["", *(f"The {x.kind} {x.name!r} is named {y.name!r} in the second." for x, y in result.renamed())]
     lines += [
         f"{step.title} has no state file, so no parameter's value was compared."
-        for step in result._steps()
+        for step in result.steps()
         if not step.state
     ]
     lines += _data(result)
@@ -103,18 +101,18 @@ def _items(values: Sequence[Any]) -> str:
     return ", ".join([*map(_value, values[:_MOST_ITEMS]), *rest])
 
 
-def _transform(result: "Diff", everything: bool) -> Iterator[str]:
-    step = result._steps()[0]
-    rows = [(stage.name, f"{stage.nodes:,}", stage.summary) for stage in result._stages]
+def _transform(result: Differences, everything: bool) -> Iterator[str]:
+    step = result.steps()[0]
+    rows = [(stage.name, f"{stage.nodes:,}", stage.summary) for stage in result.stages]
     yield from ("", *table([("stage", "nodes", "settings"), *rows], "<><"), "")
-    nodes = (result._a if step is result._b else result._b).model.graph.all_nodes()
+    nodes = (result.a if step is result.b else result.b).model.graph.all_nodes()
     kinds = Counter("constant" if node.op_type == "Constant" else "node" for node in nodes)
     total = " and ".join(counted(kinds[kind], kind) for kind in sorted(kinds, reverse=True)) or "no nodes"
-    yield f"Forward graph ({total} in the model)" + ("" if result._forward else ": unchanged")
+    yield f"Forward graph ({total} in the model)" + ("" if result.forward else ": unchanged")
     if everything:
-        yield from (f"  {change_line(change)}" for change in result._forward)
+        yield from (f"  {change_line(change)}" for change in result.forward)
     else:
-        yield from shortened(list(forward_summary(result._forward)), _MOST_LINES[result.kind])
+        yield from shortened(list(forward_summary(result.forward)), _MOST_LINES[result.kind])
 
 
 def forward_summary(changes: Iterable[Change]) -> Iterator[str]:
@@ -138,11 +136,11 @@ def forward_summary(changes: Iterable[Change]) -> Iterator[str]:
         yield f"  {operators.total():,} {kind}: {_items([f'{name} ({n})' for name, n in operators.most_common()])}"
 
 
-def _stage_changes(result: "Diff", changes: Sequence[Change]) -> list[str]:
+def _stage_changes(result: Differences, changes: Sequence[Change]) -> list[str]:
     """A few changes are listed, and many are counted by stage."""
     if len(changes) <= 2 * _MOST_LINES["steps"]:
         return [f"  {change_line(change)}" for change in changes]
-    before, after = ({stage.name: stage.nodes for stage in side} for side in (stages(result._a), result._stages))
+    before, after = ({stage.name: stage.nodes for stage in side} for side in (stages(result.a), result.stages))
     counts = Counter((change.stage or "functions", change.action) for change in changes)
     rows = [
         (name, before.get(name, ""), after.get(name, ""), *(counts[name, action] or "" for action in _SIGNS))
@@ -152,12 +150,12 @@ def _stage_changes(result: "Diff", changes: Sequence[Change]) -> list[str]:
     return [*table([("stage", "before", "after", *_SIGNS), *rows], "<>>>>>>"), "  (--stage NAME or --all shows them)"]
 
 
-def _data(result: "Diff") -> Iterator[str]:
-    if result._data is None:
+def _data(result: Differences) -> Iterator[str]:
+    if result.data is None:
         return
-    first, compared = result._data.first, counted(result._data.tensors, "paired tensor")
+    first, compared = result.data.first, counted(result.data.tensors, "paired tensor")
     if first is None:
-        yield f"On the data, {compared} agree within {result._data.tolerance:g}."
+        yield f"On the data, {compared} agree within {result.data.tolerance:g}."
         return
     name = repr(first.a) + ("" if first.a == first.b else f" ({first.b!r} in the second)")
     how = "other text" if first.shapes[0] == first.shapes[1] else f"shapes {first.shapes[0]} and {first.shapes[1]}"
@@ -167,9 +165,9 @@ def _data(result: "Diff") -> Iterator[str]:
     yield f"First tensor that differs, in the batch from row {first.row}: {name}{source}: {how}."
 
 
-def part_lines(result: "Diff", stage: str | None, parameter: str | None) -> list[str]:
+def part_lines(result: Differences, stage: str | None, parameter: str | None) -> list[str]:
     """One stage or parameter as formulas. Between two steps, each line is marked as in a unified diff."""
-    steps = result._steps()
+    steps = result.steps()
     if not steps:
         raise Error("--stage and --param open a part of a training step, but neither file is one.")
 

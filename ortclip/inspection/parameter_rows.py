@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ortclip.format.signature import NEXT, PREFIX
 from ortclip.graph.flow import ancestors
 from ortclip.graph.tensor import HALF_TYPES
-from ortclip.inspection.stages import stage_of
+from ortclip.inspection.step_stages import stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
 

@@ -2,12 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import onnx_ir as ir
+
 from ortclip.errors import printable
+from ortclip.graph.tensor import qualified_name
 
 
 def one_line(text: object) -> str:
     """A name from a model can neither drive the terminal nor start a line of its own."""
     return printable(str(text)).replace("\n", "\\n")
+
+
+def operator_of(node: ir.Node) -> str:
+    return qualified_name(node) + (f":{node.overload}" if node.overload else "")
 
 
 def joined(lines: Iterable[str]) -> str:
