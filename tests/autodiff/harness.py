@@ -3,6 +3,7 @@
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from ortclip.autodiff import Lower, backward
 from ortclip.graph.builder import Builder, declared_dims
@@ -12,6 +13,8 @@ from ortclip.graph.opset import modernized
 from ortclip.graph.replay import Replay
 
 NEWEST_OPSET_OF_THE_RUNTIME = 28
+# How the runtime says that it cannot load or run a model.
+REFUSALS = (errors.Fail, errors.InvalidArgument, errors.InvalidGraph, errors.NotImplemented, errors.RuntimeException)
 
 
 def replayed(kind, graph, opset):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import warnings
 
 import numpy as np
@@ -9,12 +10,25 @@ import onnx
 import pytest
 
 from ortclip.autodiff.registry import GRADIENTS, LOWERINGS
-from tests.autodiff.harness import NEWEST_OPSET_OF_THE_RUNTIME, differentiated, lowered, session_of
+from tests.autodiff.harness import NEWEST_OPSET_OF_THE_RUNTIME, REFUSALS, differentiated, lowered, session_of
 
 pytestmark = pytest.mark.slow
 FLOATS = (np.float32, np.float64)
 # One is random, and the other a step function: any two different numbers normalise to -1 and 1.
 NO_DERIVATIVE = ("test_training_dropout", "test_mvn_zero_variance")
+# The runtime may refuse only these: their operator or its form is too new, or it lacks the kernel.
+NOT_ON_THE_RUNTIME = re.compile(
+    r"test_(expm1|geglu|groupedmatmul|log1p|logcumsumexp|swiglu|gemm_linear|gemm_high_rank|mvn_epsilon"
+    r"|causal_conv_with_state_dilated|(gathernd|scatternd)_.*int32_indices|(gru|lstm|simple_rnn)_batchwise"
+    r"|attention_4d_diff_heads_mask4d_padded_kv|maxunpool_export_4d|pow_types_float32_uint)"
+)
+# Only these may have a result that is infinite or NaN, at and around the case's point.
+NOT_FINITE = re.compile(r"test_(cast|castlike|mod_float_edge_cases|logsoftmax_tied_maxima|reduce_.*_empty_set)")
+# ONNX has no single-node case of these with tensors of floats, going in and coming out, that is none of the above.
+WITHOUT_CASES = """
+    Cast CastLike ConcatFromSequence DequantizeLinear Expm1 GeGLU GroupedMatMul If Log1p LogCumSumExp MaxRoiPool
+    QuantizeLinear SequenceAt SequenceConstruct SequenceErase SequenceInsert SequenceLength SplitToSequence SwiGLU Trilu
+"""
 
 
 @functools.cache
@@ -62,7 +76,7 @@ def on_the_runtime(model, feeds):
     """A session and its outputs. If the runtime lacks a kernel for the model's opset, the model gets an older one."""
     for version in (NEWEST_OPSET_OF_THE_RUNTIME, 21):
         model.opset_import[0].version = min(model.opset_import[0].version, version)
-        with contextlib.suppress(Exception):  # the runtime's exceptions have no common base
+        with contextlib.suppress(*REFUSALS):
             session = session_of(model)
             return session, session.run(None, feeds)
     return None
@@ -89,6 +103,7 @@ def check(case):
         return False
     model, feeds, expected = ready
     if (running := on_the_runtime(model, feeds)) is None:
+        assert NOT_ON_THE_RUNTIME.match(case.name), "the runtime refuses it"
         return False
     forward, original = running
     both, random = session_of(differentiated(model)), np.random.default_rng(0)
@@ -115,6 +130,7 @@ def check(case):
         if all(np.isfinite(y).all() for y in outputs):
             break
     else:
+        assert NOT_FINITE.match(case.name), "its results are not finite"
         return False
     _, gradients, seeds = evaluate(point, outputs)
     for name, gradient in zip(point, gradients, strict=True):
@@ -136,4 +152,5 @@ def test_gradient_agrees_with_finite_differences(operator, record_property):
     record_property("cases", checked)
     assert not failures, "\n".join(failures)
     if not checked:
+        assert operator in WITHOUT_CASES.split()
         pytest.skip("ONNX has no case in float32 or float64 that the runtime can run")

@@ -11,7 +11,19 @@ from ortclip.autodiff.registry import GRADIENTS, LOWERINGS
 from ortclip.graph.io import load_model
 from ortclip.graph.tensor import qualified_name
 from tests.autodiff.cases import CASES
-from tests.autodiff.harness import NEWEST_OPSET_OF_THE_RUNTIME, differentiated, run, session_of
+from tests.autodiff.harness import NEWEST_OPSET_OF_THE_RUNTIME, REFUSALS, differentiated, run, session_of
+
+# The cases that may be skipped in float64, by operator.
+# The runtime has no float64 kernel for some form of these,
+NO_KERNEL = """
+    Acos Acosh Asin Asinh Atan Atanh AveragePool BatchNormalization BiasAdd BiasSplitGelu CausalConvWithState Celu Clip
+    Col2Im Conv ConvTranspose Cosh Det Elu Erf GRU Gelu GemmFastGelu GlobalAveragePool GlobalLpPool GlobalMaxPool
+    GridSample HardSigmoid HardSwish InstanceNormalization LRN LSTM LeakyRelu LpPool Mean MeanVarianceNormalization Mish
+    OneHot PRelu QuantizeLinear RNN Resize RotaryEmbedding Selu Sinh Softplus Softsign SwiGLU Tan ThresholdedRelu
+"""
+# and some cases of these have a part that stays float32.
+PARTLY_FLOAT32 = "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss SequenceEmpty SequenceMap"
+MAY_LACK_FLOAT64 = {*NO_KERNEL.split(), *PARTLY_FLOAT32.split()}
 
 
 def name_of(case):
@@ -72,10 +84,11 @@ def test_rule(case, dynamic):
 @pytest.mark.parametrize("case", [case for case in CASES if case.reference], ids=name_of)
 def test_rule_in_float64(case):
     model, feeds = case.model(dtype=np.float64)
-    try:
-        run(model, feeds | case.integers)
-    except Exception:  # the runtime's exceptions have no common base
-        pytest.skip("the runtime cannot run the model itself in float64")
+    if MAY_LACK_FLOAT64.intersection(node.op_type for node in model.graph.node):
+        try:
+            run(model, feeds | case.integers)
+        except REFUSALS:
+            pytest.skip("the runtime cannot run the model itself in float64")
     check(case, True, np.float64, rtol=1e-6, atol=1e-6)  # attributes are float32
 
 
