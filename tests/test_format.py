@@ -1,6 +1,7 @@
 """Steps and checkpoints of format 1 must open in every later release. Never regenerate graphs/format-1."""
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose
 
@@ -8,6 +9,11 @@ import ortclip
 from tests.support import ROOT, infer
 
 FOLDER = ROOT / "graphs/format-1"
+OPTIONS = {
+    "lora": {"lora": ortclip.LoRA("*", rank=2, alpha=4)},
+    "head": {"head": ortclip.Head(4), "train": "norm.*"},
+    "window": {"accumulate": 4, "batch_norm": "train", "freeze": "hidden.*"},
+}
 
 
 @pytest.mark.parametrize("name", ["adamw", "lamb"])
@@ -24,3 +30,27 @@ def test_a_format_1_run_continues_and_exports(name, fused, tmp_path):
     logits = infer(tmp_path / "tuned.onnx", x=data["x"])["logits"].astype(np.float64)
     expected = np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), data["labels"]])
     assert resumed.evaluate(data).loss == pytest.approx(expected, rel=1e-3)
+
+
+def assert_continues_as_it_did(trainer, name, export):
+    data, results = dict(np.load(FOLDER / "batch.npz")), np.load(FOLDER / "results.npz")
+    assert_allclose([trainer.step(data).loss for _ in range(2)], results[f"{name}/losses"][:2], rtol=1e-5)
+    assert trainer.load(FOLDER / f"{name}.checkpoint.safetensors") == {"epoch": 3}
+    assert_allclose([trainer.step(data).loss for _ in range(6)], results[f"{name}/losses"][6:], rtol=1e-4)
+    trainer.export(export)
+    assert [node.op_type for node in onnx.load(export).graph.node] == list(results[f"{name}/operators"])
+    assert_allclose(infer(export, x=data["x"])["logits"], results[f"{name}/logits"], atol=1e-4)
+    assert_allclose(trainer.predict({"x": data["x"]})["logits"], results[f"{name}/logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [*OPTIONS, "target"])
+def test_adapters_heads_targets_and_open_windows_continue_as_they_did(name, fused, tmp_path):
+    trainer = ortclip.Trainer(FOLDER / f"{name}.onnx", "cpu", fused=fused)
+    assert_continues_as_it_did(trainer, name, tmp_path / "tuned.onnx")
+    assert ortclip.inspect(FOLDER / f"{name}.onnx").passed
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_format_1_checkpoint_fits_the_model_transformed_anew(name, tmp_path):
+    step = ortclip.transform(FOLDER / "model.onnx", loss="cross_entropy", optimizer={"lr": 0.02}, **OPTIONS[name])
+    assert_continues_as_it_did(ortclip.Trainer(step, "cpu"), name, tmp_path / "tuned.onnx")
