@@ -14,15 +14,21 @@ from ortclip.transforms.settings import Options
 from tests.support import ROOT, Stages, normal
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = dict(part.split("\n", 1) for part in (ROOT / "tests/released_examples.txt").read_text().split("\n## ")[1:])
 
 
 def blocks(page, language):
-    """A block is left out if `<!-- not run: reason -->` comes before it."""
-    found = re.findall(rf"(<!-- not run: .*-->\n+)?```{language}\n((?s:.*?))```", page.read_text())
+    """`page` is a path or its text. A block is left out if `<!-- not run: reason -->` comes before it."""
+    text = page if isinstance(page, str) else page.read_text()
+    found = re.findall(rf"(<!-- not run: .*-->\n+)?```{language}\n((?s:.*?))```", text)
     return [code for excuse, code in found if not excuse]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, id=page.name) for page in PAGES if blocks(page, "python")]
+    + [pytest.param(text, id=f"0.1.0 {name}", marks=pytest.mark.slow) for name, text in RELEASED.items()],
+)
 def test_the_python_examples_run(page, tmp_path):
     shutil.copytree(ROOT / "graphs", tmp_path / "graphs")
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
