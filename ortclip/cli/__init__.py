@@ -2,23 +2,38 @@
 
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import ortclip
 from ortclip.cli import check, diff, export, inspect, train, transform
 from ortclip.cli.doctor import doctor
 from ortclip.cli.output import tell
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(transform.transform)
-app.command()(train.train)
-app.command()(export.export)
-app.command()(diff.diff)
-app.command()(inspect.inspect)
-app.command()(check.check)
-app.command()(doctor)
+
+def _with_bare_flags(parameters: list[Any]) -> list[Any]:
+    """A flag takes no value, so the help shows no type after it."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+app = typer.Typer(cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _command in (transform.transform, train.train, export.export, diff.diff, inspect.inspect, check.check, doctor):
+    app.command(cls=_Command)(_command)
 
 
 def _print_version(asked: bool) -> None:

@@ -85,3 +85,9 @@ def test_names_from_the_model_stay_text(run):
     out = run("transform", "odd.onnx")[1]
     assert "[red]\\x1b[2Jw" in out
     assert "\x1b" not in out
+
+
+@pytest.mark.parametrize("command", [(), ("transform",), ("train",), ("check",)])
+def test_the_help_shows_no_type_after_a_flag(run, command):
+    code, out, _ = run(*command, "--help")
+    assert code == 0 and "--help" in out and "<bool>" not in out
