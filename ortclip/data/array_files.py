@@ -6,7 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
@@ -54,7 +54,7 @@ def npy_files(folder: Path) -> list[Path]:
 
 def _readers(path: Path) -> dict[str, Callable[[], Array]]:
     if path.is_dir():
-        return {file.stem: functools.partial(np.lib.format.open_memmap, file, "r") for file in npy_files(path)}
+        return {file.stem: functools.partial(_mapped_npy, file) for file in npy_files(path)}
     with path.open("rb") as file:
         start = file.read(8)
         if start.startswith(np.lib.format.MAGIC_PREFIX):
@@ -66,9 +66,23 @@ def _readers(path: Path) -> dict[str, Callable[[], Array]]:
     return {member.removesuffix(".npy"): functools.partial(_read_member, path, member) for member in members}
 
 
+def _mapped_npy(path: Path) -> Array:
+    array: np.memmap[Any, Any] = np.lib.format.open_memmap(path, "r")
+    _refuse_excess(path.stat().st_size - array.offset - array.nbytes)
+    return array
+
+
 def _read_member(path: Path, member: str) -> Array:
     with zipfile.ZipFile(path) as archive, archive.open(member) as file:
-        return np.lib.format.read_array(file, allow_pickle=False)
+        array: Array = np.lib.format.read_array(file, allow_pickle=False)
+        _refuse_excess(archive.getinfo(member).file_size - file.tell())
+        return array
+
+
+def _refuse_excess(size: int) -> None:
+    """NumPy reads the first array and ignores the rest, so rows that were appended would be dropped unseen."""
+    if size > 0:
+        raise ValueError(f"{size:,} bytes follow the array. Join the pieces with numpy.concatenate, and save them once")
 
 
 def _safetensors_readers(path: Path, file: IO[bytes], header_size: int) -> dict[str, Callable[[], Array]]:

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 import onnx
 import onnx_ir as ir
 
+from ortclip.files import Array
 from ortclip.graph.flow import subgraphs
 from ortclip.graph.functions import DOMAIN
+from ortclip.graph.traits import constant_of
 
 MOST_FILE_BYTES = 2**31
 # With each call of a local function counted as its body. A step has a backward pass and an update besides.
@@ -90,11 +92,22 @@ def _check_values(values: Iterable[ir.Value]) -> None:
 
 def _check_result_size(node: ir.Node) -> None:
     """The runtime would make a huge constant as soon as it loads the model."""
-    index = _SIZE_INPUT.get(node.op_type, len(node.inputs))
-    sizes = node.inputs[index] if index < len(node.inputs) and node.outputs else None
-    data = None if sizes is None else ir.convenience.get_const_tensor(sizes)
-    if data is not None and data.dtype == ir.DataType.INT64 and not isinstance(data, ir.ExternalTensor):
-        _check_sizes(node.outputs[0].name, data.numpy().ravel()[: MOST_RANK + 1].tolist())
+    if not node.outputs or (node.op_type != "Range" and node.op_type not in _SIZE_INPUT):
+        return
+    if node.op_type == "Range":
+        bounds = [x.item() for value in node.inputs if (x := _small_constant(value)) is not None and x.size == 1]
+        if len(bounds) == 3 and bounds[2] and (count := (bounds[1] - bounds[0]) / bounds[2]) > 0:
+            _check_sizes(node.outputs[0].name, [math.ceil(min(count, 2**64))])
+    elif (index := _SIZE_INPUT[node.op_type]) < len(node.inputs):
+        sizes = _small_constant(node.inputs[index])
+        if sizes is not None and sizes.dtype.kind == "i":
+            _check_sizes(node.outputs[0].name, sizes.ravel()[: MOST_RANK + 1].tolist())
+
+
+def _small_constant(value: ir.Value | None) -> Array | None:
+    """Data files are not open yet, and no path in the model may be followed before they are checked."""
+    stored = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if isinstance(stored, ir.ExternalTensor) else constant_of(value, defaults=True)
 
 
 def _check_sizes(name: str | None, sizes: list[int]) -> None:

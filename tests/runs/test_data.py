@@ -109,6 +109,18 @@ def test_files_that_are_no_data(step, tmp_path):
             trained(step, tmp_path / name)
 
 
+def test_bytes_after_an_array_are_refused(step, tmp_path):
+    """Calling numpy.save twice on one open file does that, and NumPy would read only the first piece."""
+    with (folder(tmp_path / "folder") / "x.npy").open("ab") as file:
+        np.save(file, X)
+    with zipfile.ZipFile(tmp_path / "data.npz", "w") as archive:
+        for name in ("x.npy", "labels.npy"):
+            archive.write(tmp_path / "folder" / name, name)
+    for name in ("folder", "data.npz"):
+        with pytest.raises(ortclip.Error, match=r"'x' cannot be read \(632 bytes follow the array"):
+            trained(step, tmp_path / name)
+
+
 def test_arrays_map_to_inputs_by_option(step):
     data = {"features": X, "y": LABELS}
     with pytest.raises(ortclip.Error, match="--array x=NAME"):

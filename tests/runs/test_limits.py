@@ -57,3 +57,10 @@ def test_declared_sizes():
     ):
         with pytest.raises(ortclip.Error, match=message):
             ortclip.transform(model)
+
+
+@pytest.mark.parametrize("bounds", [(0, 2**40, 1), (2**62, -(2**62), -2), (0.0, 1.0, 1e-12), (0.0, np.inf, 1.0)])
+def test_a_constant_range(bounds):
+    graph = "g (float[1] x) => (y) { r = Range(start, end, by) c = Cast<to=1>(r) h = Mul(x, w) y = Add(h, c) }"
+    with pytest.raises(ortclip.Error, match=r"'r' with the shape .* beyond the limit"):
+        ortclip.transform(parse(graph, w=normal(1), **dict(zip(("start", "end", "by"), bounds, strict=True))))
