@@ -92,12 +92,13 @@ def test_a_bad_batch_changes_nothing(batch, named):
 
 
 def test_a_run_that_fails_changes_nothing(fused, capfd):
-    model = parse("g (int64[n] ids) => (float[n, 3] y) { y = Gather(table, ids) }", table=normal(5, 3))
+    graph = "g (float[n, s] x) => (float[n, 3] y) { pairs = Reshape(x, shape)  y = MatMul(pairs, w) }"
+    model = parse(graph, shape=[0, 2], w=normal(2, 3))
     trainer, twin = (ortclip.Trainer(ortclip.transform(model), "cpu", fused=fused) for _ in range(2))
-    good = {"ids": [0, 4], "labels": [0, 1]}
+    good = {"x": normal(2, 2), "labels": [0, 1]}
     for _ in range(3):
         with pytest.raises(ortclip.Error, match="state is unchanged"):
-            trainer.step(good | {"ids": [0, 5]})
+            trainer.step(good | {"x": normal(2, 3)})
         trainer.step(good), twin.step(good)
         assert same_bits(trainer.state(), twin.state())
     assert not capfd.readouterr().err

@@ -1,6 +1,7 @@
 """Turns a TOML file and command-line flags into the options of `transform`. Flags win."""
 
 import codecs
+import math
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -72,6 +73,29 @@ def merged_options(config: Path | None, flags: Mapping[str, Any]) -> dict[str, A
         earlier = options["shapes"] if isinstance(options.get("shapes"), Mapping) else {}
         given["shapes"] = {**earlier, **dict(map(_shape, given.pop("shape")))}
     return options | given
+
+
+def as_before(given: Mapping[str, Any], recorded: Any) -> dict[str, Any]:
+    """The options of a resumed run: those that are `given`, and for all others what its checkpoint `recorded`."""
+    earlier = {name: _with_infinities(value) for name, value in recorded.items()} if isinstance(recorded, dict) else {}
+    old, new = earlier.get("optimizer"), given.get("optimizer", {})
+    new = {"name": new} if isinstance(new, str) else new
+    if (
+        isinstance(old, dict)
+        and isinstance(new, Mapping)
+        and str(new.get("name", old.get("name"))).lower() == old.get("name")
+    ):
+        return {**earlier, **given, "optimizer": {**old, **new}}
+    return {**earlier, **given}
+
+
+def _with_infinities(stored: Any) -> Any:
+    """JSON has them only as text."""
+    if isinstance(stored, dict):
+        return {key: _with_infinities(value) for key, value in stored.items()}
+    if isinstance(stored, list):
+        return [_with_infinities(value) for value in stored]
+    return math.inf if stored == "inf" else stored
 
 
 def _as_table(table: str, value: Any, entries: Mapping[str, Any]) -> dict[str, Any]:

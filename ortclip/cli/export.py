@@ -25,6 +25,10 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the original model with the weights of a checkpoint. It needs no runtime."""
-    output = output or tuned_path(step)
-    ortclip.Step.load(step, checkpoint).export(output)
+    from ortclip.files import MODEL, Claim
+    from ortclip.transforms.step import write_export
+
+    claim = Claim(MODEL, named=output is not None, remedy="Give -o with a new name, or with this one to replace it.")
+    output, loaded = output or tuned_path(step), ortclip.Step.load(step, checkpoint)
+    write_export(loaded, loaded.state, output, claim)
     show({"model": str(output)}, [f"Wrote {output}."], as_json=as_json)

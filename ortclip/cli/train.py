@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +13,7 @@ import typer
 import ortclip
 from ortclip.cli.export import tuned_path
 from ortclip.cli.output import Json, show, tell
-from ortclip.cli.transform import _panel, describe_step
+from ortclip.cli.transform import _panel, describe_stages, describe_step
 from ortclip.errors import Error, listing
 
 if TYPE_CHECKING:
@@ -48,13 +48,13 @@ def train(
     checkpoint: Annotated[Path | None, _files("Default: beside the output, as NAME.checkpoint.safetensors.")] = None,
     checkpoint_every: Annotated[int | None, _files("In steps. Default: every five minutes.")] = None,
     resume: Annotated[bool, _files("Continue from the checkpoint, if there is one.", "--resume")] = False,
-    state: Annotated[Path | None, _files("Start a new run from this checkpoint's weights and moments.")] = None,
+    state: Annotated[Path | None, _files("Start a new run, with its own settings, from this checkpoint.")] = None,
     # torchrun takes --log for an abbreviation of its own options, wherever it stands.
     log: Annotated[Path | None, _files("A line of JSON for each step and validation.", "--log", "--log-file")] = None,
     plot: Annotated[Path | None, _files("Plot loss, norm, scale and skips: a .png, .svg or .pdf.")] = None,
     provider: Annotated[str, _runtime("auto, cuda, rocm, migraphx, web or cpu. Default: auto.")] = "auto",
     device_id: Annotated[int, _runtime("Which GPU. Default: 0.")] = 0,
-    capture: Annotated[bool, _runtime("Replay the step as one CUDA graph. Needs fixed sizes.", "--capture")] = False,
+    capture: Annotated[bool | None, _runtime("Replay the step as one CUDA graph. Default: where it can be.")] = None,
     threads: Annotated[int | None, _runtime("Default: one per core, shared among the ranks.")] = None,
     config: Annotated[Path | None, _model("A TOML file with any options of the transform.")] = None,
     loss: Annotated[str | None, _model("A built-in loss, or a scalar output. Default: a guess, announced.")] = None,
@@ -70,7 +70,9 @@ def train(
     from ortclip.cli.progress import progress
     from ortclip.fit.loop import Loop
     from ortclip.fit.progress import Plan, RunOptions
+    from ortclip.format.signature import UPDATES
 
+    named = output, checkpoint
     output = output or tuned_path(model.absolute() if model.is_dir() else model)
     checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
     plan = Plan.from_options(
@@ -82,7 +84,16 @@ def train(
     parallel = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
     first = not parallel or os.environ["RANK"] == "0"
     say = tell if first else lambda _: None
-    step = _step(model, config, {name: context.params[name] for name in _TRANSFORM_FLAGS}, say)
+    flags = {name: context.params[name] for name in _TRANSFORM_FLAGS}
+    step, hyperparameters = _step(model, config, flags, checkpoint if resume else None, say)
+    plan = replace(
+        plan,
+        output=output,
+        state=state,
+        hyperparameters=hyperparameters,
+        default_names=[path for path, given in zip((output, checkpoint), named, strict=True) if given is None],
+        reads=[path for path in (model, config, state) if path],
+    )
     with ExitStack() as stack:
         if parallel and (device_id or capture):
             raise Error("--device-id and --capture are for one process. Each rank takes a GPU of its own.")
@@ -91,11 +102,12 @@ def train(
         else:
             trainer = ortclip.Trainer(step, provider, threads=threads, device_id=device_id, capture=capture)
         del step  # the trainer has its own copy of the state
-        if state is not None:
-            trainer.load(state)
-        loop = Loop(trainer, data, plan, reads=[path for path in (model, config, state) if path], writes=[output])
-        if lr is not None:
-            trainer.set(lr=lr)
+        loop = stack.enter_context(Loop(trainer, data, plan))
+        in_force = trainer._scalars_now()
+        if state is not None and not loop.position.step:
+            moments = "and moments" if in_force.get(UPDATES) else "alone, with new moments,"
+            say(f"A new run starts from the weights {moments} of {state}.")
+        say(describe_stages(trainer._step.signature.settings, in_force))
         ranks = f" in {trainer._ranks.size} processes" if parallel else ""
         resumed = f", from step {loop.position.step:,}" if loop.position.step else ""
         say(f"Training on {trainer.provider}{ranks}{resumed}.")
@@ -104,7 +116,6 @@ def train(
         if not loop.position.finished:
             say(f"Stopped after step {run.steps:,} and saved {checkpoint}. Add --resume to continue.")
             raise typer.Exit(128 + (loop.signal or signal.SIGTERM))
-        trainer.export(output)
     if first:
         result = {"model": str(output), "checkpoint": str(checkpoint), "provider": trainer.provider, **asdict(run)}
         show(result, [*_describe_run(run), f"Wrote {output} and {checkpoint}."], as_json=as_json)
@@ -117,20 +128,25 @@ def _share_or_path(text: str | None) -> float | Path | None:
         return Path(text or "")
 
 
-def _step(model: Path, config: Path | None, flags: Mapping[str, Any], say: Callable[[str], None]) -> "Step":
-    from ortclip.cli.config import merged_options
-    from ortclip.format.signature import METADATA_KEY
+def _step(
+    model: Path, config: Path | None, flags: Mapping[str, Any], resumed: Path | None, say: Callable[[str], None]
+) -> tuple["Step", dict[str, float]]:
+    """The step, and the hyperparameters that win over a checkpoint's."""
+    from ortclip.cli.config import as_before, merged_options
+    from ortclip.format.signature import METADATA_KEY, PREFIX, entries_of
     from ortclip.graph.io import load_model
 
     if os.path.isdir(model) or METADATA_KEY not in load_model(model).metadata_props:
-        step = ortclip.transform(model, **merged_options(config, flags))
+        options = merged_options(config, flags)
+        step = ortclip.transform(model, **as_before(options, resumed and entries_of(resumed).get("settings")))
         for line in describe_step(step):
             say(line)
-        return step
+        keys = step.signature.hyperparameters if options else []
+        return step, {key.removeprefix(PREFIX): step.state[key].item() for key in keys}
     given = [name for name, value in {**flags, "config": config}.items() if value not in (None, (), [])]
     if fixed := [f"--{name.replace('_', '-')}" for name in given if name != "lr"]:
         raise Error(f"{model}: is a step already, so {listing(fixed)} cannot apply. Transform the model again.")
-    return ortclip.Step.load(model)
+    return ortclip.Step.load(model), {} if flags["lr"] is None else {"lr": flags["lr"]}
 
 
 def _parallel_trainer() -> Any:

@@ -1,7 +1,7 @@
 """`ortclip transform`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -129,16 +129,16 @@ def transform(
     """Make a training step: loss scale, backward pass, unscale, norm, clip and optimizer in one graph."""
     from ortclip.cli.config import merged_options
     from ortclip.files import check_writable
-    from ortclip.transforms.step import state_path
+    from ortclip.transforms.step import state_path, write_step
 
     flags = {name: value for name, value in context.params.items() if name not in _NOT_OPTIONS}
     options = merged_options(config, flags)
-    output = output or model.absolute().parent / f"{model.absolute().stem}.train.onnx"
+    named, output = output is not None, output or model.absolute().parent / f"{model.absolute().stem}.train.onnx"
     given = (model, config, options.get("weights"), options.get("checkpoint"))
     inputs = [path for path in given if isinstance(path, str | Path)]
     files = [check_writable(path, *inputs) for path in (output, state_path(output))]
     step = ortclip.transform(model, **options)
-    step.save(output)
+    write_step(step, output, named=named)
     result = {
         "step": str(files[0]),
         "state": str(files[1]),
@@ -148,7 +148,15 @@ def transform(
         "settings": step.signature.settings,
         "notes": step.notes,
     }
-    show(result, [*describe_step(step), f"Wrote {files[0]} and {files[1]}."], as_json=as_json)
+    show(
+        result,
+        [
+            *describe_step(step),
+            describe_stages(step.signature.settings, step.state),
+            f"Wrote {files[0]} and {files[1]}.",
+        ],
+        as_json=as_json,
+    )
 
 
 _NOT_OPTIONS = ("model", "output", "config", "as_json")
@@ -164,15 +172,31 @@ def describe_frozen(frozen: dict[str, str]) -> Iterator[str]:
 
 def describe_step(step: "Step") -> Iterator[str]:
     """Each choice that the transform made."""
-    settings = step.signature.settings
     yield from step.notes
     count = sum(step.state[name].size for name in step.parameters)
     yield f"Trains {count:,} values in {len(step.parameters)} tensors: {listing(step.parameters, most=6)}."
     yield from describe_frozen(step.frozen)
-    scale, optimizer = settings["loss_scale"], settings["optimizer"]
-    scale = f"dynamic from {scale['init']:g}" if isinstance(scale, dict) else scale or "none"
-    clip = "no clip" if settings["max_norm"] is None else f"clip at {settings['max_norm']}"
-    main = ", ".join(
-        f"{name} {optimizer[name]}" for name in ("lr", "betas", "eps", "weight_decay") if name in optimizer
-    )
-    yield f"Stages: {settings['precision']}, loss scale {scale}, unscale, norm, {clip}, {optimizer['name']} ({main})."
+
+
+def describe_stages(settings: Mapping[str, Any], state: Mapping[str, Any]) -> str:
+    """The numbers come from the state, where the step reads them."""
+    from ortclip.format.signature import PREFIX
+
+    number = {key.removeprefix(PREFIX): str(value) for key, value in state.items() if not value.shape}
+    if "beta1" in number and "beta2" in number:
+        number["betas"] = f"[{number['beta1']}, {number['beta2']}]"
+    scale = f"{float(number['loss_scale']):g}" if "loss_scale" in number else "none"
+    main = ("lr", "betas", "momentum", "eps", "weight_decay")
+    shown = [name for name in (*main, *(name for name in number if name.endswith("/lr"))) if name in number]
+    optimizer, schedule = (x if isinstance(x := settings.get(key), dict) else {} for key in ("optimizer", "schedule"))
+    stages = [
+        settings.get("precision"),
+        f"loss scale {'dynamic from ' if isinstance(settings.get('loss_scale'), dict) else ''}{scale}",
+        settings.get("accumulate", 1) != 1 and f"accumulate {settings['accumulate']}",
+        "unscale, norm",
+        f"clip at {number['max_norm']}" if "max_norm" in number else "no clip",
+        "clip_value" in number and f"clip each value at {number['clip_value']}",
+        f"{optimizer.get('name')} ({', '.join(f'{name} {number[name]}' for name in shown)})",
+        schedule and "{} schedule (warmup {}, total {})".format(*map(schedule.get, ("decay", "warmup", "total"))),
+    ]
+    return f"Stages: {', '.join(map(str, filter(None, stages)))}."

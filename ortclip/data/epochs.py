@@ -80,6 +80,10 @@ class Arrays:
         order = {"seed": self._batching.seed, "shuffle": self._batching.shuffle, "batch size": self._size}
         return order | {"row count": len(self._rows), "checksum of the data": self._checksum}
 
+    def checksum(self) -> int:
+        """Of the rows, whatever their order and the size of a batch."""
+        return zlib.crc32(self._rows.data, self._checksum)
+
     def hold_out(self, share: float) -> "Arrays":
         """Takes a seeded sample of the rows away, and returns it."""
         count = max(round(share * len(self._rows)), self._share if self._fixed else 1)
@@ -166,6 +170,11 @@ class Stream:
             return len(self._batches) if isinstance(self._batches, Sized) else 0
         except TypeError:  # a DataLoader over an IterableDataset
             return 0
+
+    def checksum(self) -> int:
+        """Of the first epoch, which this reads."""
+        arrays = (array for batch in filter(None, self.epoch(0)) for array in batch.values())
+        return sum(zlib.crc32(array.tobytes()) for array in arrays if not array.dtype.hasobject) % 2**32
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Batch | None]:
         """A DataLoader's order is made to depend on the epoch alone, so that a resumed run can find its place."""

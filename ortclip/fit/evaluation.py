@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, listing
 from ortclip.files import Array
+from ortclip.fit.indices import ComputedIndices
 from ortclip.format.signature import PREFIX
 from ortclip.frontends.source import Source
 from ortclip.graph.builder import Builder
@@ -81,6 +82,7 @@ class Inference:
         self._keys = {objective.weights[name].name: places[name] for name in weights}
         batch = (x.value for x in objective.batch.values())
         self._inputs = describe_inputs(batch, objective.classes, signature.ignored_labels())
+        self._indices = ComputedIndices(self._model, self._inputs)
         self._needs = {name: _inputs_behind(self._model, name) & self._inputs.keys() for name in results}
         self._read, self._batch = read, signature.batch
         self._session = functools.cache(lambda names: start(part(self._model, outputs=names)))
@@ -116,6 +118,7 @@ class Inference:
         return {name: self._read(key) for name, key in self._keys.items() if name in read}
 
     def _run(self, outputs: tuple[str, ...], weights: Mapping[str, Array], batch: Mapping[str, Array]) -> list[Array]:
+        self._indices.check(batch)
         session = self._session(outputs)
         return session.run({**weights, **batch})
 

@@ -1,27 +1,37 @@
 """The training loop: epochs, validation, checkpoints, and stopping cleanly."""
 
 import itertools
+import json
 import logging
 import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
+
+import numpy as np
 
 from ortclip import checks
 from ortclip.data.epochs import Arrays, Batching, Data, Stream, open_data
 from ortclip.errors import Error
-from ortclip.files import Array, check_writable, prepare_output, read_metadata
+from ortclip.files import Array
 from ortclip.fit.evaluation import Evaluation
+from ortclip.fit.futility import check_rates, why_untrained
+from ortclip.fit.handover import continued, restarted
 from ortclip.fit.log import Log
-from ortclip.fit.progress import Plan, Position, RunOptions
+from ortclip.fit.outputs import Outputs
+from ortclip.fit.progress import Plan, Position, RunOptions, saved_position
 from ortclip.fit.trainer import Trainer
-from ortclip.format.signature import REPORTS, decode_metadata
-from ortclip.graph.io import files_of
+from ortclip.fit.window import in_window
+from ortclip.format.signature import PREFIX, REPORTS, entries_of, typed
+from ortclip.runtime.report import Report
+from ortclip.transforms.step import read_state
 
 # Between checkpoints, unless `checkpoint_every` gives a number of steps.
 CHECKPOINT_SECONDS = 300
@@ -52,19 +62,20 @@ def train(trainer: Trainer, data: Data, *, on_record: Observer | None = None, **
     Ctrl-C and SIGTERM first save the checkpoint, and then do what they always do.
     """
     checks.instance("trainer", trainer, Trainer)
-    loop = Loop(trainer, data, Plan.from_options(options))
-    run = loop.run(on_record)
+    with Loop(trainer, data, Plan.from_options(options), steered=on_record is not None) as loop:
+        run = loop.run(on_record)
     if loop.signal is not None:
         signal.raise_signal(loop.signal)
     return run
 
 
 class Loop:
-    """Making one checks the data and all names of files, and resumes. `reads` and `writes` are the caller's files."""
+    """Making one checks the data. Entering it reserves the outputs, and resumes.
 
-    def __init__(
-        self, trainer: Trainer, data: Data, plan: Plan, reads: Sequence[Path] = (), writes: Sequence[Path] = ()
-    ) -> None:
+    It is `steered` if the caller's code runs between steps, and so may change the learning rate.
+    """
+
+    def __init__(self, trainer: Trainer, data: Data, plan: Plan, *, steered: bool = False) -> None:
         self._trainer, self._plan, self._ranks = trainer, plan, trainer._ranks
         batching = Batching(trainer._inputs, plan.arrays, self._ranks, plan.batch_size, plan.seed, plan.shuffle)
         self._data = open_data(data, batching)
@@ -75,9 +86,9 @@ class Loop:
             if not self._data.repeats and (plan.epochs or 1) > 1:
                 raise Error("A generator gives only one epoch. Pass a list or a DataLoader, or use steps.")
             self._plan = plan if self._data.repeats else replace(plan, epochs=1)
-        held = [] if self._validation is None else self._validation.files
-        self._ranks.on_first(lambda: self._check_files([*reads, *self._data.files, *held], writes))
-        self.position = self._start()
+        self._steered = steered or isinstance(self._data, Stream)
+        self._outputs = Outputs(trainer._step, plan)
+        self.position = Position(0, 0, 0, self._data.identity, updated=False, exported="")
         # The signal that stopped the run.
         self.signal: int | None = None
         self._latest: Evaluation | None = None
@@ -85,6 +96,19 @@ class Loop:
         self._file: Log | None = None
         self._observer: Observer | None = None
         self._saved_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        reads = [*self._plan.reads, *self._data.files, *([] if self._validation is None else self._validation.files)]
+        try:
+            self._ranks.on_first(lambda: self._outputs.reserve(reads))
+            self._start()
+        except BaseException:
+            self._outputs.release()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._outputs.release()
 
     @property
     def total(self) -> int | None:
@@ -101,9 +125,9 @@ class Loop:
                 while not self._done() and self._epoch():
                     pass
                 if self._done():
-                    self._validate()
-                at.finished = self._done()
-                self._save()
+                    self._finish()
+                else:
+                    self._save()
             if self._file is not None and plan.plot is not None:
                 self._file.plot(plan.plot)
         finally:
@@ -111,6 +135,10 @@ class Loop:
                 self._file.close()
         if at.finished:
             self._restore_best()
+            if reason := why_untrained(self._trainer, at):
+                if plan.output is not None:
+                    raise Error(f"{reason} No model was written.")
+                warnings.warn(reason, stacklevel=3)
         loss = at.loss_sum / at.loss_count if at.loss_count else math.nan
         return Run(at.step, at.epoch, at.skipped, loss, self._latest, self._out_of_patience())
 
@@ -118,7 +146,18 @@ class Loop:
         """Goes on with the current epoch. Returns whether the run may go on with the next."""
         plan, at = self._plan, self.position
         # A rank whose batches have run out takes part in the others' steps.
-        for batch in itertools.chain(self._data.epoch(at.epoch, at.batch), itertools.repeat(_END)):
+        batches = itertools.chain(self._data.epoch(at.epoch, at.batch), itertools.repeat(_END))
+        ahead: list[Any] = []
+
+        def was_last() -> bool:
+            """Looks ahead only after a step, and only at a batch that the run would take next."""
+            if self._done() or at.epoch + 1 != plan.epochs:
+                return self._done()
+            ahead.append(next(batches))
+            return not self._ranks.total([ahead[0] is not _END])[0]
+
+        while True:
+            batch = ahead.pop() if ahead else next(batches)
             overdue = plan.checkpoint_every is None and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
             busy, signalled, overdue_ranks = self._ranks.total([batch is not _END, self.signal or 0, overdue])
             if not busy:
@@ -130,7 +169,10 @@ class Loop:
                 return False
             if overdue_ranks:
                 self._save()
-            self._step(None if batch is _END else batch)
+            report = self._step(None if batch is _END else batch)
+            if not (report.updated or report.skipped) and was_last() and (closing := self._close_window()):
+                report = replace(closing, loss=report.loss)
+            self._record({name: getattr(report, name) for name in REPORTS} | report.extras)
             if plan.validate_every and at.step % plan.validate_every == 0:
                 self._validate()
             if plan.checkpoint_every and at.step % plan.checkpoint_every == 0:
@@ -144,7 +186,7 @@ class Loop:
         at.epoch, at.batch = at.epoch + 1, 0
         return True
 
-    def _step(self, batch: Any) -> None:
+    def _step(self, batch: Any) -> Report:
         at = self.position
         try:
             report = self._trainer.step(batch)
@@ -154,8 +196,35 @@ class Loop:
             at.loss_sum, at.loss_count = 0.0, 0
         if math.isfinite(report.loss):
             at.loss_sum, at.loss_count = at.loss_sum + report.loss, at.loss_count + 1
-        at.step, at.batch, at.skipped = at.step + 1, at.batch + 1, at.skipped + report.skipped
-        self._record({name: getattr(report, name) for name in REPORTS} | report.extras)
+        at.step, at.batch = at.step + 1, at.batch + 1
+        at.skipped, at.updated = at.skipped + report.skipped, at.updated or report.updated
+        return report
+
+    def _close_window(self) -> Report | None:
+        at, report = self.position, self._trainer.flush()
+        if report is not None:
+            at.skipped, at.updated = at.skipped + report.skipped, at.updated or report.updated
+            self._latest = None
+        return report
+
+    def _finish(self) -> None:
+        """The model is written first and moves into place last, so that the checkpoint can record its fingerprint."""
+        at = self.position
+        self._close_window()  # an early stop was not foreseen
+        self._validate()
+        at.finished = True
+        wanted = self._plan.output is not None and not why_untrained(self._trainer, at)
+
+        def write() -> None:
+            with ExitStack() as stack:
+                try:
+                    if wanted:
+                        weights = self._best() if self._ends_with_best() else self._trainer._weight_views()
+                        at.exported = stack.enter_context(self._outputs.staged_model(weights))
+                finally:
+                    self._save()
+
+        self._ranks.on_first(write)
 
     def _validate(self) -> None:
         at = self.position
@@ -168,21 +237,33 @@ class Loop:
             at.best_step, at.best_loss, at.stale = at.step, result.loss, 0
             at.best_kept = self._plan.best is not None
             if self._plan.best is not None:
-                self._trainer._save(self._plan.best, {})
+                self._trainer._save(pending := self._outputs.pending_best, {"best": at.step})
+                at.best_checksum = self._ranks.on_first(lambda: entries_of(pending).get("checksum"))
             elif self._plan.keep_best:
                 self._best_state = self._trainer.state()
 
     def _evaluate(self) -> Evaluation:
         return self._trainer.evaluate(filter(None, () if self._validation is None else self._validation.epoch(0)))
 
+    def _ends_with_best(self) -> bool:
+        return self._plan.keep_best and self.position.best_step > 0
+
+    def _best(self) -> dict[str, Array]:
+        """On the first rank."""
+        if self._plan.best is None:
+            return self._best_state
+        if (file := self._outputs.best_file(self.position.best_checksum)) is None:
+            raise Error(
+                f"{self._plan.best}: was removed or replaced during the run. The checkpoint has the last state."
+            )
+        return read_state(self._trainer._step, file, lambda key: key.startswith(PREFIX))[0]
+
     def _restore_best(self) -> None:
-        at = self.position
-        if self._plan.keep_best and at.best_step not in (0, at.step):
-            if self._plan.best is not None:
-                self._trainer.load(self._plan.best)
-            else:
-                self._trainer._restore(self._best_state)
-            self._latest = None
+        """The settings stay those in force, and the window stays closed."""
+        if self._ends_with_best():
+            kept = set(self._trainer._step.signature.hyperparameters)
+            self._trainer._adopt(lambda: {k: x for k, x in self._best().items() if k not in kept and not in_window(k)})
+            self._latest = self._latest if self.position.best_step == self.position.step else None
         if self._validation is not None and self._latest is None:
             self._latest = self._evaluate()
 
@@ -200,6 +281,8 @@ class Loop:
             if self._file is not None:
                 self._file.flush()
             self._trainer._save(self._plan.checkpoint, {"position": asdict(self.position)})
+            if self._ranks.rank == 0:
+                self._outputs.publish_best(self.position.best_checksum)
         self._saved_at = time.monotonic()
 
     def _done(self) -> bool:
@@ -220,38 +303,61 @@ class Loop:
             raise Error("validation is read many times, so it cannot be a generator. Pass a list or a DataLoader.")
         return validation
 
-    def _check_files(self, reads: Sequence[Path], writes: Sequence[Path]) -> None:
-        plan, step = self._plan, self._trainer._step
-        outputs = [path for path in (*writes, plan.checkpoint, plan.best, plan.log, plan.plot) if path is not None]
-        for index, path in enumerate(outputs):
-            check_writable(path, *reads, *step._sources, *files_of(step.model))
-            if path.resolve() in [other.resolve() for other in outputs[:index]]:
-                raise Error(f"{path}: is the name of two outputs. Choose another for one.")
-        if plan.checkpoint is not None and not plan.resume and _is_unfinished(plan.checkpoint):
-            raise Error(f"{plan.checkpoint}: holds an unfinished run. Continue it with --resume, or delete it.")
-        for path in outputs:
-            prepare_output(path)
-
-    def _start(self) -> Position:
-        plan, identity = self._plan, self._data.identity
+    def _start(self) -> None:
+        plan, trainer, identity = self._plan, self._trainer, self._data.identity
         if self._ranks.total([self._ranks.on_first(lambda: identity) != identity])[0]:
             raise Error("The ranks differ in their data, batch size or seed. Each needs the same: it takes its share.")
-        if (path := plan.checkpoint) is None or not plan.resume:
-            return Position(data=identity)
-        if not self._ranks.on_first(path.exists):
-            _log.warning("%s does not exist yet, so the run starts from the beginning.", path)
-            return Position(data=identity)
-        position = Position.from_json(self._ranks.on_first(lambda: _entries(path).get("position")), path)
-        for name, now in identity.items():
-            if (then := position.data.get(name)) != now:
+        own, yardstick = trainer._scalars_now(), self._yardstick()
+        if (path := plan.checkpoint) is not None and plan.resume and self._ranks.on_first(path.exists):
+            self._resume(path, own, yardstick)
+        else:
+            if plan.resume:
+                _log.warning("%s does not exist yet, so the run starts from the beginning.", path)
+            if (state := plan.state) is not None:
+                trainer._adopt(lambda: restarted(trainer._step, state))
+        at = self.position
+        at.asked, at.yardstick = {key: own[key].item() for key in trainer._step.signature.hyperparameters}, yardstick
+        trainer.set(**plan.hyperparameters)
+        if not self._done():
+            check_rates(trainer, interrupted=at.step > 0 and not at.finished, steered=self._steered)
+
+    def _resume(self, path: Path, own: dict[str, Array], yardstick: int | None) -> None:
+        at = self.position = typed(self._ranks.on_first(lambda: asdict(saved_position(path))), Position, str(path))
+        for name, now in self._data.identity.items():
+            if (then := at.data.get(name)) != now:
                 raise Error(
                     f"{path}: cannot be resumed: the {name} was {then}, and is now {now}. "
                     "Change it back, or start a new run from this file with --state."
                 )
-        self._trainer.load(path)
-        if plan.best is not None and not (position.best_kept and self._ranks.on_first(plan.best.exists)):
-            position.best_step = 0  # the run did not keep it, so the search starts again
-        return position
+        self._trainer._adopt(lambda: continued(self._trainer._step, path, own, at.asked))
+        if at.exported is None and not at.finished:
+            at.exported = ""
+        kept = self._plan.best is not None and at.best_kept
+        kept = kept and self._ranks.on_first(lambda: self._outputs.best_file(at.best_checksum) is not None)
+        if at.yardstick not in (yardstick, None):
+            at.stale = at.validated = 0
+        if kept and at.yardstick != yardstick:
+            self._measure_best_again()
+        elif not kept and (self._plan.keep_best or at.yardstick not in (yardstick, None)):
+            at.best_step = at.validated = 0  # there is nothing to compare with, so the search starts again
+
+    def _yardstick(self) -> int | None:
+        if self._validation is None or self._plan.checkpoint is None:
+            return None
+        losses = json.dumps(self._trainer._step.signature.evaluation.get("losses")).encode()
+        own = zlib.crc32(losses, self._validation.checksum())
+        return own if isinstance(self._validation, Arrays) else int(self._ranks.total([own])[0])
+
+    def _measure_best_again(self) -> None:
+        trainer = self._trainer
+        latest = {key: np.array(view) for key, view in trainer._weight_views().items()}
+        trainer._adopt(lambda: {key: x for key, x in self._best().items() if key in latest})
+        loss = self._evaluate().loss
+        trainer._restore(latest)
+        if math.isfinite(loss):
+            self.position.best_loss = loss
+        else:
+            self.position.best_step = 0
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
@@ -271,15 +377,3 @@ class Loop:
         finally:
             for number, handler in usual.items():
                 signal.signal(number, handler)
-
-
-def _entries(path: Path) -> dict[str, Any]:
-    return decode_metadata(read_metadata(path), path)
-
-
-def _is_unfinished(path: Path) -> bool:
-    try:
-        position = _entries(path).get("position")
-    except Error:
-        return False
-    return isinstance(position, dict) and position.get("finished") is False

@@ -1,15 +1,20 @@
 """What a run is asked to do, and how far it has come."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
+
+import msgspec
 
 from ortclip import checks
 from ortclip.data.epochs import Data
 from ortclip.errors import Error, suggestion
-from ortclip.files import PathLike, as_path
+from ortclip.files import PathLike, as_path, read_metadata
 from ortclip.fit.log import check_plot
+from ortclip.format.signature import decode_metadata, typed
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class RunOptions(TypedDict, total=False):
@@ -49,6 +54,14 @@ class Plan:
     resume: bool = False
     log: Path | None = None
     plot: Path | None = None
+    # The rest comes from the command line alone: where the trained model goes, and the checkpoint to start from.
+    output: Path | None = None
+    state: Path | None = None
+    # They win over the step's and the checkpoint's.
+    hyperparameters: Mapping[str, float] = field(default_factory=dict)
+    # The outputs that the user did not name, and the other files that the command reads.
+    default_names: Collection[Path] = ()
+    reads: Sequence[Path] = ()
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Plan":
@@ -90,33 +103,38 @@ _NEEDS = {"validation": ("validate_every", "keep_best", "patience"), "checkpoint
 class Position:
     """Goes into each checkpoint. With the state, it is all that a run needs to go on."""
 
-    step: int = 0
+    step: _Count
     # Finished epochs, and finished batches of the current one.
-    epoch: int = 0
-    batch: int = 0
-    skipped: int = 0
+    epoch: _Count
+    batch: _Count
+    # What the order of the batches depends on.
+    data: dict[str, Any]
+    # The hyperparameters that the run was started with, or last resumed with.
+    asked: dict[str, float] | None = None
+    skipped: _Count = 0
+    # Whether any update was applied.
+    updated: bool = True
     # Over the finite losses of the latest epoch.
     loss_sum: float = 0.0
-    loss_count: int = 0
+    loss_count: _Count = 0
     # The steps of the latest validation and of the best, and the number of validations since the best.
-    validated: int = 0
-    best_step: int = 0
+    validated: _Count = 0
+    best_step: _Count = 0
     best_loss: float = 0.0
-    stale: int = 0
-    # Whether the best state was written to its file.
+    stale: _Count = 0
+    # A mark of the data and the loss that `best_loss` was measured with.
+    yardstick: int | None = None
+    # Whether the best state was written to its file, and that file's checksum.
     best_kept: bool = False
+    best_checksum: int | None = None
     # Lines in the log.
-    records: int = 0
+    records: _Count = 0
     finished: bool = False
-    # What the order of the batches depends on.
-    data: dict[str, Any] = field(default_factory=dict)
+    # The fingerprint of the model that the run last wrote, or empty.
+    exported: str | None = None
 
-    @classmethod
-    def from_json(cls, table: Any, path: Path) -> "Position":
-        if table is None:
-            raise Error(f"{path}: has no position in the data to resume from. Start a new run from it with --state.")
-        for name, kind in ((f.name, type(getattr(cls(), f.name))) for f in fields(cls)):
-            value = table.get(name) if isinstance(table, dict) else None
-            if not isinstance(value, kind) or (isinstance(value, int) and not 0 <= value < 2**63):
-                raise Error(f"{path}: its position in the data is damaged at {name!r}.")
-        return cls(**{f.name: table[f.name] for f in fields(cls)})
+
+def saved_position(path: Path) -> Position:
+    if (stored := decode_metadata(read_metadata(path), path).get("position")) is None:
+        raise Error(f"{path}: has no position in the data to resume from. Start a new run from it with --state.")
+    return typed(stored, Position, f"{path}: its position in the data")

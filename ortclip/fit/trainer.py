@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,22 @@ import onnx_ir as ir
 
 from ortclip import checks
 from ortclip.errors import Error, first_line, suggestion
-from ortclip.files import Array, PathLike, staged, write_tensors
+from ortclip.files import STATE, Array, Claim, PathLike, staged, write_tensors
 from ortclip.fit.evaluation import Evaluation, Inference
+from ortclip.fit.indices import ComputedIndices
+from ortclip.fit.turns import Turns, in_turn
+from ortclip.fit.window import closed_window
 from ortclip.format.integrity import checksum, model_mark
 from ortclip.format.signature import PREFIX
 from ortclip.graph.io import files_of
+from ortclip.optim.accumulate import POSITION
 from ortclip.optim.recipes import check_hyperparameter
 from ortclip.runtime.batch import check_finite, conformed, describe_inputs
 from ortclip.runtime.device import bind
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.ranks import Ranks
 from ortclip.runtime.report import Report
-from ortclip.transforms.step import Step, read_state, state_metadata, write_export
+from ortclip.transforms.step import Step, origin_at, read_state, state_metadata, write_export
 
 # How many updates in a row may be skipped with no smaller loss scale left to try.
 PATIENCE = 100
@@ -37,7 +41,9 @@ class Trainer:
 
     `provider` is "auto" (CUDA, then AMD's, then CPU) or a name, which then never falls back.
     `fused` is None to use the compiled kernels where they exist, True to insist, and False for standard operators.
-    `capture` replays the step as one CUDA graph.
+    `capture` replays the step as one CUDA graph: None where the step allows it, True to insist, and False never.
+
+    Any thread may call it. Calls take turns, so each sees the state between two steps.
     """
 
     _ranks = Ranks()
@@ -50,7 +56,7 @@ class Trainer:
         threads: int | None = None,
         fused: bool | None = None,
         device_id: int = 0,
-        capture: bool = False,
+        capture: bool | None = None,
     ) -> None:
         if threads is not None:
             checks.integer("threads", threads, least=1)
@@ -75,7 +81,8 @@ class Trainer:
         self._step = Step(step.model, {}, step.signature, step._sources)  # without a second copy of the state
         batch = (value for value in step.model.graph.inputs if value.name in step.signature.batch)
         self._inputs = describe_inputs(batch, step.signature.classes, step.signature.ignored_labels())
-        self._threads, self._stalled = threads, 0
+        self._indices = ComputedIndices(step.model, self._inputs)
+        self._threads, self._stalled, self._turn = threads, 0, Turns()
         _log.info("Training on %s.", self.provider)
 
     def __repr__(self) -> str:
@@ -91,15 +98,29 @@ class Trainer:
         """Whether compiled kernels are in use."""
         return self._bound.session.fused
 
+    @in_turn
     def step(self, batch: Mapping[str, Any]) -> Report:
         """Runs one batch. A batch that is refused, or on which the model fails, changes nothing."""
-        self._bound.run(self._bound.checked(batch, self._inputs))
+        arrays = self._bound.checked(batch, self._inputs)
+        self._indices.check(arrays)
+        self._bound.run(arrays)
         return self._report()
 
+    @in_turn
+    def flush(self) -> Report | None:
+        """Applies an open accumulation window now, as a shorter one. None if there is none. The loss is NaN."""
+        if POSITION not in self._keys or not self._bound.read(POSITION):
+            return None
+        closed = closed_window(self._step, self._views(), self._threads)
+        self._restore({key: closed.read(key) for key in self._keys})
+        return closed.report()
+
+    @in_turn
     def predict(self, batch: Mapping[str, Any]) -> dict[str, Array]:
         """The model's outputs by name, in inference mode. Those that need labels are left out if there are none."""
         return self._inference.predict(batch)
 
+    @in_turn
     def evaluate(self, batches: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> Evaluation:
         """The step's loss, and the accuracy, over one batch or several, in inference mode. It changes nothing."""
         if not isinstance(batches, Iterable) or isinstance(batches, str):
@@ -107,10 +128,12 @@ class Trainer:
         sums = self._inference.sums([batches] if isinstance(batches, Mapping) else batches)
         return Evaluation.from_sums(self._ranks.total(sums.tolist()))
 
+    @in_turn
     def weights(self) -> dict[str, Array]:
         """Float32 copies of the trainable parameters."""
         return {name: self._bound.read(name).copy() for name in self._step.parameters}
 
+    @in_turn
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Replaces some or all parameters and running statistics, by name. The optimizer's state stays."""
         checks.instance("weights", weights, Mapping)
@@ -128,10 +151,12 @@ class Trainer:
         for name, array in arrays.items():
             self._bound.write(name, array)
 
+    @in_turn
     def state(self) -> dict[str, Array]:
         """Copies of everything that a checkpoint holds."""
         return {key: array.copy() for key, array in self._views().items()}
 
+    @in_turn
     def set(self, **hyperparameters: float) -> None:
         """Changes hyperparameters from the next step on: `set(lr=1e-4)`, or `set(**{"group0/lr": 1e-2})`."""
         known = [key.removeprefix(PREFIX) for key in self._step.signature.hyperparameters]
@@ -154,11 +179,10 @@ class Trainer:
         properties = self._load(path).get("properties")
         return properties if isinstance(properties, dict) else {}
 
+    @in_turn
     def export(self, path: PathLike) -> None:
         """Writes the original model, with its own inputs, outputs and opset, and the trained weights."""
-        signature = self._step.signature
-        weights = {key: self._bound.read(key) for key in (*signature.parameters, *signature.statistics)}
-        write_export(self._step, weights, path)
+        write_export(self._step, self._weight_views(), path)
 
     def _model_to_bind(self, step: Step) -> ir.Model:
         return step.model
@@ -171,10 +195,12 @@ class Trainer:
     def _model_mark(self) -> int:
         return model_mark(self._step.model, self._step.signature)
 
+    @in_turn
     def _save(self, path: PathLike, entries: Mapping[str, Any]) -> None:
-        state = self._views()
-        metadata = state_metadata(self._step, model=self._model_mark, checksum=checksum(state), **entries)
-        with staged(path, *files_of(self._step.model)) as stand_in:
+        spared = (*files_of(self._step.model), *origin_at(self._step, path))
+        with staged(path, *spared, claim=Claim(STATE)) as stand_in:
+            state = self._views()
+            metadata = state_metadata(self._step, model=self._model_mark, checksum=checksum(state), **entries)
             write_tensors(stand_in, state, metadata)
 
     def _load(self, path: PathLike) -> dict[str, Any]:
@@ -182,6 +208,17 @@ class Trainer:
         self._restore(state)
         return entries
 
+    @in_turn
+    def _adopt(self, choose: Callable[[], Mapping[str, Array]]) -> None:
+        """All ranks take the state that the first one chooses. Keys that the step lacks are left out."""
+        keys = set(self._keys)
+        self._ranks.on_first(lambda: self._restore({key: x for key, x in choose().items() if key in keys}))
+        self._follow_first()
+
+    def _follow_first(self) -> None:
+        """With one rank there is nobody to follow."""
+
+    @in_turn
     def _restore(self, state: Mapping[str, Array]) -> None:
         for key, array in state.items():
             self._bound.write(key, array)
@@ -189,6 +226,16 @@ class Trainer:
 
     def _views(self) -> dict[str, Array]:
         return {key: self._bound.read(key) for key in self._keys}
+
+    def _weight_views(self) -> dict[str, Array]:
+        signature = self._step.signature
+        return {key: self._bound.read(key) for key in (*signature.parameters, *signature.statistics)}
+
+    @in_turn
+    def _scalars_now(self) -> dict[str, Array]:
+        """Copies of the hyperparameters, the loss scale and the counters."""
+        scalars = [v.name or "" for v in self._step.model.graph.inputs if v.shape == () and v.name not in self._inputs]
+        return {key: self._bound.read(key).copy() for key in scalars if key.startswith(PREFIX)}
 
     def _report(self) -> Report:
         report = self._bound.report()

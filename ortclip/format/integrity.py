@@ -14,6 +14,8 @@ from ortclip.files import Array
 from ortclip.format.signature import ORIGINAL_KEY, Signature
 
 _SAMPLED_ELEMENTS = 256
+# Settings that give the same tensors another meaning.
+_MEANINGS = {"lora": ("rank", "alpha"), "head": ("on", "pooling", "mask", "axis"), "optimizer": ("grad_averaging",)}
 
 
 def checksum(tensors: Mapping[str, Array]) -> int:
@@ -36,6 +38,25 @@ def model_mark(step: ir.Model, signature: Signature) -> int:
         if value is not None and value.const_value is not None:
             crc = zlib.crc32(value.const_value.numpy().flat[:_SAMPLED_ELEMENTS].tobytes(), crc)
     return crc
+
+
+def check_meaning(signature: Signature, entries: Mapping[str, Any], path: object) -> None:
+    then, now = _meanings(entries.get("settings")), _meanings(signature.settings)
+    for name in (name for name in now if name in then and then[name] != now[name]):
+        raise Error(
+            f"{path}: was trained with the {name} {then[name]!r}, and this step has {now[name]!r}. "
+            "Its tensors would mean something else here. Make the step with the same setting."
+        )
+
+
+def _meanings(settings: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for option, names in _MEANINGS.items():
+        if isinstance(settings, dict) and isinstance(table := settings.get(option), dict):
+            found |= {f"{option} {name}": table[name] for name in names if name in table}
+    if "lora alpha" in found and found["lora alpha"] is None:
+        found["lora alpha"] = found.get("lora rank")
+    return found
 
 
 def verify(

@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
 
 from ortclip.errors import Error, first_line
+from ortclip.files import PathLike, read_metadata
 
 FORMAT_VERSION = 1
 METADATA_KEY = "ortclip"
@@ -17,7 +20,7 @@ UPDATES = PREFIX + "updates"
 LOSS_SCALE = PREFIX + "loss_scale"
 IGNORED_LABEL = -100
 
-_VALUE_KINDS: dict[str, Any] = {"classes": int | None, "frozen": str, "initializers": str}
+_T = TypeVar("_T")
 
 
 def slot_key(slot: str, parameter: str) -> str:
@@ -64,16 +67,23 @@ class Signature:
     def from_metadata(cls, metadata: Mapping[str, str], source: object) -> "Signature":
         if METADATA_KEY not in metadata:
             raise Error(f"{source}: is not a training step. Make one from it with `ortclip transform`.")
-        entries, defaults = decode_metadata(metadata, source), cls()
-        known = {f.name: entries[f.name] for f in fields(cls) if f.name in entries}
-        for name, value in known.items():
-            default = getattr(defaults, name)
-            wrong_kind = not isinstance(value, str | None if default is None else type(default))
-            items = value if isinstance(value, list) else value.values() if isinstance(value, dict) else ()
-            item_kind = str if isinstance(value, list) else _VALUE_KINDS.get(name, object)
-            if wrong_kind or not all(isinstance(item, item_kind) for item in items):
-                raise Error(f"{source}: its metadata is damaged at {name!r}.")
-        return cls(**known)
+        return typed(decode_metadata(metadata, source), cls, f"{source}: its metadata")
+
+
+def typed(stored: Any, kind: type[_T], subject: str) -> _T:
+    """A piece of metadata as `kind`, checked against the annotations. Unknown keys are left out."""
+    try:
+        return msgspec.convert(stored, kind)
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        raise Error(f"{subject} is damaged ({first_line(error)}).") from error
+
+
+def entries_of(path: PathLike) -> dict[str, Any]:
+    """The metadata of a state file. Empty for any other file, and for none."""
+    try:
+        return decode_metadata(read_metadata(path), path)
+    except Error:
+        return {}
 
 
 def encode_metadata(entries: Mapping[str, Any]) -> dict[str, str]:

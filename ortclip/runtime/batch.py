@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ortclip.errors import Error, first_line, listing, suggestion
 from ortclip.files import Array
 from ortclip.format.signature import IGNORED_LABEL
+from ortclip.graph.lookups import find_lookups
 
 _MOST_CLASSES = 2**63 - 1
 
@@ -23,6 +24,8 @@ class Input:
     holds_labels: bool
     classes: int | None
     ignored: int = IGNORED_LABEL
+    # The values that it may hold, if it goes into a lookup as it is.
+    indices: range | None = None
 
     @property
     def row_axis(self) -> int:
@@ -36,15 +39,23 @@ class Input:
 def describe_inputs(
     values: Iterable[ir.Value], classes: Mapping[str, int | None], ignored: Mapping[str, int] | None = None
 ) -> dict[str, Input]:
-    inputs = {}
+    values, inputs = list(values), {}
+    indices = _allowed_indices(values)
     for value in values:
         name = value.name or ""
         dims = None if value.shape is None else tuple(d if isinstance(d, int) else d.value for d in value.shape)
-        dtype = (value.dtype or ir.DataType.FLOAT).numpy()
-        inputs[name] = Input(
-            name, dtype, dims, name in classes, classes.get(name), (ignored or {}).get(name, IGNORED_LABEL)
-        )
+        dtype, ignores = (value.dtype or ir.DataType.FLOAT).numpy(), (ignored or {}).get(name, IGNORED_LABEL)
+        inputs[name] = Input(name, dtype, dims, name in classes, classes.get(name), ignores, indices.get(name))
     return inputs
+
+
+def _allowed_indices(batch: list[ir.Value]) -> dict[str, range]:
+    allowed: dict[str, range] = {}
+    if any(value.dtype and value.dtype.is_integer() for value in batch) and (graph := batch[0].graph) is not None:
+        for name, own in filter(None, (lookup.direct for lookup in find_lookups(graph, batch))):
+            other = allowed.get(name, own)
+            allowed[name] = range(max(own.start, other.start), min(own.stop, other.stop))
+    return allowed
 
 
 def checked_batch(batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[str, Array]:
@@ -60,7 +71,7 @@ def checked_batch(batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict
 
 
 class BatchChecker:
-    """As `checked_batch`, but of a batch that is laid out like the last, only the labels need a look."""
+    """As `checked_batch`, but of a batch that is laid out like the last, only labels and indices need a look."""
 
     def __init__(self) -> None:
         self._accepted: object = None
@@ -71,8 +82,7 @@ class BatchChecker:
         layout = inputs, [(name, x.dtype, x.shape, x.strides) for name, x in batch.items() if type(x) is np.ndarray]
         if len(batch) == len(inputs) and layout == self._accepted:
             for name, wanted in inputs.items():
-                if wanted.holds_labels:
-                    _check_labels(batch[name], wanted, 0)
+                _check_range(batch[name], wanted, 0)
             return batch
         arrays = checked_batch(batch, inputs)
         if all(array is batch[name] for name, array in arrays.items()):
@@ -93,8 +103,7 @@ def conformed(given: Any, wanted: Input, first_row: int = 0) -> Array:
         array = converted(array, wanted, first_row)
     if wanted.dims is not None:
         array = _shaped(array, wanted, wanted.dims)
-    if wanted.holds_labels:
-        _check_labels(array, wanted, first_row)
+    _check_range(array, wanted, first_row)
     return np.asarray(array, order="C")
 
 
@@ -147,6 +156,24 @@ def _shaped(array: Array, wanted: Input, dims: tuple[int | str | None, ...]) -> 
     if array.shape[:1] == (0,) and dims[0] != 0:
         raise Error(f"{wanted.name!r} has no rows.")
     return array
+
+
+def _check_range(array: Array, wanted: Input, first_row: int) -> None:
+    """Providers differ: the CPU fails on an index past the end, CUDA reads zeros, and all count -1 from the end."""
+    if wanted.holds_labels:
+        _check_labels(array, wanted, first_row)
+    elif (allowed := wanted.indices) is not None and (wrong := outside(array, allowed)) is not None:
+        raise Error(
+            f"{_first(wanted.name, array, wrong, first_row)}. "
+            f"The model looks it up, so it must be {allowed.start} to {allowed.stop - 1}."
+        )
+
+
+def outside(indices: Array, allowed: range) -> Array | None:
+    """Marks those that are not allowed, if there are any."""
+    if not indices.size or (allowed.start <= int(indices.min()) and int(indices.max()) < allowed.stop):
+        return None
+    return (indices < allowed.start) | (indices >= allowed.stop)
 
 
 def _check_labels(labels: Array, wanted: Input, first_row: int) -> None:

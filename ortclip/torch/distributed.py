@@ -15,6 +15,7 @@ from ortclip import checks
 from ortclip.errors import Error, first_line
 from ortclip.files import Array, PathLike
 from ortclip.fit.trainer import Trainer
+from ortclip.fit.turns import in_turn
 from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.parts import part
 from ortclip.runtime.batch import checked_batch, row_count
@@ -51,7 +52,7 @@ class DistributedTrainer(Trainer):
         if threads is None:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        super().__init__(step, provider, threads=threads, fused=fused, device_id=device_id)
+        super().__init__(step, provider, threads=threads, fused=fused, device_id=device_id, capture=False)
         self._device = self._bound.session.provider.device
         if self._device != "cpu":
             if not torch.cuda.is_available():
@@ -76,6 +77,7 @@ class DistributedTrainer(Trainer):
         """Ends the process group, if this trainer made it."""
         self._ranks.close()
 
+    @in_turn
     def step(self, batch: Mapping[str, Any] | None) -> Report:
         """One step on all the ranks' batches. None stands for no rows. If one rank's batch fails, all raise."""
         rows, loss, count, refusal = 0, 0.0, 0.0, None
@@ -84,6 +86,7 @@ class DistributedTrainer(Trainer):
                 self._flat.zero_()
             else:
                 arrays = checked_batch(batch, self._inputs)
+                self._indices.check(arrays)
                 rows, (loss, count) = row_count(arrays, self._inputs), self._run_passes(arrays)
         except Error as error:
             refusal = error

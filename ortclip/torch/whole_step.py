@@ -62,7 +62,7 @@ def copy_weights(source: Trainer | Step | Mapping[str, Array] | PathLike, module
     checks.instance("module", module, torch.nn.Module)
     if isinstance(source, str | os.PathLike):
         source = read_tensors(source)[0]
-    state = source._views() if isinstance(source, Trainer) else source.state if isinstance(source, Step) else source
+    state = source.state() if isinstance(source, Trainer) else source.state if isinstance(source, Step) else source
     checks.instance("source", state, Trainer, Step, Mapping, str)
     own = dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
     # A weight whose name the step needed is kept as model/<name>_.

@@ -1,7 +1,8 @@
 """A training step and its two files."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,24 @@ import onnx
 import onnx_ir as ir
 
 from ortclip.errors import Error, first_line, listing
-from ortclip.files import Array, PathLike, as_path, read_tensors, staged, write_tensors
+from ortclip.files import MODEL, Array, Claim, PathLike, as_path, read_tensors, staged, write_tensors
 from ortclip.finetune.lora import merge_adapters
-from ortclip.format.integrity import verify
-from ortclip.format.signature import ORIGINAL_KEY, REPORTS, Signature, decode_metadata, encode_metadata
+from ortclip.format.integrity import check_meaning, verify
+from ortclip.format.origin import is_origin, origin_of, record_origin
+from ortclip.format.signature import (
+    METADATA_KEY,
+    ORIGINAL_KEY,
+    REPORTS,
+    Signature,
+    decode_metadata,
+    encode_metadata,
+    entries_of,
+)
 from ortclip.graph.io import files_of, load_model, write_model
 from ortclip.graph.modes import switch_to_inference
 
 _MOST_EMBEDDED_BYTES = 1024
+_NAMED_MODEL = Claim(MODEL)
 
 
 def state_path(step: PathLike) -> Path:
@@ -58,19 +69,16 @@ class Step:
 
     def save(self, path: PathLike) -> None:
         """Writes the graph to `path`, and the state beside it with the suffix .safetensors."""
-        state_file = state_path(path)
-        over_itself = any(file.resolve() == as_path(path).resolve() for file in self._sources[:1])
-        with staged(path, *([] if over_itself else files_of(self.model))) as stand_in:
-            write_model(self.model, stand_in)
-            write_tensors(stand_in.with_name(state_file.name), self.state, state_metadata(self))
+        write_step(self, path)
 
     @classmethod
     def load(cls, path: PathLike, state: PathLike | None = None) -> "Step":
         """Opens a step with the state file beside it, or with a checkpoint."""
         model = load_model(as_path(path))
-        step = cls(model, {}, Signature.from_metadata(model.metadata_props, path), [as_path(path)])
-        step._sources.append(state_path(path) if state is None else as_path(state))
-        step.state = read_state(step, step._sources[-1])[0]
+        step = cls(model, {}, Signature.from_metadata(model.metadata_props, path), [as_path(path).absolute()])
+        state = state_path(path) if state is None else as_path(state)
+        step._sources.append(state.absolute())
+        step.state = read_state(step, state)[0]
         return step
 
     def export(self, path: PathLike) -> None:
@@ -78,19 +86,62 @@ class Step:
         write_export(self, self.state, path)
 
 
+def inputs_of(step: Step, output: PathLike) -> list[Path]:
+    """The files that writing `output` must spare: the step's own, and those of the model that it was made from."""
+    return [*step._sources, *files_of(step.model), *origin_at(step, output)]
+
+
+def origin_at(step: Step, output: PathLike) -> list[Path]:
+    """A stored step knows its model only by name and contents, so it looks where it is about to write."""
+    places = (path := as_path(output), Path(f"{path}.data"))
+    return [place for place in places if step._sources and is_origin(place, step.model, step._sources[0])]
+
+
+def write_step(step: Step, path: PathLike, *, named: bool = True) -> None:
+    """A default name replaces only an earlier step of the same model. Its state replaces no trained one."""
+    state_file, sources = state_path(path), [file.resolve() for file in step._sources]
+    over_itself = as_path(path).resolve() in sources[:1]
+    if not sources:
+        record_origin(step.model)
+
+    def made(file: Path) -> bool:
+        if file != state_file:
+            return _is_step_of(file, step.model)
+        untrained = (entries := entries_of(file)) and "checksum" not in entries
+        return bool(untrained) or (over_itself and file.resolve() in sources)
+
+    spared = [*([] if over_itself else files_of(step.model)), *origin_at(step, path)]
+    with staged(path, *spared, claim=Claim(MODEL, named, made)) as stand_in:
+        write_model(step.model, stand_in)
+        write_tensors(stand_in.with_name(state_file.name), step.state, state_metadata(step))
+
+
+def _is_step_of(file: Path, step: ir.Model) -> bool:
+    try:
+        earlier = load_model(file)
+    except Error:
+        return False
+    same_model = list(origin_of(earlier))[:1] in ([], list(origin_of(step))[:1])
+    return METADATA_KEY in earlier.metadata_props and same_model
+
+
 def state_metadata(step: Step, **entries: Any) -> dict[str, str]:
     return encode_metadata({"settings": step.signature.settings, **entries})
 
 
-def read_state(step: Step, path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The tensors and metadata of a state file, which must fit the step exactly."""
+def read_state(
+    step: Step, path: PathLike, optional: Callable[[str], bool] = lambda _: False
+) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The tensors and metadata of a state file. It must fit the step, but either may lack the `optional` keys."""
     tensors, metadata = read_tensors(path)
     entries = decode_metadata(metadata, path)
+    check_meaning(step.signature, entries, path)
     inputs = {value.name or "": value for value in step.model.graph.inputs if value.name not in step.signature.batch}
-    for wrong, what in ((inputs.keys() - tensors.keys(), "lacks"), (tensors.keys() - inputs.keys(), "also has")):
-        if wrong:
-            raise Error(f"{path}: belongs to another step: it {what} {listing(sorted(wrong), most=4)}.")
-    for name, value in inputs.items():
+    for keys, what in ((inputs.keys() - tensors.keys(), "lacks"), (tensors.keys() - inputs.keys(), "also has")):
+        if wrong := sorted(key for key in keys if not optional(key)):
+            raise Error(f"{path}: belongs to another step: it {what} {listing(wrong, most=4)}.")
+    shared = {name: value for name, value in inputs.items() if name in tensors}
+    for name, value in shared.items():
         array, dims = tensors[name], None if value.shape is None else tuple(value.shape)
         if dims == () and array.shape == (1,):  # np.ascontiguousarray does this to scalars
             array = tensors[name] = array.reshape(())
@@ -102,7 +153,7 @@ def read_state(step: Step, path: PathLike) -> tuple[dict[str, Array], dict[str, 
     if lost:
         raise Error(f"The step is damaged: its graph has no input or output {listing(sorted(lost))}.")
     verify(step.model, step.signature, tensors, entries, path)
-    return {name: tensors[name] for name in inputs}, entries
+    return {name: tensors[name] for name in (*shared, *tensors)}, entries
 
 
 def embed_original(step: ir.Model, original: ir.Model, keys: Mapping[str, str]) -> dict[str, str]:
@@ -169,6 +220,14 @@ def _in_own_type(name: str, master: Array, dtype: ir.DataType) -> ir.TensorProto
     return ir.Tensor(converted, dtype, name=name)
 
 
-def write_export(step: Step, state: Mapping[str, Array], path: PathLike) -> None:
-    with staged(path, *step._sources, *files_of(step.model)) as stand_in:
+def write_export(step: Step, state: Mapping[str, Array], path: PathLike, claim: Claim = _NAMED_MODEL) -> None:
+    with staged_export(step, state, path, claim):
+        pass
+
+
+@contextmanager
+def staged_export(step: Step, state: Mapping[str, Array], path: PathLike, claim: Claim) -> Iterator[Path]:
+    """Yields the written model, before it moves into place."""
+    with staged(path, *inputs_of(step, path), claim=claim) as stand_in:
         write_model(merge_adapters(trained_model(step, state)), stand_in)
+        yield stand_in

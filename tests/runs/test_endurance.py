@@ -122,7 +122,7 @@ def _can_mount():
 def test_a_full_disk_keeps_the_last_checkpoint(folder, record_property):
     """A real full file system where one may be mounted. Elsewhere a limit on file size fails the write halfway."""
     checkpoint = folder / "broken.checkpoint.safetensors"
-    assert cli(*f"{TRAIN} --steps 20 -o broken.onnx".split(), cwd=folder).returncode == 0
+    assert cli(*f"{TRAIN} --steps 21 -o broken.onnx".split(), cwd=folder).returncode == 0
     good, train = checkpoint.read_bytes(), f'"{sys.executable}" -m ortclip {TRAIN} --steps 50 -o broken.onnx'
     record_property("real file system", mounted := bool(_can_mount()))
     if mounted:

@@ -1,0 +1,129 @@
+"""The files that a run writes: which of them it may replace, and how they stay in step with its checkpoint."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ortclip.errors import Error
+from ortclip.files import (
+    LOG,
+    MODEL,
+    STATE,
+    Array,
+    Claim,
+    beside,
+    check_writable,
+    fingerprint,
+    move_into_place,
+    reserved,
+)
+from ortclip.fit.progress import Plan
+from ortclip.format.signature import entries_of
+from ortclip.transforms.step import Step, inputs_of, staged_export
+
+
+class Outputs:
+    """A checkpoint records the fingerprints of its model and its best state. By those, a later command knows them.
+
+    Only the first rank calls the methods.
+    """
+
+    def __init__(self, step: Step, plan: Plan) -> None:
+        self._step, self._plan = step, plan
+        self._earlier: Mapping[str, Any] = {}
+        self._held = ExitStack()
+
+    def reserve(self, reads: Sequence[Path]) -> None:
+        """Refuses the run unless all outputs are its to write. They then stay so until `release`."""
+        plan = self._plan
+        kinds = {plan.checkpoint: STATE, plan.output: MODEL, plan.best: STATE, plan.log: LOG, plan.plot: None}
+        paths = [path for path in (plan.checkpoint, plan.output, plan.best, plan.log, plan.plot) if path is not None]
+        for index, path in enumerate(paths):
+            if path.resolve() in [other.resolve() for other in paths[:index]]:
+                raise Error(f"{path}: is the name of two outputs. Choose another for one.")
+        for path in paths:
+            check_writable(path, *reads, *inputs_of(self._step, path), claim=Claim(kinds[path]))
+        for path in paths:
+            self._held.enter_context(reserved(path))
+        if plan.checkpoint is None:
+            return
+        self._earlier = self._saved_position()
+        if not plan.resume and self._earlier.get("finished") is False:
+            raise Error(f"{plan.checkpoint}: holds an unfinished run. Continue it with --resume, or delete it.")
+        for path, claim in self._claims().items():
+            check_writable(path, claim=claim)
+        if plan.best is not None:
+            self._settle_best()
+            self._held.callback(self._settle_best)
+
+    def release(self) -> None:
+        self._held.close()
+
+    @property
+    def pending_best(self) -> Path:
+        """A new best state waits here for the next checkpoint. Until then, the last checkpoint needs its own."""
+        assert self._plan.best is not None
+        return beside(self._plan.best, "best")
+
+    def publish_best(self, checksum: int | None) -> None:
+        if self._plan.best is not None and self._pending_has(checksum):
+            move_into_place(self.pending_best, self._plan.best)
+
+    def best_file(self, checksum: int | None) -> Path | None:
+        """The file that has this best state. A checkpoint that recorded no checksum trusts the name."""
+        if self._pending_has(checksum):
+            return self.pending_best
+        found = None if self._plan.best is None else entries_of(self._plan.best).get("checksum")
+        return self._plan.best if found is not None and checksum in (found, None) else None
+
+    @contextmanager
+    def staged_model(self, weights: Mapping[str, Array]) -> Iterator[str]:
+        """Yields the model's fingerprint, for the checkpoint that is written before the model moves into place."""
+        assert self._plan.output is not None
+        with staged_export(self._step, weights, self._plan.output, self._claims()[self._plan.output]) as written:
+            yield fingerprint(written)
+
+    def _claims(self) -> dict[Path, Claim]:
+        plan, earlier = self._plan, self._earlier
+
+        def is_its_model(file: Path) -> bool:
+            recorded = earlier.get("exported")
+            return earlier.get("finished") is True if recorded is None else recorded == fingerprint(file)
+
+        def goes_with_the_output(_: Path) -> bool:
+            return plan.resume or (plan.output is not None and plan.output.exists() and is_its_model(plan.output))
+
+        def is_a_best(file: Path) -> bool:
+            unmarked = earlier.get("best_kept") is True and earlier.get("best_checksum") is None
+            has_owner = bool(earlier) or plan.checkpoint not in plan.default_names
+            return unmarked or (has_owner and "best" in entries_of(file))
+
+        claims = {
+            plan.output: Claim(
+                MODEL,
+                plan.output not in plan.default_names,
+                lambda file: plan.resume and file == plan.output and is_its_model(file),
+                "Give -o with a new name, or with this one to replace it.",
+            ),
+            plan.checkpoint: Claim(
+                STATE,
+                plan.checkpoint not in plan.default_names,
+                goes_with_the_output,
+                "Continue it with --resume, or give --checkpoint with a new name, or with this one to replace it.",
+            ),
+            plan.best: Claim(STATE, False, is_a_best, "Move it away, or give the checkpoint another name."),
+        }
+        return {path: claim for path, claim in claims.items() if path is not None}
+
+    def _pending_has(self, checksum: int | None) -> bool:
+        return None not in (self._plan.best, checksum) and entries_of(self.pending_best).get("checksum") == checksum
+
+    def _settle_best(self) -> None:
+        """A run may have stopped between its checkpoint and its best state, or before that checkpoint."""
+        self.publish_best(self._saved_position().get("best_checksum"))
+        self.pending_best.unlink(missing_ok=True)
+
+    def _saved_position(self) -> Mapping[str, Any]:
+        position = None if self._plan.checkpoint is None else entries_of(self._plan.checkpoint).get("position")
+        return position if isinstance(position, dict) else {}

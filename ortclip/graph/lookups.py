@@ -1,0 +1,77 @@
+"""Where a graph looks rows up by indices that come from its batch, and which indices are right there."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ortclip.graph.flow import reads, subgraphs
+from ortclip.graph.tensor import qualified_name
+from ortclip.graph.traits import PRODUCTS, SHAPE_READERS, VIEWS, behind, draws_random_numbers
+
+_GATHERS = ("Gather", "GatherElements", "GatherND", "com.microsoft::GatherBlockQuantized")
+_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+# A larger float constant is a frozen weight, and what reads it is part of the network.
+_MOST_FLOATS = 1024
+
+
+@dataclass(frozen=True)
+class Lookup:
+    node: ir.Node
+    table: ir.Value
+    indices: ir.Value
+    # Of the indexed axis, or for GatherND of each. A string names a dynamic size.
+    sizes: tuple[int | str | None, ...]
+    # The inputs whose elements the indices depend on. With none, they follow from the batch's sizes.
+    sources: frozenset[str]
+    # Counting from the end is a way to pick a position. In a table of weights, it trains some other token's row.
+    wraps: bool
+
+    def allowed(self, size: int) -> range:
+        return range(-size if self.wraps else 0, size)
+
+    @property
+    def direct(self) -> tuple[str, range] | None:
+        """The input that holds the indices as they are, and the values that it may hold."""
+        value = self.indices
+        while (node := value.producer()) and qualified_name(node) in VIEWS and value.dtype in (*_INDEX_TYPES, None):
+            if not node.inputs or node.inputs[0] is None or node.attributes.get_int("to") not in (*_INDEX_TYPES, None):
+                return None
+            value = node.inputs[0]
+        whole = value.is_graph_input() and value.dtype and value.dtype.is_integer()
+        if whole and self.node.op_type != "GatherND" and isinstance(size := self.sizes[0], int):
+            return value.name or "", self.allowed(size)
+        return None
+
+
+def find_lookups(graph: ir.Graph, batch: Collection[ir.Value]) -> Iterator[Lookup]:
+    """Those whose indices follow from the batch and from constants, without running the network."""
+    # For each value that varies with the batch, the inputs whose elements it depends on.
+    sources = {value: frozenset([value.name or ""]) for value in batch}
+    known = {*batch, *(value for value in graph.initializers.values() if not _is_weight(value))}
+    for node in graph:
+        inputs = list(reads(node))
+        if qualified_name(node) in _GATHERS and len(inputs) > 1 and inputs[1] in known and inputs[1] in sources:
+            table, indices = inputs[:2]
+            wraps = bool(sources.get(table)) or not sources[indices]
+            if any(sizes := _indexed_sizes(node, table)):
+                yield Lookup(node, table, indices, sizes, sources[indices], wraps)
+        if varying := [sources[value] for value in inputs if value in sources]:
+            read = frozenset[str]().union(*([] if node.op_type in SHAPE_READERS else varying))
+            sources |= dict.fromkeys(node.outputs, read)
+        costly = node.domain or node.op_type in PRODUCTS or any(subgraphs(node)) or draws_random_numbers(node)
+        if not costly and known.issuperset(inputs):
+            known.update(node.outputs)
+
+
+def _is_weight(value: ir.Value) -> bool:
+    data = value.const_value
+    return data is None or (data.dtype.is_floating_point() and data.size > _MOST_FLOATS)
+
+
+def _indexed_sizes(node: ir.Node, table: ir.Value) -> tuple[int | str | None, ...]:
+    shape = table.shape or behind(table, ("Identity", "Cast", "DequantizeLinear")).shape
+    dims = tuple(dim if isinstance(dim, int) else dim.value for dim in shape or ())
+    if node.op_type == "GatherND":
+        return dims[node.attributes.get_int("batch_dims", 0) :]
+    return dims[node.attributes.get_int("gather_axis" if node.domain else "axis", 0) :][:1]
