@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 BOTH = ("portable", "fused")
 UPDATE, STAGES, NORM = "optim/update.py", "optim/stages.py", "optim/norm.py"
-MATH, KERNELS = "backends/cpu/src/update_math.h", "backends/cpu/src/optimizer.c"
+ADAM, SUMS, MANY = (f"backends/cpu/src/{name}.c" for name in ("adam", "sums", "many_tensors"))
 HALF = "op.Cast(op.Cast({}, to=10), to=1)"
 NEXT_V = 'p.scalar("beta2") * p.slot("v") + second * gradient * gradient'
 DESCENT = 'p.weight - p.scalar("lr") * direction'
@@ -22,13 +22,13 @@ SQUARE, SUM = "wide * wide", "op.ReduceSum(wide * wide, keepdims=0)"
 # test, paths, file, the fix, the fault
 MUTATIONS = [
     ("unscale_comes_before", BOTH, UPDATE, "scaled_norm / divisor", "scaled_norm * 1"),
-    ("adam_computes_in_float32", ["portable"], STAGES, NEXT_V, HALF.format(NEXT_V)),
+    ("adam_computes_in_float32", BOTH, STAGES, NEXT_V, HALF.format(NEXT_V)),
     (
         "adam_computes_in_float32",
         ["fused"],
-        MATH,
-        "k.beta2 * v + k.v_gain * g * g",
-        "(_Float16)(k.beta2 * v + k.v_gain * g * g)",
+        ADAM,
+        "k->beta2 * v + k->v_gain * g * g",
+        "(_Float16)(k->beta2 * v + k->v_gain * g * g)",
     ),
     ("covers_every_tensor", BOTH, UPDATE, "list(squares.values())", "list(squares.values())[-1:]"),
     ("has_its_epsilon", BOTH, UPDATE, "CLIP_EPSILON = 1e-6", "CLIP_EPSILON = 0.0"),
@@ -43,14 +43,14 @@ MUTATIONS = [
     (
         "norm_of_the_master",
         ["fused"],
-        KERNELS,
-        "chunk->squares += sum_squares(chunk->of->w + start, size);",
-        "for (size_t i = 0; i < size; i++) chunk->squares += pow((_Float16)chunk->of->w[start + i], 2);",
+        ADAM,
+        "sums[0] += sum_of_squares(t.w + start, size);",
+        "for (size_t i = 0; i < size; i++) sums[0] += pow((_Float16)t.w[start + i], 2);",
     ),
-    ("does_not_overflow", ["portable"], NORM, SQUARE, "op.Cast(x * x, to=DOUBLE)"),
-    ("does_not_overflow", ["fused"], KERNELS, "(double)x[i] * x[i]", "x[i] * x[i]"),
+    ("does_not_overflow", BOTH, NORM, SQUARE, "op.Cast(x * x, to=DOUBLE)"),
+    ("does_not_overflow", ["fused"], SUMS, "(double)x * x", "x * x"),
     ("40_million", ["portable"], NORM, SUM, "op.Cast(op.ReduceSum(x * x, keepdims=0), to=DOUBLE)"),
-    ("40_million", ["fused"], KERNELS, "double lanes[LANES]", "float lanes[LANES]"),
+    ("40_million", ["fused"], SUMS, "double lanes[LANES]", "float lanes[LANES]"),
     (
         "a_skip_selects",
         ["portable"],
@@ -58,16 +58,16 @@ MUTATIONS = [
         "op.Where(apply, value, parameter.weight)",
         "parameter.weight + op.Cast(apply, to=FLOAT) * (value - parameter.weight)",
     ),
-    ("a_skip_selects", ["fused"], KERNELS, "else *apply = *(const char *)x->data;", "else *apply = 1;"),
+    ("a_skip_selects", ["fused"], MANY, "flag.whole ? 2 : 1", "2"),
     ("nan_is_caught", BOTH, NORM, "op.Where(l2_norm < math.inf, norm, l2_norm)", "norm"),
     ("beta_near_one", BOTH, "optim/state.py", "np.float64(value) if exact else ", ""),
-    ("add_up_in_the_master", ["portable"], STAGES, DESCENT, HALF.format(DESCENT)),
+    ("add_up_in_the_master", BOTH, STAGES, DESCENT, HALF.format(DESCENT)),
     (
         "add_up_in_the_master",
         ["fused"],
-        KERNELS,
-        "w - k.lr * direction(k, w, m, v)",
-        "(_Float16)(w - k.lr * direction(k, w, m, v))",
+        ADAM,
+        "w - k.lr * direction(&k, w, m, v)",
+        "(_Float16)(w - k.lr * direction(&k, w, m, v))",
     ),
     ("tied_weight", BOTH, "autodiff/walk.py", "parts[tensor].append(part)", "parts[tensor] = [part]"),
     (

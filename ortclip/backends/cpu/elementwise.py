@@ -16,10 +16,14 @@ from ortclip.fusion.regions import Kind, stage_of
 from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import BOOL, FLOAT
 
-# In the order of program.c.
+# In the order of operations.h. Chains take the first lot.
 OPERATIONS = (
     *("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Exp", "Tanh", "Erf", "Sigmoid", "Relu"),
     *("Greater", "Less", "Where", "IsNaN", "Gelu", "GeluTanh", "Clip", "And", "Or", "Not"),
+)
+ALL_OPERATIONS = (
+    *OPERATIONS,
+    *("Identity", "Abs", "Sign", "Min", "Max", "Equal", "GreaterOrEqual", "LessOrEqual", "Pow", "Log", "Floor", "Ceil"),
 )
 _LOGIC = ("And", "Or", "Not")
 _TESTS = ("Greater", "Less", "IsNaN", *_LOGIC)

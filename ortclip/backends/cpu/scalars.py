@@ -1,8 +1,9 @@
 """One kernel for a step's arithmetic on single numbers. The runtime's cost per node far exceeds such work."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import onnx_ir as ir
 
@@ -14,15 +15,15 @@ from ortclip.graph.flow import reads
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, INT64
 
 _REAL = (FLOAT, DOUBLE)
-_ANY = (*_REAL, INT64, BOOL)
+TYPES = (*_REAL, INT64, BOOL)
 # In the order of scalars.c, with the types of operand that it takes.
 OPERATIONS = {
-    "Cast": _ANY,
+    "Cast": TYPES,
     **dict.fromkeys(("Add", "Sub"), (*_REAL, INT64)),
     **dict.fromkeys(("Mul", "Div", "Neg", "Abs", "Sqrt"), _REAL),
     "Pow": (DOUBLE,),
     **dict.fromkeys(("Min", "Max"), _REAL),
-    **dict.fromkeys(("Equal", "Less", "LessOrEqual", "And", "Or", "Not", "Where"), _ANY),
+    **dict.fromkeys(("Equal", "Less", "LessOrEqual", "And", "Or", "Not", "Where"), TYPES),
 }
 _MIRRORED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual"}
 # These take any number of operands, and are applied to them in turn.
@@ -84,8 +85,15 @@ def find_scalars(graph: ir.Graph, found: Sequence[Kernel]) -> Iterator[Scalars]:
             yield Scalars(nodes=nodes, inputs=list(inputs), outputs=outputs, sources=operands)
 
 
-def _is_scalar(value: ir.Value | None, types: Sequence[ir.DataType] = _ANY) -> bool:
-    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype in types and dims_of(value) == ()
+def can_compute(op_type: str, result: ir.DataType | None, operands: Iterable[ir.DataType | None]) -> bool:
+    if op_type == "Cast" and result not in _REAL:
+        return False
+    operation = "Cast" if op_type == "Identity" else (_MIRRORED | _FOLDED).get(op_type, op_type)
+    return operation in OPERATIONS and result in TYPES and all(dtype in OPERATIONS[operation] for dtype in operands)
+
+
+def _is_scalar(value: ir.Value | None) -> TypeGuard[ir.Value]:
+    return value is not None and isinstance(value.type, ir.TensorType) and dims_of(value) == ()
 
 
 def _scalar_operands(node: ir.Node) -> list[ir.Value]:
@@ -93,12 +101,7 @@ def _scalar_operands(node: ir.Node) -> list[ir.Value]:
     # The runtime folds the sizes that a model computes, and other gains follow from that.
     if node.domain or stage_of(node) in ("", "forward") or not _is_scalar(node.outputs[0]):
         return []
-    operation, inputs = _MIRRORED.get(node.op_type, node.op_type), list(node.inputs)
-    if operation == "ReduceSum":
-        operation, inputs = "Add", scalars_joined_in(inputs[0])
-    elif operation == "Identity":
-        operation = "Cast"
-    elif operation == "Cast" and node.outputs[0].dtype not in _REAL:
-        return []
-    fits = operation in OPERATIONS and all(_is_scalar(value, OPERATIONS[operation]) for value in inputs)
-    return [value for value in inputs if value is not None] if fits else []
+    inputs = scalars_joined_in(node.inputs[0]) if node.op_type == "ReduceSum" else node.inputs
+    operands = list(filter(_is_scalar, inputs))
+    fits = can_compute(node.op_type, node.outputs[0].dtype, (x.dtype for x in operands))
+    return operands if fits and len(operands) == len(inputs) else []

@@ -2,44 +2,10 @@
 
 #include "program.h"
 
-#include "vector_math.h"
+#include "operations.h"
 
 // Blocks are computed in whole vectors of the widest kind.
 enum { WHOLE = 16, AHEAD = 2 * BLOCK };
-
-// In the order of OPERATIONS in kernels/elementwise.py.
-#define OPERATIONS(X)                                                                            \
-    X(ADD, a[i] + b[i])                                                                          \
-    X(SUB, a[i] - b[i])                                                                          \
-    X(MUL, a[i] * b[i])                                                                          \
-    X(DIV, a[i] / b[i])                                                                          \
-    X(NEG, -a[i])                                                                                \
-    X(SQRT, sqrtf(a[i]))                                                                         \
-    X(EXP, vector_exp(a[i]))                                                                     \
-    X(TANH, vector_tanh(a[i]))                                                                   \
-    X(ERF, vector_erf(a[i]))                                                                     \
-    X(SIGMOID, 1 / (1 + vector_exp(-a[i])))                                                      \
-    X(RELU, a[i] < 0 ? 0 : a[i])                                                                 \
-    X(GREATER, a[i] > b[i] ? 1.f : 0.f)                                                          \
-    X(LESS, a[i] < b[i] ? 1.f : 0.f)                                                             \
-    X(WHERE, chosen(a[i], b[i], c[i]))                                                           \
-    X(IS_NAN, a[i] != a[i] ? 1.f : 0.f)                                                          \
-    X(GELU, 0.5f * a[i] * (1 + vector_erf(a[i] * 0.70710678f)))                                  \
-    X(GELU_TANH, 0.5f * a[i] * (1 + vector_tanh(a[i] * (0.79788456f + 0.035677408f * a[i] * a[i])))) \
-    X(CLIP, clipped(a[i], b[i], c[i]))                                                           \
-    X(AND, a[i] * b[i])                                                                          \
-    X(OR, a[i] + b[i] != 0 ? 1.f : 0.f)                                                          \
-    X(NOT, 1 - a[i])
-
-#define NAME(name, formula) name,
-enum { OPERATIONS(NAME) OPERATION_COUNT };
-
-INLINE float chosen(float condition, float yes, float no) { return condition != 0 ? yes : no; }
-
-INLINE float clipped(float x, float low, float high) {
-    float raised = x < low ? low : x;
-    return raised > high ? high : raised;
-}
 
 INLINE void execute(int64_t operation, size_t size, const float *a, const float *b, const float *c, float *restrict y) {
     size_t whole = parts(size, WHOLE) * WHOLE;

@@ -10,18 +10,11 @@
 #define EXPORTED __attribute__((visibility("default")))
 #endif
 
-extern const Kernel SUM_OF_SQUARES, ADAM, LAMB;
-#ifdef GPU_PROVIDER  // linked with optimizer.cu alone
-#define PROVIDER GPU_PROVIDER
-static const Kernel *const KERNELS[] = {&SUM_OF_SQUARES, &ADAM, &LAMB};
-#else
-#define PROVIDER "CPUExecutionProvider"
-extern const Kernel CONVOLUTION, ELEMENTWISE, LOG_LIKELIHOOD, LOG_LIKELIHOOD_GRADIENT, PRODUCT, REDUCTION, SCALARS,
-    SCATTER_ADD;
+extern const Kernel CONVOLUTION, ELEMENTWISE, LOG_LIKELIHOOD, LOG_LIKELIHOOD_GRADIENT, MANY_TENSORS, PRODUCT, REDUCTION,
+    SCALARS, SCATTER_ADD;
 static const Kernel *const KERNELS[] = {
-    &SUM_OF_SQUARES, &ADAM, &LAMB, &CONVOLUTION, &ELEMENTWISE, &LOG_LIKELIHOOD, &LOG_LIKELIHOOD_GRADIENT,
+    &CONVOLUTION, &ELEMENTWISE, &LOG_LIKELIHOOD, &LOG_LIKELIHOOD_GRADIENT, &MANY_TENSORS,
     &PRODUCT, &REDUCTION, &SCALARS, &SCATTER_ADD};
-#endif
 enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
 
 static CustomOp operators[KERNEL_COUNT];
@@ -42,7 +35,7 @@ static int is_mixed(const int *types) { return types[length(types) - 1] == ELEME
 static int declared(int type) { return type == ELEMENT_ANY ? ELEMENT_UNDEFINED : type; }
 
 static const char *name(const CustomOp *op) { return kernel_of(op)->name; }
-static const char *provider(const CustomOp *op) { return PROVIDER; }
+static const char *provider(const CustomOp *op) { return "CPUExecutionProvider"; }
 static int input_type(const CustomOp *op, size_t index) { return declared(kernel_of(op)->inputs[index]); }
 static int output_type(const CustomOp *op, size_t index) { return declared(kernel_of(op)->outputs[index]); }
 static size_t input_count(const CustomOp *op) { return length(kernel_of(op)->inputs); }

@@ -5,25 +5,12 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "kernel.h"
+#include "scalars.h"
 
-// In the order of OPERATIONS in kernels/scalars.py.
+// In the order of OPERATIONS in scalars.py.
 enum { CAST, ADD, SUB, MUL, DIV, NEG, ABS, SQRT, POW, MIN, MAX, EQUAL, LESS, AT_MOST, AND, OR, NOT, WHERE, OPERATIONS };
 
-typedef struct {
-    int64_t operation, type, a, b, c;
-} Instruction;
-
-// Integers and truth values are `whole`. A float is computed in double and rounded, which gives the same bits.
-typedef struct {
-    int type;
-    int64_t whole;
-    double real;
-} Number;
-
-static int is_real(int type) { return type == ELEMENT_FLOAT || type == ELEMENT_DOUBLE; }
-
-static double real_result(Instruction now, Number a, Number b) {
+static double real_result(Formula now, Number a, Number b) {
     double x = a.real, y = b.real;
     switch (now.operation) {
     case ADD: return x + y;
@@ -40,7 +27,7 @@ static double real_result(Instruction now, Number a, Number b) {
     }
 }
 
-static int64_t whole_result(Instruction now, Number a, Number b) {
+static int64_t whole_result(Formula now, Number a, Number b) {
     int real = is_real(a.type);
     switch (now.operation) {
     case ADD: return (uint64_t)a.whole + b.whole;
@@ -55,7 +42,7 @@ static int64_t whole_result(Instruction now, Number a, Number b) {
     }
 }
 
-static Number executed(Instruction now, const Number *numbers) {
+static Number executed(Formula now, const Number *numbers) {
     Number a = numbers[now.a], b = numbers[now.b];
     if (now.operation == WHERE) return a.whole ? b : numbers[now.c];
     if (!is_real(now.type)) return (Number){now.type, whole_result(now, a, b)};
@@ -63,7 +50,7 @@ static Number executed(Instruction now, const Number *numbers) {
     return (Number){now.type, 0, now.type == ELEMENT_FLOAT ? (float)real : real};
 }
 
-static Status *load(Context *context, size_t index, Number *number) {
+Status *read_number(Context *context, size_t index, Number *number) {
     Tensor x;
     TRY(read_input(context, index, &x));
     if (x.size != 1) return invalid("ortclip: a hyperparameter or counter is no scalar");
@@ -76,7 +63,7 @@ static Status *load(Context *context, size_t index, Number *number) {
     return NULL;
 }
 
-static Status *store(Context *context, size_t index, Number number) {
+Status *write_number(Context *context, size_t index, Number number) {
     Tensor y;
     y.rank = 0;
     TRY(make_output(context, index, &y));
@@ -87,20 +74,24 @@ static Status *store(Context *context, size_t index, Number number) {
     return NULL;
 }
 
-static Status *compute(Context *context, const Instruction *program, size_t length, size_t operands, size_t outputs,
+Status *evaluate(const Formula *formulas, size_t count, Number *numbers, size_t known) {
+    for (const Formula *now = formulas; now < formulas + count; now++, known++) {
+        if ((size_t)now->operation >= OPERATIONS || (size_t)now->a >= known || (size_t)now->b >= known ||
+            (size_t)now->c >= known)
+            return invalid("ortclip: a scalar program is invalid");
+        numbers[known] = executed(*now, numbers);
+    }
+    return NULL;
+}
+
+static Status *compute(Context *context, const Formula *program, size_t length, size_t operands, size_t outputs,
                        Number *numbers) {
     const int64_t *wanted = (const int64_t *)(program + length);
-    for (size_t i = 0; i < operands; i++) TRY(load(context, 1 + i, numbers + i));
-    for (size_t known = operands; known < operands + length; known++) {
-        Instruction now = *program++;
-        if ((size_t)now.operation >= OPERATIONS || (size_t)now.a >= known || (size_t)now.b >= known ||
-            (size_t)now.c >= known)
-            return invalid("ortclip: a scalar program is invalid");
-        numbers[known] = executed(now, numbers);
-    }
+    for (size_t i = 0; i < operands; i++) TRY(read_number(context, 1 + i, numbers + i));
+    TRY(evaluate(program, length, numbers, operands));
     for (size_t i = 0; i < outputs; i++) {
         if ((size_t)wanted[i] >= operands + length) return invalid("ortclip: a scalar program is invalid");
-        TRY(store(context, i, numbers[wanted[i]]));
+        TRY(write_number(context, i, numbers[wanted[i]]));
     }
     return NULL;
 }
@@ -112,7 +103,7 @@ static Status *scalars(Context *context) {
     TRY(api.KernelContext_GetOutputCount(context, &outputs));
     TRY(read_input(context, 0, &table));
     if (table.size < outputs) return invalid("ortclip: a scalar program is invalid");
-    size_t length = (table.size - outputs) * sizeof(int64_t) / sizeof(Instruction);
+    size_t length = (table.size - outputs) * sizeof(int64_t) / sizeof(Formula);
     Number *numbers = malloc((inputs + length) * sizeof *numbers);
     Status *status = numbers ? compute(context, table.data, length, inputs - 1, outputs, numbers) : out_of_memory();
     free(numbers);

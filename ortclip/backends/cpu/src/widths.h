@@ -1,6 +1,6 @@
 // Compiles a function once for each vector width, with fused multiply-adds, and picks the widest that can run.
 //
-// Include it first. The update does without it, so that its results have the same bits on every processor.
+// Include it first.
 #ifndef ORTCLIP_WIDTHS_H
 #define ORTCLIP_WIDTHS_H
 
