@@ -16,6 +16,7 @@ from ortclip.frontends.ort_training.operators import RUNTIME_IGNORED_LABEL, igno
 from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.io import to_proto
 from ortclip.graph.parts import keep_only, part
+from ortclip.graph.traits import scalar_of
 
 # How onnxblock names the values that it adds.
 _APPENDED = re.compile(r"onnx::.+::\d+")
@@ -109,13 +110,13 @@ def _same_sizes(first: ir.Shape, second: ir.Shape | None) -> bool:
 
 
 def _matches(value: ir.Value | None, pattern: _Pattern, found: dict[str, ir.Value]) -> bool:
+    """Not `onnxscript.rewriter`, for which 2.00001 is 2, and a vector of one element is no literal."""
     if value is None:
         return False
     if isinstance(pattern, str):
         return found.setdefault(pattern, value) is value
     if isinstance(pattern, int):
-        data = ir.convenience.get_const_tensor(value)
-        return data is not None and data.size == 1 and bool(data.numpy().item() == pattern)
+        return scalar_of(value) == pattern
     node, (op_type, *operands) = value.producer(), pattern
     if node is None or node.op_type != op_type or len(node.inputs) != len(operands):
         return False
