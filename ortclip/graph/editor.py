@@ -24,7 +24,7 @@ class Editor:
     """Adds nodes at the model's own opset, under names that it does not use: `edit.Add(x, y)`.
 
     Arrays and integers among the operands become constants. Nothing is inferred, so any valid model can be edited.
-    Where a formula needs types and sizes, `graph.splice` builds it with a `Builder`, and hands it to `replace`.
+    Where a formula needs types and sizes, `graph.splice` builds it with a `Builder`, and hands it over.
     """
 
     def __init__(self, model: ir.Model) -> None:
@@ -36,6 +36,7 @@ class Editor:
         self._taken = {node.name for node in nodes} | {value.name for value in values}
         self._suffixes: Counter[str] = Counter()
         self._anchor: ir.Node | None = None
+        self._follows = False
         self._stem, self._namespace = "", dict[str, str]()
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
@@ -52,27 +53,23 @@ class Editor:
     @contextmanager
     def before(self, node: ir.Node | None, stem: str | None = None, namespace: str | None = None) -> Iterator[None]:
         """New nodes go before `node`, or with None at the graph's end. By default they take its name and namespace."""
-        outer = self._anchor, self._stem, self._namespace
+        outer = self._anchor, self._follows, self._stem, self._namespace
         if node is not None:
             stem = stem or _stem_of(node)
             namespace = namespace or node.metadata_props.get(NAMESPACE)
-        self._anchor, self._stem, self._namespace = node, stem or "", {NAMESPACE: namespace} if namespace else {}
+        self._anchor, self._follows = node, False
+        self._stem, self._namespace = stem or "", {NAMESPACE: namespace} if namespace else {}
         try:
             yield
         finally:
-            self._anchor, self._stem, self._namespace = outer
+            self._anchor, self._follows, self._stem, self._namespace = outer
 
     @contextmanager
     def after(self, node: ir.Node, stem: str | None = None) -> Iterator[None]:
         """Like `before`, but new nodes follow `node`."""
-        assert node.graph is not None
-        # The last node of a subgraph has none to go before.
-        node.append(marker := ir.Node("", "Marker", [], num_outputs=0))
-        try:
-            with self.before(marker, stem or _stem_of(node), node.metadata_props.get(NAMESPACE)):
-                yield
-        finally:
-            node.graph.remove(marker)
+        with self.before(node, stem):
+            self._follows = True
+            yield
 
     def view(self, op_type: str, x: ir.Value, *others: Any, **attributes: Any) -> ir.Value:
         """One node as early in the graph as `x` allows, so that all readers of `x` can read it instead."""
@@ -98,6 +95,9 @@ class Editor:
             self.model.opset_imports.setdefault(domain, 1)
         if self._anchor is None:
             self.graph.append(node)
+        elif self._follows:
+            self._anchor.append(node)
+            self._anchor = node
         else:
             self._anchor.prepend(node)
         return node.outputs
@@ -147,7 +147,7 @@ class Editor:
 
     def substitute(self, old: ir.Value, new: ir.Value) -> None:
         """`new` takes over the name, the type and the readers of `old`, whose node stays behind, perhaps dead."""
-        _hand_over(old, new)
+        hand_over(old, new)
         old.name = self.unused_name(f"{old.name}/replaced")
 
     def interpose(self, old: ir.Value, new: ir.Value) -> None:
@@ -185,7 +185,7 @@ def replace(node: ir.Node, results: Iterable[ir.Value]) -> None:
     """Removes a node. New values take over the names, the types and the readers of its first outputs."""
     assert node.graph is not None
     for old, new in zip(node.outputs, results, strict=False):
-        _hand_over(old, new)
+        hand_over(old, new)
     node.graph.remove(node, safe=True)
 
 
@@ -201,10 +201,13 @@ def redirect(uses: Iterable[Use], value: ir.Value) -> None:
         node.replace_input_with(index, value)
 
 
-def _hand_over(old: ir.Value, new: ir.Value) -> None:
+def hand_over(old: ir.Value, new: ir.Value) -> None:
+    """`old` keeps its name too, so its node must go."""
     new.name, new.type = old.name or new.name, old.type or new.type
     new.shape = new.shape if old.shape is None else old.shape
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    while old.is_graph_output() and old.graph is not None:  # onnx-ir would search them in Python, for each value
+        old.graph.outputs[old.graph.outputs.index(old)] = new
+    old.replace_all_uses_with(new)
 
 
 def _stem_of(node: ir.Node) -> str:

@@ -61,10 +61,11 @@ def remove_dead_nodes(graph: ir.Graph) -> None:
     """Removes whole nodes that no output needs, and the initializers that only they read."""
     live = ancestors(graph.outputs)
     for scope in (graph, *graph.subgraphs()):
-        for node in [node for node in scope if node not in live]:
+        dead = [node for node in scope if node not in live]
+        for node in dead:
             for index in range(len(node.inputs)):
                 node.replace_input_with(index, None)
-            scope.remove(node)
+        scope.remove(dead)  # all at once, because each call walks the graph's outputs
     for name, value in list(graph.initializers.items()):
         if not is_read(value) and not value.is_graph_input():
             del graph.initializers[name]

@@ -1,6 +1,7 @@
 """Replaces single nodes of a finished graph, so that all others keep their names and their places."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ from onnx_ir.passes import common as passes
 from ortclip.graph import traits
 from ortclip.graph.builder import NAMESPACE, Builder, declared_dims
 from ortclip.graph.contents import MOST_ELEMENTS
-from ortclip.graph.editor import replace
+from ortclip.graph.editor import hand_over
 from ortclip.graph.replay import Replay
 from ortclip.graph.tensor import FLOAT, Tensor
 
@@ -32,6 +33,22 @@ def rewrite(*operators: str, when: Callable[[ir.Node], bool] = lambda _: True) -
 
 def splice(node: ir.Node, formula: Formula, opset: int, *extra: ir.Value) -> list[ir.Node]:
     """Returns the new nodes. `extra` values are passed to the formula before the node's inputs."""
+    nodes = _bypassed(node, formula, opset, *extra)
+    _remove([node])
+    return nodes
+
+
+def _remove(nodes: Iterable[ir.Node]) -> None:
+    """One call for each graph, because a call walks the graph's outputs."""
+    by_graph = defaultdict(list)
+    for node in nodes:
+        by_graph[node.graph].append(node)
+    for graph, own in by_graph.items():
+        assert graph is not None
+        graph.remove(own, safe=True)
+
+
+def _bypassed(node: ir.Node, formula: Formula, opset: int, *extra: ir.Value) -> list[ir.Node]:
     op, graph = Builder("splice", opset), node.graph
     assert graph is not None
     outer: dict[ir.Value, ir.Value] = {}
@@ -61,7 +78,8 @@ def splice(node: ir.Node, formula: Formula, opset: int, *extra: ir.Value) -> lis
         for index, value in enumerate(new.outputs):
             value.name = f"{new.name}:{index}" if index else new.name
     graph.insert_before(node, nodes)
-    replace(node, results)
+    for old, result in zip(node.outputs, results, strict=False):
+        hand_over(old, result)
     return nodes
 
 
@@ -92,6 +110,7 @@ def inline_where(model: ir.Model, needs_rewrite: Callable[[ir.Node], bool]) -> N
         passes.InlinePass(lambda function: function.identifier() in with_attributes)(model)
     while calls := [node for node in model.graph.all_nodes() if node.op_identifier() in affected]:
         for call in calls:
-            splice(call, body, opset)
+            _bypassed(call, body, opset)
+        _remove(calls)
     for key in affected:
         model.functions.pop(key, None)
