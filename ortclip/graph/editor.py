@@ -56,7 +56,7 @@ class Editor:
         outer = self._anchor, self._follows, self._stem, self._namespace
         if node is not None:
             stem = stem or _stem_of(node)
-            namespace = namespace or node.metadata_props.get(NAMESPACE)
+            namespace = node.metadata_props.get(NAMESPACE) if namespace is None else namespace
         self._anchor, self._follows = node, False
         self._stem, self._namespace = stem or "", {NAMESPACE: namespace} if namespace else {}
         try:
@@ -74,7 +74,7 @@ class Editor:
     def view(self, op_type: str, x: ir.Value, *others: Any, **attributes: Any) -> ir.Value:
         """One node as early in the graph as `x` allows, so that all readers of `x` can read it instead."""
         producer = x.producer()
-        with self.before(self.graph[0], x.name) if producer is None else self.after(producer, x.name):
+        with self.before(self.graph[0], x.name, "") if producer is None else self.after(producer, x.name):
             return self.emit(op_type, [x, *others], attributes)[0]
 
     def emit(
