@@ -129,6 +129,8 @@ def build(providers: list[Path], folder: Path) -> None:
         for twin in (name, re.sub("^(_*)hip", r"\1cuda", name)):
             if twin in written:  # a jump keeps the arguments, whatever they are
                 return f'__asm__(".globl {name}; .type {name}, @function; {name}: jmp dry_{twin}@PLT");'
+        if re.fullmatch(r"migraphx_\w+_size", name):
+            return f"int {name}(long *size) {{ return *size = 0; }}"
         queues = QUEUES.search(name) and not name.startswith(("cudnnGet", "cudnnSet"))
         return f'int {name}() {{ return dry_call("{name}"); }}' if queues else f"int {name}() {{ return 0; }}"
 

@@ -86,6 +86,7 @@ class Backend:
     # Attributes of the runtime's SessionOptions, an enumeration by its member's name.
     session_options: ClassVar[Mapping[str, object]] = {}
     run_options: ClassVar[Mapping[str, str]] = {}
+    disabled_optimizers: ClassVar[Sequence[str]] = ()
 
     # What the user chose. `capture` is None to replay a step as one graph where that is safe.
     device_id: int = 0
@@ -112,7 +113,13 @@ class Backend:
         """What the runtime calls its memory."""
         return self.device
 
+    @property
+    def arena(self) -> str | None:
+        """The runtime's name for a pool that holds blocks of just the sizes that it was asked for."""
+        return None
+
     def captures_unasked(self, model: ir.Model, runtime_version: tuple[int, ...]) -> bool:
+        """Whether a prepared model is certain to be replayed rightly."""
         return False
 
     def newest_opset(self, model: ir.Model) -> int | None:

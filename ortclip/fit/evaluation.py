@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,15 @@ from ortclip.fit.indices import ComputedIndices
 from ortclip.format.signature import PREFIX
 from ortclip.frontends.source import Source
 from ortclip.graph.builder import Builder
-from ortclip.graph.flow import ancestors, reads, remove_dead_nodes
+from ortclip.graph.flow import ancestors, is_read, reads
 from ortclip.graph.modes import switch_to_inference
-from ortclip.graph.parts import part
+from ortclip.graph.parts import keep_only, part
 from ortclip.graph.tensor import FLOAT, INT64, Tensor
 from ortclip.losses import Loss
 from ortclip.losses.formulas import class_axis
 from ortclip.losses.stored import restored_loss
 from ortclip.runtime.batch import checked_batch, describe_inputs, row_count
 from ortclip.runtime.bound import BoundStep
-from ortclip.runtime.session import Session
 from ortclip.transforms.assembly import finished_model
 from ortclip.transforms.objective import trace_objective
 from ortclip.transforms.settings import Settings
@@ -54,8 +53,6 @@ class Inference:
     """The arithmetic is float32 whatever the precision."""
 
     def __init__(self, step: Step, bound: BoundStep) -> None:
-        read, provider = bound.read, replace(bound.session.provider, capture=False)
-        start = functools.partial(Session, provider=provider, threads=bound.session.threads, fused=False)
         signature = step.signature
         keys = {*signature.parameters, *signature.statistics}
         places = {name: key for name, key in signature.initializers.items() if key in keys}
@@ -64,7 +61,7 @@ class Inference:
             losses = [restored_loss(table) for table in signature.evaluation["losses"]]
         except (KeyError, TypeError) as error:
             raise Error("This step does not record its model and loss, so it cannot predict or evaluate.") from error
-        model = trained_model(step, {key: read(key) for key in keys})
+        model = trained_model(step, {key: bound.read(key) for key in keys})
         _keep_outputs(model, outputs)
         switch_to_inference(model)
         weights = [name for name in places if name in model.graph.initializers]
@@ -84,24 +81,24 @@ class Inference:
         self._inputs = describe_inputs(batch, objective.classes, signature.ignored_labels())
         self._indices = ComputedIndices(self._model, self._inputs)
         self._needs = {name: _inputs_behind(self._model, name) & self._inputs.keys() for name in results}
-        self._read, self._batch = read, signature.batch
-        self._session = functools.cache(lambda names: start(part(self._model, outputs=names)))
+        self._bound, self._batch = bound, signature.batch
+        self._session = functools.cache(lambda names: bound.session.beside(part(self._model, outputs=names)))
 
     def predict(self, batch: Mapping[str, Any]) -> dict[str, Array]:
         given = batch.keys() if isinstance(batch, Mapping) else set()
         names = tuple(name for name, needs in self._needs.items() if needs <= given) or tuple(self._needs)[:1]
         needed = set().union(*(self._needs[name] for name in names))
-        results = self._run(names, self._weights(names), self._checked(batch, needed))
+        results = self._run(names, self._checked(batch, needed))
         return {name.removeprefix(_OUTPUT): result for name, result in zip(names, results, strict=True)}
 
     def sums(self, batches: Iterable[Mapping[str, Any]]) -> Array:
         """What `Evaluation.from_sums` takes. Sums of several ranks can be added."""
         if not self._totals:
             raise Error("This graph has no loss to evaluate.")
-        sums, weights = np.zeros(5), self._weights(self._totals)
+        sums = np.zeros(5)
         for batch in batches:
             arrays = self._checked(batch, self._inputs.keys())
-            loss, count, *accuracy = (x.item() for x in self._run(self._totals, weights, arrays))
+            loss, count, *accuracy = (x.item() for x in self._run(self._totals, arrays))
             rows = row_count(arrays, self._inputs)
             count = count if self._counts_labels else rows
             sums += [loss * count, count, *(accuracy or (0, 0)), rows]
@@ -113,13 +110,10 @@ class Inference:
             batch = {name: array for name, array in batch.items() if name in inputs or name not in self._batch}
         return checked_batch(batch, inputs)
 
-    def _weights(self, outputs: tuple[str, ...]) -> dict[str, Array]:
-        read = {value.name for value in self._session(outputs).model.graph.inputs}
-        return {name: self._read(key) for name, key in self._keys.items() if name in read}
-
-    def _run(self, outputs: tuple[str, ...], weights: Mapping[str, Array], batch: Mapping[str, Array]) -> list[Array]:
+    def _run(self, outputs: tuple[str, ...], batch: Mapping[str, Array]) -> list[Array]:
         self._indices.check(batch)
         session = self._session(outputs)
+        weights = {name: self._bound.feed(key) for name, key in self._keys.items() if name in session.inputs}
         return session.run({**weights, **batch})
 
 
@@ -130,9 +124,8 @@ def _keep_outputs(model: ir.Model, names: list[str]) -> None:
     if not kept:
         raise Error(f"The model has only gradients as outputs: {listing(value.name for value in graph.outputs)}.")
     if len(kept) < len(graph.outputs):
-        graph.outputs[:] = kept
-        remove_dead_nodes(graph)
-        graph.inputs[:] = [value for value in graph.inputs if value.uses() or value.is_graph_output()]
+        keep_only(model, kept)
+        graph.inputs[:] = [value for value in graph.inputs if is_read(value)]
 
 
 def _inputs_behind(model: ir.Model, output: str) -> set[str]:

@@ -13,7 +13,7 @@ from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT
 from ortclip.runtime.batch import BatchChecker, Input
 from ortclip.runtime.in_place import after_a_write, updatable_in_place
-from ortclip.runtime.memory import Buffer
+from ortclip.runtime.memory import Buffer, GpuMemory
 from ortclip.runtime.report import Report, read_report
 from ortclip.runtime.session import Binding, Failure, Session
 
@@ -93,10 +93,13 @@ class BoundStep:
 
     def read(self, key: str) -> Array:
         """On CPU this is the buffer itself, which the next run overwrites."""
-        return self._memory.read(self.buffer(key))
+        return self._memory.read(self._buffer(key))
 
-    def buffer(self, key: str) -> Buffer:
-        """What the next run reads, for another session of this backend to read too."""
+    def feed(self, key: str) -> Array | Buffer:
+        """What the next run reads, for another session of this backend to read too. A GPU's stays where it is."""
+        return self._buffer(key) if isinstance(self._memory, GpuMemory) else self.read(key)
+
+    def _buffer(self, key: str) -> Buffer:
         if key in self._spoilt:
             self._require_whole()
         return self._buffers[self._side][key]

@@ -22,7 +22,7 @@ from ortclip.runtime.batch import Input, checked_batch
 from ortclip.runtime.bound import UNCHANGED, BoundStep, Outcome, scalar_outputs
 from ortclip.runtime.history import DEPTH, HISTORY, RUNS, add_history
 from ortclip.runtime.memory import Buffer, GpuMemory
-from ortclip.runtime.providers import onnxruntime, runtime_version
+from ortclip.runtime.providers import onnxruntime
 from ortclip.runtime.report import Report, deferred_report
 from ortclip.runtime.session import Binding, Failure, Session
 
@@ -34,16 +34,15 @@ _REHEARSALS = 3
 def bind(
     model: ir.Model, state: Mapping[str, Array], provider: Backend, *, threads: int | None, fused: bool | None
 ) -> BoundStep:
-    if provider.capture is None:
-        if provider.captures_unasked(model, runtime_version()):
-            with suppress(Error):  # whatever is not the fault of capture comes up again
-                return bind(model, state, replace(provider, capture=True), threads=threads, fused=fused)
-        provider = replace(provider, capture=False)
     if provider.capture:
         require_fixed_sizes(model, "Graph capture")
-    if provider.defers_reports:
-        return bind_on_device(model, state, provider, threads=threads, fused=fused)
-    return BoundStep(_open(model, provider, threads, fused), state)
+    if not provider.defers_reports:
+        return BoundStep(_open(model, provider, threads, fused), state)
+    if provider.capture is None and provider.can_capture:
+        with suppress(Error):  # whatever is not the fault of capture comes up again
+            return bind_on_device(model, state, provider, threads=threads, fused=fused)
+        provider = replace(provider, capture=False)
+    return bind_on_device(model, state, provider, threads=threads, fused=fused)
 
 
 def bind_on_device(
@@ -54,7 +53,7 @@ def bind_on_device(
     own = add_history(model, columns)
     session = _open(model, provider, threads, fused)
     session.added.state |= own
-    return (CapturedStep if provider.capture else DeviceStep)(session, state, columns)
+    return (CapturedStep if session.provider.capture else DeviceStep)(session, state, columns)
 
 
 def _open(model: ir.Model, provider: Backend, threads: int | None, fused: bool | None) -> Session:
@@ -195,6 +194,9 @@ class CapturedStep(DeviceStep):
         self._memory.write(self._buffers[1][RUNS], self._initial[RUNS])
         for key, array in {**self._initial, **state}.items():
             self.write(key, array)
+
+    def share(self, inputs: Mapping[str, Buffer]) -> None:
+        raise Error("A captured step cannot be moved to other memory. Pass capture=False.")
 
     def _new_binding(self, side: int) -> Binding:
         """A graph holds its addresses, and the two sides have different ones."""

@@ -1,12 +1,13 @@
 """The one way to open a model in ONNX Runtime, and to run it."""
 
 import functools
+import itertools
 import re
 import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,10 @@ from ortclip.backends.host import Cpu
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
 from ortclip.graph.io import is_large, to_proto, write_model
+from ortclip.runtime.extent import ExtentGuard, Shapes
 from ortclip.runtime.graph_optimizers import unsafe_optimizers
 from ortclip.runtime.memory import Buffer, GpuMemory, Memory, OpaqueMemory
-from ortclip.runtime.providers import did_not_start, onnxruntime, plugin_device, stream_of
+from ortclip.runtime.providers import did_not_start, onnxruntime, plugin_device, runtime_version, stream_of
 
 _FATAL_ONLY = 4  # errors arrive as exceptions, and the log would print them a second time
 _REGISTERING = threading.Lock()
@@ -61,19 +63,30 @@ class Session:
         library: str | None = None,
         failing: str = "The model failed on this batch",
     ) -> None:
-        self.provider, self.threads, self.kernels_wanted, self.failing = provider, threads, fused, failing
+        self.provider, self.failing, self._threads, self._kernels = provider, failing, threads, fused
         self._stream = stream_of(provider)
         # The model as it runs: adapted, fused and inlined.
         self.model = model.clone()
         request = Request(threads=threads, fused=fused, carries_state=carries_state, run=self._run_once)
         with self._stream.selected() if self._stream else nullcontext():
             self.added = Fused(library) if library else provider.prepare(self.model, request)
+            if provider.capture is None:
+                captures = carries_state and provider.captures_unasked(self.model, runtime_version())
+                self.provider = provider = replace(provider, capture=captures)
             self.runtime: Any = self._open(provider.provider_options(model))
         self.fused = self.added.library is not None
         self.inputs = {value.name or "" for value in self.model.graph.inputs}
         self.outputs = {value.name or "": value.dtype for value in self.model.graph.outputs}
         self.memory = self._memory()
         self.run_options = self._run_options({})
+        limit = None if library else provider.most_elements
+        self._guard = ExtentGuard(model, self.model, limit) if limit else None
+        # The inputs whose shapes the guard and the arena depend on, with the most that each axis has had.
+        self._largest: dict[str, tuple[int, ...]] = {
+            value.name or "": ()
+            for value in self.model.graph.inputs
+            if (limit or provider.arena) and not (value.shape is not None and value.shape.is_static())
+        }
         if (placed := self._placement()) is not None:
             provider.check_placement(placed[0].total(), placed[1])
 
@@ -83,17 +96,24 @@ class Session:
         names = list(self.outputs if outputs is None else outputs)
         plain = not any(isinstance(x, Buffer) or x.dtype == _BFLOAT16.numpy() for x in feeds.values())
         if plain and all(self.outputs[name] != _BFLOAT16 for name in names):  # only this way has text and sequences
+            self._admit({name: x.shape for name, x in feeds.items()})
             try:
                 with self.memory.selected():
                     return list(self.runtime.run(names, feeds, self.run_options))
             except Exception as error:  # the runtime's exceptions share no base
                 raise Failure(self.failing, error) from error
+        self.memory.wait()  # for whatever still writes a buffer
         binding = Binding(self)
         binding.take(feeds)
         binding.leave(dict.fromkeys(names), on_host=True)
         binding.run()
-        values = dict(zip(dict.fromkeys(names), binding.values(), strict=True))
-        return [_to_host(values[name]) for name in names]
+        arrays = dict(zip(dict.fromkeys(names), binding.arrays(), strict=True))
+        return [arrays[name] for name in names]
+
+    def beside(self, model: ir.Model) -> "Session":
+        """Another model on the same device, with kernels if this one may have them."""
+        fused = False if self._kernels is False else None
+        return Session(model, replace(self.provider, capture=False), threads=self._threads, fused=fused)
 
     def binding(self, *, queued: bool = False, graph: int | None = None) -> "Binding":
         """A `queued` run may return before the device is done. Each captured `graph` has a number of its own."""
@@ -117,6 +137,17 @@ class Session:
         places = zip(self.runtime.get_inputs(), self.runtime.get_input_memory_infos(), strict=True)
         return {x.name for x, memory in places if x.name in used and (memory is None or memory.name.lower() == "cpu")}
 
+    def _admit(self, shapes: Shapes) -> bool:
+        """Raises if the inputs are too large. Returns whether they have outgrown those of all earlier runs."""
+        if self._guard:
+            self._guard.check(shapes)
+        outgrown = False
+        for name in shapes.keys() & self._largest.keys():
+            old = self._largest[name]
+            self._largest[name] = new = tuple(map(max, itertools.zip_longest(old, shapes[name], fillvalue=0)))
+            outgrown |= bool(old) and new != old
+        return outgrown
+
     def _run_once(self, model: ir.Model, feeds: Mapping[str, Array], library: str | None) -> list[Array]:
         provider = replace(self.provider, capture=False) if library else Cpu()
         arrays = {name: np.asarray(x, order="C") for name, x in feeds.items()}
@@ -132,7 +163,7 @@ class Session:
                 sess_options=self._session_options(),
                 providers=None if provider.plugin else [(provider.runtime_name, settings)],
                 enable_fallback=0,
-                disabled_optimizers=unsafe_optimizers(model),
+                disabled_optimizers=[*unsafe_optimizers(model), *provider.disabled_optimizers],
             )
             if is_large(model):
                 with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -151,7 +182,7 @@ class Session:
     def _session_options(self) -> Any:
         provider, options = self.provider, onnxruntime().SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = self.threads or 0
+        options.intra_op_num_threads = self._threads or 0
         # Threads that spin between runs would starve whatever prepares the next batch.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(provider.device != "cpu")))
@@ -195,9 +226,13 @@ class Binding:
         knows_vendors = hasattr(onnxruntime().OrtDevice, "device_vendor_id")
         self._device = session.provider.memory(knows_vendors), session.provider.device_id
         self._held: tuple[dict[str, Buffer], dict[str, Buffer]] = {}, {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
 
     def take(self, inputs: Mapping[str, Any]) -> None:
         """Arrays, buffers or the runtime's own values. One that is not where its readers are is copied there now."""
+        for name in inputs.keys() & self._session._largest.keys():
+            x = inputs[name]
+            self._shapes[name] = x.shape if isinstance(x, Buffer | np.ndarray) else tuple(x.shape())
         try:
             with self._session.memory.selected():
                 for name, x in inputs.items():
@@ -220,6 +255,8 @@ class Binding:
             self._inner.bind_output(name, *(("cpu", 0) if on_host else self._device))
 
     def run(self) -> None:
+        if self._session._admit(self._shapes) and (arena := self._session.provider.arena):
+            self._release(arena)
         try:
             with self._session.memory.selected():
                 self._session.runtime.run_with_iobinding(self._inner, self._options)
@@ -229,6 +266,19 @@ class Binding:
     def values(self) -> list[Any]:
         """The runtime's own, in the order in which they were bound."""
         return list(self._inner.get_outputs())
+
+    def arrays(self) -> list[Any]:
+        """The outputs that were left on the host."""
+        if _BFLOAT16 in self._session.outputs.values():  # which the runtime cannot give to NumPy
+            return [Buffer.of_value(value).as_array() for value in self.values()]
+        return list(self._inner.copy_outputs_to_cpu())
+
+    def _release(self, arena: str) -> None:
+        """The pool's blocks are too small now. It frees them only at the end of a run, so stop one before it begins."""
+        options = self._session._run_options({"memory.enable_memory_arena_shrinkage": arena})
+        options.terminate = True
+        with self._session.memory.selected(), suppress(Exception):
+            self._session.runtime.run_with_iobinding(self._inner, options)
 
     def _place(self, name: str, x: Buffer | Array, *, output: bool) -> None:
         inner = self._inner
@@ -241,9 +291,3 @@ class Binding:
         device = ("cpu", 0) if buffer.on_host else self._device
         address = buffer.address or _NOWHERE.ctypes.data
         (inner.bind_output if output else inner.bind_input)(name, *device, kind, list(buffer.shape), address)
-
-
-def _to_host(value: Any) -> Any:
-    if not value.is_tensor():
-        raise Error(f"An output of the type {value.data_type()} cannot be returned from here. Export it as tensors.")
-    return Buffer.of_value(value).as_array() if value.element_type() == _BFLOAT16 else value.numpy()

@@ -45,19 +45,19 @@ class DistributedTrainer(Trainer):
     def __init__(
         self, step: Step | PathLike, provider: str = "auto", *, threads: int | None = None, fused: bool | None = None
     ) -> None:
-        if (device := candidates(provider)[0].device) == "webgpu":
-            raise Error("torch.distributed cannot reach WebGPU's memory. Use another provider.")
+        if (device := candidates(provider)[0].device) not in ("cpu", "cuda"):
+            raise Error(f"torch.distributed cannot reach the memory of {device}. Use another provider.")
         # A launcher may also show each rank only its own GPU.
         device_id = 0 if device == "cpu" else int(os.environ.get("LOCAL_RANK", 0)) % max(torch.cuda.device_count(), 1)
         if threads is None:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        if device != "cpu" and torch.cuda.is_available():
+            torch.cuda.set_device(device_id)  # first, or every rank would open a context on GPU 0 too
         super().__init__(step, provider, threads=threads, fused=fused, device_id=device_id, capture=False)
         self._device = self._bound.session.provider.device
-        if self._device != "cpu":
-            if not torch.cuda.is_available():
-                raise Error(f"The step runs on {self.provider}, but this PyTorch has no GPU. Install a build that has.")
-            torch.cuda.set_device(device_id)
+        if self._device != "cpu" and not torch.cuda.is_available():
+            raise Error(f"The step runs on {self.provider}, but this PyTorch has no GPU. Install a build that has.")
         passes = part(self._step.model, outputs=[*self._cut.values(), *self._scalars])
         self._passes = Session(passes, self._bound.session.provider, threads=threads, fused=fused, failing=UNCHANGED)
         if self._passes.added.state:
@@ -155,7 +155,7 @@ class DistributedTrainer(Trainer):
 
     def _run_passes(self, batch: Mapping[str, Array]) -> list[float]:
         """Returns the loss and the count."""
-        self._binding.take({n: batch[n] if n in batch else self._bound.buffer(n) for n in self._passes.inputs})
+        self._binding.take({n: batch[n] if n in batch else self._bound.feed(n) for n in self._passes.inputs})
         self._binding.run()
         return [result.item() for result in self._results]
 

@@ -13,7 +13,7 @@ from tests.support import mlp, mlp_batch, relative_error, same_bits
 def check(precision, folder):
     step = ortclip.transform(mlp(), precision=precision, loss_scale=ortclip.DynamicLossScale(init=128))
     web, cpu = ortclip.Trainer(step, "web"), ortclip.Trainer(step, "cpu")
-    assert {web._bound.value(key).device_name() for key in step.state} == {"webgpu"}
+    assert {web._bound._buffer(key).owner.device_name() for key in step.state} == {"webgpu"}
     reports = [(web.step(mlp_batch(seed=seed)), cpu.step(mlp_batch(seed=seed))) for seed in range(4)]
     for actual, expected in reports:
         assert actual.updated and relative_error(actual.grad_norm, expected.grad_norm) < TOLERANCES[precision]

@@ -133,12 +133,15 @@ def test_cuda_returns_to_an_opset_that_has_max_pool():
     ("node", "reason"),
     [
         ('y = Pad <mode = "wrap"> (h, pads)', "opset above 18"),
-        ("y = AveragePool <kernel_shape = [2], dilations = [2]> (h)", "dilations"),
+        ('y = Resize <coordinate_transformation_mode = "half_pixel_symmetric"> (h, , , sizes)', "opset above 18"),
     ],
 )
 def test_what_has_no_older_form_is_refused(node, reason):
     model = parse(
-        f"g (float[2, 1, 6] x) => (float[2, 1, n] y) {{ h = Mul(x, w) {node} }}", w=normal(6), pads=[0, 0, 1] * 2
+        f"g (float[2, 1, 6] x) => (float[2, 1, n] y) {{ h = Mul(x, w) {node} }}",
+        w=normal(6),
+        pads=[0, 0, 1] * 2,
+        sizes=[2, 1, 9],
     )
     with pytest.raises(ortclip.Error, match=f"no form for the target rocm.*{reason}"):
         ortclip.transform(model, loss="mse", target="rocm")

@@ -23,7 +23,7 @@ def apply_rewrites(
 ) -> None:
     newer = model.opset_imports[""]
     older = min(newer, newest_opset or newer)
-    rewrites = [*(opset.lowering(newer, older) if older < newer else ()), *forms]
+    rewrites = [*forms, *(opset.lowering(newer, older) if older < newer else ())]
     rewrites += [widening(operators, older)] if operators else []
     inline_where(model, lambda node: any(rewrite.applies(node) for rewrite in rewrites))
     pending = every_node(model)

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.backends.rewrites.pooling import is_dilated_and_padded
 from ortclip.backends.rewrites.widening import data_type
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import symbol
-from ortclip.graph.splice import constant_of, rewrite
+from ortclip.graph.splice import Rewrite, rewrite
 from ortclip.graph.tensor import DOUBLE, FLOAT, INT64, Tensor
+from ortclip.graph.traits import constant_of
 
 
 def _pads(node: ir.Node) -> tuple[list[int], list[int]]:
@@ -37,6 +39,12 @@ def clip_on_device(
     """Clip may read its bounds on the host. These selects keep a NaN, as Clip does."""
     x = x if low is None else op.Where(x < low, low, x)
     return x if high is None else op.Where(x > high, high, x)
+
+
+@rewrite("Size")
+def size_by_shape(op: Builder, node: ir.Node, x: Tensor) -> Tensor:
+    """The host waits for the device before it reads the result of a Size, though not that of a Shape."""
+    return op.ReduceProd(shapes.vector(op, op.Shape(x), 1), keepdims=0)
 
 
 @rewrite("IsNaN")
@@ -91,6 +99,11 @@ def max_pool_by_taps(op: Builder, node: ir.Node, x: Tensor) -> Sequence[Tensor]:
         place = shapes.along(op, starts, axis, x.rank) + op.Gather(op.constant(taps[:, i]), winner)
         index = index * shapes.size(op, x, axis) + op.Max(place, 0)
     return y, op.cast(index, INT64)
+
+
+dilated_max_pool_by_taps = Rewrite(
+    lambda node: max_pool_by_taps.applies(node) and is_dilated_and_padded(node), max_pool_by_taps.formula
+)
 
 
 def _sums_everything_in_double(node: ir.Node) -> bool:

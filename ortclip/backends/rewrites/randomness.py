@@ -7,37 +7,29 @@ the host's generator said at capture. A counter that the step itself advances gi
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from ortclip.errors import Error
 from ortclip.format.signature import NEXT, PREFIX
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
+from ortclip.graph.editor import Editor
 from ortclip.graph.replay import describe
-from ortclip.graph.splice import constant_of, inline_where, splice
+from ortclip.graph.splice import inline_where, splice
 from ortclip.graph.tensor import BOOL, FLOAT, INT64, Tensor, Unsupported
+from ortclip.graph.traits import draws_random_numbers
 
 COUNTER = PREFIX + "random"
 # The hash is polynomial arithmetic modulo a prime: MIGraphX has no bitwise operators. This one is small enough that
 # every product is exact even where Mod goes through a double.
 PRIME = 2**26 - 5
 
-_RANDOM = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli", "Multinomial")
-
-
-def is_random(node: ir.Node) -> bool:
-    if node.op_type == "Dropout" and not node.domain and len(node.inputs) > 2 and node.inputs[2] is not None:
-        training = constant_of(node.inputs[2])
-        return training is None or bool(training.numpy().item())
-    return node.op_type in _RANDOM and not node.domain
-
 
 def draw_from_state(model: ir.Model) -> bool:
     """Returns whether the model gained the state input COUNTER, an int64 scalar. Kernels may have added it already."""
-    inline_where(model, is_random)
+    inline_where(model, draws_random_numbers)
     graph, opset = model.graph, model.opset_imports[""]
-    if not (nodes := [node for node in graph.all_nodes() if is_random(node)]):
+    if not (nodes := [node for node in graph.all_nodes() if draws_random_numbers(node)]):
         return False
     known = next((value for value in graph.inputs if value.name == COUNTER), None)
     counter = known or ir.val(COUNTER, INT64, [])
@@ -51,21 +43,18 @@ def draw_from_state(model: ir.Model) -> bool:
         except Unsupported as error:
             raise Error(f"{describe(node)} cannot take its random numbers from the state: {error}.") from error
     if known is None:
-        graph.outputs.append(_advanced(graph, counter))
+        _advance(Editor(model), counter)
     return known is None
 
 
-def _advanced(graph: ir.Graph, counter: ir.Value) -> ir.Value:
+def _advance(edit: Editor, counter: ir.Value) -> None:
     """It moves on skipped steps too. The select only makes the write wait for the step's verdict, as all others do."""
-    one = ir.node("Constant", [], {"value": ir.tensor(np.array(1))}, outputs=[ir.val(f"{COUNTER}/one", INT64, [])])
-    nodes = [one, ir.node("Add", [counter, one.outputs[0]], outputs=[ir.val(f"{COUNTER}/following", INT64, [])])]
-    for verdict in (value for value in graph.outputs if value.name == "skipped"):
-        nodes.append(ir.node("Where", [verdict, *[nodes[-1].outputs[0]] * 2], outputs=[ir.val(COUNTER, INT64, [])]))
-    nodes[-1].outputs[0].name = COUNTER + NEXT
-    for node in nodes:
-        node.name, node.metadata_props["namespace"] = f"random/{node.op_type}", "random"
-    graph.extend(nodes)
-    return nodes[-1].outputs[0]
+    with edit.before(None, COUNTER, "random"):
+        following = edit.Add(counter, 1)
+        following.type, following.shape = counter.type, counter.shape
+        for verdict in [value for value in edit.graph.outputs if value.name == "skipped"]:
+            following = edit.Where(verdict, following, following)
+        edit.output(COUNTER + NEXT, following, counter)
 
 
 def _drawn(op: Builder, salt: int, node: ir.Node, counter: Tensor, *inputs: Tensor) -> Sequence[Tensor]:

@@ -7,9 +7,9 @@ import onnx_ir as ir
 from ortclip.backends.rewrites.operators import TYPES, Operators
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import find_schema
-from ortclip.graph.splice import Rewrite, constant_of
+from ortclip.graph.splice import Rewrite
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, HALF_TYPES, INT64, Tensor
-from ortclip.graph.traits import SHAPE_READERS
+from ortclip.graph.traits import SHAPE_READERS, constant_of
 
 # Types that hold every value of the first, or for int64 every value up to 2^53.
 _WIDER = {**dict.fromkeys(HALF_TYPES, (FLOAT,)), BOOL: (ir.DataType.INT32, FLOAT), INT64: (DOUBLE,)}
@@ -63,7 +63,7 @@ def widening(operators: Operators, opset: int) -> Rewrite:
         for index, x in enumerate(inputs):
             if x is not None and schema.inputs[min(index, len(schema.inputs) - 1)].type_str == variable:
                 data = constant_of(node.inputs[index]) if x.contents is not None else None
-                operands[index] = op.cast(x, wide) if data is None else op.constant(data.numpy().astype(wide.numpy()))
+                operands[index] = op.cast(x, wide) if data is None else op.constant(data.astype(wide.numpy()))
         results = op.emit(node.op_type, operands, node.attributes, len(node.outputs))
         return [op.cast(x, old.dtype or x.dtype) for x, old in zip(results, node.outputs, strict=True)]
 

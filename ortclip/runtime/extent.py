@@ -1,0 +1,74 @@
+"""Refuses a batch that would make a tensor with more elements than the provider's own kernels can count."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from ortclip.errors import Error
+from ortclip.graph.builder import Builder, declared_dims
+from ortclip.graph.functions import DOMAIN
+from ortclip.graph.replay import Replay
+from ortclip.graph.tensor import FLOAT
+from ortclip.graph.traits import RESHAPES, SHAPE_READERS
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+
+# No tensor grows faster than this power of its inputs' sizes. Attention's scores take the second.
+_DEGREE = 3
+
+
+class ExtentGuard:
+    """`source` is the model in standard operators, and `running` the same with kernels, which count in 64 bits.
+
+    Working out every size takes about a second, so it is done only for batches far larger than one that has passed.
+    """
+
+    def __init__(self, source: ir.Model, running: ir.Model, limit: int) -> None:
+        self._source, self._limit = source, limit
+        own = (n for n in running.graph if n.domain != DOMAIN and n.op_type not in RESHAPES | SHAPE_READERS)
+        self._watched = {value.name for node in own for value in (*node.inputs, *node.outputs) if value is not None}
+        values = (*source.graph.inputs, *(value for node in source.graph for value in node.outputs))
+        # The shapes that have passed, each with its largest tensor. In the first, every dynamic size is 1.
+        least = {value.name or "": _least(value) for value in source.graph.inputs}
+        self._passed: list[tuple[Shapes, int]] = [(least, max(map(math.prod, map(_least, values)), default=1))]
+
+    def check(self, shapes: Shapes) -> None:
+        if any(largest * _growth(old, shapes) ** _DEGREE <= self._limit for old, largest in self._passed):
+            return
+        name, dims = max(self._sizes(shapes).items(), key=lambda item: math.prod(item[1]), default=("", ()))
+        if math.prod(dims) > self._limit:
+            raise Error(
+                f"With this batch, {name!r} would have the shape {list(dims)}: {math.prod(dims):,} elements. "
+                f"The provider's kernels count only to {self._limit:,}. Use a smaller batch, and accumulate."
+            )
+        self._passed.append((dict(shapes), max(math.prod(dims), 1)))
+
+    def _sizes(self, shapes: Shapes) -> Shapes:
+        op, graph = Builder("sizes", self._source.opset_imports[""]), self._source.graph
+        inputs = {
+            value: op.input(name, value.dtype or FLOAT, shapes.get(name, declared_dims(value)))
+            for value in graph.inputs
+            if (name := value.name)
+        }
+        replay = Replay(op, inputs)
+        with suppress(Error):  # the runtime will say what is wrong with such a batch
+            replay.run(graph)
+        found = ((value.name or "", x.known_dims or ()) for value, x in replay.bound.items())
+        return {name: tuple(d for d in dims if isinstance(d, int)) for name, dims in found if name in self._watched}
+
+
+def _least(value: ir.Value) -> tuple[int, ...]:
+    return tuple(dim if isinstance(dim, int) else 1 for dim in value.shape or ())
+
+
+def _growth(old: Shapes, new: Shapes) -> float:
+    """Of the input that grows most. An axis that shrinks makes up for nothing."""
+
+    def of_input(before: tuple[int, ...], after: tuple[int, ...]) -> float:
+        before = before if len(before) == len(after) else (1,) * len(after)
+        return math.prod(max(b / max(a, 1), 1) for a, b in zip(before, after, strict=True))
+
+    return max((of_input(old.get(name, ()), shape) for name, shape in new.items()), default=1)

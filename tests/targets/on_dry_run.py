@@ -1,0 +1,242 @@
+"""Tests of Trainer on a real GPU provider, which test_placement.py runs under tools/cuda_dry_run.py.
+
+No kernel runs, but memory is copied, and every launch, copy and wait is recorded.
+"""
+
+import ctypes
+import gc
+import threading
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+import pytest
+from cuda_dry_run import recorded, variable
+
+import ortclip
+from ortclip.backends.rewrites.capture import can_be_replayed
+from ortclip.runtime.providers import installed
+from ortclip.runtime.session import Session
+from tests.autodiff.cases import CASES
+from tests.autodiff.harness import differentiated
+from tests.support import normal, parse, same_bits
+from tests.targets.models import NAMES, example, sizes
+
+BACKEND = installed()[0]
+BATCH = {"ids": np.arange(32), "labels": np.arange(32)}
+cuda = pytest.mark.skipif(BACKEND.name != "cuda", reason="is about CUDA")
+dynamic = pytest.mark.skipif(BACKEND.compiles, reason="needs dynamic sizes")
+
+
+def layers(count, *, fixed=BACKEND.compiles, width=256, **options):
+    nodes = " ".join(f"z{i} = MatMul(h{i}, w{i})  h{i + 1} = Tanh(z{i})" for i in range(count))
+    weights = {f"w{i}": normal(width, width) for i in range(count)}
+    text = f"m (int64[batch] ids) => (float[batch, {width}] h{count}) {{ h0 = Gather(table, ids) {nodes} }}"
+    model = parse(text, table=normal(1000, width), **weights)
+    return ortclip.transform(model, loss="cross_entropy", shapes={"batch": 32} if fixed else None, **options)
+
+
+def trainer_of(step, **options):
+    return ortclip.Trainer(step, BACKEND.name, **{"fused": False} | options)
+
+
+def work(action, *arguments):
+    with recorded() as calls:
+        action(*arguments)
+    return calls
+
+
+def crossing(calls):
+    return sum(int(call[2]) for call in calls if call[0] == "copy" and call[1] != "on_device")
+
+
+def held():
+    gc.collect()
+    return variable("dry_allocated").value
+
+
+def test_state_and_reports_stay_on_the_device():
+    before, step = held(), layers(2)
+    trainer = trainer_of(step, device_id=1)
+    assert trainer._bound.session.runtime.get_provider_options()[BACKEND.runtime_name]["device_id"] == "1"
+    assert same_bits(trainer.state(), step.state)
+    with recorded() as calls:
+        reports = [trainer.step(BATCH) for _ in range(10)]
+    assert "copy to_host" not in calls.summary() and crossing(calls) < 100_000
+    assert work(lambda: reports[0].loss).summary()["copy to_host"] == 1
+    assert work(lambda: [report.loss for report in reports]) == []
+    reports.clear()
+    del trainer
+    assert held() == before
+
+
+def test_a_batch_on_the_device_does_not_visit_the_host():
+    trainer = trainer_of(layers(1))
+    trainer.step(BATCH)
+    resident = {name: ort.OrtValue.ortvalue_from_numpy(x, BACKEND.memory(True)) for name, x in BATCH.items()}
+    assert crossing(work(trainer.step, resident)) == crossing(work(trainer.step, BATCH)) - 2 * 32 * 8
+    with pytest.raises(ortclip.Error, match="31"):
+        trainer.step(resident | {"ids": ort.OrtValue.ortvalue_from_numpy(np.arange(31), BACKEND.memory(True))})
+
+
+def test_evaluation_leaves_the_weights_on_the_device():
+    trainer = trainer_of(layers(8))
+    trainer.evaluate(BATCH)
+    trainer.step(BATCH)
+    assert 0 < crossing(work(trainer.evaluate, BATCH)) < 100_000
+
+
+@cuda
+def test_the_wait_is_for_the_step_s_own_stream_and_the_caller_keeps_its_device():
+    second, current = trainer_of(layers(2), device_id=1), ctypes.c_int(-1)
+    calls = work(second.step, BATCH) + work(second.state) + work(second.evaluate, BATCH)
+    assert ["wait", "cudaStreamSynchronize"] in calls and ["wait", "cudaDeviceSynchronize", "0"] not in calls
+    ctypes.CDLL("libcudart.so.13").cudaGetDevice(ctypes.byref(current))
+    assert current.value == 0
+
+
+@cuda
+@pytest.mark.parametrize("name", NAMES)
+def test_a_step_waits_once_and_with_fixed_sizes_is_one_graph(name):
+    model, batch, options = example(name)
+    free = trainer_of(ortclip.transform(model, precision="fp16", **options))
+    free.step(batch)
+    assert work(free.step, batch).summary()["wait"] == 1
+    step = ortclip.transform(model, precision="fp16", shapes=sizes(name), **options)
+    with recorded() as calls:
+        fixed = trainer_of(step, capture=None)
+    assert not sends_from_the_host(calls) and same_bits(fixed.state(), step.state)
+    counts = work(fixed.step, batch).summary()
+    assert (counts["graph"], counts["wait"], counts["launches"]) == (1, 1, 0)
+
+
+def sends_from_the_host(calls):
+    """For a kernel of the first captured graph. A constant output is sent too, at the end, and fails the capture."""
+    captured = calls[calls.index(["capture", "begins"]) : calls.index(["capture", "ends"])]
+    last = max((index for index, call in enumerate(captured) if call[0] in ("kernel", "library")), default=0)
+    return ["copy", "to_device"] in [call[:2] for call in captured[:last]]
+
+
+@cuda
+def test_no_kernel_that_is_held_fit_for_capture_sends_from_the_host():
+    watched = 0
+    for case in CASES:
+        model = ir.from_proto(differentiated(case.model()[0]))
+        if not all(value.shape is not None and value.shape.is_static() for value in model.graph.inputs):
+            continue
+        try:
+            session = Session(model, replace(BACKEND, capture=True), threads=1, fused=False)
+        except ortclip.Error:  # some node is on the host
+            continue
+        if not session.inputs_on_host() and all(map(can_be_replayed, session.model.graph)):
+            binding, allocate = session.binding(queued=True, graph=1), session.memory.allocate
+            binding.take({x.name: allocate(x.shape.numpy(), x.dtype.numpy()) for x in session.model.graph.inputs})
+            binding.leave(session.outputs)
+            assert not sends_from_the_host(work(binding.run)), case.body
+            watched += 1
+    assert watched > 150
+
+
+@cuda
+def test_a_step_that_cannot_be_captured_runs_as_usual(recwarn):
+    for node in ("y = Atan(h)", "y = Dropout(h, rate, on)"):
+        text = (
+            f"g (float[4, 3] x) => (float[4, 3] y) <float rate = {{0.5}}, bool on = {{1}}> {{ h = Mul(x, w) {node} }}"
+        )
+        trainer = trainer_of(ortclip.transform(parse(text, w=normal(3)), loss="mse"), capture=None)
+        counts = work(trainer.step, {"x": normal(4, 3), "labels": normal(4, 3)}).summary()
+        assert counts["kernel"] > 10 and "graph" not in counts
+    assert not recwarn
+
+
+@cuda
+def test_a_captured_step_of_many_tensors_runs_once_from_any_thread():
+    captured = trainer_of(layers(40, fixed=True, width=32), capture=True)
+    thread = threading.Thread(target=captured.step, args=(BATCH,))
+    counts = work(lambda: (thread.start(), thread.join())).summary()
+    assert (counts["graph"], counts["launches"]) == (1, 0)
+
+
+@cuda
+def test_memory_is_that_of_the_largest_batch_whatever_came_before():
+    def peak(*rows):
+        before, trainer = held(), trainer_of(layers(8))
+        calls = [work(trainer.step, {name: np.zeros(n, np.int64) for name in BATCH}) for n in rows]
+        assert len({call.summary()["kernel"] for call in calls}) == 1
+        return held() - before
+
+    alone = peak(8000)
+    assert alone == peak(8000, 8000, 8000) == peak(4000, 5000, 6000, 7000, 8000, 5000)
+    assert alone < 16 * 8000 * 256 * 4  # nine activations for the backward pass, and a few in passing
+
+
+@cuda
+def test_a_float16_convolution_may_use_tensor_cores_and_float32_stays_float32():
+    """With use_tf32=0 the provider rejects every tensor-core engine, and builds the operation again."""
+    text = "m (float[8, 16, 16, 16] x) => (float[8, 16, 16, 16] y) { y = Conv <pads = [1, 1, 1, 1]> (x, w) }"
+    model, x = parse(text, w=normal(16, 16, 3, 3)), np.zeros((8, 16, 16, 16), np.float32)
+
+    def operations_built(precision, offered):
+        variable("dry_tensor_cores", ctypes.c_int).value = offered
+        trainer = trainer_of(ortclip.transform(model, loss="mse", precision=precision), capture=False)
+        return work(trainer.step, {"x": x, "labels": x}).count(["descriptor", "15"])
+
+    assert operations_built("fp32", 1) > operations_built("fp32", 0)
+    for precision in ("fp16", "bf16"):
+        assert operations_built(precision, 1) == operations_built(precision, 0) > 0
+
+
+@dynamic
+def test_logits_of_2_to_the_31_elements_are_refused_before_anything_runs():
+    model = parse("m (float[n, 4] x) => (float[n, 151936] y) { y = MatMul(x, w) }", w=normal(4, 151936))
+    wide = trainer_of(ortclip.transform(model, loss="cross_entropy"))
+    batch = {"x": np.zeros((16384, 4), np.float32), "labels": np.zeros(16384, np.int64)}
+    for action in (wide.step, wide.evaluate, wide.predict):
+        with recorded() as calls, pytest.raises(ortclip.Error, match="2,489,319,424 elements"):
+            action(batch)
+        assert not calls.summary()["launches"]
+    assert work(wide.step, {name: x[:16] for name, x in batch.items()}).summary()["kernel"]
+
+
+@cuda
+def test_running_out_of_memory_says_truly_whether_the_state_has_changed(tmp_path):
+    capacity, step = variable("dry_capacity"), layers(3, width=1024, optimizer="lamb")
+    whole, trainer = capacity.value, trainer_of(step)
+    trainer.save(tmp_path / "saved.safetensors")
+    # The kernels that run before the first write in place, which is a select over a large tensor.
+    before = held()
+    kernels = [call for call in work(trainer.step, BATCH) if call[0] == "kernel"]
+    needed = held() - before
+    safe = next(i for i, call in enumerate(kernels) if "Tenary" in call[1] and int(call[2]) >= 1000)
+    outcomes = set()
+    try:
+        for room in np.linspace(0, needed, 12, dtype=int).tolist():
+            capacity.value = whole
+            trainer = trainer_of(step)
+            capacity.value = held() + room
+            with recorded() as calls:
+                try:
+                    trainer.step(BATCH)
+                    outcomes.add("done")
+                    continue
+                except ortclip.Error as error:
+                    message = str(error)
+            outcomes.add("spoilt" if "partly" in message else "unchanged")
+            assert "partly" in message or calls.summary().get("kernel", 0) <= safe
+            if "partly" in message:
+                with pytest.raises(ortclip.Error, match="Load a checkpoint"):
+                    trainer.save(tmp_path / "saved.safetensors")
+                trainer.load(tmp_path / "saved.safetensors")
+            assert same_bits(trainer.state(), step.state)
+    finally:
+        capacity.value = whole
+    assert outcomes == {"unchanged", "spoilt", "done"}
+
+
+@pytest.mark.skipif(BACKEND.name != "migraphx", reason="is about MIGraphX")
+def test_a_step_that_migraphx_leaves_to_the_cpu_is_refused():
+    nodes = " ".join(f"h{i + 1} = Shrink(h{i})" for i in range(12))
+    model = parse(f"g (float[4, 3] h0) => (float[4, 3] y) {{ {nodes}  y = Mul(h12, w) }}", w=normal(3))
+    with pytest.raises(ortclip.Error, match="left the whole model to the CPU"):
+        trainer_of(ortclip.transform(model, loss="mse"))
