@@ -11,6 +11,7 @@ from ortclip.graph.contents import MOST_ELEMENTS
 from ortclip.graph.inference import find_schema
 from ortclip.graph.io import to_proto
 from ortclip.graph.maps import without_maps
+from ortclip.graph.traits import constant_of
 
 OLDEST_OPSET = 7
 _UNKNOWN_DOMAIN = "ortclip.unknown"
@@ -82,8 +83,8 @@ def _replace_withdrawn_rounding(node: ir.Node) -> None:
 
 def _round_up_when_shrinking(node: ir.Node) -> None:
     """Nearest-neighbour resizing did so at opset 10, which the converter overlooks."""
-    scales = None if node.inputs[2] is None else ir.convenience.get_const_tensor(node.inputs[2])
-    if node.attributes.get_string("mode", "nearest") == "nearest" and scales is not None and scales.numpy().min() < 1:
-        if scales.numpy().max() > 1:
+    scales = constant_of(node.inputs[2], defaults=True)
+    if node.attributes.get_string("mode", "nearest") == "nearest" and scales is not None and scales.min() < 1:
+        if scales.max() > 1:
             raise ValueError(f"Resize node {node.name!r} shrinks one axis and enlarges another; export at opset 11+")
         node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "ceil")

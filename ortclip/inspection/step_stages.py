@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ortclip.fusion import regions
 from ortclip.graph.builder import NAMESPACE
 from ortclip.inspection.subject import Subject
 
@@ -55,7 +56,7 @@ def namespace_of(node: ir.Node) -> str:
 
 
 def stage_of(node: ir.Node) -> str:
-    return namespace_of(node).partition("/")[0] or "other"
+    return regions.stage_of(node) or "other"
 
 
 def layer_of(node: ir.Node) -> str:
