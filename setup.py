@@ -1,4 +1,4 @@
-"""Builds the fused kernels. Everything else is in pyproject.toml."""
+"""Builds the CPU's kernels and the GPU's launcher. Everything else is in pyproject.toml."""
 
 from pathlib import Path
 
@@ -22,12 +22,23 @@ class BuildKernels(build_ext):
         super().build_extension(extension)
 
 
-kernels = Extension(
-    "ortclip.backends.cpu._cpu",
-    sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
-    depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
-    optional=True,  # without a compiler, steps run on their portable bodies
-    py_limited_api=True,
-)
+def library(name, sources):
+    return Extension(
+        name,
+        sources=sorted(path.as_posix() for path in sources),
+        include_dirs=[SOURCES.as_posix()],
+        depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+        optional=True,  # without a compiler, steps run on their portable bodies
+        py_limited_api=True,
+    )
 
-setup(ext_modules=[kernels], cmdclass={"build_ext": BuildKernels}, options={"bdist_wheel": {"py_limited_api": "cp311"}})
+
+launcher = [Path("ortclip/backends/gpu/src/launch.c"), SOURCES / "kernel.c", SOURCES / "register.c"]
+setup(
+    ext_modules=[
+        library("ortclip.backends.cpu._cpu", SOURCES.glob("*.c")),
+        library("ortclip.backends.gpu._launch", launcher),
+    ],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

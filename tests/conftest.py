@@ -1,8 +1,23 @@
+import importlib.util
+import os
+from unittest import mock
+
 import onnx
 import pytest
 
 from ortclip.cli import main
 from tests.support import mlp
+
+# Triton decides as it is imported whether its language is interpreted, and PyTorch may import it first.
+if importlib.util.find_spec("triton"):
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        importlib.import_module("triton.language")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def empty_kernel_cache(tmp_path_factory):
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(tmp_path_factory.mktemp("triton"))):
+        yield
 
 
 @pytest.fixture(params=[False, True], ids=["portable", "fused"])

@@ -85,7 +85,11 @@ def cuda_stream(device_id: int, toolkit: str) -> Stream:
 
 @functools.cache
 def hip_stream(device_id: int) -> Stream:
-    return Stream(_library("libamdhip64.so.7", "libamdhip64.so.6"), "hip", device_id)
+    return Stream(hip_library(), "hip", device_id)
+
+
+def hip_library() -> ctypes.CDLL:
+    return _library("libamdhip64.so.7", "libamdhip64.so.6")
 
 
 def _library(name: str, *older: str) -> ctypes.CDLL:

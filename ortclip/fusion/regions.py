@@ -42,6 +42,11 @@ def stage_of(node: ir.Node) -> str:
     return node.metadata_props.get(NAMESPACE, "").partition("/")[0]
 
 
+def is_update(namespace: str) -> bool:
+    """Whether it belongs to neither the forward nor the backward pass."""
+    return namespace.partition("/")[0] not in ("forward", "cast", "loss", "backward")
+
+
 def stand_in(
     edit: Editor, region: Region, operator: str, operands: Iterable[object], scratch: int = 0, **attributes: object
 ) -> ir.Node:

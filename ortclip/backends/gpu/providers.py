@@ -33,10 +33,7 @@ class _Gpu(Backend):
     session_options: ClassVar[Mapping[str, object]] = AS_WRITTEN
 
     def prepare(self, model: ir.Model, request: Request) -> Fused:
-        fused = Fused()
-        if request.fused is not False:
-            insist, carries_state = bool(request.fused), request.carries_state
-            fused = fuse(model, self.name, self.device_id, carries_state=carries_state, insist=insist, run=request.run)
+        fused = Fused() if request.fused is False else fuse(model, self.runtime_name, self.device_id, request)
         fused.state |= self.adapt_to_run(model)
         return fused
 

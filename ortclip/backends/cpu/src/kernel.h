@@ -11,6 +11,12 @@
 #define VECTORIZED
 #endif
 
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED __attribute__((visibility("default")))
+#endif
+
 #define TRY(call)                  \
     do {                           \
         Status *failure = (call);  \
@@ -32,7 +38,12 @@ typedef struct {
     const char *name;
     Status *(*compute)(Context *);
     int inputs[MOST_OPERANDS], outputs[MOST_OPERANDS];  // element types, ended by 0; the last may be ELEMENT_ANY
+    size_t host_inputs;                                 // how many of the first inputs are not on the device
 } Kernel;
+
+// Each library has these: its operators, ended by NULL, and the execution provider that they are for.
+extern const Kernel *const KERNELS[];
+extern char PROVIDER[];
 
 extern Api api;
 

@@ -4,20 +4,9 @@
 
 #include "kernel.h"
 
-#ifdef _WIN32
-#define EXPORTED __declspec(dllexport)
-#else
-#define EXPORTED __attribute__((visibility("default")))
-#endif
+enum { MOST_KERNELS = 32, IN_HOST_MEMORY = -2 };
 
-extern const Kernel CONVOLUTION, ELEMENTWISE, LOG_LIKELIHOOD, LOG_LIKELIHOOD_GRADIENT, MANY_TENSORS, PRODUCT, REDUCTION,
-    SCALARS, SCATTER_ADD;
-static const Kernel *const KERNELS[] = {
-    &CONVOLUTION, &ELEMENTWISE, &LOG_LIKELIHOOD, &LOG_LIKELIHOOD_GRADIENT, &MANY_TENSORS,
-    &PRODUCT, &REDUCTION, &SCALARS, &SCATTER_ADD};
-enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
-
-static CustomOp operators[KERNEL_COUNT];
+static CustomOp operators[MOST_KERNELS];
 
 static const Kernel *kernel_of(const CustomOp *op) { return KERNELS[op - operators]; }
 
@@ -35,7 +24,7 @@ static int is_mixed(const int *types) { return types[length(types) - 1] == ELEME
 static int declared(int type) { return type == ELEMENT_ANY ? ELEMENT_UNDEFINED : type; }
 
 static const char *name(const CustomOp *op) { return kernel_of(op)->name; }
-static const char *provider(const CustomOp *op) { return "CPUExecutionProvider"; }
+static const char *provider(const CustomOp *op) { return PROVIDER; }
 static int input_type(const CustomOp *op, size_t index) { return declared(kernel_of(op)->inputs[index]); }
 static int output_type(const CustomOp *op, size_t index) { return declared(kernel_of(op)->outputs[index]); }
 static size_t input_count(const CustomOp *op) { return length(kernel_of(op)->inputs); }
@@ -44,7 +33,7 @@ static int input_kind(const CustomOp *op, size_t index) { return characteristic(
 static int output_kind(const CustomOp *op, size_t index) { return characteristic(kernel_of(op)->outputs, index); }
 static int inputs_alike(const CustomOp *op) { return !is_mixed(kernel_of(op)->inputs); }
 static int outputs_alike(const CustomOp *op) { return !is_mixed(kernel_of(op)->outputs); }
-static int default_memory(const CustomOp *op, size_t index) { return 0; }
+static int memory(const CustomOp *op, size_t index) { return index < kernel_of(op)->host_inputs ? IN_HOST_MEMORY : 0; }
 static int one(const CustomOp *op) { return 1; }
 static int no_end(const CustomOp *op) { return INT_MAX; }
 static Status *compute(void *kernel, Context *context) { return ((const Kernel *)kernel)->compute(context); }
@@ -66,7 +55,7 @@ static const CustomOp OPERATOR = {
     .KernelDestroy = destroy,
     .GetInputCharacteristic = input_kind,
     .GetOutputCharacteristic = output_kind,
-    .GetInputMemoryType = default_memory,
+    .GetInputMemoryType = memory,
     .GetVariadicInputMinArity = one,
     .GetVariadicInputHomogeneity = inputs_alike,
     .GetVariadicOutputMinArity = one,
@@ -98,7 +87,7 @@ EXPORTED Status *RegisterCustomOps(SessionOptions *options, const ApiBase *base)
 #undef BIND
         Domain *domain;
         TRY(api.CreateCustomOpDomain("ortclip", &domain));
-        for (size_t i = 0; i < KERNEL_COUNT; i++) {
+        for (size_t i = 0; KERNELS[i]; i++) {
             operators[i] = OPERATOR;
             TRY(api.CustomOpDomain_Add(domain, &operators[i]));
         }

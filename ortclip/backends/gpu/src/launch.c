@@ -1,0 +1,141 @@
+// The one custom operator of the GPU backend. It starts compiled kernels on the runtime's stream, through the driver.
+//
+// Its orders, which launcher.py writes:
+//   orders   = inputs, outputs, a shape for each, launches, launch...
+//   launch   = function, threads, shared bytes, number of programs, table's operand or -1, arguments, argument...
+//   argument = 0, number | 1, operand, offset in bytes
+//   shape    = rank, number...
+//   number   = itself, if not negative | -n, and n factors
+//   factor   = divisor, coefficient, n, and n places among the sizes: their product over the divisor, rounded up
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernel.h"
+
+enum { HOST_INPUTS = 2, POINTER = 1, ALIGNMENT = 16 };
+// Triton appends two pointers to scratch memory, which these kernels do not use.
+enum { HIDDEN_PARAMETERS = 2 };
+static const int64_t LARGEST_SIZE = INT32_MAX - 65535;
+
+// CUDA's driver and HIP agree on these.
+typedef struct {
+    int (*launch)(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                  unsigned shared_bytes, void *stream, void **parameters, void **extra);
+    int (*upload)(void *to, const void *from, size_t bytes, void *stream);
+    int (*is_capturing)(void *stream, int *status);
+} Driver;
+
+static Driver driver;
+char PROVIDER[32];
+
+// Before any session. Fails if the operator has been offered to another provider.
+EXPORTED int ortclip_use_driver(const char *provider, void *launch, void *upload, void *is_capturing) {
+    if (*PROVIDER) return strcmp(PROVIDER, provider) != 0;
+    driver = (Driver){launch, upload, is_capturing};
+    return snprintf(PROVIDER, sizeof PROVIDER, "%s", provider) < 0;
+}
+
+typedef struct {
+    const int64_t *word, *sizes;
+    char **operands;
+    void *stream;
+} Orders;
+
+static int64_t next(Orders *orders) { return *orders->word++; }
+
+static int64_t number(Orders *orders) {
+    int64_t first = next(orders), result = first < 0 ? 1 : first;
+    for (; first < 0; first++) {
+        int64_t divisor = next(orders), product = next(orders);
+        for (int64_t count = next(orders); count--;) product *= orders->sizes[next(orders)];
+        result *= (product + divisor - 1) / divisor;
+    }
+    return result;
+}
+
+static void read_shape(Orders *orders, Tensor *tensor) {
+    tensor->rank = (size_t)next(orders);
+    for (size_t axis = 0; axis < tensor->rank; axis++) tensor->dims[axis] = number(orders);
+}
+
+static Status *wrong_shape(const Tensor *given, const Tensor *planned) {
+    char text[2048] = "ortclip: the batch's sizes do not fit the model: a tensor has the shape", *end = strchr(text, 0);
+    for (size_t axis = 0; axis < given->rank; axis++) end += sprintf(end, " %lld", (long long)given->dims[axis]);
+    end += sprintf(end, ", where its readers need");
+    for (size_t axis = 0; axis < planned->rank; axis++) end += sprintf(end, " %lld", (long long)planned->dims[axis]);
+    return invalid(text);
+}
+
+static Status *driver_failure(int status) {
+    char text[96];
+    snprintf(text, sizeof text, "ortclip: a kernel could not be started: the driver's error is %d", status);
+    return status ? api.CreateStatus(STATUS_FAIL, text) : NULL;
+}
+
+// A kernel trusts its sizes, so they are checked here. Every output is allocated before anything is written.
+static Status *find_operands(Context *context, Orders *orders, size_t inputs, size_t outputs) {
+    for (size_t i = 0; i < inputs + outputs; i++) {
+        Tensor planned, given;
+        read_shape(orders, &planned);
+        if (i >= inputs) {
+            TRY(make_output(context, i - inputs, &planned));
+            given.data = planned.data;
+        } else {
+            TRY(read_input(context, HOST_INPUTS + i, &given));
+            if (given.rank != planned.rank || memcmp(given.dims, planned.dims, given.rank * sizeof *given.dims))
+                return wrong_shape(&given, &planned);
+        }
+        if (orders->stream && (uintptr_t)given.data % ALIGNMENT) return invalid("ortclip: a tensor is not aligned");
+        orders->operands[i] = given.data;
+    }
+    return NULL;
+}
+
+static Status *launch(Orders *orders) {
+    void *function = (void *)(intptr_t)next(orders);
+    unsigned threads = (unsigned)next(orders), shared_bytes = (unsigned)next(orders);
+    int64_t programs = number(orders), table = next(orders);
+    size_t count = (size_t)next(orders), room = count + HIDDEN_PARAMETERS + 1;
+    if (programs > INT32_MAX) return invalid("ortclip: the batch is too large for one launch");
+    int64_t *words = calloc(room, sizeof *words + sizeof(void *));
+    if (!words) return out_of_memory();
+    void **parameters = (void **)(words + room);
+    for (size_t i = 0; i < count; i++) {
+        int is_pointer = next(orders) == POINTER;
+        words[i] = is_pointer ? (intptr_t)orders->operands[next(orders)] : 0;
+        words[i] += number(orders);
+    }
+    // A 32-bit parameter is the first half of its word, since every GPU's host is little-endian.
+    for (size_t i = 0; i < room; i++) parameters[i] = table < 0 ? words + i : words + count;
+    int status = 0, is_recorded = 0;
+    if (table >= 0) {  // too many arguments for a launch: they go to the device's memory
+        parameters[0] = &orders->operands[table];
+        status = driver.is_capturing(orders->stream, &is_recorded);
+        if (!status) status = driver.upload(orders->operands[table], words, count * sizeof *words, orders->stream);
+    }
+    if (!status && programs)
+        status = driver.launch(function, (unsigned)programs, 1, 1, threads, 1, 1, shared_bytes, orders->stream, parameters, NULL);
+    // The driver has taken its copy by now, unless it records a graph, which reads these words at every replay.
+    if (!is_recorded) free(words);
+    return driver_failure(status);
+}
+
+static Status *compute(Context *context) {
+    Tensor words, sizes;
+    TRY(read_input(context, 0, &words));
+    TRY(read_input(context, 1, &sizes));
+    Orders orders = {words.data, sizes.data};
+    for (size_t i = 0; i < sizes.size; i++)
+        if (orders.sizes[i] > LARGEST_SIZE) return invalid("ortclip: an axis of the batch has 2^31 elements or more");
+    TRY(api.KernelContext_GetGPUComputeStream(context, &orders.stream));
+    size_t inputs = (size_t)next(&orders), outputs = (size_t)next(&orders);
+    if (!(orders.operands = malloc((inputs + outputs) * sizeof *orders.operands))) return out_of_memory();
+    Status *status = find_operands(context, &orders, inputs, outputs);
+    for (int64_t launches = status ? 0 : next(&orders); launches-- && !status;) status = launch(&orders);
+    free(orders.operands);
+    return status;
+}
+
+static const Kernel LAUNCH = {"Launch", compute, {ELEMENT_INT64, ELEMENT_INT64, ELEMENT_ANY}, {ELEMENT_ANY}, HOST_INPUTS};
+const Kernel *const KERNELS[] = {&LAUNCH, NULL};

@@ -1,0 +1,73 @@
+"""The sizes of a kernel's tiles. They follow from the loop alone: nothing is timed, so results repeat."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ortclip.fusion.loops import Loop, Shape
+from ortclip.fusion.sums import COLUMNS
+from ortclip.fusion.tracing import typical
+from ortclip.graph.dims import Dim
+from ortclip.graph.tensor import FLOAT
+
+# The least that a matrix instruction takes along each axis.
+SMALLEST_PRODUCT = 16
+_LONGEST_ROW_HELD = 8192
+
+
+@dataclass(frozen=True)
+class Tuning:
+    rows: int
+    along: int
+    warps: int
+    # How many tiles of a product's operands are on their way from memory at once.
+    stages: int = 1
+
+
+def power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def tunings(loop: Loop) -> Iterator[Tuning]:
+    """Best first. Each later one needs fewer registers and less shared memory."""
+    tuning, least = _preferred(loop), SMALLEST_PRODUCT if loop.shape is Shape.TILES else 1
+    yield tuning
+    for _ in range(4):
+        if tuning.along > least and (tuning.rows == least or (loop.shape is Shape.TILES and tuning.along > 32)):
+            tuning = replace(tuning, along=tuning.along // 2)
+        elif loop.shape is Shape.TILES and tuning.warps < 8:
+            tuning = replace(tuning, warps=8, along=least)
+        elif tuning.rows > least:
+            tuning = replace(tuning, rows=tuning.rows // 2, stages=1)
+        else:
+            return
+        yield tuning
+
+
+def among_many(loop: Loop, attempt: int) -> Tuning:
+    """Loops that share a launch have the same warps, and tiles that do not depend on their sizes."""
+    if loop.shape is Shape.MAP:
+        return Tuning(1 if loop.rows == 1 else 2048 >> attempt, 1, 4)
+    return Tuning(1, 2048 >> attempt, 4) if loop.rows == 1 else Tuning(32, 32 >> attempt, 4)
+
+
+def _preferred(loop: Loop) -> Tuning:
+    if loop.shape is Shape.TILES:
+        in_float32 = any(x.op in ("product", "contract") and x.args[1].dtype == FLOAT for x in loop.expressions())
+        side = 32 if in_float32 else 64  # float32 has no matrix instructions that keep its digits
+        rows, along = (max(_fitted(size, side), SMALLEST_PRODUCT) for size in (loop.rows, loop.length))
+        return Tuning(rows, along, 4, 2)
+    if loop.shape is Shape.MAP:
+        rows, along = _fitted(loop.rows, 1024), 1
+    elif loop.shape is Shape.COLUMNS:
+        rows, along = _fitted(loop.rows, COLUMNS), _fitted(loop.length, 32)
+    else:
+        is_held = isinstance(loop.length, int) and loop.length <= _LONGEST_ROW_HELD and loop.parts == 1
+        along = (
+            power_of_two(typical(loop.length)) if is_held else min(max(power_of_two(typical(loop.length)), 256), 4096)
+        )
+        rows = _fitted(loop.rows, max(1024 // along, 1))
+    return Tuning(rows, along, min(max(rows * along // 256, 1), 16))
+
+
+def _fitted(size: Dim, most: int) -> int:
+    return min(power_of_two(size), most) if isinstance(size, int) else most
