@@ -59,8 +59,9 @@ class Backend:
     plugin: ClassVar[str | None] = None
     # The package that brings the vendor's libraries from pip.
     vendor_package: ClassVar[str | None] = None
-    # For a user on whose machine it does not start.
-    driver_check: ClassVar[str | None] = None
+    # The command to run where it does not start.
+    remedy: ClassVar[str | None] = None
+    # What a user must know before trusting a check of it.
     remark: ClassVar[str | None] = None
 
     # What PyTorch calls its memory.

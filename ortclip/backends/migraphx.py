@@ -10,7 +10,7 @@ from ortclip.errors import Error
 
 class MIGraphX(Backend):
     name, runtime_name = "migraphx", "MIGraphXExecutionProvider"
-    driver_check = "rocminfo"
+    remedy = "rocminfo"
     device, several_devices = "cuda", True
     in_place, compiles = False, True
     operators = operators.MIGRAPHX

@@ -19,8 +19,8 @@ def doctor(
         str | None, typer.Option(help="Also train example graphs on cuda, rocm, migraphx, web or cpu, against the CPU.")
     ] = None,
     device_id: Annotated[int, typer.Option(help="Which GPU to train on.")] = 0,
-    fused: Annotated[bool, typer.Option("--fused", help="Train with the experimental GPU kernels.")] = False,
-    capture: Annotated[bool, typer.Option("--capture", help="Train with CUDA graph capture.")] = False,
+    fused: Annotated[bool, typer.Option("--fused", help="Fail unless every kernel is in use.")] = False,
+    capture: Annotated[bool, typer.Option("--capture", help="Fail unless each step is one CUDA graph.")] = False,
     as_json: Json = False,
 ) -> None:
     """Check the installation, and say how to mend it. With --provider, check that a GPU trains rightly."""
@@ -32,7 +32,7 @@ def doctor(
     diagnosis = examine()
     result, lines, passed = asdict(diagnosis), list(_describe(diagnosis)), not diagnosis.problems
     if provider is not None:
-        options: Mapping[str, Any] = {"device_id": device_id, "fused": fused or None, "capture": capture}
+        options: Mapping[str, Any] = {"device_id": device_id, "fused": fused or None, "capture": capture or None}
         tell(f"Training the examples on {provider}.")
         try:
             done, fresh = list(trials(provider, **options)), dropout_is_fresh(provider, **options)
@@ -54,6 +54,8 @@ def _describe(found: "Diagnosis") -> Iterator[str]:
     yield f"Runtime loaded: {found.runtime or 'none'}"
     yield f"Providers:      {', '.join(providers) or 'none'}"
     yield f"Fused kernels:  {'loaded' if found.cpu_kernels else 'not loaded'} for the CPU"
+    yield f"Triton:         {found.triton or 'none'} (it compiles the kernels for cuda and rocm)"
+    yield from found.remarks
     for problem in found.problems:
         yield f"Problem: {problem.what}"
         yield f"  Run: {problem.command}"

@@ -6,12 +6,13 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from ortclip import checks
+from ortclip.backends.host import Cpu
 from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike
 from ortclip.frontends.weights import read_arrays
 from ortclip.inspection.subject import Subject
 from ortclip.runtime.batch import conformed, describe_inputs
-from ortclip.runtime.providers import PROVIDERS, onnxruntime
+from ortclip.runtime.providers import onnxruntime
 from ortclip.runtime.session import Session
 
 Batch: TypeAlias = PathLike | Mapping[str, Array]
@@ -56,7 +57,7 @@ class Probe:
         self._state = {key: subject.state[key].numpy() for key in keys}
         model.graph.outputs.extend(value for value in dict.fromkeys(watched) if not value.is_graph_output())
         failing = f"{subject.title}: fails on this data"
-        self._session = Session(model, PROVIDERS["cpu"], threads=None, fused=False, failing=failing)
+        self._session = Session(model, Cpu(), threads=None, fused=False, failing=failing)
 
     def run(self, batch: Mapping[str, Array]) -> list[Any]:
         feed = self._state | {name: conformed(batch[name], wanted) for name, wanted in self._inputs.items()}

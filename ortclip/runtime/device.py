@@ -155,7 +155,8 @@ class DeviceStep(BoundStep):
         self._page, self._unfetched = [], 0
 
     def _resident(self, given: Any, wanted: Input) -> Buffer | None:
-        if type(given) is np.ndarray or not isinstance(self._memory, GpuMemory):
+        # Tokens and labels visit the host to be checked: for an index out of range, a GPU's Gather returns zeros.
+        if type(given) is np.ndarray or wanted.dtype.kind == "i" or not isinstance(self._memory, GpuMemory):
             return None
         ort_value = onnxruntime().OrtValue
         try:

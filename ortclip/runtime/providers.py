@@ -16,8 +16,6 @@ from ortclip.backends.registry import BACKENDS
 from ortclip.backends.stream import Stream
 from ortclip.errors import Error, first_line, listing
 
-PROVIDERS = BACKENDS
-
 
 def onnxruntime() -> ModuleType:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -6,8 +6,8 @@ from hypothesis import settings
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ortclip
+from ortclip.backends.host import Cpu
 from ortclip.graph.io import load_model
-from ortclip.runtime.providers import PROVIDERS
 from ortclip.runtime.session import Session
 from tests.support import parse
 
@@ -20,7 +20,7 @@ def opened(model, threads=1, fused=True, stage="forward"):
     for node in model.graph:
         node.metadata_props.setdefault("namespace", stage)
     ir.passes.common.ShapeInferencePass()(model)
-    return Session(model, PROVIDERS["cpu"], threads=threads, fused=fused)
+    return Session(model, Cpu(), threads=threads, fused=fused)
 
 
 def operators(session):

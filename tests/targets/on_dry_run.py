@@ -20,7 +20,7 @@ from ortclip.runtime.providers import installed
 from ortclip.runtime.session import Session
 from tests.autodiff.cases import CASES
 from tests.autodiff.harness import differentiated
-from tests.support import normal, parse, same_bits
+from tests.support import mlp, mlp_batch, normal, parse, same_bits
 from tests.targets.models import NAMES, example, sizes
 
 BACKEND = installed()[0]
@@ -71,13 +71,27 @@ def test_state_and_reports_stay_on_the_device():
     assert held() == before
 
 
-def test_a_batch_on_the_device_does_not_visit_the_host():
+def on_device(array):
+    return ort.OrtValue.ortvalue_from_numpy(array, BACKEND.memory(True))
+
+
+def test_floats_on_the_device_do_not_visit_the_host():
+    trainer, batch = trainer_of(ortclip.transform(mlp(), shapes={"batch": 16})), mlp_batch()
+    trainer.step(batch)
+    resident = batch | {"x": on_device(batch["x"])}
+    assert crossing(work(trainer.step, resident)) == crossing(work(trainer.step, batch)) - batch["x"].nbytes
+    with pytest.raises(ortclip.Error, match=r"\[16, 5\]"):
+        trainer.step(batch | {"x": on_device(normal(16, 5))})
+
+
+@cuda
+@pytest.mark.parametrize("place", [np.asarray, on_device])
+def test_a_token_out_of_range_is_refused(place):
+    """CUDA's Gather returns zeros for it, where the CPU's fails."""
     trainer = trainer_of(layers(1))
-    trainer.step(BATCH)
-    resident = {name: ort.OrtValue.ortvalue_from_numpy(x, BACKEND.memory(True)) for name, x in BATCH.items()}
-    assert crossing(work(trainer.step, resident)) == crossing(work(trainer.step, BATCH)) - 2 * 32 * 8
-    with pytest.raises(ortclip.Error, match="31"):
-        trainer.step(resident | {"ids": ort.OrtValue.ortvalue_from_numpy(np.arange(31), BACKEND.memory(True))})
+    trainer.step(BATCH | {"ids": place(BATCH["ids"])})
+    with pytest.raises(ortclip.Error, match="'ids' holds 1000"):
+        trainer.step(BATCH | {"ids": place(BATCH["ids"] + 1000)})
 
 
 def test_evaluation_leaves_the_weights_on_the_device():

@@ -51,3 +51,12 @@ def test_what_is_missing_comes_with_a_command(run, monkeypatch, missing):
 def test_an_absent_provider_is_bad_usage(run):
     code, _, err = run("doctor", "--provider", "rocm")
     assert code == 2 and "extra [rocm]" in err
+
+
+def test_the_interpreter_is_named_as_such(run, monkeypatch):
+    monkeypatch.setattr(doctor_trials, "EXAMPLES", {"mlp": doctor_trials.EXAMPLES["mlp"]})
+    monkeypatch.setattr(doctor_trials, "TOLERANCES", {"fp32": doctor_trials.TOLERANCES["fp32"]})
+    monkeypatch.setattr(doctor_trials, "_TIMED_STEPS", 1)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    code, out, _ = run("doctor", "--provider", "cuda")
+    assert code == 0 and "cuda is Triton's interpreter on the CPU. No GPU is used" in out

@@ -49,7 +49,7 @@ class _Gpu(Backend):
 class Cuda(_Gpu):
     name, runtime_name = "cuda", "CUDAExecutionProvider"
     vendor_package: ClassVar[str | None] = "nvidia"
-    driver_check = "nvidia-smi"
+    remedy = "nvidia-smi && {pip} install 'onnxruntime-gpu[cuda,cudnn]'"
     can_capture = True
     disabled_optimizers = ("GatherSliceToSplitFusion",)  # an uneven Split cannot be replayed
     operators = operators.CUDA
@@ -106,7 +106,7 @@ class InterpretedCuda(Cuda):
 
 class Rocm(_Gpu):
     name, runtime_name = "rocm", "ROCMExecutionProvider"
-    driver_check = "rocminfo"
+    remedy = "rocminfo"
     operators = operators.ROCM
     rewrites = (*_REWRITES, forms.double_sum_by_product, *forms.TESTS_BY_COMPARISON)
 

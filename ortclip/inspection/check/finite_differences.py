@@ -12,14 +12,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.backends.host import Cpu
 from ortclip.data.epochs import Arrays, Batching
-from ortclip.errors import Error, first_line, listing
+from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike
 from ortclip.format.signature import LOSS_SCALE
 from ortclip.graph.parts import part
 from ortclip.graph.traits import GENERATORS
 from ortclip.runtime.batch import describe_inputs
-from ortclip.runtime.providers import PROVIDERS
 from ortclip.runtime.ranks import Ranks
 from ortclip.runtime.session import Session
 from ortclip.transforms.step import Step
@@ -65,17 +65,11 @@ class _Part:
     """Computes some of a model's inner values."""
 
     def __init__(self, model: ir.Model, outputs: Sequence[str], given: Iterable[str] = ()) -> None:
-        self._session = Session(
-            part(model, inputs=list(given), outputs=outputs), PROVIDERS["cpu"], threads=None, fused=False
-        )
-        self._inputs = [value.name or "" for value in self._session.model.graph.inputs]
+        cut = part(model, inputs=list(given), outputs=outputs)
+        self._session = Session(cut, Cpu(), threads=None, fused=False, failing="The step fails on the data")
 
     def __call__(self, values: Mapping[str, Array]) -> list[Array]:
-        try:
-            feeds = {name: np.asarray(values[name], order="C") for name in self._inputs}
-            return list(self._session.runtime.run(None, feeds, self._session.run_options))
-        except Exception as error:  # the runtime's exceptions share no base
-            raise Error(f"The step fails on the data: {first_line(error)}") from error
+        return self._session.run({name: np.asarray(values[name], order="C") for name in self._session.inputs})
 
 
 def first_batch(step: Step, data: PathLike, size: int | None) -> dict[str, Array]:

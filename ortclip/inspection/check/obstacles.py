@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ortclip.autodiff import differentiable_ancestors
 from ortclip.autodiff.registry import GRADIENTS, LOWERINGS, REFUSALS, ZERO_GRADIENT
 from ortclip.autodiff.walk import Blocked
+from ortclip.backends.host import Cpu
 from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.frontends.parameters import choose_trainable, float_initializers
@@ -20,7 +21,7 @@ from ortclip.graph.replay import label, origin
 from ortclip.graph.tensor import qualified_name
 from ortclip.graph.traits import SHAPE_READERS
 from ortclip.inspection.check.finite_differences import Comparison, compare_gradients, first_batch
-from ortclip.runtime.providers import PROVIDERS, onnxruntime
+from ortclip.runtime.providers import onnxruntime
 from ortclip.runtime.session import Session
 from ortclip.transforms.objective import trace_objective
 from ortclip.transforms.pipeline import prepare, transform
@@ -167,7 +168,7 @@ def _try_runtime(findings: Findings, model: ir.Model, step: Step | None) -> None
         return
     if step is not None:
         try:
-            Session(step.model, PROVIDERS["cpu"], threads=1, fused=False)
+            Session(step.model, Cpu(), threads=1, fused=False)
             return
         except Error as error:
             findings.obstacles.append(Obstacle(str(error)))

@@ -7,20 +7,16 @@ import shlex
 import sys
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from ortclip.backends.cpu import MISSING, cpu_library
+from ortclip.backends.registry import BACKENDS
 from ortclip.errors import Error
 from ortclip.fit.trainer import Trainer
+from ortclip.inspection.doctor.trials import example
 from ortclip.runtime.providers import installed, onnxruntime
-from ortclip.transforms.pipeline import update_step
+from ortclip.transforms.pipeline import transform
 
 _PIP = f"{shlex.quote(sys.executable)} -m pip"
-_DRIVER_HELP = {
-    "cuda": f"nvidia-smi && {_PIP} install 'onnxruntime-gpu[cuda,cudnn]'",
-    "rocm": "rocminfo",
-    "migraphx": "rocminfo",
-}
+_CONVOLUTION = "(float[2, 1, 3, 3] x) => (float[2, 10] logits) { y = Conv(x, k)  logits = Flatten(y) }"
 
 
 @dataclass(frozen=True)
@@ -38,12 +34,16 @@ class Diagnosis:
     # Whether each provider of the wheel starts.
     providers: dict[str, bool] = field(default_factory=dict)
     cpu_kernels: bool = False
+    # The version of Triton, which compiles the GPU kernels.
+    triton: str | None = None
+    remarks: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
 
 def examine() -> Diagnosis:
     wheels, damaged = _wheels()
-    found = Diagnosis(wheels)
+    remarks = [remark for backend in BACKENDS.values() if (remark := backend.by_name().remark)]
+    found = Diagnosis(wheels, triton=_version_of("triton"), remarks=remarks)
     # The plain wheel mostly arrives unasked, as another package's dependency.
     wanted = max(wheels, key=lambda name: name != "onnxruntime", default="onnxruntime")
     reinstall = f"{_PIP} install {wanted}"
@@ -64,7 +64,7 @@ def examine() -> Diagnosis:
         failure = _failure(provider.name, fused=False)
         found.providers[provider.name] = failure is None
         if failure:
-            found.problems.append(Problem(failure, _DRIVER_HELP.get(provider.name, reinstall)))
+            found.problems.append(Problem(failure, provider.remedy.format(pip=_PIP) if provider.remedy else reinstall))
     failure = MISSING if cpu_library() is None else _failure("cpu", fused=True)
     found.cpu_kernels = failure is None
     if failure:
@@ -89,13 +89,18 @@ def _wheels() -> tuple[dict[str, str], bool]:
 
 
 def _failure(provider: str, *, fused: bool) -> str | None:
-    weights = {"w": np.ones(2, np.float32)}
+    """It convolves, because CUDA's provider misses cuDNN only then."""
+    model, batch = example(_CONVOLUTION, {"k": (10, 1, 3, 3)})
     try:
-        trainer = Trainer(update_step(weights), provider, fused=fused)
-        updated = trainer.step({"w.grad": weights["w"], "batch_loss": np.float32(0)}).updated
+        trainer = Trainer(transform(model, loss="cross_entropy"), provider, fused=fused, capture=False)
+        updated = trainer.step(batch).updated
     except Error as error:
         return str(error)
     return None if updated else f"The provider {provider!r} starts, but a step on it updates nothing."
+
+
+def _version_of(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
 def _origin() -> str:

@@ -78,7 +78,7 @@ class Trial:
 def trials(provider: str, **options: Any) -> Iterator[Trial]:
     """`options` are Trainer's."""
     for name, (graph, weights, optimizer) in EXAMPLES.items():
-        model, batch = _example(graph, weights)
+        model, batch = example(graph, weights)
         for precision, tolerance in TOLERANCES.items():
             step = transform(
                 model, loss="cross_entropy", optimizer=optimizer, precision=precision, loss_scale=_LOSS_SCALE
@@ -93,13 +93,13 @@ def trials(provider: str, **options: Any) -> Iterator[Trial]:
 
 def dropout_is_fresh(provider: str, **options: Any) -> bool:
     """With the weights held still, only new masks can give the same batch new losses."""
-    model, batch = _example(_DROPOUT, {"w1": (32, 64)})
+    model, batch = example(_DROPOUT, {"w1": (32, 64)})
     trainer = Trainer(transform(model, loss="cross_entropy", optimizer=SGD(lr=0)), provider, **options)
     reports = [trainer.step(batch) for _ in range(5)]
     return len({(report.loss, report.grad_norm) for report in reports}) == len(reports)
 
 
-def _example(graph: str, weights: Mapping[str, tuple[int, ...]]) -> tuple[onnx.ModelProto, dict[str, Array]]:
+def example(graph: str, weights: Mapping[str, tuple[int, ...]]) -> tuple[onnx.ModelProto, dict[str, Array]]:
     random = np.random.default_rng(0)
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> example {graph}')
     for name, shape in weights.items():
