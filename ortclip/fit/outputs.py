@@ -26,7 +26,7 @@ from ortclip.transforms.step import Step, inputs_of, staged_export
 class Outputs:
     """A checkpoint records the fingerprints of its model and its best state. By those, a later command knows them.
 
-    Only the first rank calls the methods.
+    Only the first rank reserves and writes.
     """
 
     def __init__(self, step: Step, plan: Plan) -> None:

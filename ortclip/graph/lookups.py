@@ -18,7 +18,6 @@ _MOST_FLOATS = 1024
 @dataclass(frozen=True)
 class Lookup:
     node: ir.Node
-    table: ir.Value
     indices: ir.Value
     # Of the indexed axis, or for GatherND of each. A string names a dynamic size.
     sizes: tuple[int | str | None, ...]
@@ -49,19 +48,36 @@ def find_lookups(graph: ir.Graph, batch: Collection[ir.Value]) -> Iterator[Looku
     # For each value that varies with the batch, the inputs whose elements it depends on.
     sources = {value: frozenset([value.name or ""]) for value in batch}
     known = {*batch, *(value for value in graph.initializers.values() if not _is_weight(value))}
+    named = size_names(batch)
     for node in graph:
         inputs = list(reads(node))
         if qualified_name(node) in _GATHERS and len(inputs) > 1 and inputs[1] in known and inputs[1] in sources:
             table, indices = inputs[:2]
             wraps = bool(sources.get(table)) or not sources[indices]
             if any(sizes := _indexed_sizes(node, table)):
-                yield Lookup(node, table, indices, sizes, sources[indices], wraps)
+                yield Lookup(node, indices, sizes, sources[indices], wraps)
         if varying := [sources[value] for value in inputs if value in sources]:
             read = frozenset[str]().union(*([] if node.op_type in SHAPE_READERS else varying))
             sources |= dict.fromkeys(node.outputs, read)
         costly = node.domain or node.op_type in PRODUCTS or any(subgraphs(node)) or draws_random_numbers(node)
-        if not costly and known.issuperset(inputs):
+        if (not costly and known.issuperset(inputs)) or foreseen_shape(node, named) is not None:
             known.update(node.outputs)
+
+
+def size_names(batch: Collection[ir.Value]) -> set[str]:
+    return {dim for value in batch for dim in _dims(value.shape) if isinstance(dim, str)}
+
+
+def foreseen_shape(node: ir.Node, named: Collection[str]) -> tuple[int | str | None, ...] | None:
+    """The result of a Shape node, if it holds only fixed and `named` sizes. What it measures then need not run."""
+    if qualified_name(node) != "Shape" or not node.inputs or node.inputs[0] is None or not node.inputs[0].shape:
+        return None
+    dims = _dims(node.inputs[0].shape)[node.attributes.get_int("start") : node.attributes.get_int("end")]
+    return dims if all(isinstance(dim, int) or dim in named for dim in dims) else None
+
+
+def _dims(shape: ir.Shape | None) -> tuple[int | str | None, ...]:
+    return tuple(dim if isinstance(dim, int) else dim.value for dim in shape or ())
 
 
 def _is_weight(value: ir.Value) -> bool:
@@ -70,8 +86,7 @@ def _is_weight(value: ir.Value) -> bool:
 
 
 def _indexed_sizes(node: ir.Node, table: ir.Value) -> tuple[int | str | None, ...]:
-    shape = table.shape or behind(table, ("Identity", "Cast", "DequantizeLinear")).shape
-    dims = tuple(dim if isinstance(dim, int) else dim.value for dim in shape or ())
+    dims = _dims(table.shape or behind(table, ("Identity", "Cast", "DequantizeLinear")).shape)
     if node.op_type == "GatherND":
         return dims[node.attributes.get_int("batch_dims", 0) :]
     return dims[node.attributes.get_int("gather_axis" if node.domain else "axis", 0) :][:1]

@@ -62,7 +62,7 @@ def test_only_the_column_that_is_looked_up_is_checked(tmp_path):
     body = "column = Slice(x, second, third, second)  i = Cast<to=7>(column)  rows = Gather(table, i)"
     trainer, labels = trainer_of(body, tmp_path, "float[n, 2] x"), np.array([0])
     assert trainer.step({"x": np.array([[-50.0, 8.0]]), "labels": labels}).updated
-    with pytest.raises(ortclip.Error, match="From 'x' the model gets the index -1, but 'table' has the entries 0 to 8"):
+    with pytest.raises(ortclip.Error, match="From 'x' the model gets the index -1, .* the entries 0 to 8"):
         trainer.step({"x": np.array([[0.0, -1.0]]), "labels": labels})
 
 
@@ -74,10 +74,12 @@ def test_a_position_may_count_from_the_end(tmp_path):
         trainer.step(batch_with(0) | {"places": np.array([0, 2])})
 
 
-def test_a_sequence_may_not_outgrow_its_table_of_positions(tmp_path):
-    body = """sizes = Shape(x)  length = Gather(sizes, one)  places = Range(zero, length, one)
-        found = Gather(table, places)  rows = Add(x, found)"""
+@pytest.mark.parametrize("measured", ["x", "hidden"])
+def test_a_sequence_may_not_outgrow_its_table_of_positions(measured, tmp_path):
+    body = f"""hidden = Mul(x, gain)  sizes = Shape({measured})
+        length = Gather(sizes, one)  places = Range(zero, length, one)
+        found = Gather(table, places)  rows = Add(hidden, found)"""
     trainer, labels = trainer_of(body, tmp_path, "float[n, s, 3] x"), np.array([0])
     assert trainer.step({"x": normal(1, 9, 3), "labels": labels}).updated
-    with pytest.raises(ortclip.Error, match="From the size of 'x' the model gets the index 9"):
+    with pytest.raises(ortclip.Error, match="From the sizes of this batch the model gets the index 9"):
         trainer.step({"x": normal(1, 10, 3), "labels": labels})
