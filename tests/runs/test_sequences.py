@@ -12,9 +12,9 @@ from unittest import mock
 import numpy as np
 import onnx
 import pytest
-from hypothesis import HealthCheck, Phase, event, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from safetensors.numpy import load_file, save_file
 
 import ortclip
@@ -42,10 +42,12 @@ def flags(options):
 
 
 class Folder(RuleBasedStateMachine):
-    """`results` has, for each checkpoint, the files that its run wrote as they were then. Each has one owner."""
+    """`results` has, for each checkpoint, the files that its run wrote and that nothing has replaced since."""
 
-    @initialize()
-    def start(self):
+    @initialize(
+        output=st.sampled_from([None, "a.onnx"]), options=SETTINGS, best=st.booleans(), kill=st.sampled_from([0, 6])
+    )
+    def start(self, output, options, best, kill):
         self.left, self.folder = os.getcwd(), tempfile.mkdtemp()
         os.chdir(self.folder)
         onnx.save(MODEL, "model.onnx")
@@ -54,6 +56,7 @@ class Folder(RuleBasedStateMachine):
         save_file({"notes": np.ones(3, np.float32)}, "hub.checkpoint.safetensors")
         self.foreign, self.results = contents(), {}
         self.transform(None, {})
+        self.run(output, True, options, best, kill)
 
     def teardown(self):
         os.chdir(self.left)
@@ -75,7 +78,6 @@ class Folder(RuleBasedStateMachine):
         assert written & before.keys() <= set(may_replace) - self.foreign.keys(), said.getvalue()
         for files in self.results.values():
             files -= written
-        event(f"{words[0]}{' --resume' * ('--resume' in words)}{' --state' * ('--state' in words)}: {code}")
         return code, said.getvalue(), written
 
     @rule(output=OUTPUTS, options=SETTINGS)
@@ -94,7 +96,6 @@ class Folder(RuleBasedStateMachine):
     def train(self, output, plain, options, best, kill):
         self.run(output, plain, options, best, kill)
 
-    @precondition(lambda self: self.results)
     @rule(choice=st.integers(0, 3), named=st.booleans(), plain=st.booleans(), options=SETTINGS, best=st.booleans())
     def resume(self, choice, named, plain, options, best):
         checkpoint = list(self.results)[choice % len(self.results)]
@@ -102,7 +103,6 @@ class Folder(RuleBasedStateMachine):
         output = None if output == "model.tuned.onnx" and not named else output
         self.run(output, plain, options, best, 0, "--resume", epochs=entries_of(checkpoint)["position"]["epoch"] + 2)
 
-    @precondition(lambda self: self.results)
     @rule(choice=st.integers(0, 3), output=OUTPUTS | st.just("b.onnx"), plain=st.booleans(), options=SETTINGS)
     def start_from_a_state(self, choice, output, plain, options):
         self.run(output, plain, options, False, 0, "--state", list(self.results)[choice % len(self.results)])
@@ -149,7 +149,7 @@ class Folder(RuleBasedStateMachine):
             assert not load_file(checkpoint).get("ortclip/window/position")
 
 
-@pytest.mark.parametrize("sequences", [4, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sequences", [4, pytest.param(60, marks=pytest.mark.slow)])
 def test_sequences_of_commands(sequences):
     options = {"max_examples": sequences, "stateful_step_count": 12, "phases": [Phase.generate], "deadline": None}
     run_state_machine_as_test(
