@@ -7,9 +7,6 @@ Python of an environment with onnxruntime-training-cpu 1.19.2.
 """
 
 import argparse
-import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,44 +17,19 @@ import onnx.parser
 import onnxruntime
 import torch
 import workloads
+from turns import SETTLING_SECONDS, Contender
 
 UPDATES = ("adamw", "lamb")
 PYTORCH = ("eager", "compile")
 # The least that an update must move per parameter: the norm reads g, then (w, g, m, v) are read and (w, m, v) written.
 UPDATE_BYTES = {"adamw": 4 * (1 + 7), "lamb": 4 * (1 + 6 + 4)}
 UPDATE_PARAMETERS = 22.6e6
-SETTLING_SECONDS = 0.05  # until the last one's threads stop spinning
 
 
-class Contender:
-    def __init__(self, name, workload, folder, options):
-        self.name, self.rounds, self._log = name, [], Path(folder, f"{name}.log")
-        python = options.ort_training_python if name == "ort-training" else sys.executable
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                [python, Path(__file__).with_name("contenders.py"), name, workload, folder],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                env=os.environ | {"OMP_NUM_THREADS": str(options.threads)},
-            )
-        self.start = json.loads(self._process.stdout.readline() or "null")
-
-    def refusal(self):
-        return [*self._log.read_text().strip().splitlines()[-1:], "it crashed"][0][:110]
-
-    def run_round(self):
-        print(file=self._process.stdin, flush=True)
-        self.rounds.append(json.loads(self._process.stdout.readline()))
-        time.sleep(SETTLING_SECONDS)
-
-    def stop(self):
-        self._process.communicate()
-
-    @property
-    def seconds(self):
-        return np.array([one["seconds"] for one in self.rounds])
+def started(name, workload, folder, options):
+    python = options.ort_training_python if name == "ort-training" else sys.executable
+    command = [python, Path(__file__).with_name("contenders.py"), name, workload, folder]
+    return Contender(name, command, folder, {"OMP_NUM_THREADS": str(options.threads)}).wait_for_start()
 
 
 def fastest(work):
@@ -90,7 +62,7 @@ def floor_timer(workload, flops, threads):
 def measure(workload, options, folder):
     flops = 0 if workload in UPDATES else workloads.export(workload, Path(folder))
     names = [name for name in options.contenders if workload not in UPDATES or name in ("ortclip", "portable", "eager")]
-    everyone = [Contender(name, workload, folder, options) for name in names]
+    everyone = [started(name, workload, folder, options) for name in names]
     running = [contender for contender in everyone if contender.start]
     time_floor, floors = floor_timer(workload, flops, options.threads), []
     for _ in range(options.rounds):
@@ -104,7 +76,7 @@ def measure(workload, options, folder):
     agreed = True
     for c in everyone:
         if not c.start:
-            print(f"| {workload} | {c.name} | did not run: {c.refusal()} |")
+            print(f"| {workload} | {c.name} | did not run: {c.refusal()[:110]} |")
             continue
         low, ratio, high = np.percentile(c.seconds / peer.seconds, [25, 50, 75])
         # The first result shows that the model is the same. Later ones drift, and not every peer clips and decays.

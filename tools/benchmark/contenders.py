@@ -1,22 +1,14 @@
-"""One contender on one workload, in a process of its own. It runs a round of steps for each line that it is sent.
+"""One contender on one workload, in a process of its own. Each is the `stages` of `turns.serve`."""
 
-Each contender imports what it needs and then yields, so that its memory is counted from there. Then it yields its step.
-"""
-
-import ctypes
 import functools
-import gc
 import importlib.util
-import json
 import os
-import re
-import statistics
 import sys
-import time
 import types
 from pathlib import Path
 
 import numpy as np
+from turns import serve
 
 THREADS = int(os.environ["OMP_NUM_THREADS"])
 # The shapes of MiniLM's 22.6 million parameters.
@@ -186,42 +178,6 @@ CONTENDERS = {
 }
 
 
-def megabytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
-def timed(step):
-    getattr(step, "prepare", lambda: None)()
-    start = time.perf_counter()
-    result = step()
-    return time.perf_counter() - start, result
-
-
-def serve(contender, workload, folder):
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever the libraries print is no reply
-    stages = CONTENDERS[contender](workload, Path(folder))
-    next(stages)
-    baseline, start = megabytes("VmRSS"), time.perf_counter()
-    step = next(stages)
-    results = [timed(step)[1]]
-    first = time.perf_counter() - start
-    results += [timed(step)[1] for _ in range(2)]
-    # The peak is that of training, not of setting up.
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    print(json.dumps({"first": first, "results": results}), file=replies, flush=True)
-    for _ in sys.stdin:
-        times = [timed(step)[0]]
-        while sum(times) < 0.3:
-            times.append(timed(step)[0])
-        print(
-            json.dumps({"seconds": statistics.median(times), "memory": megabytes("VmHWM") - baseline}),
-            file=replies,
-            flush=True,
-        )
-
-
 if __name__ == "__main__":
-    serve(*sys.argv[1:])
+    contender, workload, folder = sys.argv[1:]
+    serve(CONTENDERS[contender](workload, Path(folder)))

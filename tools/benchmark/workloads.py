@@ -12,12 +12,13 @@ from torch import nn
 
 
 class Logits(nn.Module):
-    def __init__(self, model):
+    def __init__(self, model, masked=True):
         super().__init__()
-        self.model = model
+        self.model, self.masked = model, masked
 
     def forward(self, x):
-        mask = {} if x.is_floating_point() else {"attention_mask": torch.ones_like(x)}
+        masked = self.masked or torch.jit.is_tracing()  # without a mask, a decoder does not export
+        mask = {"attention_mask": torch.ones_like(x)} if masked and not x.is_floating_point() else {}
         return self.model(x, **mask).logits
 
 
@@ -97,25 +98,29 @@ def convolution_backward_flops(dy, x, w, *arguments, **_):
     return 2 * math.prod(dy) * math.prod(w[1:]) * sum(arguments[-1][:2])
 
 
+def write_onnx(module: nn.Module, x: torch.Tensor, path: Path, *, dynamic: bool = True) -> None:
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module,
+            (x,),
+            path,
+            input_names=["x"],
+            output_names=["logits"],
+            dynamic_axes={"x": {0: "batch"}} if dynamic else None,
+            dynamo=False,
+            training=torch.onnx.TrainingMode.TRAINING,
+            do_constant_folding=False,
+            keep_initializers_as_inputs=True,
+        )
+
+
 def export(name, folder: Path) -> float:
     """Writes model.onnx and batch.npz, and returns the floating-point operations of the step's matrix products."""
     from torch.utils.flop_counter import FlopCounterMode
 
     module, x, labels = build(name)
     np.savez(folder / "batch.npz", x=x.numpy(), labels=labels.numpy())
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            module,
-            (x,),
-            folder / "model.onnx",
-            input_names=["x"],
-            output_names=["logits"],
-            dynamic_axes={"x": {0: "batch"}},
-            dynamo=False,
-            training=torch.onnx.TrainingMode.TRAINING,
-            do_constant_folding=False,
-            keep_initializers_as_inputs=True,
-        )
+    write_onnx(module, x, folder / "model.onnx")
     counter = FlopCounterMode(
         display=False, custom_mapping={torch.ops.aten.convolution_backward: convolution_backward_flops}
     )
