@@ -1,6 +1,6 @@
-"""Measures `ortclip transform`: MiniLM's time, how time grows with the nodes, and the memory of a 2.5 GB model.
+"""Measures setting up: the transform of MiniLM, its and `Trainer`'s growth with the nodes, and a 2.5 GB model's memory.
 
-    python tools/benchmark_transform.py [minilm] [scaling] [memory]
+    python tools/benchmark_transform.py [minilm] [scaling] [trainer] [memory]
 
 Run it on an idle machine. `minilm` downloads 90 MB; `memory` needs 11 GB in the temporary folder.
 It exits with 1 if a target is missed.
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,11 +22,14 @@ import onnx_ir as ir
 
 import ortclip
 
+# Each is timed in a process of its own, with the model's path and the step's.
+_TRANSFORM = 'transform(sys.argv[1], loss="mse").save(sys.argv[2])'
+_TRAINER = 'Trainer(sys.argv[2], "cpu", threads=1)'
 _TIMED = """
-import sys, time, ortclip
-transform = ortclip.transform
+import sys, time, onnxruntime
+from ortclip import Trainer, transform
 start, cpu = time.perf_counter(), time.process_time()
-transform(sys.argv[1], loss="mse").save(sys.argv[2])
+{}
 print(time.perf_counter() - start, time.process_time() - cpu)
 """
 
@@ -88,17 +92,32 @@ def minilm(folder: Path) -> bool:
     return report(f"MiniLM, the whole command: {seconds:.2f} s, {cpu:.2f} s of CPU", "under 5 s", seconds < 5)
 
 
-def scaling(folder: Path) -> bool:
-    """Without the imports, which would flatter the ratio."""
+def timed(statement: str, folder: Path) -> tuple[float, float]:
+    """Seconds, and those of CPU time. Without the imports, which would flatter a ratio."""
+    arguments = [sys.executable, "-c", _TIMED.format(statement), folder / "model.onnx", folder / "step.onnx"]
+    seconds, cpu = map(float, subprocess.check_output(arguments).split())
+    return seconds, cpu
+
+
+def growth(name: str, statements: Sequence[str], folder: Path, nodes: int, most: int) -> bool:
+    """Of the last statement, from `nodes` to ten times as many."""
     times = []
-    for blocks in (100, 1000):
-        ir.save(residual_stack(blocks, 8), folder / "model.onnx")
-        arguments = [sys.executable, "-c", _TIMED, folder / "model.onnx", folder / "step.onnx"]
-        seconds, cpu = map(float, subprocess.check_output(arguments).split())
-        print(f"{5 * blocks} nodes: {seconds:.2f} s, {cpu:.2f} s of CPU", flush=True)
+    for count in (nodes, 10 * nodes):
+        ir.save(residual_stack(count // 5, 8), folder / "model.onnx")
+        *_, (seconds, cpu) = (timed(statement, folder) for statement in statements)
+        print(f"{name}, {count} nodes: {seconds:.2f} s, {cpu:.2f} s of CPU", flush=True)
         times.append(cpu)
     ratio = times[1] / times[0]
-    return report(f"Ten times the nodes: {ratio:.1f} times the CPU time", "at most 13", ratio <= 13)
+    return report(f"Ten times the nodes: {ratio:.1f} times the CPU time", f"at most {most}", ratio <= most)
+
+
+def scaling(folder: Path) -> bool:
+    return growth("transform", [_TRANSFORM], folder, 500, most=13)
+
+
+def trainer(folder: Path) -> bool:
+    met = [growth("Trainer", [_TRANSFORM, _TRAINER], folder, nodes, most=12) for nodes in (200, 500)]
+    return all(met)
 
 
 def memory(folder: Path) -> bool:
@@ -119,9 +138,9 @@ def memory(folder: Path) -> bool:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (minilm, scaling, memory)}
+    parts = {part.__name__: part for part in (minilm, scaling, trainer, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", help="default: all three")
+    parser.add_argument("parts", nargs="*", help="default: all four")
     chosen = parser.parse_args().parts or list(parts)
     if not set(chosen) <= parts.keys():
         parser.error(f"the parts are {', '.join(parts)}")
