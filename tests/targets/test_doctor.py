@@ -53,6 +53,7 @@ def test_an_absent_provider_is_bad_usage(run):
     assert code == 2 and "extra [rocm]" in err
 
 
+@pytest.mark.slow
 def test_the_interpreter_is_named_as_such(run, monkeypatch):
     monkeypatch.setattr(doctor_trials, "EXAMPLES", {"mlp": doctor_trials.EXAMPLES["mlp"]})
     monkeypatch.setattr(doctor_trials, "TOLERANCES", {"fp32": doctor_trials.TOLERANCES["fp32"]})

@@ -30,7 +30,7 @@ class Held:
 
 
 def mirroring(master, dtype):
-    def fuse(model, vendor, device_id, *, carries_state, insist, run):
+    def fuse(model, provider, device_id, request):
         inline(model)
         edit, new = Editor(model), next(v for v in model.graph.outputs if v.name == f"{master}.next")
         edit.output("copy.next", edit.Cast(new, to=int(dtype)), edit.input("copy", dtype, new.shape))
@@ -73,17 +73,17 @@ def test_the_hook_is_told_what_was_asked_and_can_run_models(monkeypatch):
     square = load_model(parse("g (bfloat16[3] x) => (bfloat16[3] y) { y = Mul(x, x) }"))
     widen = load_model(parse("g (bfloat16[3] x) => (float[3] y) { y = Cast <to = 1> (x) }"))
 
-    def fuse(model, vendor, device_id, *, carries_state, insist, run):
-        seen.append((vendor, device_id, carries_state, insist))
-        assert run(square, {"x": x}, None)[0].tobytes() == (x * x).tobytes()
-        assert run(widen, {"x": x}, cpu_library()._name)[0].tolist() == [3, 256, 300]
+    def fuse(model, provider, device_id, request):
+        seen.append((device_id, request.carries_state, request.fused))
+        assert request.run(square, {"x": x}, None)[0].tobytes() == (x * x).tobytes()
+        assert request.run(widen, {"x": x}, cpu_library()._name)[0].tolist() == [3, 256, 300]
         return Fused()
 
     monkeypatch.setattr(providers, "fuse", fuse)
     step = ortclip.transform(mlp())
     for fused in (False, None, True):
         ortclip.Trainer(step, "cuda", fused=fused)
-    assert seen == [("cuda", 0, True, False), ("cuda", 0, True, True)]
+    assert seen == [(0, True, None), (0, True, True)]
     assert ortclip.Trainer(step).provider == "cpu"
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import onnx_ir as ir
 
@@ -26,7 +26,6 @@ _CAPTURES_SAFELY = (1, 32)
 
 
 class _Gpu(Backend):
-    name: ClassVar[Literal["cuda", "rocm"]]
     device, several_devices = "cuda", True
     queues = True
     most_elements: ClassVar[int | None] = 2**31 - 1
