@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ortclip.graph import traits
 from ortclip.graph.builder import NAMESPACE, Builder, declared_dims
 from ortclip.graph.contents import MOST_ELEMENTS
 from ortclip.graph.editor import hand_over
 from ortclip.graph.replay import Replay
 from ortclip.graph.tensor import FLOAT, Tensor
+from ortclip.graph.traits import constant_of
 
 # `formula(op, node, *inputs)` builds what stands for the node, and returns its outputs.
 Formula = Callable[..., Tensor | Sequence[Tensor]]
@@ -58,7 +58,7 @@ def _bypassed(node: ir.Node, formula: Formula, opset: int, *extra: ir.Value) -> 
             return None
         tensor = op.input(f"operand{len(outer)}", value.dtype or FLOAT, declared_dims(value))
         tensor.value.type = value.type
-        tensor.contents = traits.constant_of(value, MOST_ELEMENTS)
+        tensor.contents = constant_of(value, MOST_ELEMENTS)
         outer[tensor.value] = value
         return tensor
 
@@ -85,11 +85,6 @@ def _bypassed(node: ir.Node, formula: Formula, opset: int, *extra: ir.Value) -> 
 
 def _nested(node: ir.Node) -> list[ir.Node]:
     return list(ir.traversal.RecursiveGraphIterator([node]))[1:]  # type: ignore[arg-type]
-
-
-def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
-    data = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
-    return None if data is None or data.dtype == ir.DataType.STRING or data.dtype.bitwidth < 8 else data
 
 
 def inline_where(model: ir.Model, needs_rewrite: Callable[[ir.Node], bool]) -> None:
