@@ -62,7 +62,7 @@ def test_only_the_column_that_is_looked_up_is_checked(tmp_path):
     body = "column = Slice(x, second, third, second)  i = Cast<to=7>(column)  rows = Gather(table, i)"
     trainer, labels = trainer_of(body, tmp_path, "float[n, 2] x"), np.array([0])
     assert trainer.step({"x": np.array([[-50.0, 8.0]]), "labels": labels}).updated
-    with pytest.raises(ortclip.Error, match="From 'x' the model gets the index -1, .* the entries 0 to 8"):
+    with pytest.raises(ortclip.Error, match=r"From 'x' the model gets the index -1, .* the entries 0 to 8"):
         trainer.step({"x": np.array([[0.0, -1.0]]), "labels": labels})
 
 
