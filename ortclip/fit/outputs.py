@@ -54,6 +54,7 @@ class Outputs:
         for path, claim in self._claims().items():
             check_writable(path, claim=claim)
         if plan.best is not None:
+            self._held.enter_context(reserved(self.pending_best))
             self._settle_best()
             self._held.callback(self._settle_best)
 
