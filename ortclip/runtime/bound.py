@@ -56,7 +56,6 @@ class BoundStep:
         self._side, self._checker = 0, BatchChecker()
         # What a failed run may have left half written, until it is written again.
         self._spoilt: set[str] = set()
-        self._initial = {key: state[key] for key in state.keys() - self._given}
         for key, array in state.items():
             self.write(key, array)
         self.scalars = {name: np.zeros((), dtype.numpy()) for name, dtype in scalar_outputs(graph, layouts).items()}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +18,7 @@ from ortclip.backends.rewrites.sizes import require_fixed_sizes
 from ortclip.errors import Error, listing
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT, REPORTS
-from ortclip.runtime.batch import Input, checked_batch
+from ortclip.runtime.batch import Input, checked_batch, describe_inputs
 from ortclip.runtime.bound import UNCHANGED, BoundStep, Outcome, scalar_outputs
 from ortclip.runtime.history import DEPTH, HISTORY, RUNS, add_history
 from ortclip.runtime.memory import Buffer, GpuMemory
@@ -29,6 +29,7 @@ from ortclip.runtime.session import Binding, Failure, Session
 _DLPACK_GPUS = (2, 10)  # CUDA and ROCm
 # The runtime records a graph only after it has run it a few times.
 _REHEARSALS = 3
+_NO_GRAPH = -1
 
 
 def bind(
@@ -53,7 +54,9 @@ def bind_on_device(
     own = add_history(model, columns)
     session = _open(model, provider, threads, fused)
     session.added.state |= own
-    return (CapturedStep if session.provider.capture else DeviceStep)(session, state, columns)
+    if session.provider.capture:
+        return CapturedStep(session, state, columns, insisted=bool(provider.capture))
+    return DeviceStep(session, state, columns)
 
 
 def _open(model: ir.Model, provider: Backend, threads: int | None, fused: bool | None) -> Session:
@@ -175,33 +178,53 @@ class DeviceStep(BoundStep):
 
 
 class CapturedStep(DeviceStep):
-    """Each side is recorded as a graph, which is then replayed."""
+    """Each side is recorded as a graph, which is then replayed.
 
-    def __init__(self, session: Session, state: Mapping[str, Array], columns: list[str]) -> None:
+    If the user has `insisted`, that happens now. If not, it waits for the first batch, and may fail without a word.
+    """
+
+    def __init__(self, session: Session, state: Mapping[str, Array], columns: list[str], *, insisted: bool) -> None:
+        # A graph holds its addresses, and the two sides have different ones.
+        self._graphs = 1, 2
         super().__init__(session, state, columns)
         if on_host := session.inputs if self._on_host is None else self._on_host:
             raise Error(f"Graph capture cannot replay this step: the host reads {listing(sorted(on_host))}.")
         # A graph belongs to the thread that recorded it. On another, the runtime would record it again.
         self._thread = ThreadPoolExecutor(1, "ortclip")
-        zeros = {
-            name: np.zeros(value.shape.numpy(), value.dtype.numpy())
-            for value in session.model.graph.inputs
-            if (name := value.name or "") not in self._buffers[0] and value.shape is not None and value.dtype
-        }
-        # The runtime repeats the run that it records, which would apply one batch several times. So rehearse.
-        for _ in range(2 * _REHEARSALS):
-            self.run(zeros)
-        self._side = self._unfetched = self._runs = 0
-        self._memory.write(self._buffers[1][RUNS], self._initial[RUNS])
-        for key, array in {**self._initial, **state}.items():
-            self.write(key, array)
+        self._settled = insisted
+        if insisted:
+            batch = describe_inputs((x for x in session.model.graph.inputs if x.name not in self._buffers[0]), {})
+            self._record({name: np.zeros(cast(Any, x.dims), x.dtype) for name, x in batch.items()})
+
+    def run(self, batch: Mapping[str, Any]) -> None:
+        if not self._settled:
+            try:
+                self._record(batch)
+            except Error:  # whatever is not the fault of capture comes up again
+                self._graphs = _NO_GRAPH, _NO_GRAPH
+                self._bindings = [self._bind(side) for side in (0, 1)]
+            self._settled = True
+        super().run(batch)
 
     def share(self, inputs: Mapping[str, Buffer]) -> None:
         raise Error("A captured step cannot be moved to other memory. Pass capture=False.")
 
+    def _record(self, batch: Mapping[str, Any]) -> None:
+        """The runtime repeats the run that it records, which would apply one batch several times. So rehearse."""
+        saved = {key: np.array(self.read(key)) for key in self._buffers[0] if key not in self.session.added.mirrors}
+        try:
+            for _ in range(2 * _REHEARSALS):
+                super().run(batch)
+        finally:
+            # Until it is written back, a second Ctrl-C must not leave the rehearsal's state looking real.
+            self._spoilt = set(saved)
+            self._side = self._unfetched = self._runs = 0
+            self._memory.write(self._buffers[1][RUNS], saved[RUNS])
+            for key, array in saved.items():
+                self.write(key, array)
+
     def _new_binding(self, side: int) -> Binding:
-        """A graph holds its addresses, and the two sides have different ones."""
-        return self.session.binding(queued=True, graph=side + 1)
+        return self.session.binding(queued=True, graph=self._graphs[side])
 
     def _start(self, binding: Binding) -> None:
         try:

@@ -118,9 +118,8 @@ def test_a_step_waits_once_and_with_fixed_sizes_is_one_graph(name):
     free.step(batch)
     assert work(free.step, batch).summary()["wait"] == 1
     step = ortclip.transform(model, precision="fp16", shapes=sizes(name), **options)
-    with recorded() as calls:
-        fixed = trainer_of(step, capture=None)
-    assert not sends_from_the_host(calls) and same_bits(fixed.state(), step.state)
+    fixed = trainer_of(step)
+    assert not sends_from_the_host(work(fixed.step, batch))
     counts = work(fixed.step, batch).summary()
     assert (counts["graph"], counts["wait"], counts["launches"]) == (1, 1, 0)
 
@@ -158,7 +157,7 @@ def test_a_step_that_cannot_be_captured_runs_as_usual(recwarn):
         text = (
             f"g (float[4, 3] x) => (float[4, 3] y) <float rate = {{0.5}}, bool on = {{1}}> {{ h = Mul(x, w) {node} }}"
         )
-        trainer = trainer_of(ortclip.transform(parse(text, w=normal(3)), loss="mse"), capture=None)
+        trainer = trainer_of(ortclip.transform(parse(text, w=normal(3)), loss="mse"))
         counts = work(trainer.step, {"x": normal(4, 3), "labels": normal(4, 3)}).summary()
         assert counts["kernel"] > 10 and "graph" not in counts
     assert not recwarn
@@ -193,7 +192,7 @@ def test_a_float16_convolution_may_use_tensor_cores_and_float32_stays_float32():
 
     def operations_built(precision, offered):
         variable("dry_tensor_cores", ctypes.c_int).value = offered
-        trainer = trainer_of(ortclip.transform(model, loss="mse", precision=precision), capture=False)
+        trainer = trainer_of(ortclip.transform(model, loss="mse", precision=precision))
         return work(trainer.step, {"x": x, "labels": x}).count(["descriptor", "15"])
 
     assert operations_built("fp32", 1) > operations_built("fp32", 0)

@@ -1,5 +1,6 @@
 """What every session does, whatever its provider."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -117,3 +118,27 @@ def test_telemetry_is_off_before_the_runtime_loads_unless_the_user_has_chosen(gi
     environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"} | given
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True)
     assert done.stdout.split() == [expected]
+
+
+@pytest.mark.parametrize("mishap", [None, Failure("not now"), KeyboardInterrupt()], ids=repr)
+def test_the_first_batch_counts_once_however_its_capture_goes(monkeypatch, mishap):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(InterpretedCuda, "captures_unasked", lambda *_: True)
+    step = ortclip.transform(mlp(), shapes={"batch": 16})
+    tried, usual = (ortclip.Trainer(step, name, fused=False) for name in ("cuda", "cpu"))
+    runs, run = itertools.count(), Binding.run
+
+    def unlucky(binding):
+        if next(runs) == 3 and mishap:
+            raise mishap
+        run(binding)
+
+    monkeypatch.setattr(Binding, "run", unlucky)
+    for trainer in (tried, usual):
+        trainer.set(lr=0.02)
+    if isinstance(mishap, KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):
+            tried.step(mlp_batch())
+    for seed in range(3):
+        assert tried.step(mlp_batch(seed=seed)) == usual.step(mlp_batch(seed=seed))
+    assert same_bits(tried.state(), usual.state()) and next(runs) > 6
