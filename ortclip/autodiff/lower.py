@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ortclip.autodiff.registry import LOWERINGS
 from ortclip.autodiff.rules.sequences import elements_of
 from ortclip.graph.builder import Builder
+from ortclip.graph.idioms import restated
 from ortclip.graph.inference import Inferred
 from ortclip.graph.replay import OBSTACLE, Inputs, Replay, output_count
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Operand, Tensor, Unsupported, qualified_name
@@ -27,6 +28,8 @@ class Lower(Replay):
             return self.inline(node.attributes["then_branch" if condition.item() else "else_branch"].as_graph())
         if operator == "SequenceMap" and (unrolled := self._unrolled(node, inputs)) is not None:
             return unrolled
+        if (whole := restated(self.op, operator, [x for x in inputs if x is not None])) is not None:
+            return [whole]
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         obstacle = None
         try:

@@ -1,6 +1,7 @@
 """Cuts a model at one tensor, and puts a fresh linear classifier there."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,11 +14,12 @@ from ortclip.frontends.source import Source
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.editor import Editor
 from ortclip.graph.flow import ancestors
+from ortclip.graph.meaning import LOGITS, Meanings
 from ortclip.graph.opset import modernized
 from ortclip.graph.parts import keep_only
 from ortclip.graph.replay import Replay, label
-from ortclip.graph.tensor import FLOAT, FLOAT_TYPES
-from ortclip.graph.traits import COPIES, behind
+from ortclip.graph.tensor import FLOAT, FLOAT_TYPES, Tensor
+from ortclip.graph.traits import COPIES, PRODUCTS, SHAPE_READERS, behind
 
 POOLINGS = ("mean", "first", "last", "none")
 _AFTER_CLASSIFIER = ("Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze")
@@ -47,6 +49,15 @@ class Head:
         checks.integer("head seed", self.seed, least=0)
 
 
+class _Place(NamedTuple):
+    """Where a head goes, with the defaults that the old head suggests."""
+
+    tensor: ir.Value
+    why: str = ""
+    axis: int | None = None
+    pooling: str = "mean"
+
+
 def add_head(source: Source, head: Head | None) -> None:
     """The head's logits become the only output. Whatever they do not need leaves the model."""
     if head is None:
@@ -54,18 +65,19 @@ def add_head(source: Source, head: Head | None) -> None:
     if source.gradients:
         raise Error("head: the graph has its own backward pass, which knows no new head. Give the forward model.")
     graph = source.model.graph
-    x, why, replaces = _default_tensor(graph) if head.on is None else (_named_tensor(graph, head.on), "", False)
+    place = _default_place(source.model) if head.on is None else _Place(_named_tensor(graph, head.on))
+    x, why = place.tensor, place.why
     inputs = list(graph.inputs)
     known_width = next((p.sizes[0] for node, _ in x.uses() if (p := as_product(node)) and p.side == 1), None)
     keep_only(source.model, [x])
     dims, name = _dims(source.model, x), x.name
     rank = len(dims)
-    axis = (rank - 1 if rank <= 3 or replaces else 1) if head.axis is None else head.axis
+    axis = (place.axis or (-1 if rank <= 3 else 1)) if head.axis is None else head.axis
     if rank < 2 or not -rank <= axis < rank or axis % rank == 0:
         raise Error(f"head: {name!r} has {rank} axes. A head needs a batch axis, and features on another (axis).")
     axis %= rank
     features = _features(x, dims[axis] or (known_width if axis == rank - 1 else None), head)
-    pooling = "none" if rank == 2 else head.pooling or ("none" if replaces else "mean")
+    pooling = "none" if rank == 2 else head.pooling or place.pooling
     mask = _mask(inputs, head, rank, pooling)
     graph.inputs[:] = [value for value in inputs if value is mask or value.is_graph_input()]  # the cut may have lost it
 
@@ -103,19 +115,41 @@ def _named_tensor(graph: ir.Graph, name: str) -> ir.Value:
     return values[name]
 
 
-def _default_tensor(graph: ir.Graph) -> tuple[ir.Value, str, bool]:
+def _default_place(model: ir.Model) -> _Place:
     """The input of the model's last linear layer if it ends in one, and else its first output."""
+    graph = model.graph
     outputs = [v for v in graph.outputs if v.dtype in FLOAT_TYPES and (v.shape is None or len(v.shape) > 1)]
     if not outputs:
         raise Error(f"head: none of the outputs {listing(v.name for v in graph.outputs)} has features. Name a tensor.")
     value: ir.Value | None = outputs[0]
     while value is not None and (node := value.producer()) is not None:
         if (product := as_product(node)) and product.side == 1 and node.inputs[0] is not None:
-            return node.inputs[0], f" (a guess: it fed the old head, {label(node)!r})", True
+            return _before(node, node.inputs[0], "none")
         computed = [v for v in node.inputs if v is not None and not _is_fixed(v)]
         biased = node.op_type == "Add" and len(computed) == 1
         value = computed[0] if biased or (computed and node.op_type in _AFTER_CLASSIFIER) else None
-    return outputs[0], " (a guess: the first output)", False
+    op, traced = _traced(model, outputs[0].name)
+    if Meanings(op).kind(traced[outputs[0].name]) == LOGITS:
+        return _Place(outputs[0], " (a guess: the first output)")
+    return _behind_probabilities(outputs[0], traced)
+
+
+def _before(old_head: ir.Node, x: ir.Value, pooling: str) -> _Place:
+    axis = 1 if old_head.op_type == "Conv" else -1
+    return _Place(x, f" (a guess: it fed the old head, {label(old_head)!r})", axis, pooling)
+
+
+def _behind_probabilities(output: ir.Value, traced: dict[str | None, Tensor]) -> _Place:
+    """The input of the one layer that they all come from."""
+    tail = ancestors([output], stop=lambda node: node.op_type in PRODUCTS | SHAPE_READERS)
+    layers = {layer for node in tail for layer in node.predecessors() if layer.op_type in PRODUCTS}
+    layer = layers.pop() if len(layers) == 1 else None
+    is_layer = layer is not None and (layer.op_type == "Conv" or ((found := as_product(layer)) and found.side == 1))
+    if layer is None or not is_layer or (x := layer.inputs[0]) is None:
+        raise Error(f"head: {output.name!r} holds probabilities, and no one layer makes them. Name the features: on.")
+    keeps_positions = len(traced[output.name].known_dims or ()) == len(traced[x.name].known_dims or ())
+    pools = any(node.op_type.startswith("Global") for node in tail)
+    return _before(layer, x, "none" if keeps_positions and not pools else "mean")
 
 
 def _is_fixed(value: ir.Value) -> bool:
@@ -123,15 +157,20 @@ def _is_fixed(value: ir.Value) -> bool:
     return value.is_initializer() or (node is not None and node.op_type == "Constant")
 
 
-def _dims(model: ir.Model, x: ir.Value) -> list[int | None]:
-    """The sizes of the model's only output: inferred, with the declared ones where that fails. Also sets its type."""
+def _traced(model: ir.Model, output: str | None) -> tuple[Builder, dict[str | None, Tensor]]:
+    """An output and all that it needs, with inferred types and sizes, by name."""
     modern = modernized(model)
     op = Builder("features", modern.opset_imports[""])
     inputs = [value for value in modern.graph.inputs if not value.is_initializer()]
     replay = Replay(op, {v: op.input(v.name or "", v.dtype or FLOAT, declared_dims(v)) for v in inputs})
-    needed = ancestors(modern.graph.outputs)
+    needed = ancestors(value for value in modern.graph.outputs if value.name == output)
     replay.run(node for node in modern.graph if node in needed)
-    found = replay[modern.graph.outputs[0]]
+    return op, {value.name: tensor for value, tensor in replay.bound.items()}
+
+
+def _dims(model: ir.Model, x: ir.Value) -> list[int | None]:
+    """The sizes of the model's only output: inferred, with the declared ones where that fails. Also sets its type."""
+    found = _traced(model, x.name)[1][x.name]
     if not found.is_float or found.is_sequence:
         raise Error(f"head: {found} is no tensor of floats. Name another.")
     if found.known_dims is None:

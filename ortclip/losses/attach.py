@@ -1,7 +1,8 @@
 """Connects losses to a model's outputs, and adds the inputs that they need."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -11,16 +12,15 @@ from ortclip.graph import shapes
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.dims import Dims, product, symbol
 from ortclip.graph.io import load_model
+from ortclip.graph.meaning import LOGITS, PROBABILITIES, Meanings, source_of
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import Replay, origin
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor
-from ortclip.graph.traits import COPIES
-from ortclip.losses.formulas import FORMULAS, Total, before_activation, class_axis
+from ortclip.graph.traits import COPIES, VIEWS
+from ortclip.losses.decoders import is_decoder
+from ortclip.losses.formulas import FORMULAS, Total, class_axis
+from ortclip.losses.logits import binary_logits, class_logits
 from ortclip.losses.loss import BUILT_IN, Loss
-
-_ACTIVATIONS = {"bce_with_logits": "Sigmoid"} | dict.fromkeys(
-    ("cross_entropy", "causal_lm", "kl_div", "distillation"), "Softmax"
-)
 
 
 @dataclass
@@ -32,10 +32,16 @@ class Attached:
     outputs: dict[str, Tensor]
     # Replays a user's function, with its inputs bound.
     replay: Callable[[Builder, dict[ir.Value, Tensor]], Replay]
+    # The other tensors that the model computes, which a loss may name too.
+    inner: Mapping[str, Tensor] = field(default_factory=dict)
     classes: dict[str, int | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     # Each built-in loss, with the output and the labels that it compares.
     compared: list[tuple[Loss, Tensor, Tensor]] = field(default_factory=list)
+
+    @cached_property
+    def meanings(self) -> Meanings:
+        return Meanings(self.op)
 
 
 def attach_losses(model: Attached, losses: Sequence[Loss]) -> tuple[Tensor, Tensor]:
@@ -55,17 +61,43 @@ def attach_losses(model: Attached, losses: Sequence[Loss]) -> tuple[Tensor, Tens
 
 def _guessed(model: Attached, loss: Loss) -> Loss:
     scalars = [name for name, x in model.outputs.items() if x.is_float and x.known_dims == ()]
-    if scalars and loss == Loss(weight=loss.weight):
+    if scalars and loss == type(loss)(weight=loss.weight):
         name, why = "loss" if "loss" in scalars else scalars[0], "it is a scalar output"
         loss = replace(loss, output=name)
     else:
-        name, output = _output(model, loss)
-        if output.rank > 1 and product(output.dims[1:]) != 1 and output.dims[class_axis(output, loss)] != 1:
-            name, why = "cross_entropy", f"{name!r} has {output.dims[class_axis(output, loss)]} classes"
-        else:
-            name, why = "mse", f"{name!r} has one value per row"
+        name, why = _guess_for(model, loss, *_output(model, loss))
     model.notes.append(f"No loss was given, so {name!r} is a guess: {why}. Choose another with the loss option.")
     return replace(loss, name=name)
+
+
+def _guess_for(model: Attached, loss: Loss, name: str, output: Tensor) -> tuple[str, str]:
+    """A built-in loss, and why."""
+    if loss.follows_graph and loss.class_axis is None:
+        if model.meanings.kind(output) == PROBABILITIES and not model.meanings.are_exclusive(output):
+            return "bce_with_logits", f"{name!r} holds independent probabilities"
+        if loss.ignore_index == IGNORED_LABEL and is_decoder(model.op, model.inputs, output):
+            return "causal_lm", f"{name!r} scores the model's own tokens under a causal mask"
+    if output.rank > 1 and product(output.dims[1:]) != 1:
+        classes = output.dims[class_axis(output, _with_class_axis(model, loss, output))]
+        if classes != 1:
+            return "cross_entropy", f"{name!r} has {classes} classes"
+    return "mse", f"{name!r} has one value per row"
+
+
+def _with_class_axis(model: Attached, loss: Loss, output: Tensor) -> Loss:
+    if loss.class_axis is not None or not loss.follows_graph:
+        return loss
+    axis = model.meanings.channel_axis(output)
+    is_batch = axis == 0 and not model.meanings.are_exclusive(output)
+    return loss if is_batch else replace(loss, class_axis=axis)
+
+
+def _kind(model: Attached, loss: Loss, output: Tensor) -> str:
+    if loss.follows_graph:
+        return loss.reads or model.meanings.kind(output)
+    call = source_of(output, VIEWS).producer
+    activation = "Sigmoid" if loss.name == "bce_with_logits" else "Softmax"
+    return PROBABILITIES if call is not None and origin(call.node)[0] == activation else LOGITS
 
 
 def _attach(model: Attached, loss: Loss) -> Total:
@@ -110,16 +142,21 @@ def _mean_over_labels(op: Builder, loss: Tensor) -> Total | None:
 def _output(model: Attached, loss: Loss) -> tuple[str, Tensor]:
     floats = [name for name, x in model.outputs.items() if x.is_float and not x.is_sequence]
     name = loss.output or next((n for n in floats if model.outputs[n].known_dims != ()), next(iter(floats), None))
-    if name not in floats:
-        raise Error(f"The loss needs the float output {name!r}, which the model lacks. {suggestion(name, floats)}")
-    return name, model.outputs[name]
+    known = {n: x for n, x in {**model.outputs, **model.inner}.items() if x.is_float and not x.is_sequence}
+    if name not in known:
+        raise Error(f"The loss needs the float output {name!r}, which the model lacks. {suggestion(name, known)}")
+    return name, known[name]
 
 
 def _built_in(model: Attached, loss: Loss) -> Total:
     op, (name, output) = model.op, _output(model, loss)
-    if loss.name in _ACTIVATIONS and (logits := before_activation(op, output, _ACTIVATIONS[loss.name])) is not None:
-        model.notes.append(f"{name!r} ends in {_ACTIVATIONS[loss.name]}, so the loss reads the logits before it.")
-        output = logits
+    if "class_axis" in BUILT_IN[loss.name]:
+        usual, loss = class_axis(output, loss), _with_class_axis(model, loss, output)
+        if class_axis(output, loss) != usual:
+            model.notes.append(f"The classes of {name!r} lie along axis {loss.class_axis}. If not, set class_axis.")
+    if "reads" in BUILT_IN[loss.name] and (kind := _kind(model, loss, output)) != LOGITS:
+        model.notes.append(f"{name!r} holds {kind.replace('_', '-')}, so the loss reads the logits behind them.")
+        output = (binary_logits if loss.name == "bce_with_logits" else class_logits)(op, output, kind)
     if loss.name in ("cross_entropy", "causal_lm"):
         axis = class_axis(output, loss)
         classes = output.dims[axis]
@@ -127,13 +164,14 @@ def _built_in(model: Attached, loss: Loss) -> Total:
             raise Error(f"{loss.name} cannot read {output}. For one logit per row, use bce_with_logits.")
         labels = _labels(model, loss.labels, INT64, output.dims[:axis] + output.dims[axis + 1 :])
         model.classes[loss.labels] = classes if isinstance(classes, int) else None
-        cast = op.cast(labels, INT64)
+        cast = _fitting(op, op.cast(labels, INT64), output, axis)
         if loss.ignore_index != IGNORED_LABEL:
             cast = op.Where(op.Equal(cast, loss.ignore_index), IGNORED_LABEL, cast)
     else:
         labels = _labels(model, loss.labels, FLOAT, output.dims)
+        cast = _fitting(op, op.cast(labels, output.dtype), output)
         # Reshaping fails on a wrong count, where [N] against [N, 1] would broadcast in silence.
-        cast = op.assume(op.Reshape(op.cast(labels, output.dtype), shapes.shape(op, output)), output.dims)
+        cast = op.assume(op.Reshape(cast, shapes.shape(op, output)), output.dims)
     model.notes.append(f"Loss: {loss.name} of {name!r} against the input {labels}.")
     model.compared.append((loss, output, cast))
     return FORMULAS[loss.name](op, output, cast, loss)
@@ -148,6 +186,22 @@ def _labels(model: Attached, name: str, dtype: ir.DataType, dims: Dims) -> Tenso
     if dtype == INT64 and labels.is_float:
         raise Error(f"Class labels are integers, but the input {labels} is not. Give the loss other labels.")
     return labels
+
+
+def _fitting(op: Builder, labels: Tensor, output: Tensor, without: int | None = None) -> Tensor:
+    """Fails if an axis of the labels is longer than the output's. With the right count, none is then shorter."""
+    axes = [axis for axis in range(output.rank) if axis != without]
+    if labels.known_dims is None or labels.rank != len(axes):
+        return labels
+    pairs = [(own, output.dims[axis]) for own, axis in zip(labels.dims, axes, strict=True)]
+    if any(isinstance(own, int) and isinstance(wanted, int) and own != wanted for own, wanted in pairs):
+        raise Error(f"The labels {labels} do not fit {output}. Give the loss other labels.")
+    # Equal names are checked with the batch: for the rows, and for every axis of class labels.
+    checked = (isinstance(own, int) or not axis or without is not None for axis, (own, _) in enumerate(pairs))
+    if sum(own != wanted or not sure for (own, wanted), sure in zip(pairs, checked, strict=True)) < 2:
+        return labels
+    sizes = op.Min(op.Shape(labels), op.Gather(op.Shape(output), axes))
+    return op.assume(op.named("labels_in_the_shape_of_the_output", op.Reshape(labels, sizes)), labels.dims)
 
 
 def _call_function(model: Attached, loss: Loss) -> Tensor:

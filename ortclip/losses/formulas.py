@@ -11,7 +11,6 @@ from ortclip.format.signature import IGNORED_LABEL
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
-from ortclip.graph.traits import VIEWS
 from ortclip.losses.loss import Loss
 
 
@@ -25,18 +24,6 @@ def class_axis(output: Tensor, loss: Loss) -> int:
     if not -output.rank <= axis < output.rank:
         raise Error(f"class_axis is {axis}, but the loss reads {output}.")
     return axis % output.rank
-
-
-def before_activation(op: Builder, output: Tensor, activation: str) -> Tensor | None:
-    """Logits for an output that ends in Softmax or Sigmoid, whose small probabilities have already rounded to 0."""
-    call = output.producer
-    if call is None or not call.inputs or call.inputs[0] is None:
-        return None
-    if call.operator == activation:
-        return op.LogSoftmax(call.inputs[0], **call.attributes) if activation == "Softmax" else call.inputs[0]
-    if call.operator in VIEWS and (logits := before_activation(op, call.inputs[0], activation)) is not None:
-        return op.assume(op.emit(call.operator, [logits, *call.inputs[1:]], call.attributes)[0], output.known_dims)
-    return None
 
 
 def cross_entropy(op: Builder, logits: Tensor, labels: Tensor, loss: Loss) -> Total:

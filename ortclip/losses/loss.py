@@ -2,31 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ortclip import checks
 from ortclip.errors import Error
 from ortclip.format.signature import IGNORED_LABEL
+from ortclip.graph.meaning import KINDS
 
-_CLASSIFICATION = ("class_axis", "label_smoothing", "class_weights", "ignore_index")
+_CLASSIFICATION = ("reads", "class_axis", "label_smoothing", "class_weights", "ignore_index")
 # The settings that each built-in loss reads, beside `output`, `labels` and `weight`.
 BUILT_IN = {
     "cross_entropy": _CLASSIFICATION,
-    "causal_lm": ("label_smoothing", "class_weights"),
+    "causal_lm": ("reads", "label_smoothing", "class_weights"),
     "mse": (),
     "l1": (),
     "huber": ("delta",),
-    "bce_with_logits": ("pos_weight",),
-    "kl_div": ("class_axis",),
-    "distillation": ("class_axis", "temperature"),
+    "bce_with_logits": ("reads", "pos_weight"),
+    "kl_div": ("reads", "class_axis"),
+    "distillation": ("reads", "class_axis", "temperature"),
 }
 
 
 @dataclass(frozen=True)
 class Loss:
     """A built-in loss by name, the name of a scalar output, or an onnxscript function. With none, it is guessed."""
+
+    # Whether the graph decides what `reads` and `class_axis` leave open.
+    follows_graph: ClassVar[bool] = True
 
     name: Any = None
     _: KW_ONLY
@@ -41,6 +45,8 @@ class Loss:
     pos_weight: Sequence[float] | None = None
     delta: float = 1.0
     temperature: float = 1.0
+    # What the output holds: "logits", "probabilities" or "log_probabilities".
+    reads: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str | None) and not hasattr(self.name, "to_model_proto"):
@@ -48,6 +54,7 @@ class Loss:
         checks.instance("loss output", self.output or "", str)
         if not isinstance(self.labels, str) or not self.labels:
             raise Error(f"loss labels must be the name of an input, not {self.labels!r}.")
+        checks.choice("loss reads", KINDS[0] if self.reads is None else self.reads, KINDS)
         checks.number("loss weight", self.weight)
         checks.integer("class_axis", 0 if self.class_axis is None else self.class_axis)
         checks.number("label_smoothing", self.label_smoothing, least=0, most=1)

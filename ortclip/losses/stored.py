@@ -24,6 +24,12 @@ class _Function:
         return onnx.load_model_from_string(base64.b64decode(self.model))
 
 
+class _LossWithoutReads(Loss):
+    """Of a step that records no `reads`. It went by the output's rank and last operator, and so must its evaluation."""
+
+    follows_graph = False
+
+
 def stored_loss(loss: Loss) -> dict[str, Any]:
     table = {field.name: getattr(loss, field.name) for field in fields(loss)}
     if not isinstance(loss.name, str | None):
@@ -33,5 +39,5 @@ def stored_loss(loss: Loss) -> dict[str, Any]:
 
 
 def restored_loss(table: Mapping[str, Any]) -> Loss:
-    name = table["name"]
-    return Loss(**{**table, "name": _Function(**name) if isinstance(name, Mapping) else name})
+    name, kind = table["name"], Loss if "reads" in table else _LossWithoutReads
+    return kind(**{**table, "name": _Function(**name) if isinstance(name, Mapping) else name})

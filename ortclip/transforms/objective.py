@@ -137,7 +137,10 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
         model.backward_nodes = set(graph) - ancestors(v for v in graph.outputs if v.name == loss_output)
     batch = model.bind_batch()
     outputs = dict(zip((value.name or "" for value in graph.outputs), model.inline(graph), strict=True))
-    attached = Attached(op, batch, outputs, _LossFunction)
+    inner = {
+        value.name: model[value] for node in graph for value in node.outputs if value.name and value in model.bound
+    }
+    attached = Attached(op, batch, outputs, _LossFunction, inner)
     loss, count = attach_losses(attached, losses) if losses else (op.constant(0.0), op.constant(1.0))
     attached.notes += class_notes + ([] if gradients else batch_norm_notes(modern, settings.batch_norm))
     if not losses:
