@@ -84,8 +84,6 @@ class Backend:
     # The 16-bit types that it would not round, or not load.
     emulated: ClassVar[Sequence[ir.DataType]] = ()
 
-    # Attributes of the runtime's SessionOptions, an enumeration by its member's name.
-    session_options: ClassVar[Mapping[str, object]] = {}
     run_options: ClassVar[Mapping[str, str]] = {}
     disabled_optimizers: ClassVar[Sequence[str]] = ()
 
@@ -102,6 +100,10 @@ class Backend:
         if request.fused:
             raise Error(f"There are no fused kernels for {self.name}.")
         return Fused(state=self.adapt_to_run(model))
+
+    def session_options(self, fused: Fused) -> Mapping[str, object]:
+        """Attributes of the runtime's SessionOptions, an enumeration by its member's name."""
+        return {}
 
     def provider_options(self, model: ir.Model) -> dict[str, str]:
         return {"device_id": str(self.device_id)} if self.device_id else {}

@@ -22,7 +22,6 @@ class Cpu(Backend):
     name, runtime_name = "cpu", "CPUExecutionProvider"
     defers_reports = False
     emulated = HALF_TYPES
-    session_options = AS_WRITTEN
     # The default; but finding it unset costs the runtime a C++ exception in every run.
     run_options: ClassVar[Mapping[str, str]] = {"gpu_graph_id": "0"}
 
@@ -37,6 +36,9 @@ class Cpu(Backend):
         if library is not None and kernels.fuse_passes(model, request.threads or os.cpu_count() or 1):
             return Fused(library._name)
         return Fused()
+
+    def session_options(self, fused: Fused) -> Mapping[str, object]:
+        return AS_WRITTEN
 
 
 @functools.cache

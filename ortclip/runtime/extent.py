@@ -1,7 +1,7 @@
 """Refuses a batch that would make a tensor with more elements than the provider's own kernels can count."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from ortclip.errors import Error
 from ortclip.graph.builder import Builder, declared_dims
+from ortclip.graph.dims import Dims
 from ortclip.graph.functions import DOMAIN
-from ortclip.graph.replay import Replay
-from ortclip.graph.tensor import FLOAT
+from ortclip.graph.replay import Inputs, Replay
+from ortclip.graph.tensor import FLOAT, Tensor
 from ortclip.graph.traits import RESHAPES, SHAPE_READERS
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -27,9 +28,11 @@ class ExtentGuard:
     """
 
     def __init__(self, source: ir.Model, running: ir.Model, limit: int) -> None:
-        self._source, self._limit = source, limit
+        self._source, self._running, self._limit = source, running, limit
         own = (n for n in running.graph if n.domain != DOMAIN and n.op_type not in RESHAPES | SHAPE_READERS)
-        self._watched = {value.name for node in own for value in (*node.inputs, *node.outputs) if value is not None}
+        self._watched = {
+            value.name or "" for node in own for value in (*node.inputs, *node.outputs) if value is not None
+        }
         values = (*source.graph.inputs, *(value for node in source.graph for value in node.outputs))
         # The shapes that have passed, each with its largest tensor. In the first, every dynamic size is 1.
         least = {value.name or "": _least(value) for value in source.graph.inputs}
@@ -47,17 +50,34 @@ class ExtentGuard:
         self._passed.append((dict(shapes), max(math.prod(dims), 1)))
 
     def _sizes(self, shapes: Shapes) -> Shapes:
-        op, graph = Builder("sizes", self._source.opset_imports[""]), self._source.graph
-        inputs = {
-            value: op.input(name, value.dtype or FLOAT, shapes.get(name, declared_dims(value)))
-            for value in graph.inputs
-            if (name := value.name)
-        }
-        replay = Replay(op, inputs)
+        """The source tells the sizes of what kernels write, and those the sizes of what was added between them."""
+        known = _Sizes(self._source, shapes).found
+        known |= _Sizes(self._running, known).found
+        return {name: tuple(n for n in known[name] if isinstance(n, int)) for name in known.keys() & self._watched}
+
+
+class _Sizes(Replay):
+    """Infers a model's sizes from those that are `given` by name."""
+
+    def __init__(self, model: ir.Model, given: Mapping[str, Dims]) -> None:
+        super().__init__(Builder("sizes", model.opset_imports[""]), {})
+        self._given = given
+        self.bound |= {value: self._source_of(value) for value in model.graph.inputs}
         with suppress(Error):  # the runtime will say what is wrong with such a batch
-            replay.run(graph)
-        found = ((value.name or "", x.known_dims or ()) for value, x in replay.bound.items())
-        return {name: tuple(d for d in dims if isinstance(d, int)) for name, dims in found if name in self._watched}
+            self.run(model.graph)
+        found = ((value.name or "", x) for value, x in self.bound.items())
+        self.found: dict[str, Dims] = {
+            name: x.dims for name, x in found if x.static_dims is not None or (x.known_dims and name not in given)
+        }
+
+    def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
+        return [*map(self._source_of, node.outputs)] if node.domain == DOMAIN else super().apply(node, inputs)
+
+    def _source_of(self, value: ir.Value) -> Tensor:
+        name = value.name or ""
+        return self.op.input(
+            self.op.unused_name(name), value.dtype or FLOAT, self._given.get(name, declared_dims(value))
+        )
 
 
 def _least(value: ir.Value) -> tuple[int, ...]:

@@ -186,7 +186,7 @@ class Session:
         # Threads that spin between runs would starve whatever prepares the next batch.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(provider.device != "cpu")))
-        for name, value in provider.session_options.items():
+        for name, value in provider.session_options(self.added).items():
             setattr(options, name, getattr(type(getattr(options, name)), value) if isinstance(value, str) else value)
         if provider.plugin:
             options.add_provider_for_devices([plugin_device(provider.name, provider.plugin)], {})

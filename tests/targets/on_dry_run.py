@@ -174,14 +174,14 @@ def test_a_captured_step_of_many_tensors_runs_once_from_any_thread():
 @cuda
 def test_memory_is_that_of_the_largest_batch_whatever_came_before():
     def peak(*rows):
-        before, trainer = held(), trainer_of(layers(8))
+        before, trainer = held(), trainer_of(layers(8), fused=True)
         calls = [work(trainer.step, {name: np.zeros(n, np.int64) for name in BATCH}) for n in rows]
         assert len({call.summary()["kernel"] for call in calls}) == 1
         return held() - before
 
     alone = peak(8000)
     assert alone == peak(8000, 8000, 8000) == peak(4000, 5000, 6000, 7000, 8000, 5000)
-    assert alone < 16 * 8000 * 256 * 4  # nine activations for the backward pass, and a few in passing
+    assert alone < 13 * 8000 * 256 * 4  # nine activations for the backward pass, the state, and two in passing
 
 
 @cuda
@@ -201,15 +201,16 @@ def test_a_float16_convolution_may_use_tensor_cores_and_float32_stays_float32():
 
 
 @dynamic
-def test_logits_of_2_to_the_31_elements_are_refused_before_anything_runs():
-    model = parse("m (float[n, 4] x) => (float[n, 151936] y) { y = MatMul(x, w) }", w=normal(4, 151936))
-    wide = trainer_of(ortclip.transform(model, loss="cross_entropy"))
-    batch = {"x": np.zeros((16384, 4), np.float32), "labels": np.zeros(16384, np.int64)}
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=cuda)])
+def test_logits_of_2_to_the_31_elements_are_refused_before_anything_runs(fused):
+    model = parse("m (float[b, n, 4] x) => (float[b, n, 151936] y) { y = MatMul(x, w) }", w=normal(4, 151936))
+    wide = trainer_of(ortclip.transform(model, loss="cross_entropy"), fused=fused)
+    batch = {"x": np.zeros((2, 8192, 4), np.float32), "labels": np.zeros((2, 8192), np.int64)}
     for action in (wide.step, wide.evaluate, wide.predict):
         with recorded() as calls, pytest.raises(ortclip.Error, match="2,489,319,424 elements"):
             action(batch)
-        assert not calls.summary()["launches"]
-    assert work(wide.step, {name: x[:16] for name, x in batch.items()}).summary()["kernel"]
+        assert not calls.summary()["launches"] or (fused and action != wide.step)  # a new session tries its kernels
+    assert work(wide.step, {name: x[:, :16] for name, x in batch.items()}).summary()["kernel"]
 
 
 @cuda

@@ -29,12 +29,15 @@ class _Gpu(Backend):
     device, several_devices = "cuda", True
     queues = True
     most_elements: ClassVar[int | None] = 2**31 - 1
-    session_options: ClassVar[Mapping[str, object]] = AS_WRITTEN
 
     def prepare(self, model: ir.Model, request: Request) -> Fused:
         fused = Fused() if request.fused is False else fuse(model, self.runtime_name, self.device_id, request)
         fused.state |= self.adapt_to_run(model)
         return fused
+
+    def session_options(self, fused: Fused) -> Mapping[str, object]:
+        """Without kernels, the runtime's own order holds about a quarter less memory than the written one."""
+        return AS_WRITTEN if fused.library else AS_WRITTEN | {"execution_order": "DEFAULT"}
 
     def provider_options(self, model: ir.Model) -> dict[str, str]:
         # By default the arena doubles, and so takes up to twice what the tensors need.
