@@ -77,7 +77,7 @@ class Memory:
         buffer.as_array()[...] = array
 
     def copy(self, buffer: Buffer, source: Buffer) -> None:
-        self.write(buffer, self.read(source))
+        self.write(buffer, source.as_array())
 
     def read(self, buffer: Buffer) -> Array:
         """On the host this is the buffer itself."""

@@ -94,6 +94,7 @@ def test_a_token_out_of_range_is_refused(place):
         trainer.step(BATCH | {"ids": place(BATCH["ids"] + 1000)})
 
 
+@pytest.mark.skipif(BACKEND.compiles, reason="the stand-ins compile a program without outputs")
 def test_evaluation_leaves_the_weights_on_the_device():
     trainer = trainer_of(layers(8))
     trainer.evaluate(BATCH)
