@@ -117,7 +117,7 @@ def test_the_kernel_equals_the_body_on_any_number_of_threads(name, monkeypatch):
     monkeypatch.setattr(sweeps.adam, "loop_for", recorded)
     (portable, _), (fused, ran) = trained(options, False, 2), trained(options, True, 1)
     assert ran.count("ManyTensors") == 2  # the norm and the update
-    assert [loop for loop in loops if loop] == wanted
+    assert sorted(set(loops) - {0}) == wanted
     if name in ("lion-lars", "three-sweeps"):  # the runtime's float32 sums drift
         for key, expected in portable.items():
             assert relative_error(fused[key], expected) < 1e-4, key

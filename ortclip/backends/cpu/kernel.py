@@ -1,9 +1,11 @@
 """What the regions of all CPU kernels share, and the one step that puts the kernels into a graph."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from ortclip.fusion.regions import Kind, Region, stand_in
@@ -29,10 +31,15 @@ class Kernel(Region, ABC):
 
 def install(edit: Editor, kernels: Iterable[Kernel]) -> None:
     """Puts each kernel in place of its region."""
+
+    @functools.cache  # layers share their settings, and the runtime's time to load grows faster than their number
+    def table(*numbers: int) -> ir.Value:
+        return edit.initializer("fused/settings", ir.tensor(np.array(numbers, np.int64)))
+
     operands = {}
     for kernel in kernels:  # all before the first substitution, while each body still reads its region's inputs
         with edit.before(kernel.nodes[-1]):
-            operands[kernel] = kernel.operands(edit)
+            operands[kernel] = [table(*x) if isinstance(x, list) else x for x in kernel.operands(edit)]
     successors: dict[ir.Value, ir.Value] = {}
     for kernel, given in operands.items():
         node = stand_in(edit, kernel, kernel.operator, given, len(kernel.extras))

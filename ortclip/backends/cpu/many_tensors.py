@@ -20,6 +20,7 @@ from ortclip.fusion.regions import Kind
 from ortclip.graph.editor import Editor
 from ortclip.graph.flow import reads
 from ortclip.graph.functions import DOMAIN
+from ortclip.graph.traits import behind
 
 
 class Body:
@@ -84,19 +85,25 @@ class ManyTensors(Kernel):
                 (y,) = edit.emit(term.operation, [values[x] for x in term.operands], attributes)
                 values[term], y.dtype, y.shape = y, term.dtype, ir.Shape([])
         flag = np.True_ if body.flag is None else values[body.flag]
-        tensors = (value for call in self.nodes for value in body.values(call, body.tensors))
+        # The runtime would remove each Identity by itself, at a cost that grows with this node's inputs.
+        tensors = (behind(value, ["Identity"]) for call in self.nodes for value in body.values(call, body.tensors))
         return [flag, *body.programs, *(values[term] for term in body.shared), *tensors]
 
 
-def find_many_tensors(
-    graph: ir.Graph, found: Sequence[Kernel], *, functions: Mapping[ir.OperatorIdentifier, ir.Function]
-) -> Iterator[ManyTensors]:
-    """Calls go together only if equally many lie before each, so that none waits for another of its region."""
+def bodies_in(model: ir.Model) -> dict[ir.OperatorIdentifier, Body]:
+    """Of the functions that the kernel can run."""
     bodies = {}
-    for key, function in functions.items():
+    for key, function in model.functions.items():
         if function.domain == DOMAIN:  # a model's own functions may broadcast
             with suppress(UnsupportedError):
-                bodies[key] = Body(function, [node for node in graph if node.op_identifier() == key])
+                bodies[key] = Body(function, [node for node in model.graph if node.op_identifier() == key])
+    return bodies
+
+
+def find_many_tensors(
+    graph: ir.Graph, found: Sequence[Kernel], *, bodies: Mapping[ir.OperatorIdentifier, Body]
+) -> Iterator[ManyTensors]:
+    """Calls go together only if equally many lie before each, so that none waits for another of its region."""
     depths: dict[ir.Node | None, int] = {}
     groups = defaultdict(list)
     for node in graph:
