@@ -80,7 +80,8 @@ def test_the_tables_promise_only_what_the_provider_registers(site, provider, tab
 
 @pytest.mark.parametrize("provider", ["cuda", "rocm", "migraphx"])
 def test_trainer_on_the_real_provider(site, provider):
-    output = on_stand_ins(site(provider), "-m", "pytest", "-q", "--tb=short", "tests/targets/on_dry_run.py")
+    flags = "-q", "--tb=short", "--noconftest"  # which would load Triton as an interpreter
+    output = on_stand_ins(site(provider), "-m", "pytest", *flags, "tests/targets/on_dry_run.py")
     assert " passed" in output.splitlines()[-1]
 
 
