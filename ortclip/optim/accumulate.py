@@ -24,8 +24,10 @@ def accumulating(op: Builder, state: State, inner: Update, length: int) -> Updat
     def update(batch: Gradients, divisor: Tensor) -> Outcome:
         with op.scope("accumulate"):
             ends = op.named("ends", add(POSITION, op.constant(1)) >= length)
+            # What the loss was divided by. Smoothed labels whose class weighs 0 have a gradient, but no count.
+            weight = op.Where(batch.count > 0, batch.count, 1)
             scaled = {
-                name: add(slot_key("gradient_sum", name), gradient * batch.count, state.initial[name].shape)
+                name: add(slot_key("gradient_sum", name), gradient * weight, state.initial[name].shape)
                 for name, gradient in batch.scaled.items()
             }
             loss, count = add(PREFIX + "window/loss", batch.loss), add(PREFIX + "window/count", batch.count)

@@ -14,10 +14,11 @@ from ortclip.frontends.repair.classifiers import expose_probabilities
 from ortclip.frontends.source import Source
 from ortclip.globs import matching
 from ortclip.graph.builder import Builder, declared_dims
-from ortclip.graph.flow import ancestors
+from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.modes import batch_norm_notes, for_training, normalizes_by_batch
 from ortclip.graph.replay import Inputs, label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, qualified_name
+from ortclip.graph.traits import PRODUCTS, SHAPE_READERS
 from ortclip.losses import Attached, Loss, attach_losses
 from ortclip.transforms.settings import Settings
 
@@ -154,7 +155,7 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
         batch,
         model.weights,
         {name: op.cast(model[value], FLOAT) for name, value in model.statistics.items()},
-        {"loss"} | _kept_wide(model, settings.keep_fp32),
+        {"loss"} | _kept_wide(model, settings.keep_fp32) | _without_parameters(model, source),
         attached.classes,
         attached.notes,
         losses,
@@ -187,6 +188,29 @@ def _checked_gradient(op: Builder, name: str, gradient: Tensor, weight: Tensor) 
         raise Error(f"The gradient {gradient} does not fit the parameter {name!r} of shape {list(weight.dims)}.")
     with op.scope(f"backward/{name}"):
         return op.cast(gradient if sizes == weight.dims else op.Reshape(gradient, weight.static_dims), FLOAT)
+
+
+def _without_parameters(model: _Model, source: Source) -> set[str]:
+    """The products that no parameter feeds, trained or frozen. Rotary angles and spectra need all their digits."""
+    constants = {} if source.gradients else source.constants
+    fed = {
+        value
+        for name, value in model.graph.initializers.items()
+        if name in model.weights or (name not in constants and _may_be_weight(value))
+    }
+    products = set()
+    for node in model.graph:
+        operands = node.inputs[:1] if node.op_type == "CastLike" else reads(node)
+        if node.op_type not in SHAPE_READERS and any(x in fed for x in operands):
+            fed.update(node.outputs)
+        elif node.op_type in PRODUCTS:
+            products.add(model.namespace(node))
+    return products
+
+
+def _may_be_weight(value: ir.Value) -> bool:
+    is_quantized = value.dtype is not None and value.dtype.is_integer() and value.dtype.bitwidth <= 8
+    return is_quantized or value.dtype in FLOAT_TYPES
 
 
 def _kept_wide(model: _Model, patterns: Sequence[str]) -> set[str]:

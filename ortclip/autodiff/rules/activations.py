@@ -7,7 +7,9 @@ import onnx_ir as ir
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
+from ortclip.graph.meaning import operand, source_of
 from ortclip.graph.tensor import BOOL, Tensor
+from ortclip.graph.traits import COPIES
 
 
 @gradient("Relu")
@@ -111,7 +113,24 @@ def gelu(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, approximate: str) -> 
 
 @gradient("Softmax")
 def softmax(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor:
-    return y * (dy - op.ReduceSum(dy * y, [axis], keepdims=1))
+    dx = y * (dy - op.ReduceSum(dy * y, [axis], keepdims=1))
+    # A query that sees no key has a row of NaN, which the model replaces. The NaN of an overflow must stay.
+    return op.Where(op.Equal(_mask_in(x), -math.inf), 0, dx) if _is_tested_for_nan(y.value) else dx
+
+
+def _is_tested_for_nan(value: ir.Value) -> bool:
+    return any(
+        node.op_type == "IsNaN" or (node.op_type in COPIES and _is_tested_for_nan(node.outputs[0]))
+        for node in value.consumers()
+    )
+
+
+def _mask_in(scores: Tensor) -> Tensor:
+    """The mask that was added to them, which is smaller to keep, or else the scores themselves."""
+    if (call := scores.producer) is None or call.operator != "Add":
+        return scores
+    masks = [x for x in call.inputs if x is not None and operand(source_of(x), "Where") is not None]
+    return masks[0] if len(masks) == 1 else scores
 
 
 @gradient("LogSoftmax")

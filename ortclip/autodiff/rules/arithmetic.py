@@ -62,6 +62,7 @@ def power(op: Builder, dy: Tensor, y: Tensor, x: Tensor, exponent: Tensor) -> tu
     p = op.cast(exponent, x.dtype)
     if p.constant is not None and p.constant.size == 1 and (fixed := p.constant.item()) != 0:
         slope = fixed * (x if fixed == 2 else op.Pow(x, op.constant(fixed - 1, x.dtype)))
+        slope = _flat_at_zero(op, slope, x) if 0 < fixed < 1 else slope
     else:
         slope = op.Where(op.Equal(p, 0), 0, p * op.Pow(x, p - 1))
     return dy * slope, op.cast(dy * op.Where(op.Equal(x, 0), 0, y * op.Log(x)), exponent.dtype)
@@ -112,7 +113,14 @@ def reciprocal(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
 
 @gradient("Sqrt")
 def square_root(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    return dy / (2 * y)
+    return _flat_at_zero(op, dy / (2 * y), x)
+
+
+def _flat_at_zero(op: Builder, slope: Tensor, x: Tensor) -> Tensor:
+    """Exporters spell distances with a root. At 0 PyTorch gives those no gradient, where the root's is infinite."""
+    terms = x.producer.inputs if x.producer is not None and x.producer.operator == "Add" else ()
+    has_epsilon = any(term is not None and term.constant is not None and (term.constant > 0).all() for term in terms)
+    return slope if has_epsilon else op.Where(op.Equal(x, 0), 0, slope)
 
 
 @gradient("Exp")
