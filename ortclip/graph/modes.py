@@ -7,8 +7,10 @@ import onnx_ir as ir
 from ortclip.errors import Error
 from ortclip.graph.editor import Editor
 from ortclip.graph.flow import is_read
+from ortclip.graph.masks import keep_everything
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import label
+from ortclip.graph.traits import GENERATORS
 
 BATCH_NORM_MODES = ("train", "eval")
 
@@ -72,12 +74,14 @@ def switch_to_batch_statistics(node: ir.Node, unused_name: Callable[[str], str])
 
 
 def switch_to_inference(model: ir.Model) -> None:
-    """Turns dropout off, and makes batch normalisation use its running statistics."""
+    """Turns dropout off, also where it is spelt out, and makes batch normalisation use its running statistics."""
     edit = Editor(model)
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in graph.all_nodes():
+        for node in list(graph.all_nodes()):
             if node.op_type == "Dropout" and not node.domain and len(node.inputs) > 2:
                 node.resize_inputs(2)
+            elif node.op_type in GENERATORS:
+                keep_everything(edit, node)
             elif normalizes_by_batch(node):
                 _switch_to_running_statistics(edit, node)
 

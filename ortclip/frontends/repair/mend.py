@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ortclip.frontends.given_gradients import SUFFIXES
 from ortclip.frontends.repair import evidence, lifting, report, scopes, unrecorded
+from ortclip.frontends.repair.attention import restore_attention_dropout
 from ortclip.frontends.repair.recorded import Records
 from ortclip.frontends.repair.repeats import join_repeats
 from ortclip.frontends.repair.report import Report
@@ -31,6 +32,7 @@ def repair(model: ir.Model) -> list[str]:
             unrecorded.separate_uniform(editor, notes)
         unrecorded.restore_biases(editor, notes)
     join_repeats(editor, notes)
+    restore_attention_dropout(editor, notes)
     _warn_of_fixed_batch(editor, notes)
     _warn_of_quantized_weights(editor, notes)
     return notes.lines()

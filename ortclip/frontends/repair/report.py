@@ -17,6 +17,11 @@ BIASES = "Repaired: restored the biases that the exporter had deleted for being 
 RENAMED = "Repaired: recovered the names of {count}, and PyTorch's layout for linear weights: {names}."
 REPEATS = "Repaired: entries that folding had repeated are one again in {names}."
 BATCH_MODE = "Repaired: the exporter wrote training-mode BatchNorm as inference. It uses the batch again in {names}."
+ATTENTION_DROPS = "Repaired: the exporter had switched off the dropout inside attention. It drops again at {names}."
+ATTENTION_CANNOT_DROP = (
+    "Warning: ONNX's Attention has no dropout, so {names} train without the module's. "
+    "To keep it, export with an opset_version below 23."
+)
 REARRANGED = (
     "The exporter reshaped, sliced or joined {names}. They train in that form, without any rows that it dropped. "
     f"To keep PyTorch's form, {_UNOPTIMIZED}."

@@ -47,6 +47,70 @@ def test_dropout_drops_anew_at_each_step_and_the_gradient_follows_its_mask(freez
     np.testing.assert_allclose(infer(exported(trainer, tmp_path), x=ones)["y"][0], weights["first"] * weights["second"])
 
 
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(4, 2, dropout=0.5, batch_first=True)
+
+    def forward(self, x):
+        return self.attention(x, x, x, need_weights=False)[0]
+
+
+DYNAMO = [pytest.param(name, marks=pytest.mark.slow) for name in ("dynamo", "dynamo-unoptimized")]
+
+
+@pytest.mark.parametrize("exporter", ["torchscript-training", *DYNAMO])
+def test_dropout_inside_attention_drops_in_the_step_alone(exporter, tmp_path):
+    module, x = Attending(), torch.randn(3, 5, 4)
+    step = ortclip.transform(export(module, {"x": x}, exporter), loss="mse", optimizer=ortclip.SGD(lr=0))
+    trainer, expected = ortclip.Trainer(step), module.eval()(x).detach()
+    assert len({trainer.step({"x": x, "labels": x}).loss for _ in range(4)}) == 4
+    np.testing.assert_allclose(trainer.predict({"x": x})["logits"], expected, atol=1e-5)
+    np.testing.assert_allclose(infer(exported(trainer, tmp_path), x=x.numpy())["logits"], expected, atol=1e-5)
+
+
+class Masking(nn.Conv2d):
+    """Stochastic depth as torchvision and timm spell it, with and without rescaling, and Dropout2d."""
+
+    channels = False
+
+    def forward(self, x):
+        x, rows = super().forward(x), (x.shape[0], 1, 1, 1)
+        if not self.training:
+            return x.tanh().tanh()
+        x = x * x.new_empty(rows).bernoulli_(0.8).div_(0.8)
+        x = (x.div(0.7) * (0.7 + torch.rand(rows)).floor_()).tanh()
+        x = (x * (torch.rand(rows) > 0.4) / 0.6).tanh()
+        x = x * x.new_empty(rows).bernoulli_(0.9)
+        return nn.functional.dropout2d(x, 0.25) if self.channels else x
+
+
+@pytest.mark.parametrize("exporter", ["torchscript-training", *DYNAMO])
+def test_masks_that_are_spelt_out_are_drawn_in_the_step_alone(exporter, tmp_path):
+    module, x = Masking(2, 2, 1), torch.randn(64, 2, 3, 3)
+    module.channels = "dynamo" in exporter
+    step = ortclip.transform(export(module, {"x": x}, exporter), loss="mse", optimizer=ortclip.SGD(lr=0))
+    trainer, expected = ortclip.Trainer(step), module.eval()(x).detach()
+    assert len({trainer.step({"x": x, "labels": x}).loss for _ in range(3)}) == 3
+    np.testing.assert_allclose(trainer.predict({"x": x})["logits"], expected, atol=1e-5)
+    np.testing.assert_allclose(infer(exported(trainer, tmp_path), x=x.numpy())["logits"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("noise", "stays"),
+    [
+        ("r = RandomNormalLike(h)", True),
+        ("p = Sigmoid(h) r = Bernoulli(p)", True),
+        ("s = Shape(h) p = Expand(half, s) r = Bernoulli(p)", False),
+    ],
+)
+def test_only_masks_of_fixed_odds_leave_the_tuned_model(noise, stays):
+    text = f"g (float[n, 99] x) => (float[n, 99] y) <float half = {{0.5}}> {{ h = Mul(x, w) {noise} y = Mul(h, r) }}"
+    x = np.ones((2, 99), np.float32)
+    trainer = ortclip.Trainer(ortclip.transform(parse(text, w=x[0]), loss="mse"))
+    assert (trainer.predict({"x": x})["y"] != 1).any() == stays
+
+
 def images(rows):
     return {"x": 1 + 2 * torch.randn(rows, 2, 3, 3)}
 
