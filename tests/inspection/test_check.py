@@ -135,7 +135,7 @@ def test_kinks_ties_and_gradients_of_zero_raise_no_false_alarm(seed, tmp_path):
 
 def test_a_gradient_that_is_not_finite_is_an_obstacle(data):
     model = parse(
-        "g (float[n,6] x) => (float[n,3] y) { h = MatMul(x, w) zero = Sub(h, h) y = Sqrt(zero) }", w=normal(6, 3)
+        "g (float[n,6] x) => (float[n,3] y) { h = MatMul(x, w) z = Sub(h, h) c = Cos(z) y = Acos(c) }", w=normal(6, 3)
     )
     assert ["'w' are not finite" in obstacle.reason for obstacle in check(model, data).obstacles] == [True]
 
