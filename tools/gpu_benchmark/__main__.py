@@ -42,7 +42,7 @@ def main() -> None:
     print(place, flush=True)
     with tempfile.TemporaryDirectory() as folder:
         # With an empty cache, each generated kernel is held to its body before its first use.
-        os.environ["XDG_CACHE_HOME"] = folder
+        os.environ.update(XDG_CACHE_HOME=folder, TRITON_CACHE_DIR=str(Path(folder, "triton")))
         passed = options.only == "speed" or check(place)
         if options.only != "check":
             passed &= compare(options.workloads or list(WORKLOADS), options.precision, place, Path(folder))
