@@ -7,19 +7,22 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.errors import Error
-from ortclip.frontends.repair import evidence
+from ortclip.frontends.repair import evidence, tables
 from ortclip.frontends.repair.evidence import float_initializers as float_initializers
 from ortclip.frontends.repair.evidence import readers as readers
 from ortclip.frontends.repair.metadata import Inventory
 from ortclip.frontends.source import Source
 from ortclip.globs import matching
+from ortclip.graph.flow import ancestors
+from ortclip.graph.tensor import FLOAT_TYPES
 from ortclip.graph.traits import SCALE, SETTINGS, STATISTIC, constant_of
 
 # Under this key of a value's `meta`, a repair leaves why it is constant, or None for a parameter.
 VERDICT = "ortclip.constant"
 NAMED_AS_BUFFER = "a buffer, by its name"
 
-_PARAMETER_NAME = re.compile(r"(^|[./_])(weight|bias|kernel|gamma|beta|logit_scale)(:0)?$")
+# The second kind is Paddle's.
+PARAMETER_NAME = re.compile(r"(^|[./_])(weight|bias|kernel|gamma|beta|logit_scale)(:0)?$|\.[wb]_\d+$")
 _BUFFER_NAME = re.compile(r"(^|[./_])(mean|std|variance|running_var|inv_freq|mask|eps|epsilon|(cos|sin)_cached?)(:0)?$")
 # What the dynamo exporter calls a tensor that `forward` fills, and TensorFlow a literal operand.
 _LITERAL_NAMES = {
@@ -36,6 +39,19 @@ def find_constants(model: ir.Model) -> dict[str, str]:
     return {name: reason for name, reason in reasons.items() if reason}
 
 
+def find_literals(model: ir.Model) -> dict[str, str]:
+    """The float tensors that the outputs need from Constant nodes, less settings and plain numbers, with the reason."""
+    needed, literals = ancestors(model.graph.outputs), {}
+    for node in model.graph.all_nodes():
+        data = node.attributes.get_tensor("value") if node.op_type == "Constant" and node in needed else None
+        if data is None or data.dtype not in FLOAT_TYPES or not len(data.shape):
+            continue
+        is_number = data.size == 1 and model.producer_name == "pytorch"
+        if not is_number and not all(setting(*use, model) for use in readers(node.outputs[0])):
+            literals[node.outputs[0].name or ""] = "a literal in a Constant node"
+    return literals
+
+
 def why_constant(value: ir.Value, model: ir.Model, inventory: Inventory) -> str | None:
     """The exporter's records decide where there are any, and the structure elsewhere."""
     if 0 in evidence.dims(value):
@@ -48,6 +64,10 @@ def why_constant(value: ir.Value, model: ir.Model, inventory: Inventory) -> str 
     # PyTorch models hold these as parameters without a gradient, which no export records.
     if not evidence.is_multiplied(value) and evidence.is_sinusoid_table(value):
         return "a table of sinusoids"
+    if evidence.is_multiplied(value) and tables.is_fourier_basis(value):
+        return "a Fourier basis"
+    if evidence.is_multiplied(value) and tables.is_filter_bank(value):
+        return "a bank of filters"
     if declared:
         return None
     return recorded if recorded == "a buffer" else _by_structure(value, model) or recorded
@@ -81,7 +101,7 @@ def _by_structure(value: ir.Value, model: ir.Model) -> str | None:
     if not evidence.dims(value):
         # TorchScript writes literals as Constant nodes, and the dynamo exporter's names for them have no dot.
         named = from_pytorch and not evidence.is_generated(name) and ("." in name or _is_torchscript(value))
-        return None if (named or _PARAMETER_NAME.search(name)) and not _BUFFER_NAME.search(name) else "a scalar"
+        return None if (named or PARAMETER_NAME.search(name)) and not _BUFFER_NAME.search(name) else "a scalar"
     if _are_frequencies(value):
         return "the frequencies of a position encoding"
     if evidence.is_multiplied(value) or (evidence.is_looked_up(value) and evidence.long_axes(value) == 2):
@@ -89,10 +109,14 @@ def _by_structure(value: ir.Value, model: ir.Model) -> str | None:
     data = evidence.elements(value)
     if (data <= evidence.MASKED).any() or (operators <= {"Mul", "Sub", "Where"} and _is_binary_matrix(value)):
         return "a mask"
-    if _PARAMETER_NAME.search(name):
+    if PARAMETER_NAME.search(name):
         return None
     if _BUFFER_NAME.search(name):
         return NAMED_AS_BUFFER
+    if operators <= _ARITHMETIC | {"Concat", "GridSample"} and tables.is_grid(value):
+        return "a grid"
+    if tables.is_number_of_activation(value):
+        return "a number in an activation's formula"
     if _standardizes_input(value):
         return "it normalises the input"
     if (literal := _LITERAL_NAMES.get(model.producer_name or "")) and literal.fullmatch(name):

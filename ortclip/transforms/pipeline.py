@@ -17,7 +17,7 @@ from ortclip.files import Array
 from ortclip.finetune.head import add_head
 from ortclip.finetune.lora import add_adapters
 from ortclip.format.signature import Signature
-from ortclip.frontends.parameters import biases_and_norms, choose_trainable, float_initializers
+from ortclip.frontends.parameters import biases_and_norms, choose_trainable, find_literals, float_initializers
 from ortclip.frontends.reader import read_source
 from ortclip.frontends.source import Source
 from ortclip.globs import matching
@@ -67,11 +67,12 @@ def build_step(source: Source, settings: Settings) -> Step:
     original = (source.forward or source).model
     remove_stops(original.graph)
     losses = parse_options({}, source.forward.defaults).loss if source.forward else objective.losses
+    frozen = {name: frozen.get(name, _UNREACHED) for name in float_initializers(source.model) if name not in keys}
     signature = Signature(
         batch=list(objective.batch),
         classes=objective.classes,
         statistics=list(gradients.statistics),
-        frozen={name: frozen.get(name, _UNREACHED) for name in float_initializers(source.model) if name not in keys},
+        frozen=frozen | find_literals(original),
         evaluation={
             "outputs": [x.name for x in original.graph.outputs if x.name not in source.gradients.values()],
             "losses": [stored_loss(loss) for loss in losses],

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ortclip.errors import Error, first_line
-from ortclip.frontends.parameters import VERDICT, setting
+from ortclip.frontends.parameters import PARAMETER_NAME, VERDICT, setting
 from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.report import Report
 from ortclip.graph.editor import Editor, redirect
@@ -67,7 +67,9 @@ def _tensor_of(node: ir.Node) -> ir.TensorProtocol | None:
     data = node.attributes.get_tensor("value")
     if data is None or data.dtype not in FLOAT_TYPES:
         return None
-    return data if data.size > 1 or (len(data.shape) and _follows_weight(node.outputs[0])) else None
+    value = node.outputs[0]
+    is_learnt = PARAMETER_NAME.search(value.name or "") or (len(data.shape) and _follows_weight(value))
+    return data if data.size > 1 or is_learnt else None
 
 
 def _follows_weight(value: ir.Value) -> bool:

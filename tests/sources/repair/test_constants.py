@@ -58,6 +58,52 @@ def test_parameters_that_look_alike_train(body, c):
     assert frozen(body, c) == {}
 
 
+FILTERS = 2 * np.pi * np.outer(np.arange(17), np.arange(32)) / 32
+WINDOW = np.hanning(33)[:32]
+EDGES = np.geomspace(2, 33, 12) - 2
+MEL = np.array([np.interp(np.arange(32), EDGES[i : i + 3], [0, 1, 0]) for i in range(10)])
+
+
+@pytest.mark.parametrize("layer", ["Conv", "MatMul"])
+@pytest.mark.parametrize(
+    ("filters", "reason"),
+    [
+        (np.vstack([np.cos(FILTERS), -np.sin(FILTERS)]) * WINDOW, "a Fourier basis"),
+        (np.stack([np.cos(FILTERS), np.sin(FILTERS)], 1).reshape(34, 32), "a Fourier basis"),
+        (np.sin(FILTERS) * WINDOW / 32, "a Fourier basis"),
+        (np.cos(np.pi * np.outer(np.arange(13), np.arange(32) + 0.5) / 32), "a Fourier basis"),
+        (MEL, "a bank of filters"),
+        (np.cos(FILTERS) + normal(17, 32, scale=0.01), None),
+        (normal(17, 32), None),
+        (np.eye(32), None),
+        (np.eye(17, 32), None),
+        (np.zeros((17, 32)), None),
+        (np.ones((17, 32)), None),
+    ],
+)
+def test_fixed_filters_are_frozen(filters, reason, layer):
+    c, x, y = (filters[:, None], "n, 1, 32", "n, ?, 1") if layer == "Conv" else (filters.T, "n, 32", "n, ?")
+    text = f"g (float[{x}] x) => (float[{y}] y) {{ h = {layer}(x, c) y = Mul(h, w) }}"
+    assert ortclip.transform(parse(text, c=np.float32(c), w=normal(1)), loss="mse").frozen.get("c") == reason
+
+
+@pytest.mark.parametrize(
+    ("body", "c", "reason"),
+    [
+        (ADD, [0.5, 1.5, 0.5, 1.5, 0.5, 1.5, 0.5, 0.5], "a grid"),
+        (MUL, [8, 8, 8, 8, 16, 16, 32, 32], "a grid"),
+        (ADD, np.tile(np.linspace(-1, 1, 8), (6, 1)), "a grid"),
+        (ADD, np.arange(8), None),
+        ("h = MatMul(x, w) s = Mul(h, c) g = Sigmoid(s) y = Mul(h, g)", [1.702], "a number in an activation's formula"),
+        ("h = MatMul(x, w) s = Add(h, c) g = Relu(s) y = Mul(h, g)", [3], "a number in an activation's formula"),
+        ("h = MatMul(x, w) s = Mul(h, c) g = Sigmoid(s) y = Mul(h, g)", [1], None),
+        ("h = MatMul(x, w) s = Add(h, c) g = Sigmoid(s) y = Mul(s, g)", [0.5], None),
+    ],
+)
+def test_grids_and_the_numbers_of_activations_are_frozen(body, c, reason):
+    assert frozen(body, c).get("c") == reason
+
+
 def test_names_decide_where_structure_cannot():
     assert frozen(MUL, 2.0, "logit_scale") == frozen(MUL, 2.0, "block.gate", "pytorch") == {}
     assert frozen(MUL, 2.0, "val_3", "pytorch") == {"val_3": "a scalar"}

@@ -157,6 +157,15 @@ def test_a_constant_beside_real_weights_trains_only_by_name(tmp_path):
     assert repaired(model, tmp_path).parameters == ["w"]
 
 
+def test_one_number_in_a_constant_node_trains_or_is_listed(tmp_path):
+    """Paddle writes every weight so."""
+    model = graph('h = MatMul(x, "fc_0.w_0") s = Mul(h, "affine_0.w_0") y = Div(s, six)')
+    numbers = {"fc_0.w_0": W1, "affine_0.w_0": np.float32([0.94]), "six": np.float32([6])}
+    step = repaired(with_constants(model, **numbers), tmp_path)
+    assert set(step.parameters) == {"fc_0.w_0", "affine_0.w_0"}
+    assert step.frozen == {"six": "a literal in a Constant node"}
+
+
 def test_weights_inside_branches_train_and_one_in_both_stays_one(tmp_path):
     body = """y = If(flag) <
         then_branch = a () => (float[batch, 4] p) { p = MatMul(x, w) },
