@@ -50,8 +50,8 @@ def test_overflow_in_the_forward_pass_is_traced_to_its_layer_and_batch():
 def test_overflow_in_the_backward_pass():
     step = summing("[first] h = MatMul(x, w1) [second] y = MatMul(h, w2)", scale=1024, w1=ONES, w2=300 * ONES)
     assert fault(step, [[0.01, 0.01]]) == ("backward", "second", "inf", 0)
-    root = summing("h = MatMul(x, w1) [root] y = Sqrt(h)", "fp32", w1=ONES)
-    assert fault(root, [[0, 0]])[:2] == ("backward", "root")
+    arc = summing("h = MatMul(x, w1) [arc] y = Acos(h)", "fp32", w1=ONES)
+    assert fault(arc, [[1, 0]])[:2] == ("backward", "arc")
 
 
 def test_a_mask_of_minus_infinity_is_not_blamed():
