@@ -56,7 +56,7 @@ def attach_losses(model: Attached, losses: Sequence[Loss]) -> tuple[Tensor, Tens
         for term, _ in others:
             combined += term
         # Without a label of the first kind, the other terms still count.
-        return combined, op.Max(count, 1) if others else count
+        return combined, op.Max(count, 1) if others and count.constant is None else count
 
 
 def _guessed(model: Attached, loss: Loss) -> Loss:

@@ -1,6 +1,6 @@
 """Joins a model and its loss into one float32 graph of primitives, ready to be differentiated."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -13,6 +13,7 @@ from ortclip.frontends.given_gradients import find_seed
 from ortclip.frontends.repair.classifiers import expose_probabilities
 from ortclip.frontends.source import Source
 from ortclip.globs import matching
+from ortclip.graph import shapes
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.modes import batch_norm_notes, for_training, normalizes_by_batch
@@ -143,6 +144,7 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
     }
     attached = Attached(op, batch, outputs, _LossFunction, inner)
     loss, count = attach_losses(attached, losses) if losses else (op.constant(0.0), op.constant(1.0))
+    count = _rows(op, batch) if settings.accumulate > 1 and count.constant == 1 else count
     attached.notes += class_notes + ([] if gradients else batch_norm_notes(modern, settings.batch_norm))
     if not losses:
         attached.notes.append("The graph has no scalar output, so the step reports a loss of 0.")
@@ -163,6 +165,15 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
         {name: _checked_gradient(op, name, outputs[output], model.weights[name]) for name, output in gradients.items()},
         model.scale,
     )
+
+
+def _rows(op: Builder, batch: Mapping[str, Tensor]) -> Tensor:
+    """The weight of a micro-batch whose loss has no count. Rows lie along the first axis, or one named like a batch."""
+    with op.scope("loss"):
+        if (x := next((x for x in batch.values() if x.known_dims), None)) is None:
+            return op.constant(1.0)
+        axis = next((axis for axis, dim in enumerate(x.dims) if "batch" in str(dim).lower()), 0)
+        return shapes.element_count(op, x, [axis], FLOAT)
 
 
 def _own_loss(source: Source, losses: Sequence[Loss]) -> str | None:

@@ -118,6 +118,21 @@ def test_an_onnxscript_loss_reads_outputs_inputs_and_new_labels():
     check(passing((3, 4)), by_position, normal(3, 4), PROBABILITIES, F.l1_loss)
 
 
+@pytest.mark.parametrize("loss", [by_position, [by_position, Loss("mse")]])
+def test_a_loss_without_a_count_weighs_micro_batches_by_their_rows(loss):
+    w, x, labels = normal(4, 3), normal(6, 4, seed=1), normal(6, 3, seed=2)
+    model = parse("g (float[n, 4] x) => (float[n, 3] y) { y = MatMul(x, w) }", w=w)
+    trainer = ortclip.Trainer(
+        ortclip.transform(model, loss=loss, accumulate=2, optimizer=ortclip.SGD(lr=1), max_norm=None)
+    )
+    for rows in (slice(1), slice(1, 6)):
+        trainer.step({"x": x[rows], "labels": labels[rows]})
+    w = torch.tensor(w, requires_grad=True)
+    y, labels = torch.tensor(x) @ w, torch.tensor(labels)
+    (F.l1_loss(y, labels) + isinstance(loss, list) * F.mse_loss(y, labels)).backward()
+    assert_allclose(trainer.weights()["w"], (w - w.grad).detach(), rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize(("outputs", "guess"), [(3, "cross_entropy"), (1, "mse")])
 def test_a_guess_is_announced(outputs, guess):
     assert f"{guess!r} is a guess" in ortclip.transform(mlp(classes=outputs)).notes[0]
