@@ -109,6 +109,8 @@ class Meanings:
                 return _hull(low, high, *(end for bounds in others for end in bounds))
             case "Where", [a, b]:
                 return _hull(*a, *b)
+            case "ReduceSum", _ if (averaged := _averaged_by_softmax(call)) is not None:
+                return self._of(averaged)
             case "Exp", _:
                 return math.exp(min(low, 700)), math.exp(high) if high < 700 else math.inf
             case "Neg", _:
@@ -190,6 +192,19 @@ def share_of(x: Tensor | None, divisor: Tensor | None) -> tuple[Tensor, int] | N
         return None
     in_place = [size == 1 for size in kept.dims] == [i in axes or size == 1 for i, size in enumerate(x.dims)]
     return (x, axes[0]) if in_place and divisor.rank == x.rank else None
+
+
+def _averaged_by_softmax(total: Call) -> Tensor | None:
+    """The x of sum(softmax * x) over the softmax's axis, as in attention pooling or a mixture of experts."""
+    terms = total.inputs[0]
+    if terms is None or terms.producer is None or terms.producer.operator != "Mul" or not terms.known_dims:
+        return None
+    for weights, x in (terms.producer.inputs, terms.producer.inputs[::-1]):
+        if weights is not None and (call := weights.producer) is not None and call.operator == "Softmax":
+            axis = call.attributes.get("axis", -1) % weights.rank - weights.rank
+            if _reduced_axes(total) == [terms.rank + axis] and weights.dims[axis] != 1:
+                return x
+    return None
 
 
 def _reduced_axes(call: Call) -> list[int]:

@@ -68,6 +68,14 @@ def test_a_mean_of_probabilities_is_not_read_as_a_logit():
         check(model, loss, normal(3, 4) + np.float32([[20], [-20], [0]]), np.float32([[0], [1], [1]]), reference)
 
 
+def test_probabilities_pooled_by_attention_stay_probabilities():
+    def reference(x, labels):
+        return F.binary_cross_entropy((x.softmax(1) * x.sigmoid()).sum(1, True), labels)
+
+    model = model_of("p = Sigmoid(x) a = Softmax(x) m = Mul(a, p) y = ReduceSum(m, last)", y="n, 1")
+    check(model, "bce_with_logits", normal(3, 4), np.float32([[0], [1], [1]]), reference)
+
+
 def test_a_swish_is_no_probability_and_reads_overrides_the_graph():
     x, labels = normal(3, 4), classes(3)
     check(model_of("p = Sigmoid(x) y = Mul(x, p)"), None, x, labels, lambda x, y: F.cross_entropy(F.silu(x), y))
