@@ -146,7 +146,7 @@ def build(providers: list[Path], folder: Path) -> None:
 
 def main() -> int:
     found = folder_of("onnxruntime").glob("capi/libonnxruntime_providers_*.so")
-    providers = [path for path in found if path.stem.endswith(("cuda", "rocm", "migraphx"))]
+    providers = [path for path in found if not path.stem.endswith("shared")]
     if len(sys.argv) < 2 or not providers:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:  # the loader reads its path at start-up, hence the child process

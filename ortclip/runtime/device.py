@@ -78,8 +78,12 @@ class DeviceStep(BoundStep):
 
     def checked(self, batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> Mapping[str, Any]:
         """What is on the device already stays there, if it needs no conversion. Only its shape and type are checked."""
-        given = batch.items() if isinstance(batch, Mapping) else ()
-        resident = {n: v for n, x in given if n in inputs and (v := self._resident(x, inputs[n])) is not None}
+        if not isinstance(batch, Mapping):
+            return super().checked(batch, inputs)
+        resident = {n: v for n, x in batch.items() if n in inputs and (v := self._resident(x, inputs[n])) is not None}
+        # NumPy cannot read an older runtime's values by itself.
+        kind = onnxruntime().OrtValue
+        batch = {n: x.numpy() if isinstance(x, kind) and n not in resident else x for n, x in batch.items()}
         if not resident:
             return super().checked(batch, inputs)
         # Zeros that nobody writes take no memory.

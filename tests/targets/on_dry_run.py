@@ -84,7 +84,7 @@ def test_floats_on_the_device_do_not_visit_the_host():
         trainer.step(batch | {"x": on_device(normal(16, 5))})
 
 
-@cuda
+@dynamic
 @pytest.mark.parametrize("place", [np.asarray, on_device])
 def test_a_token_out_of_range_is_refused(place):
     """CUDA's Gather returns zeros for it, where the CPU's fails."""
