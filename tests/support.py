@@ -1,5 +1,6 @@
 """Small things that many tests need."""
 
+import os
 import subprocess
 import sys
 import warnings
@@ -62,13 +63,18 @@ def same_bits(first, second):
     return first.keys() == second.keys() and all(first[key].tobytes() == second[key].tobytes() for key in first)
 
 
+def provider_under_test():
+    """tests/gpu runs the tests of the update's arithmetic again, in Triton's interpreter."""
+    return "cuda" if os.environ.get("TRITON_INTERPRET") == "1" else "cpu"
+
+
 class Stages:
     """The update stages alone, fed with true gradients that it scales as a backward pass would."""
 
     def __init__(self, weights, fused=None, state=None, threads=2, **options):
         step = update_step({name: np.asarray(w, np.float32) for name, w in weights.items()}, **options)
         step.state.update({key: np.asarray(value, step.state[key].dtype) for key, value in (state or {}).items()})
-        self.trainer = ortclip.Trainer(step, "cpu", threads=threads, fused=fused)
+        self.trainer = ortclip.Trainer(step, provider_under_test(), threads=threads, fused=fused)
 
     def __getitem__(self, key):
         return self.trainer.state()[key]

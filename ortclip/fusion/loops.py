@@ -48,6 +48,7 @@ class Expr:
     """An elementwise operator of ONNX, or one of these:
 
     constant, size, argument, variable: leaves. Kernels that differ only in sizes and arguments share their code.
+    running: the value so far of the max in `detail`, or 0 while that is -inf.
     load(offset, [guard]): an element of the tensor in `detail`, or 0 where the guard fails.
     quotient, remainder: of integers that are not negative.
     uniform(counter, salt, row, column): as in intrinsics.py.
@@ -62,8 +63,14 @@ class Expr:
     # The loop variables that it varies with.
     variables: frozenset[Variable]
 
+    @property
+    def is_one_number(self) -> bool:
+        """For a program, and not a tile."""
+        return all(variable.source in (Lane.BATCH, Lane.PART) for variable in self.variables)
+
 
 REDUCING = frozenset({"sum", "max", "min", "contract"})
+_NEUTRAL = {"Add": 0, "Mul": 1, "And": True, "Or": False}
 
 
 @dataclass(frozen=True)
@@ -130,6 +137,10 @@ class Algebra:
     def make(
         self, op: str, dtype: ir.DataType, *args: Expr, detail: Any = None, variables: Iterable[Variable] | None = None
     ) -> Expr:
+        if op in _NEUTRAL and not dtype.is_floating_point():
+            for x, other in (args, args[::-1]):
+                if other.op == "constant" and other.detail == _NEUTRAL[op]:
+                    return x
         key = op, dtype, args, repr(detail) if op == "constant" else detail  # -0.0 is not 0.0, and NaN is NaN
         if key not in self._made:
             given = [v for arg in args for v in arg.variables] if variables is None else variables

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ortclip
-from tests.support import Stages, parse, same_bits
+from tests.support import Stages, parse, provider_under_test, same_bits
 
 BOTH = pytest.mark.parametrize("optimizer", ["adam", "lamb"])
 
@@ -25,7 +25,7 @@ def linear(fused, w, dtype="float", **options):
         f"g ({dtype}[1, {len(w)}] x) => ({dtype}[1, 1] y) {{ y = MatMul(x, w) }}",
         w=np.array(w, np.float16 if dtype == "float16" else np.float32)[:, None],
     )
-    return ortclip.Trainer(ortclip.transform(model, loss="y", **options), "cpu", fused=fused)
+    return ortclip.Trainer(ortclip.transform(model, loss="y", **options), provider_under_test(), fused=fused)
 
 
 @BOTH
@@ -130,7 +130,7 @@ def test_a_tied_weight_counts_once(fused):
     model = parse(
         "g (float[1] a, float[1] b) => (float[1] y) { p = Mul(a, w) q = Mul(b, w) y = Add(p, q) }", w=np.float32([1])
     )
-    trainer = ortclip.Trainer(ortclip.transform(model, loss="y"), "cpu", fused=fused)
+    trainer = ortclip.Trainer(ortclip.transform(model, loss="y"), provider_under_test(), fused=fused)
     assert trainer.step({"a": np.float32([3]), "b": np.float32([1])}).grad_norm == pytest.approx(4)
 
 

@@ -71,6 +71,8 @@ def formula(x: Expr, names: Sequence[str]) -> str:
         template = _INTERNAL["quotient"] if x.op == "Div" and not x.dtype.is_floating_point() else None
         settings = _DEFAULTS.get(x.op, {}) | dict(x.detail or ())
         text = (template or _INTERNAL.get(x.op) or _FORMULAS[x.op]).format(*operands, **settings)
+    if x.dtype == BOOL and x.args[0].dtype.is_floating_point() and x.is_one_number:
+        return f"tl.where({text}, 1, 0) != 0"  # the interpreter would broadcast the single truth value as a float
     return narrowed(text, x.dtype)
 
 

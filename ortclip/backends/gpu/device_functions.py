@@ -64,7 +64,7 @@ def softplus(x):
 
 @triton.jit
 def power(x, y):
-    size = tl.where((y == 0) | (tl.abs(x) == 1), 1, tl.exp(y * tl.log(tl.abs(x))))
+    size = tl.where(y == 0, 1, tl.where(tl.abs(x) == 1, 1, tl.exp(y * tl.log(tl.abs(x)))))
     signed = tl.where(tl.floor(y * 0.5) * 2 == y, size, -size)
     return tl.where(x < 0, tl.where(tl.floor(y) == y, signed, float("nan")), size)
 

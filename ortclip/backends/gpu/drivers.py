@@ -6,12 +6,13 @@ import logging
 import re
 import threading
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 import triton
 import triton.language as tl
+from triton.runtime import interpreter
 
 from ortclip.backends.gpu.compiler import Target, compiled, digest, function_of
 from ortclip.backends.gpu.generate import Kernel
@@ -130,6 +131,10 @@ class _Interpreter:
         self._numbers: dict[Kernel, int] = {}
         self._functions: list[tuple[Kernel, Any]] = []
         self._lock = threading.Lock()  # while it runs, the interpreter replaces the functions of Triton's language
+        # It would check each addition for overflow, at several times the cost, and then drop the result.
+        interpreter.interpreter_builder.options = replace(
+            interpreter.interpreter_builder.options, sanitize_overflow=False
+        )
         words = ctypes.POINTER(ctypes.POINTER(ctypes.c_int64))
         self.entries = (
             ctypes.CFUNCTYPE(ctypes.c_int, _ADDRESS, *[ctypes.c_uint] * 7, _ADDRESS, words, _ADDRESS)(self._launch),
@@ -148,14 +153,12 @@ class _Interpreter:
         return Loaded(self._numbers[kernel], 1, 0, digest(kernel.source))
 
     def _launch(self, number: int, programs: int, *rest: Any) -> int:
-        from triton.runtime.interpreter import TensorHandle
-
         (kernel, function), arguments = self._functions[number - 1], []
         try:
             for (name, _), word in zip(kernel.signature, rest[-2], strict=False):
                 kind = tl.str_to_ty(name, None)
                 data = np.array([word[0]]).astype(np.uint64 if kind.is_ptr() else np.int32)
-                arguments.append(tl.tensor(TensorHandle(data, kind), kind))
+                arguments.append(tl.tensor(interpreter.TensorHandle(data, kind), kind))
             with (
                 self._lock,
                 np.errstate(all="ignore"),

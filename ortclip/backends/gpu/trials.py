@@ -1,7 +1,7 @@
 """Runs a region's kernels on the device, and its ONNX body on the CPU, with the same random inputs."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,13 +11,12 @@ from ortclip.backends.backend import Run
 from ortclip.backends.gpu.drivers import Loaded
 from ortclip.backends.gpu.generate import Launch, Work
 from ortclip.backends.gpu.launcher import Orders
-from ortclip.errors import Error
 from ortclip.files import Array
 from ortclip.fusion.inlining import REDUCTIONS, is_known
-from ortclip.fusion.intrinsics import formula_of
+from ortclip.fusion.intrinsics import KERNEL_GRADIENT, formula_of
 from ortclip.fusion.loops import Shape
 from ortclip.fusion.schedule import LoopRegion
-from ortclip.fusion.tracing import Trace, atoms_of, operator_of, typical, value_of, volume
+from ortclip.fusion.tracing import Trace, atoms_of, operand, operator_of, typical, value_of, volume
 from ortclip.graph.builder import Builder
 from ortclip.graph.flow import ancestors
 from ortclip.graph.functions import DOMAIN
@@ -53,28 +52,17 @@ class Trials:
         read, written, launches = _sample(region, launches)
         results = [y for y in written if y.producer is not None]
         is_tiled = any(loop.shape is Shape.TILES for loop in region.loops)
-        problem = "its body could not be run beside it"
-        for sizes in _sizes_to_try([*read, *written]):
-            try:
-                body = self._body(region, read, results, sizes)
-                feeds = [_inputs(self.trace, body, read, sizes, signed) for signed in (True, False)[: 2 - is_tiled]]
-                expected = [self.run(_model(body), feed, None) for feed in feeds]
-            except Error as error:  # some sizes depend on others, as those of a convolution do
-                problem = f"its body could not be run beside it ({error})"
-                continue
-            if [y.shape for y in expected[0]] != [_shape(y, sizes) for y in results]:
-                continue
-            kernels, types = (
-                self._kernels(read, written, launches, sizes),
-                {y.dtype for call in body.calls for y in call.outputs},
-            )
-            tolerance = next((share for dtype, share in _TOLERANCES.items() if dtype in types), 1e-9)
-            for feed, wanted in zip(feeds, expected, strict=True):
-                for y, a, b in zip(results, self.run(kernels, feed, self.library), wanted, strict=False):
-                    if not _agree(a, b, tolerance):
-                        return f"its result {y.name!r} differs from that of its ONNX body"
-            return None
-        return problem
+        sizes = _sizes_for([*read, *written])
+        body, kernels = self._body(region, read, results, sizes), self._kernels(read, written, launches, sizes)
+        types = {y.dtype for call in body.calls for y in call.outputs}
+        tolerance = next((share for dtype, share in _TOLERANCES.items() if dtype in types), 1e-9)
+        for signed in (True,) if is_tiled else (True, False):  # long sums of positive products overflow 16 bits
+            feed = _inputs(self.trace, body, read, sizes, signed)
+            actual, expected = self.run(kernels, feed, self.library), self.run(_model(body), feed, None)
+            for y, a, b in zip(results, actual, expected, strict=False):
+                if not _agree(a, b, tolerance):
+                    return f"its result {y.name!r} differs from that of its ONNX body"
+        return None
 
     def _body(self, region: LoopRegion, read: Sequence[Tensor], results: Sequence[Tensor], sizes: Sizes) -> Builder:
         op, inside = Builder("body", self.trace.opset), set(region.nodes)
@@ -118,7 +106,7 @@ def _sample(region: LoopRegion, launches: Launches) -> tuple[Sequence[Tensor], S
     return read, written, [(replace(launch, work=list(chosen.values())), loaded)]
 
 
-def _sizes_to_try(tensors: Sequence[Tensor]) -> Iterator[Sizes]:
+def _sizes_for(tensors: Sequence[Tensor]) -> Sizes:
     """Odd, and different. The innermost spans several tiles, if the tensors stay small with that."""
     axes = [(axis, atom) for x in tensors for axis, dim in enumerate(x.dims) for atom in atoms_of([dim])]
     atoms = list(dict.fromkeys(atom for _, atom in sorted(axes, key=lambda pair: -pair[0])))
@@ -126,9 +114,19 @@ def _sizes_to_try(tensors: Sequence[Tensor]) -> Iterator[Sizes]:
         sizes = {atom: (3, 5, 7)[index % 3] if index else longest for index, atom in enumerate(atoms)}
         if max(value_of(volume(x), sizes) for x in tensors) <= _MOST_ELEMENTS:
             break
-    yield sizes
-    for larger in tensors if atoms else ():
-        yield dict.fromkeys(atoms, 3) | dict.fromkeys(atoms_of(larger.dims[1:]), 19)
+    for y in (y for y in tensors if y.producer is not None and y.producer.operator == KERNEL_GRADIENT):
+        sizes |= _sizes_under_window(y)
+    return sizes
+
+
+def _sizes_under_window(y: Tensor) -> Sizes:
+    """A convolution's sizes depend on one another: the image must hold every place of the window."""
+    assert y.producer is not None
+    window, places = y.producer.attributes, 7
+    reach = max(
+        places * s + d * k for s, d, k in zip(window["strides"], window["dilations"], window["kernel"], strict=True)
+    )
+    return dict.fromkeys(atoms_of(operand(y).dims[2:]), reach) | dict.fromkeys(atoms_of(operand(y, 1).dims[2:]), places)
 
 
 def _inputs(trace: Trace, body: Builder, read: Sequence[Tensor], sizes: Sizes, signed: bool) -> dict[str, Array]:
@@ -168,6 +166,8 @@ def _inputs(trace: Trace, body: Builder, read: Sequence[Tensor], sizes: Sizes, s
 
 
 def _agree(actual: Array, expected: Array, tolerance: float) -> bool:
+    if actual.shape != expected.shape:
+        return False
     if expected.dtype.kind in "biu":
         return int((actual != expected).sum()) <= expected.size // _ELEMENTS_PER_OUTLIER
     a, b = actual.astype(np.float64), expected.astype(np.float64)

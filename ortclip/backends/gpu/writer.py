@@ -72,7 +72,7 @@ class Writer:
         self._add(f"end = {self._extent('length', loop.length)}", "start = 0 * end")
         if loop.parts > 1:
             self._add(f"parts = {self._extent('parts', loop.parts)}", "part = program // tiles % parts")
-            self._add(f"stretch = tl.cdiv(end, parts * {PART_ALIGNMENT}) * {PART_ALIGNMENT}")
+            self._add(f"stretch = ((end - 1) // (parts * {PART_ALIGNMENT}) + 1) * {PART_ALIGNMENT}")
             self._add("start = part * stretch", "end = tl.minimum(start + stretch, end)")
         if loop.batch != 1:
             number = f"program // tiles{' // parts' if loop.parts > 1 else ''}"
@@ -89,7 +89,7 @@ class Writer:
         if (live := self._loop.live) is None or self._is_single:
             return
         tile, step = self._shape(self._tuning.along), self._tuning.along
-        self._add(f"first = tl.zeros({tile}, end.dtype) + end", f"last = tl.zeros({tile}, end.dtype)")
+        self._add(f"first = tl.full({tile}, 0, end.dtype) + end", f"last = tl.full({tile}, 0, end.dtype)")
         with self._walk([live], pipelined=False):
             seen = self._assign(" & ".join([self._name(live), *self._masks_of(["row", "along"])]))
             self._add(
@@ -212,13 +212,13 @@ class Writer:
         if x.op == "product":
             left = self._operand(x.args[0], "row", f"feature{x.detail}")
             right = self._operand(x.args[1], f"feature_down{x.detail}", "along")
-            return f"device.dot({left}, {right}, tl.zeros({self._shape(self._tuning.along)}, tl.float32))"
+            return f"device.dot({left}, {right}, tl.full({self._shape(self._tuning.along)}, 0, tl.float32))"
         return formula(x, [self._names[arg] for arg in x.args])
 
     def _load(self, x: Expr) -> str:
         tensor, (offset, *guard) = x.detail[0], (self._names[arg] for arg in x.args)
         masks = [*self._masks_of(sorted(map(_lane_name, x.variables))), *guard]
-        if guard and all(variable.source in (Lane.BATCH, Lane.PART) for variable in x.args[0].variables):
+        if guard and x.args[0].is_one_number:
             offset = f"{offset} + 0 * {guard[0]}.to(tl.int32)"
         pointer = self._pointer(tensor, 0, is_whole=x.args[0].op != "constant")
         text = f"tl.load({pointer} + {offset}" + (f", mask={' & '.join(masks)}, other=0)" if masks else ")")
