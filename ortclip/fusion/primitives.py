@@ -65,6 +65,7 @@ class _Lowering(Replay):
         self._model, self._lengths, self._carries_state = model, lengths, carries_state
         self._caller: str | None = None
         self._mirrors: dict[tuple[Tensor, ir.DataType], Tensor] = {}
+        self._unrounded: dict[Tensor, Tensor] = {}
         self._salts = itertools.count()
         self._attention = products.Attentions(self.trace)
         for value in model.graph.inputs:
@@ -153,6 +154,8 @@ class _Lowering(Replay):
 
     def _cast(self, x: Tensor, dtype: ir.DataType) -> Tensor:
         """A weight's 16-bit copy is state, which the update writes along with the master."""
+        if x in self._unrounded and self._unrounded[x].dtype == dtype:
+            return self._unrounded[x]
         if x.dtype == FLOAT and operator_of(x) == "Cast" and operand(x).dtype == dtype in HALF_TYPES:
             return operand(x)
         is_weight = self._carries_state and x.producer is None and x.dims and x.name + NEXT in self._outputs
@@ -208,7 +211,12 @@ class _Lowering(Replay):
         ):
             return None
         y = products.gemm(self.trace, a, b, flip_a, flip_b, self._cast)
-        return y if c is None else y + c
+        if c is None:
+            return y
+        # The bias joins the next kernel. A reader that widens the sum gets it as it is, so it too is rounded only once.
+        exact = _widened(self.trace, y) + _widened(self.trace, c)
+        self._unrounded[result := self.trace.cast(exact, y.dtype)] = exact
+        return result
 
     def Softmax(self, node: ir.Node, x: Tensor) -> _Results:
         op, axis = self.trace, node.attributes.get_int("axis", -1) % x.rank

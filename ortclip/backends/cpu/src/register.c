@@ -35,6 +35,7 @@ static int inputs_alike(const CustomOp *op) { return !is_mixed(kernel_of(op)->in
 static int outputs_alike(const CustomOp *op) { return !is_mixed(kernel_of(op)->outputs); }
 static int memory(const CustomOp *op, size_t index) { return index < kernel_of(op)->host_inputs ? IN_HOST_MEMORY : 0; }
 static int one(const CustomOp *op) { return 1; }
+static int fewest_inputs(const CustomOp *op) { return !kernel_of(op)->host_inputs; }
 static int no_end(const CustomOp *op) { return INT_MAX; }
 static Status *compute(void *kernel, Context *context) { return ((const Kernel *)kernel)->compute(context); }
 static void destroy(void *kernel) {}
@@ -56,7 +57,7 @@ static const CustomOp OPERATOR = {
     .GetInputCharacteristic = input_kind,
     .GetOutputCharacteristic = output_kind,
     .GetInputMemoryType = memory,
-    .GetVariadicInputMinArity = one,
+    .GetVariadicInputMinArity = fewest_inputs,
     .GetVariadicInputHomogeneity = inputs_alike,
     .GetVariadicOutputMinArity = one,
     .GetVariadicOutputHomogeneity = outputs_alike,

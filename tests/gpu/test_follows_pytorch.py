@@ -1,0 +1,89 @@
+"""Ten steps in Triton's interpreter, beside PyTorch. Neither is ever set to the other's weights."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import ortclip
+from tests.gpu.models import NAMES, inputs_of, small
+from tests.support import relative_error
+
+pytestmark = pytest.mark.usefixtures("interpreter")
+STEPS, SCALE = 10, 1024.0
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def batches_for(name, module):
+    torch.manual_seed(1)
+    for number in range(STEPS):
+        inputs = inputs_of(name, rows=2 + number % 2, length=5 + number % 3)
+        logits = copy.deepcopy(module)(*inputs.values())
+        yield inputs, torch.randint(logits.shape[-1], logits.shape[:-1])
+
+
+def in_pytorch(module, batches, half=None):
+    """The loss and the norm of each step, and Adam's first moment, which is an average of all their gradients."""
+    module, curve = copy.deepcopy(module), []
+    optimizer = torch.optim.AdamW(module.parameters())
+    scaler = torch.amp.GradScaler("cpu", SCALE)
+    for inputs, labels in batches:
+        with torch.autocast("cpu", half, enabled=half is not None):
+            loss = torch.nn.functional.cross_entropy(module(*inputs.values()).flatten(0, -2), labels.flatten())
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        curve.append((loss.item(), torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0).item()))
+        scaler.step(optimizer)
+        scaler.update()
+    moments = {name: optimizer.state[p]["exp_avg"].numpy() for name, p in module.named_parameters()}
+    return np.array(curve), moments, module
+
+
+def in_the_interpreter(model, batches, precision):
+    optimizer = ortclip.AdamW(lr=1e-3, weight_decay=0.01)
+    step = ortclip.transform(model, loss="cross_entropy", optimizer=optimizer, precision=precision, loss_scale=SCALE)
+    trainer = ortclip.Trainer(step, "cuda", fused=True)
+    reports = [
+        trainer.step({**{k: x.numpy() for k, x in inputs.items()}, "labels": y.numpy()}) for inputs, y in batches
+    ]
+    state = trainer.state()
+    moments = {name: state[f"ortclip/m/{name}"] for name in step.parameters}
+    return np.array([(report.loss, report.grad_norm) for report in reports]), moments, state
+
+
+def joined(moments):
+    return np.concatenate([moments[name].ravel() for name in sorted(moments)])
+
+
+def slow_but_for_the_mlp(*options):
+    return [pytest.param(name, *options, marks=[] if name == "mlp" else pytest.mark.slow) for name in NAMES]
+
+
+@pytest.mark.parametrize("name", slow_but_for_the_mlp())
+def test_float32_is_within_1e_4(name):
+    module, model = small(name)
+    batches = list(batches_for(name, module))
+    (curve, moments, state), expected = in_the_interpreter(model, batches, "fp32"), in_pytorch(module, batches)
+    np.testing.assert_allclose(curve, expected[0], rtol=1e-4)
+    assert relative_error(joined(moments), joined(expected[1])) < 1e-4
+    kept = {key: x.numpy() for key, x in expected[2].state_dict().items() if key in state}
+    assert (
+        kept.keys() >= moments.keys() and relative_error(joined({key: state[key] for key in kept}), joined(kept)) < 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"), [*slow_but_for_the_mlp("fp16"), pytest.param("llama", "bf16", marks=pytest.mark.slow)]
+)
+def test_16_bits_are_within_pytorch_s_own_error(name, precision, record_property):
+    module, model = small(name)
+    batches = list(batches_for(name, module))
+    exact, theirs = (joined(in_pytorch(module, batches, half)[1]) for half in (None, HALVES[precision]))
+    error, allowed = (
+        relative_error(x, exact) for x in (joined(in_the_interpreter(model, batches, precision)[1]), theirs)
+    )
+    record_property("errors", (error, allowed))
+    print(name, precision, error, allowed)
+    assert 0 < error <= allowed
