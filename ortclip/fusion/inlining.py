@@ -30,7 +30,7 @@ def data_inputs(trace: Trace, call: Call, arithmetic: Collection[str]) -> Sequen
         return None
     y = call.outputs[0]
     if call.operator in arithmetic:
-        is_rare = call.operator == ("Mod" if y.is_float else "Pow")
+        is_rare = call.operator == ("Mod" if y.is_float else "Pow") or call.attributes.get("fmod")
         return inputs if all(broadcasts(x.dims, y.dims) for x in inputs) and not is_rare else None
     if call.operator not in _ACCEPTED or not _ACCEPTED[call.operator][0](trace, y, *call.inputs, **call.attributes):
         return None

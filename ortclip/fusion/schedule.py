@@ -23,6 +23,8 @@ from ortclip.graph.tensor import Call, Tensor
 # A kernel's arguments must fit 4 KiB, and its values the registers.
 _MOST_MEMBERS, _MOST_SCALARS, _MOST_TENSORS = 16, 96, 256
 _MOST_CANDIDATES = 8
+# The gradients of keys and of values share their scores, which is worth putting off a few readers of the first.
+_MOST_DELAYED = 16
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,13 +40,13 @@ class LoopRegion(Region):
 class _Task:
     """A nest, or a node of the runtime's. Each comes later than all that it waits for."""
 
-    time: int
+    time: float
     phase: str
     nest: Nest | None = None
     call: Call | None = None
     waits_for: set["_Task"] = field(default_factory=set)
     reads: dict[Tensor, None] = field(default_factory=dict)
-    is_awaited: bool = False
+    followers: set["_Task"] = field(default_factory=set)
 
     @property
     def members(self) -> Sequence[Tensor]:
@@ -84,15 +86,18 @@ class _Schedule:
         return map(self._region, launches.values())
 
     def _place(self, root: Tensor, time: int, phase: str) -> None:
-        """A nest takes the value in at its own time if the value is ready then, or later if nothing waits for it."""
+        """A nest takes the value in at its own time if the value is ready then. Otherwise it may move to now."""
         reads = self._sources([], [root, *self._inlined_in(self._data_of(root))])
         makers = {self._maker[x] for x in reads if x in self._maker}
         for task in self._candidates(root, reads, phase):
             is_ready = all(other is task or other.time < task.time for other in makers)
+            moved = [] if is_ready else _with_followers(task, _MOST_DELAYED if isinstance(task.nest, Attention) else 0)
+            can_move = bool(moved) and makers.isdisjoint(moved[1:])
             most = _MOST_SCALARS if volume(root) == 1 else _MOST_MEMBERS
             has_room = len(task.members) < most and len(task.members) + len(task.reads.keys() | reads) < _MOST_TENSORS
-            if (is_ready or not task.is_awaited) and has_room and task.nest is not None and task.nest.admit(root):
-                task.time = task.time if is_ready else time
+            if (is_ready or can_move) and has_room and task.nest is not None and task.nest.admit(root):
+                for rank, other in enumerate(moved):
+                    other.time = time + rank / len(moved)
                 break
         else:
             task = self._new(_Task(time, phase, self._nest_for(root)))
@@ -138,7 +143,7 @@ class _Schedule:
                 self._readers[x].append(task)
                 if maker is not None:
                     task.waits_for.add(maker)
-                    maker.is_awaited = True
+                    maker.followers.add(task)
         self._maker |= dict.fromkeys(made, task)
 
     def _data_of(self, y: Tensor) -> Sequence[Tensor]:
@@ -228,6 +233,16 @@ class _Schedule:
                 found.add(x.producer)
                 pending += [y for y in x.producer.inputs if y is not None]
         return sorted(found, key=self._order.__getitem__)
+
+
+def _with_followers(task: _Task, most: int) -> list[_Task]:
+    """In their order, or none at all if more than `most` wait for it."""
+    found, pending = {task}, [task]
+    while pending and len(found) <= most + 1:
+        new = pending.pop().followers - found
+        pending += new
+        found |= new
+    return _latest_first(found)[::-1] if len(found) <= most + 1 else []
 
 
 def _latest_first(tasks: Iterable[_Task]) -> list[_Task]:

@@ -3,6 +3,8 @@
 import functools
 import importlib.util
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +12,7 @@ import onnx_ir as ir
 from ortclip.backends.backend import Fused, Request
 from ortclip.backends.gpu.arithmetic import ARITHMETIC
 from ortclip.backends.rewrites.adapt import every_node
-from ortclip.errors import Error, printable
+from ortclip.errors import Error, first_line, printable
 from ortclip.fusion.intrinsics import spell_out
 from ortclip.fusion.plan import plan
 from ortclip.fusion.primitives import MASK_COUNTER, Primitives, as_primitives
@@ -26,6 +28,10 @@ from ortclip.graph.tensor import INT64
 _NO_TRITON = "Triton is not installed. On Linux, `pip install triton` brings it"
 
 
+class _Refused(Error):
+    """The user insists on kernels, and one cannot be had."""
+
+
 def planned(model: ir.Model, *, carries_state: bool) -> tuple[Primitives, list[LoopRegion]]:
     """The model in the planner's forms, and its regions. This needs neither a GPU nor Triton."""
     primitives = as_primitives(model, carries_state=carries_state)
@@ -37,40 +43,35 @@ def fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fu
     if any(node.domain == DOMAIN and node.op_identifier() not in model.functions for node in every_node(model)):
         # The launcher's orders hold addresses, so it must never get them from a file.
         raise Error(f"The model calls an operator of the domain {DOMAIN!r} that it does not define.")
-    try:
+    with _or_without("The generated GPU kernels", request):
         if importlib.util.find_spec("triton") is None:
             raise Error(_NO_TRITON)
-        from ortclip.backends.gpu import drivers, kernels, launcher, trials
+        return _fuse(model, provider, device_id, request)
+    return Fused()
 
-        driver = drivers.driver_for(provider, device_id)
-        library = launcher.library_for(driver)
-        primitives, regions = planned(model, carries_state=request.carries_state)
-        ready = kernels.Kernels(regions, driver, trials.Trials(primitives.trace, request.run, library))
-    except (Error, OSError) as error:
-        _do_without(f"The generated GPU kernels are not in use, so steps are slower: {error}.", request)
-        return Fused()
-    orders = {}
+
+def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fused:
+    from ortclip.backends.gpu import drivers, kernels, launcher, trials
+
+    driver = drivers.driver_for(provider, device_id)
+    library = launcher.library_for(driver)
+    primitives, regions = planned(model, carries_state=request.carries_state)
+    ready, orders = kernels.Kernels(regions, driver, trials.Trials(primitives.trace, request.run, library)), {}
     for region in regions:
-        try:
+        with _or_without(f"The GPU kernel for the {describe(region)}", request):
             orders[region] = launcher.Orders(region.read, region.written, ready.of(region))
-        except (Error, OSError) as error:
-            _do_without(
-                f"The GPU kernel for {describe(region)} is not in use: {error}. Its body runs instead.", request
-            )
     edit, current = Editor(primitives.model), dict[ir.Value, ir.Value]()
     for region, order in orders.items():
         with edit.before(region.nodes[-1]):
             measured = [primitives.trace.measured[atom].value for atom in order.atoms]
             sizes = edit.Concat(*measured, axis=0) if len(measured) > 1 else next(iter(measured), [0])
-        scratch = [
-            *((y.dtype, y.dims) for y in region.written[len(region.outputs) :]),
-            *((INT64, [n]) for n in order.tables),
-        ]
+        scratch = [(y.dtype, list(map(typical, y.dims))) for y in region.written[len(region.outputs) :]]
+        scratch += [(INT64, [length]) for length in order.tables]
         operands = [order.words, sizes, *(current.get(value, value) for value in region.inputs)]
-        node = stand_in(edit, region, "Launch", operands, len(scratch))
-        current |= dict(zip(region.outputs, node.outputs, strict=False))
-        for value, (dtype, dims) in zip(node.outputs[len(region.outputs) :], scratch, strict=True):
-            value.type, value.shape = ir.TensorType(dtype), ir.Shape(list(map(typical, dims)))
+        results = stand_in(edit, region, "Launch", operands, len(scratch)).outputs
+        current |= dict(zip(region.outputs, results, strict=False))
+        for value, (dtype, dims) in zip(results[len(region.outputs) :], scratch, strict=True):
+            value.type, value.shape = ir.TensorType(dtype), ir.Shape(dims)
     remove_dead_nodes(edit.graph)
     edit.graph.sort()
     spell_out(edit.model)
@@ -84,10 +85,18 @@ def describe(region: LoopRegion) -> str:
     return printable(f"{region.kind.name.lower()} at {region.nodes[-1].metadata_props[NAMESPACE]!r}")
 
 
-def _do_without(message: str, request: Request) -> None:
-    if request.fused:
-        raise Error(message)
-    _warn_once(message)
+@contextmanager
+def _or_without(subject: str, request: Request) -> Iterator[None]:
+    """The standard operators are always right, so no failure on the way to a kernel need stop a run."""
+    try:
+        yield
+    except _Refused:
+        raise
+    except Exception as error:
+        cause = first_line(error) if isinstance(error, Error) else f"{type(error).__name__}: {first_line(error)}"
+        if request.fused:
+            raise _Refused(f"{subject} cannot be used: {cause.removesuffix('.')}.") from error
+        _warn_once(f"{subject} cannot be used: {cause.removesuffix('.')}. Slower standard operators run instead.")
 
 
 @functools.cache

@@ -1,0 +1,104 @@
+"""What stands between a generated kernel and a wrong result."""
+
+import importlib.util
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import ortclip
+from ortclip.backends.gpu import arithmetic, fuse, trials
+from tests.gpu.models import inputs_of, small
+from tests.support import mlp, mlp_batch, parse
+
+pytestmark = pytest.mark.usefixtures("interpreter")
+
+
+@pytest.fixture(autouse=True)
+def nobody_was_told_yet():
+    fuse._warn_once.cache_clear()
+
+
+def assert_trains_as_on_the_cpu(trainer, step, batch):
+    portable = ortclip.Trainer(step, "cpu", fused=False)
+    for _ in range(2):
+        report, expected = trainer.step(batch), portable.step(batch)
+        np.testing.assert_allclose([report.loss, report.grad_norm], [expected.loss, expected.grad_norm], rtol=1e-5)
+
+
+def test_a_kernel_that_disagrees_is_named_and_replaced_by_its_body(monkeypatch):
+    monkeypatch.setitem(arithmetic._FORMULAS, "Tanh", "device.tanh({0}) * 1.01")
+    step = ortclip.transform(mlp())
+    with pytest.warns(UserWarning, match="kernel for the map at 'forward/.*differs from that of its ONNX body"):
+        trainer = ortclip.Trainer(step, "cuda")
+    assert trainer.fused
+    assert_trains_as_on_the_cpu(trainer, step, mlp_batch())
+    with pytest.raises(ortclip.Error, match="differs from that of its ONNX body"):
+        ortclip.Trainer(step, "cuda", fused=True)
+
+
+@pytest.mark.parametrize("name", ["cnn", pytest.param("llama", marks=pytest.mark.slow)])
+def test_every_body_can_stand_in_for_its_kernel(monkeypatch, tmp_path, name):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(trials.Trials, "objection", lambda *_: "it was made to fail")
+    step = ortclip.transform(small(name)[1], loss="cross_entropy")
+    with pytest.warns(UserWarning, match="made to fail"):
+        trainer = ortclip.Trainer(step, "cuda")
+    batch = {key: x.numpy() for key, x in inputs_of(name).items()}
+    assert_trains_as_on_the_cpu(trainer, step, batch | {"labels": batch.get("input_ids", np.arange(5) % 3)})
+
+
+def test_a_verdict_is_kept_with_the_kernel(monkeypatch):
+    step = ortclip.transform(mlp())
+    ortclip.Trainer(step, "cuda", fused=True)
+    verdicts = list(Path(os.environ["TRITON_CACHE_DIR"]).glob("*/verdict-*"))
+    assert verdicts and all(list(path.parent.glob("ortclip_*")) for path in verdicts)
+    monkeypatch.delattr(trials.Trials, "objection")
+    assert ortclip.Trainer(step, "cuda", fused=True).fused
+
+
+def test_no_verdict_is_kept_from_a_device_that_computes_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(trials.Trials, "device_computes", lambda _: False)
+    assert ortclip.Trainer(ortclip.transform(mlp()), "cuda").fused
+    assert not list(tmp_path.glob("*/verdict-*"))
+
+
+def test_without_triton_the_portable_step_runs_and_says_so_once(monkeypatch):
+    find_spec, step = importlib.util.find_spec, ortclip.transform(mlp())
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: None if name == "triton" else find_spec(name, *rest)
+    )
+    with warnings.catch_warnings(record=True, action="always") as told:
+        trainer, _ = (ortclip.Trainer(step, "cuda") for _ in range(2))
+    assert ["pip install triton" in str(warning.message) for warning in told] == [True]
+    assert not trainer.fused
+    assert_trains_as_on_the_cpu(trainer, step, mlp_batch())
+
+
+def test_a_file_cannot_give_the_launcher_orders():
+    step = ortclip.transform(mlp())
+    orders = ir.node("Constant", [], {"value": ir.tensor([0, 1, 0, 1, 12345])}, outputs=[ir.val("orders")])
+    step.model.graph.extend(
+        [orders, ir.node("Launch", [orders.outputs[0]] * 2, domain="ortclip", outputs=[ir.val("y")])]
+    )
+    with pytest.raises(ortclip.Error, match="that it does not define"):
+        ortclip.Trainer(step, "cuda")
+
+
+def test_a_text_longer_than_the_table_of_positions_is_refused():
+    """The plan takes the table's first rows to be as many as the text's, so the launcher must check that."""
+    graph = """g (float[batch, length, 4] x) => (float[batch, length, 4] y) <int64[1] zero = {0}> {
+        length = Shape<start=1, end=2>(x)
+        rows = Slice(table, zero, length, zero)
+        y = Add(x, rows)
+    }"""
+    step = ortclip.transform(parse(graph, table=np.eye(8, 4, dtype=np.float32)), loss="mse", train="table")
+    trainer = ortclip.Trainer(step, "cuda", fused=True)
+    batch = {name: np.full((2, 9, 4), 1 + len(name), np.float32) for name in ("x", "labels")}
+    with pytest.raises(ortclip.Error, match=r"state is unchanged.* 8 4, where its readers need 9 4"):
+        trainer.step(batch)
+    assert_trains_as_on_the_cpu(trainer, step, {name: x[:, :8] for name, x in batch.items()})
