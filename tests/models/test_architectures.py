@@ -105,3 +105,9 @@ def test_without_repair_the_export_trains_another_model():
     module, model = fresh("bert", "torchscript")
     with pytest.raises(AssertionError, match="loss and norm"):
         follow_freely(module, model, ARCHITECTURES["bert"].inputs, repair=False)
+
+
+@pytest.mark.parametrize(("name", "exporter"), cases(lambda name, _: name in ("bert", "gpt2", "llama", "t5")))
+def test_only_a_decoder_is_guessed_to_predict_the_next_token(name, exporter):
+    guess = "causal_lm" if name in ("gpt2", "llama") else "cross_entropy"
+    assert any(f"{guess!r} is a guess" in note for note in ortclip.transform(fresh(name, exporter)[1]).notes)
