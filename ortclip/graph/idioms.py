@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 from ortclip.graph.builder import Builder
 from ortclip.graph.meaning import MOVES, operand, share_of
-from ortclip.graph.tensor import Tensor
+from ortclip.graph.tensor import DOUBLE, Tensor
 
 
 def restated(op: Builder, operator: str, inputs: list[Tensor]) -> Tensor | None:
     """The result of a node that completes such a function."""
     match operator, inputs:
-        case "Log", [x]:
+        case "Log", [x] if x.dtype != DOUBLE:  # which has the range
             exponent = operand(_beside_one(x, "Add"), "Exp")
-            return exact_log(op, x) if exponent is None else op.Softplus(exponent)
+            return exact_log(op, x) if exponent is None else softplus(op, exponent)
         case "Reciprocal", [x]:
             return _sigmoid(op, x)
         case "Div", [a, b]:
@@ -23,12 +23,20 @@ def restated(op: Builder, operator: str, inputs: list[Tensor]) -> Tensor | None:
     return None
 
 
+def softplus(op: Builder, x: Tensor) -> Tensor:
+    """The runtime has none in float64."""
+    if x.dtype != DOUBLE:
+        return op.Softplus(x)
+    positive = x > 0
+    return op.Where(positive, x, 0) + op.Log(1 + op.Exp(op.Where(positive, -x, x)))
+
+
 def exact_log(op: Builder, p: Tensor) -> Tensor | None:
     """The logarithm of probabilities, from the logits that they were made of."""
     if (call := p.producer) is not None and call.operator == "Softmax":
         return op.LogSoftmax(*call.inputs, **call.attributes)
     if (logit := exact_logit(op, p)) is not None:
-        return -op.Softplus(-logit)
+        return -softplus(op, -logit)
     return moved(op, p, exact_log)
 
 

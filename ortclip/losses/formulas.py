@@ -10,6 +10,7 @@ from ortclip.errors import Error
 from ortclip.format.signature import IGNORED_LABEL
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
+from ortclip.graph.idioms import softplus
 from ortclip.graph.tensor import Tensor
 from ortclip.losses.loss import Loss
 
@@ -75,7 +76,7 @@ def bce_with_logits(op: Builder, logits: Tensor, labels: Tensor, loss: Loss) -> 
     if loss.pos_weight is not None:
         shared = len(loss.pos_weight) == 1
         positive *= loss.pos_weight[0] if shared else _per_class(op, logits, -1, "pos_weight", loss.pos_weight)
-    return _over_elements(op, positive * op.Softplus(-logits) + (1 - labels) * op.Softplus(logits))
+    return _over_elements(op, positive * softplus(op, -logits) + (1 - labels) * softplus(op, logits))
 
 
 def kl_div(op: Builder, logits: Tensor, probabilities: Tensor, loss: Loss) -> Total:

@@ -1,7 +1,7 @@
 """Logits for an output that holds something else. Where they can, they come from before probabilities round to 0."""
 
 from ortclip.graph.builder import Builder
-from ortclip.graph.idioms import exact_log, exact_logit, moved
+from ortclip.graph.idioms import exact_log, exact_logit, moved, softplus
 from ortclip.graph.meaning import LOG_PROBABILITIES, PROBABILITIES, operand
 from ortclip.graph.tensor import Tensor
 
@@ -37,7 +37,7 @@ def _logit(op: Builder, p: Tensor) -> Tensor:
         return log_p - op.Where(is_top, others, _log_of_rest(op, p))
     if (x := operand(p, "ReduceMean")) is not None:
         logit = _logit(op, x)
-        return _log_of_sum(op, p, -op.Softplus(-logit)) - _log_of_sum(op, p, -op.Softplus(logit))
+        return _log_of_sum(op, p, -softplus(op, -logit)) - _log_of_sum(op, p, -softplus(op, logit))
     return _log(op, p) - _log_of_rest(op, p)
 
 

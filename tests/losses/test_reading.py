@@ -76,6 +76,12 @@ def test_probabilities_pooled_by_attention_stay_probabilities():
     check(model, "bce_with_logits", normal(3, 4), np.float32([[0], [1], [1]]), reference)
 
 
+@pytest.mark.parametrize("body", ["y = Identity(x)", "y = Sigmoid(x)", "p = Sigmoid(x) y = Log(p)"])
+def test_binary_cross_entropy_in_float64(body):
+    model, x = parse(f"g (double[n, 4] x) => (double[n, 4] y) {{ {body} }}"), np.arange(-6.0, 6).reshape(3, 4)
+    check(model, "bce_with_logits", x, PROBABILITIES, F.binary_cross_entropy_with_logits)
+
+
 def test_a_swish_is_no_probability_and_reads_overrides_the_graph():
     x, labels = normal(3, 4), classes(3)
     check(model_of("p = Sigmoid(x) y = Mul(x, p)"), None, x, labels, lambda x, y: F.cross_entropy(F.silu(x), y))
