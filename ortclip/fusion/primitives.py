@@ -1,4 +1,4 @@
-"""Rewrites a model into the few forms that the planner knows, with the same numbers.
+"""Rewrites a model into the few forms that the planner knows, with the same numbers up to rounding.
 
 Normalisations become their sums, linear layers one Gemm that reads its operands as they lie, and dropout a hash.
 """
@@ -14,10 +14,12 @@ import onnx_ir as ir
 from ortclip.format.signature import NEXT, PREFIX
 from ortclip.fusion import products, sums
 from ortclip.fusion.intrinsics import UNIFORM, intrinsic
+from ortclip.fusion.patterns import is_float32, made_by
 from ortclip.fusion.tracing import Trace, operand, operator_of, volume
 from ortclip.graph import traits
 from ortclip.graph.builder import NAMESPACE, declared_dims
 from ortclip.graph.dims import Dim, Symbol
+from ortclip.graph.flow import ancestors
 from ortclip.graph.replay import Inputs, Replay, output_count
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor, qualified_name
 
@@ -78,6 +80,9 @@ class _Lowering(Replay):
     def finished(self) -> Primitives:
         op = self.trace
         results = {name or "": self[value] for name, value in self._outputs.items()}
+        live = ancestors(x.value for x in results.values())
+        for key in [key for key, mirror in self._mirrors.items() if live.isdisjoint(mirror.value.consumers())]:
+            op.graph.inputs.remove(self._mirrors.pop(key).value)
         with op.scope("optimizer"):
             for (master, dtype), mirror in self._mirrors.items():
                 results[mirror.name + NEXT] = op.Cast(results[master.name + NEXT], to=dtype)
@@ -213,7 +218,10 @@ class _Lowering(Replay):
         y = products.gemm(self.trace, a, b, flip_a, flip_b, self._cast)
         if c is None:
             return y
-        # The bias joins the next kernel. A reader that widens the sum gets it as it is, so it too is rounded only once.
+        # The bias joins the next kernel, after the product has been rounded. To make up for that, neither the bias nor
+        # the sum is rounded where it would only be widened again.
+        if (cast := made_by(node.inputs[2], "Cast")) is not None and is_float32(source := cast.inputs[0]):
+            c = self[source] if source is not None and y.dtype in HALF_TYPES else c
         exact = _widened(self.trace, y) + _widened(self.trace, c)
         self._unrounded[result := self.trace.cast(exact, y.dtype)] = exact
         return result

@@ -86,7 +86,7 @@ def test_any_update_is_a_few_launches_that_write_last_and_in_place(options):
 
 def test_the_update_writes_the_16_bit_weights():
     primitives, regions = plan_of(mlp(), precision="bf16")
-    assert sorted(primitives.mirrors.values()) == ["b1", "b2", "w1", "w2"]
+    assert sorted(primitives.mirrors.values()) == ["w1", "w2"]
     (last,) = [region for region in regions if region.overwrites]
     assert {f"{key}.next" for key in primitives.mirrors} <= {y.name for y in last.outputs}
 
