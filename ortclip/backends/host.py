@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ortclip.backends import cpu as kernels
 from ortclip.backends.backend import Backend, Fused, Request
+from ortclip.backends.cpu.sums import widen_long_sums
 from ortclip.errors import Error
 from ortclip.graph.tensor import HALF_TYPES
 
@@ -33,6 +34,8 @@ class Cpu(Backend):
             _warn_once(kernels.MISSING)
         self.adapt(model)
         kernels.fuse(model, kernels=library is not None)
+        if library is None:
+            widen_long_sums(model)
         if library is not None and kernels.fuse_passes(model, request.threads or os.cpu_count() or 1):
             return Fused(library._name)
         return Fused()
