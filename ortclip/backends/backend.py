@@ -10,9 +10,9 @@ from onnx_ir.passes import common as passes
 
 from ortclip.backends.rewrites import randomness
 from ortclip.backends.rewrites.adapt import apply_rewrites, operators_lacking
+from ortclip.backends.rewrites.fixed_sizes import require_fixed_sizes
 from ortclip.backends.rewrites.operators import Operators
 from ortclip.backends.rewrites.rounding import round_explicitly
-from ortclip.backends.rewrites.sizes import require_fixed_sizes
 from ortclip.backends.stream import Stream
 from ortclip.errors import Error, listing
 from ortclip.files import Array

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortclip.backends import cpu as kernels
 from ortclip.backends.backend import Backend, Fused, Request
-from ortclip.backends.cpu.sums import widen_long_sums
+from ortclip.backends.cpu.long_sums import widen_long_sums
 from ortclip.errors import Error
 from ortclip.graph.tensor import HALF_TYPES
 

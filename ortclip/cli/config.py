@@ -32,7 +32,7 @@ _TABLES = {
         name: name
         for name in ("labels", "class_axis", "label_smoothing", "class_weights", "pos_weight", "delta", "temperature")
     }
-    | {"ignore_index": "ignore_index"},
+    | {"ignore_index": "ignore_index", "loss_reads": "reads"},
 }
 # Flags whose text is a number, a truth value, a word such as "none", or several numbers with commas.
 _LITERALS = (

@@ -69,7 +69,7 @@ def train(
     from ortclip.cli.config import _assignment
     from ortclip.cli.progress import progress
     from ortclip.fit.loop import Loop
-    from ortclip.fit.progress import Plan, RunOptions
+    from ortclip.fit.run_plan import Plan, RunOptions
     from ortclip.format.signature import UPDATES
 
     named = output, checkpoint

@@ -36,7 +36,10 @@ def transform(
     ] = None,
     loss_output: Annotated[str | None, _loss("The output that the loss reads. Default: the first.")] = None,
     labels: Annotated[str | None, _loss("The name of the labels input. Default: labels.")] = None,
-    class_axis: Annotated[int | None, _loss("Default: the last axis up to rank 3, and axis 1 above.")] = None,
+    class_axis: Annotated[int | None, _loss("Default: the one that the graph shows.")] = None,
+    loss_reads: Annotated[
+        str | None, _loss("logits, probabilities or log_probabilities. Default: what the graph shows.")
+    ] = None,
     label_smoothing: Annotated[float | None, _loss("For cross_entropy and causal_lm.")] = None,
     class_weights: Annotated[str | None, _loss("One weight per class: 1,2,0.5.")] = None,
     ignore_index: Annotated[int | None, _loss("A label to ignore, beside -100.")] = None,

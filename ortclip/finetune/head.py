@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error, listing, suggestion
 from ortclip.finetune.initial import linear_init
 from ortclip.finetune.lora import as_product
@@ -40,13 +40,13 @@ class Head:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        checks.integer("head classes", self.classes, least=1)
-        checks.instance("head on", "" if self.on is None else self.on, str)
-        checks.instance("head mask", "" if self.mask is None else self.mask, str)
-        checks.choice("head pooling", "mean" if self.pooling is None else self.pooling, POOLINGS)
-        checks.integer("head axis", 0 if self.axis is None else self.axis)
-        checks.integer("head features", 1 if self.features is None else self.features, least=1)
-        checks.integer("head seed", self.seed, least=0)
+        validate.integer("head classes", self.classes, least=1)
+        validate.instance("head on", "" if self.on is None else self.on, str)
+        validate.instance("head mask", "" if self.mask is None else self.mask, str)
+        validate.choice("head pooling", "mean" if self.pooling is None else self.pooling, POOLINGS)
+        validate.integer("head axis", 0 if self.axis is None else self.axis)
+        validate.integer("head features", 1 if self.features is None else self.features, least=1)
+        validate.integer("head seed", self.seed, least=0)
 
 
 class _Place(NamedTuple):

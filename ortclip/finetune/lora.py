@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error, listing
 from ortclip.finetune.initial import linear_init
 from ortclip.frontends.source import Source
@@ -44,13 +44,13 @@ class LoRA:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "targets", checks.strings("lora targets", self.targets))
+        object.__setattr__(self, "targets", validate.strings("lora targets", self.targets))
         if not self.targets:
             raise Error("lora needs targets: globs over the weights to adapt, such as '*.q_proj.weight', or '*'.")
-        checks.integer("lora rank", self.rank, least=1)
-        checks.number("lora alpha", self.rank if self.alpha is None else self.alpha, above=0)
-        checks.number("lora dropout", self.dropout, least=0, below=1)
-        checks.integer("lora seed", self.seed, least=0)
+        validate.integer("lora rank", self.rank, least=1)
+        validate.number("lora alpha", self.rank if self.alpha is None else self.alpha, above=0)
+        validate.number("lora dropout", self.dropout, least=0, below=1)
+        validate.integer("lora seed", self.seed, least=0)
 
     @property
     def _scale(self) -> float:

@@ -1,7 +1,7 @@
 """Tells a run that can change no weight, or that changed none, from one that trains."""
 
 from ortclip.errors import Error
-from ortclip.fit.progress import Position
+from ortclip.fit.run_plan import Position
 from ortclip.fit.trainer import Trainer
 from ortclip.format.signature import UPDATES, typed
 from ortclip.optim.schedules import Schedule

@@ -17,7 +17,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.data.epochs import Arrays, Batching, Data, Stream, open_data
 from ortclip.errors import Error
 from ortclip.files import Array
@@ -26,7 +26,7 @@ from ortclip.fit.futility import check_rates, why_untrained
 from ortclip.fit.handover import continued, restarted
 from ortclip.fit.log import Log
 from ortclip.fit.outputs import Outputs
-from ortclip.fit.progress import Plan, Position, RunOptions, saved_position
+from ortclip.fit.run_plan import Plan, Position, RunOptions, saved_position
 from ortclip.fit.trainer import Trainer
 from ortclip.fit.window import in_window
 from ortclip.format.signature import PREFIX, REPORTS, entries_of, typed
@@ -61,7 +61,7 @@ def train(trainer: Trainer, data: Data, *, on_record: Observer | None = None, **
 
     Ctrl-C and SIGTERM first save the checkpoint, and then do what they always do.
     """
-    checks.instance("trainer", trainer, Trainer)
+    validate.instance("trainer", trainer, Trainer)
     with Loop(trainer, data, Plan.from_options(options), steered=on_record is not None) as loop:
         run = loop.run(on_record)
     if loop.signal is not None:

@@ -18,7 +18,7 @@ from ortclip.files import (
     move_into_place,
     reserved,
 )
-from ortclip.fit.progress import Plan
+from ortclip.fit.run_plan import Plan
 from ortclip.format.signature import entries_of
 from ortclip.transforms.step import Step, inputs_of, staged_export
 

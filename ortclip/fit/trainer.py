@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error, first_line, suggestion
 from ortclip.files import STATE, Array, Claim, PathLike, staged, write_tensors
 from ortclip.fit.evaluation import Evaluation, Inference
@@ -59,9 +59,9 @@ class Trainer:
         capture: bool | None = None,
     ) -> None:
         if threads is not None:
-            checks.integer("threads", threads, least=1)
+            validate.integer("threads", threads, least=1)
         if fused is not None:
-            checks.flag("fused", fused)
+            validate.flag("fused", fused)
         if not isinstance(step, Step | str | os.PathLike):
             raise Error(
                 f"Trainer takes the result of ortclip.transform, or a step's path, not a {type(step).__name__}."
@@ -136,7 +136,7 @@ class Trainer:
     @in_turn
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Replaces some or all parameters and running statistics, by name. The optimizer's state stays."""
-        checks.instance("weights", weights, Mapping)
+        validate.instance("weights", weights, Mapping)
         signature, arrays = self._step.signature, {}
         known = dict.fromkeys((*signature.parameters, *signature.statistics))
         declared = describe_inputs((value for value in self._step.model.graph.inputs if value.name in known), {})
@@ -259,7 +259,7 @@ class Trainer:
 
 
 def _as_json(properties: Mapping[str, Any]) -> Any:
-    checks.instance("properties", properties, Mapping)
+    validate.instance("properties", properties, Mapping)
     try:
         return json.loads(json.dumps(dict(properties), allow_nan=False, default=lambda value: value.tolist()))
     except (AttributeError, TypeError, ValueError, RecursionError) as error:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.format.signature import METADATA_KEY
@@ -27,12 +27,12 @@ class SourceSettings:
     repair: bool = True
 
     def __post_init__(self) -> None:
-        checks.instance("gradients", self.gradients or {}, Mapping)
-        checks.strings("gradients", [name for pair in (self.gradients or {}).items() for name in pair])
-        checks.instance("seed", self.seed or "", str)
-        checks.instance("checkpoint", "" if self.checkpoint is None else self.checkpoint, str, os.PathLike)
-        checks.flag("keep_backward", self.keep_backward)
-        checks.flag("repair", self.repair)
+        validate.instance("gradients", self.gradients or {}, Mapping)
+        validate.strings("gradients", [name for pair in (self.gradients or {}).items() for name in pair])
+        validate.instance("seed", self.seed or "", str)
+        validate.instance("checkpoint", "" if self.checkpoint is None else self.checkpoint, str, os.PathLike)
+        validate.flag("keep_backward", self.keep_backward)
+        validate.flag("repair", self.repair)
 
 
 def read_source(given: ModelLike, settings: SourceSettings) -> Source:

@@ -152,7 +152,7 @@ class Storage:
 
 def _elements_read(x: Tensor, way: Sequence[Call]) -> int:
     """A lookup reads a row of its table each time that it is named."""
-    looked_up = (call.outputs[0] for call in way if call.operator.startswith("Gather"))
+    looked_up = (call.outputs[0] for call in way if call.operator in traits.GATHERS)
     return max(typical(volume(y)) for y in (x, *looked_up))
 
 

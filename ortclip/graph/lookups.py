@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from ortclip.graph.flow import reads, subgraphs
 from ortclip.graph.tensor import qualified_name
-from ortclip.graph.traits import PRODUCTS, SHAPE_READERS, VIEWS, behind, draws_random_numbers
+from ortclip.graph.traits import GATHERS, PRODUCTS, SHAPE_READERS, VIEWS, behind, draws_random_numbers
 
-_GATHERS = ("Gather", "GatherElements", "GatherND", "com.microsoft::GatherBlockQuantized")
+_GATHERS = GATHERS | {"com.microsoft::GatherBlockQuantized"}
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 # A larger float constant is a frozen weight, and what reads it is part of the network.
 _MOST_FLOATS = 1024

@@ -21,8 +21,10 @@ COPIES = _named("Identity Cast")
 RESHAPES = _named("Identity Reshape Flatten Squeeze Unsqueeze")
 # The result has each element of the first input once, perhaps in another order or type.
 VIEWS = RESHAPES | _named("Transpose Cast CastLike")
+# The second input says which elements of the first are taken.
+GATHERS = _named("Gather GatherElements GatherND")
 # The result has some elements of the first input, perhaps several times.
-SELECTIONS = _named("Expand Tile Slice Split Gather GatherElements GatherND Compress")
+SELECTIONS = GATHERS | _named("Expand Tile Slice Split Compress")
 
 COMPARISONS = _named("Less LessOrEqual Greater GreaterOrEqual Equal")
 LOGIC = _named("And Or Xor Not")

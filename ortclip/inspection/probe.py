@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.backends.host import Cpu
 from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike
@@ -26,7 +26,7 @@ def batch_inputs(subject: Subject) -> list[ir.Value]:
 
 def batches(data: Batch, inputs: Sequence[ir.Value], size: int) -> Iterator[tuple[int, dict[str, Array]]]:
     """The data in order, each batch with its first row. Arrays that are no rows of a table are one batch."""
-    checks.integer("batch_size", size, least=1)
+    validate.integer("batch_size", size, least=1)
     arrays, wanted = read_arrays(data), describe_inputs(inputs, {})
     if missing := [name for name in wanted if name not in arrays]:
         title = "The data" if isinstance(data, Mapping) else data

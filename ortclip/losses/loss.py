@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error
 from ortclip.format.signature import IGNORED_LABEL
 from ortclip.graph.meaning import KINDS
@@ -51,20 +51,20 @@ class Loss:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str | None) and not hasattr(self.name, "to_model_proto"):
             raise Error(f"loss must be a name or a function decorated with @onnxscript.script(), not {self.name!r}.")
-        checks.instance("loss output", self.output or "", str)
+        validate.instance("loss output", self.output or "", str)
         if not isinstance(self.labels, str) or not self.labels:
             raise Error(f"loss labels must be the name of an input, not {self.labels!r}.")
-        checks.choice("loss reads", KINDS[0] if self.reads is None else self.reads, KINDS)
-        checks.number("loss weight", self.weight)
-        checks.integer("class_axis", 0 if self.class_axis is None else self.class_axis)
-        checks.number("label_smoothing", self.label_smoothing, least=0, most=1)
-        checks.integer("ignore_index", self.ignore_index)
-        checks.number("delta", self.delta, above=0)
-        checks.number("temperature", self.temperature, above=0)
+        validate.choice("loss reads", KINDS[0] if self.reads is None else self.reads, KINDS)
+        validate.number("loss weight", self.weight)
+        validate.integer("class_axis", 0 if self.class_axis is None else self.class_axis)
+        validate.number("label_smoothing", self.label_smoothing, least=0, most=1)
+        validate.integer("ignore_index", self.ignore_index)
+        validate.number("delta", self.delta, above=0)
+        validate.number("temperature", self.temperature, above=0)
         for setting in ("class_weights", "pos_weight"):
             if (given := getattr(self, setting)) is not None:
                 numbers = np.array(given, object, ndmin=1).tolist()
-                object.__setattr__(self, setting, tuple(checks.number(setting, n, least=0) for n in numbers))
+                object.__setattr__(self, setting, tuple(validate.number(setting, n, least=0) for n in numbers))
         if self.name is not None:
             self._refuse_unread_settings()
 

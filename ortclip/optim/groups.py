@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error, suggestion
 from ortclip.globs import matching
 from ortclip.optim.recipes import Optimizer
@@ -18,7 +18,7 @@ class Group:
     settings: dict[str, Any]
 
     def __init__(self, params: str | Sequence[str], **settings: Any) -> None:
-        self.params, self.settings = checks.strings("A group's params", params), settings
+        self.params, self.settings = validate.strings("A group's params", params), settings
         if not self.params:
             raise Error("A group needs params: one or more globs over parameter names.")
 

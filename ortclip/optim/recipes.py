@@ -7,7 +7,7 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error
 from ortclip.optim import stages
 from ortclip.optim.parameter import Stage
@@ -24,7 +24,7 @@ _LIMITS: dict[str, dict[str, Any]] = {
 
 def check_hyperparameter(name: str, value: Any) -> float:
     label = f"{name} (of betas)" if name in ("beta1", "beta2") else name
-    return checks.number(label, value, **_LIMITS.get(name, {}))
+    return validate.number(label, value, **_LIMITS.get(name, {}))
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Optimizer(ABC):
     def _values(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         if "betas" in values:
-            values["beta1"], values["beta2"] = checks.pair("betas", values.pop("betas"))
+            values["beta1"], values["beta2"] = validate.pair("betas", values.pop("betas"))
         return values
 
 
@@ -67,14 +67,14 @@ class _Adaptive(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.flag("amsgrad", self.amsgrad)
-        checks.flag("grad_averaging", self.grad_averaging)
-        checks.choice("bias_correction", self.bias_correction, ("moments", "step_size", "none"))
+        validate.flag("amsgrad", self.amsgrad)
+        validate.flag("grad_averaging", self.grad_averaging)
+        validate.choice("bias_correction", self.bias_correction, ("moments", "step_size", "none"))
         if self.step_bounds is not None:
-            final_lr, gamma = checks.pair("step_bounds", self.step_bounds)
-            checks.number("step_bounds' final_lr", final_lr, above=0)
-            checks.number("step_bounds' gamma", gamma, above=0)
-            checks.number("With step_bounds, lr", self.lr, above=0)
+            final_lr, gamma = validate.pair("step_bounds", self.step_bounds)
+            validate.number("step_bounds' final_lr", final_lr, above=0)
+            validate.number("step_bounds' gamma", gamma, above=0)
+            validate.number("With step_bounds, lr", self.lr, above=0)
 
     def _direction(self) -> Iterator[Stage]:
         yield partial(stages.track_moments, averaging=self.grad_averaging)
@@ -107,7 +107,7 @@ class AdamW(_Adaptive):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.choice("decay_order", self.decay_order, ("before", "after"))
+        validate.choice("decay_order", self.decay_order, ("before", "after"))
 
     def stages(self) -> Iterator[Stage]:
         if self.l2:
@@ -143,7 +143,7 @@ class Lamb(AdamW):
             raise Error(f"trust_ratio must be true, false or 'decayed', not {self.trust_ratio!r}.")
         for name in ("ratio_bounds", "weight_norm_bounds"):
             if getattr(self, name) is not None:
-                checks.bounds(name, getattr(self, name))
+                validate.bounds(name, getattr(self, name))
 
     def _rescaling(self) -> list[Stage]:
         if not (self.weight_decay if self.trust_ratio == "decayed" else self.trust_ratio):
@@ -163,7 +163,7 @@ class SGD(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.flag("nesterov", self.nesterov)
+        validate.flag("nesterov", self.nesterov)
         if self.nesterov and (not self.momentum or self.dampening):
             raise Error("nesterov needs a momentum above 0 and no dampening.")
 

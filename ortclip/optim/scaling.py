@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error
 from ortclip.format.signature import LOSS_SCALE
 from ortclip.graph.builder import Builder
@@ -31,15 +31,15 @@ class DynamicLossScale:
     ceiling: float | None = None
 
     def __post_init__(self) -> None:
-        checks.number("loss_scale init", self.init, least=SMALLEST_SCALE)
-        checks.integer("growth_interval", self.growth_interval, least=1)
-        checks.number("growth_factor", self.growth_factor, least=1)
-        checks.number("backoff_factor", self.backoff_factor, above=0, below=1)
-        checks.integer("hysteresis", self.hysteresis, least=1)
+        validate.number("loss_scale init", self.init, least=SMALLEST_SCALE)
+        validate.integer("growth_interval", self.growth_interval, least=1)
+        validate.number("growth_factor", self.growth_factor, least=1)
+        validate.number("backoff_factor", self.backoff_factor, above=0, below=1)
+        validate.integer("hysteresis", self.hysteresis, least=1)
         floor = min(1.0, self.init) if self.floor is None else self.floor
         ceiling = max(2.0**24, self.init) if self.ceiling is None else self.ceiling
-        checks.number("loss_scale floor", floor, least=SMALLEST_SCALE)
-        checks.number("loss_scale ceiling", ceiling, least=SMALLEST_SCALE)
+        validate.number("loss_scale floor", floor, least=SMALLEST_SCALE)
+        validate.number("loss_scale ceiling", ceiling, least=SMALLEST_SCALE)
         if not floor <= self.init <= ceiling:
             raise Error(f"loss_scale needs floor <= init <= ceiling, not {floor}, {self.init} and {ceiling}.")
         object.__setattr__(self, "floor", floor)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
@@ -25,12 +25,12 @@ class Schedule:
     power: float = 1.0
 
     def __post_init__(self) -> None:
-        checks.choice("schedule decay", self.decay, DECAYS)
-        checks.integer("schedule warmup", self.warmup, least=0)
-        checks.number("schedule end", self.end, least=0, most=1)
-        checks.number("schedule power", self.power, above=0)
+        validate.choice("schedule decay", self.decay, DECAYS)
+        validate.integer("schedule warmup", self.warmup, least=0)
+        validate.number("schedule end", self.end, least=0, most=1)
+        validate.number("schedule power", self.power, above=0)
         if self.total is not None:
-            checks.integer("schedule total", self.total, least=self.warmup + 1)
+            validate.integer("schedule total", self.total, least=self.warmup + 1)
         elif self.decay != "constant":
             raise Error(f"A {self.decay} schedule needs total, the number of updates at which it ends.")
         if self.power != 1 and self.decay != "polynomial":

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error, suggestion
 from ortclip.format.signature import UPDATES, slot_key
 from ortclip.graph import functions
@@ -49,11 +49,11 @@ class UpdateSettings:
         for name in ("max_norm", "clip_value"):
             if getattr(self, name) is not None:
                 check_hyperparameter(name, getattr(self, name))
-        checks.number("norm_type", self.norm_type, above=0, infinite=True)
+        validate.number("norm_type", self.norm_type, above=0, infinite=True)
         if not isinstance(self.loss_scale, DynamicLossScale | None):
-            checks.number("loss_scale", self.loss_scale, least=SMALLEST_SCALE)
-        checks.integer("accumulate", self.accumulate, least=1)
-        checks.flag("no_decay", self.no_decay)
+            validate.number("loss_scale", self.loss_scale, least=SMALLEST_SCALE)
+        validate.integer("accumulate", self.accumulate, least=1)
+        validate.flag("no_decay", self.no_decay)
         for group in self.groups:
             group.applied_to(self.optimizer)
 

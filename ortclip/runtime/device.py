@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.backends.backend import Backend
-from ortclip.backends.rewrites.sizes import require_fixed_sizes
+from ortclip.backends.rewrites.fixed_sizes import require_fixed_sizes
 from ortclip.errors import Error, listing
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT, REPORTS

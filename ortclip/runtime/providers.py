@@ -10,7 +10,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.backends.backend import Backend
 from ortclip.backends.registry import BACKENDS
 from ortclip.backends.stream import Stream
@@ -43,10 +43,10 @@ def installed() -> list[Backend]:
 def candidates(requested: str, device_id: int = 0, capture: bool | None = None) -> list[Backend]:
     """The backends to try, in order. One that was asked for by name has no substitute."""
     name = next((b.name for b in BACKENDS.values() if requested == b.runtime_name), requested)
-    checks.choice("provider", name, ("auto", *BACKENDS))
-    checks.integer("device_id", device_id, least=0)
+    validate.choice("provider", name, ("auto", *BACKENDS))
+    validate.integer("device_id", device_id, least=0)
     if capture is not None:
-        checks.flag("capture", capture)
+        validate.flag("capture", capture)
     found = installed() if name == "auto" else [_present(BACKENDS[name].by_name())]
     if capture and not (found := [b for b in found if b.can_capture]):
         able = listing(b.name for b in BACKENDS.values() if b.can_capture)

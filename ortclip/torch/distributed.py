@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error, first_line
 from ortclip.files import Array, PathLike
 from ortclip.fit.trainer import Trainer
@@ -131,7 +131,7 @@ class DistributedTrainer(Trainer):
             self._cut: dict[str, str] = {**cut["gradients"], **cut["statistics"]}
             self._scalars: tuple[str, str] = (cut["loss"], cut["count"])
             self._shapes = {key: list(step.state[key].shape) for key in self._cut}
-            names = checks.strings("The step's cut", [*self._cut.values(), *self._scalars])
+            names = validate.strings("The step's cut", [*self._cut.values(), *self._scalars])
         except (KeyError, TypeError) as error:
             raise Error(f"The step's metadata is damaged at 'cut' ({first_line(error)}).") from error
         update = part(step.model, inputs=names)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error
 from ortclip.format.signature import LOSS_SCALE, PREFIX
 from ortclip.optim.recipes import Optimizer
@@ -82,7 +82,7 @@ class _GraphOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         scaling = {PREFIX + key: value for key, value in state_dict.get("loss_scale", {}).items()}
-        checks.number("The saved loss_scale", scaling.get(LOSS_SCALE, 1), least=SMALLEST_SCALE)
+        validate.number("The saved loss_scale", scaling.get(LOSS_SCALE, 1), least=SMALLEST_SCALE)
         super().load_state_dict(state_dict)
         # PyTorch has cast the state to each parameter's type, which would round masters and moments to 16 bits.
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
@@ -135,7 +135,7 @@ class _GraphOptimizer(torch.optim.Optimizer):
         if self._policy is not None and not self._losses:
             raise Error("With a loss_scale, call optimizer.backward(loss) and not loss.backward(), before each step.")
         if self.max_norm is not None:
-            checks.number("max_norm", self.max_norm, above=0, infinite=True)
+            validate.number("max_norm", self.max_norm, above=0, infinite=True)
         if len({parameter.device for parameter in parameters}) > 1:
             raise Error("The parameters are on several devices, and the global norm needs them on one.")
         if len(set(map(id, parameters))) < len(parameters):

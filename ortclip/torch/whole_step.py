@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import onnx_ir as ir
 import torch
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike, read_tensors
 from ortclip.fit.trainer import Trainer
@@ -43,7 +43,7 @@ def transform(module: torch.nn.Module, example_inputs: Any, **options: Unpack[Op
 
     wanted = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
     others = [glob.escape(name) for name in float_initializers(model) if name not in wanted]
-    options["freeze"] = [*checks.strings("freeze", options.get("freeze")), *others]
+    options["freeze"] = [*validate.strings("freeze", options.get("freeze")), *others]
     if not any(options.get(name) for name in ("train", "lora", "head")):
         options["train"] = wanted  # by name, since a scalar would otherwise pass for a constant
     source, settings = pipeline.prepare(model, options)
@@ -59,11 +59,11 @@ def transform(module: torch.nn.Module, example_inputs: Any, **options: Unpack[Op
 
 def copy_weights(source: Trainer | Step | Mapping[str, Array] | PathLike, module: torch.nn.Module) -> None:
     """Copies trained parameters and running statistics into the module, from a trainer, a step or a checkpoint."""
-    checks.instance("module", module, torch.nn.Module)
+    validate.instance("module", module, torch.nn.Module)
     if isinstance(source, str | os.PathLike):
         source = read_tensors(source)[0]
     state = source.state() if isinstance(source, Trainer) else source.state if isinstance(source, Step) else source
-    checks.instance("source", state, Trainer, Step, Mapping, str)
+    validate.instance("source", state, Trainer, Step, Mapping, str)
     own = dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
     # A weight whose name the step needed is kept as model/<name>_.
     renamed = {f"model/{name}_": name for name in own}

@@ -10,7 +10,7 @@ from ortclip.autodiff import backward
 from ortclip.autodiff.recompute import recompute_activations
 from ortclip.autodiff.stops import remove_stops
 from ortclip.backends.registry import BACKENDS
-from ortclip.backends.rewrites.sizes import fold_sizes
+from ortclip.backends.rewrites.fixed_sizes import fold_sizes
 from ortclip.format.signature import NEXT, PREFIX, REPORTS, Signature
 from ortclip.frontends.source import Source
 from ortclip.graph import functions

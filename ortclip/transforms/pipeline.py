@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.autodiff import backward
 from ortclip.autodiff.stops import remove_stops
-from ortclip.backends.rewrites.sizes import with_sizes
+from ortclip.backends.rewrites.fixed_sizes import with_sizes
 from ortclip.errors import Error, listing
 from ortclip.files import Array
 from ortclip.finetune.head import add_head
@@ -109,7 +109,7 @@ def gradients(model: ModelLike, *, loss: LossLike | list[LossLike] | None = None
         raise Error("The model already outputs its gradients.")
     initializers = list(float_initializers(source.model))
     inputs = [v.name or "" for v in source.model.graph.inputs if v.dtype and v.dtype.is_floating_point()]
-    patterns = checks.strings("wrt", wrt)
+    patterns = validate.strings("wrt", wrt)
     chosen = matching("wrt", patterns, [*initializers, *inputs], "float initializer or input")
     chosen -= source.constants.keys() - set(patterns)
     weights = [name for name in initializers if name in chosen] if patterns else choose_trainable(source, (), ())[0]

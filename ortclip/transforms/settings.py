@@ -7,9 +7,9 @@ from typing import Any, TypedDict, TypeVar
 
 import numpy as np
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.backends.registry import BACKENDS
-from ortclip.backends.rewrites.sizes import Shapes, check_shapes
+from ortclip.backends.rewrites.fixed_sizes import Shapes, check_shapes
 from ortclip.errors import Error, suggestion
 from ortclip.files import PathLike
 from ortclip.finetune.head import Head
@@ -83,11 +83,11 @@ class Settings(UpdateSettings, SourceSettings):
     def __post_init__(self) -> None:
         UpdateSettings.__post_init__(self)
         SourceSettings.__post_init__(self)
-        checks.integer("recompute", 2 if self.recompute is None else self.recompute, least=2)
+        validate.integer("recompute", 2 if self.recompute is None else self.recompute, least=2)
         check_shapes({} if self.shapes is None else self.shapes)
         for name, choices in (("precision", PRECISIONS), ("batch_norm", BATCH_NORM_MODES), ("target", BACKENDS)):
             if getattr(self, name) is not None:
-                checks.choice(name, getattr(self, name), choices)
+                validate.choice(name, getattr(self, name), choices)
 
     def to_json(self) -> dict[str, Any]:
         names = (field.name for field in fields(self) if field.name not in ("weights", "checkpoint"))
@@ -120,7 +120,7 @@ def parse_options(given: Table, defaults: Table | None = None) -> Settings:
             options[name] = _built(name, kind, value) if isinstance(value, kind | Mapping) else kind(value)
     options["groups"] = tuple(map(_group, _items(options.get("groups") or ())))
     for name in ("report", "keep_fp32", "train", "freeze"):
-        options[name] = tuple(dict.fromkeys(checks.strings(name, options.get(name))))
+        options[name] = tuple(dict.fromkeys(validate.strings(name, options.get(name))))
     return Settings(**options)
 
 
@@ -150,7 +150,7 @@ def _optimizer(given: Any, base: Optimizer) -> Optimizer:
     table = {"name": given} if isinstance(given, str) else dict(given or {})
     name = table.pop("name", None)
     if name is not None:
-        checks.choice("optimizer", name := name.lower() if isinstance(name, str) else name, OPTIMIZERS)
+        validate.choice("optimizer", name := name.lower() if isinstance(name, str) else name, OPTIMIZERS)
     kind = type(base) if name is None else OPTIMIZERS[name]
     return _built(f"The optimizer {kind.__name__}", kind, table, base)
 
@@ -167,7 +167,7 @@ def _losses(given: Any, shorthand: Table) -> tuple[Loss, ...]:
 
 
 def _group(given: Any) -> Group:
-    checks.instance("Each of groups", given, Group, Mapping)
+    validate.instance("Each of groups", given, Group, Mapping)
     return given if isinstance(given, Group) else Group(**{"params": (), **given})
 
 

@@ -16,11 +16,10 @@ def benchmark(*arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize(("interpret", "provider"), [("0", "cpu"), ("1", "cuda")])
-def test_the_tiny_mode_checks_every_model_and_times_every_workload(interpret, provider):
-    run = benchmark("--tiny", TRITON_INTERPRET=interpret)
+def test_the_tiny_mode_checks_every_model_and_times_every_workload():
+    run = benchmark("--tiny")
     assert run.returncode == 0, run.stdout + run.stderr[-3000:]
-    assert f"on {provider}," in run.stdout
+    assert "on cpu," in run.stdout
     rows = [line.strip("| ").split(" | ") for line in run.stdout.splitlines()]
     assert {tuple(row[:2]) for row in rows if row[-1] == "agree"} == {
         (model, precision) for model in ("mlp", "cnn", "bert", "llama") for precision in ("fp32", "fp16", "bf16")
@@ -31,6 +30,13 @@ def test_the_tiny_mode_checks_every_model_and_times_every_workload(interpret, pr
         "llama-135m",
         "resnet-50",
     ]
+
+
+def test_the_tiny_mode_runs_in_the_interpreter():
+    """One workload: tests/gpu has the models, each of which takes a minute there."""
+    run = benchmark("--tiny", "--only", "speed", "optimizer", TRITON_INTERPRET="1")
+    assert run.returncode == 0, run.stdout + run.stderr[-3000:]
+    assert "on cuda," in run.stdout and "goal 0.8" in run.stdout
 
 
 def test_full_sizes_are_refused_without_a_gpu():

@@ -8,13 +8,13 @@ from onnx_ir.passes import common as passes
 from ortclip.backends.backend import inline
 from ortclip.backends.cpu.convolution import find_convolutions
 from ortclip.backends.cpu.elementwise import find_chains
+from ortclip.backends.cpu.idle_nodes import settle_sizes
 from ortclip.backends.cpu.kernel import Kernel, install
 from ortclip.backends.cpu.likelihood import find_likelihoods
 from ortclip.backends.cpu.many_tensors import bodies_in, find_many_tensors
 from ortclip.backends.cpu.products import find_products
 from ortclip.backends.cpu.scalars import find_scalars
 from ortclip.backends.cpu.scatter import find_scatters
-from ortclip.backends.cpu.sizes import settle_sizes
 from ortclip.fusion.plan import Finder, plan
 from ortclip.graph.editor import Editor
 from ortclip.graph.flow import remove_dead_nodes

@@ -51,12 +51,12 @@ def fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fu
 
 
 def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fused:
-    from ortclip.backends.gpu import drivers, kernels, launcher, trials
+    from ortclip.backends.gpu import admission, drivers, launcher, trials
 
     driver = drivers.driver_for(provider, device_id)
     library = launcher.library_for(driver)
     primitives, regions = planned(model, carries_state=request.carries_state)
-    ready, orders = kernels.Kernels(regions, driver, trials.Trials(primitives.trace, request.run, library)), {}
+    ready, orders = admission.Kernels(regions, driver, trials.Trials(primitives.trace, request.run, library)), {}
     for region in regions:
         with _or_without(f"The GPU kernel for the {describe(region)}", request):
             orders[region] = launcher.Orders(region.read, region.written, ready.of(region))

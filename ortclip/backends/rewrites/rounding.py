@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from ortclip.graph.builder import NAMESPACE
+from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.flow import subgraphs
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.splice import inline_where
@@ -25,26 +25,25 @@ def round_explicitly(model: ir.Model, types: Collection[ir.DataType]) -> None:
     calls = (node for node in model.graph.all_nodes() if node.op_identifier() in model.functions)
     bodies = {model.functions[call.op_identifier()].graph for call in calls if any(map(is_half, call.inputs))}
     inline_where(model, lambda node: node.graph in bodies or any(map(is_half, node.outputs)))
+    edit = Editor(model)
     for node in list(model.graph.all_nodes()):
         if node.op_type in _NEEDS_NO_ARITHMETIC or node.domain == DOMAIN or any(subgraphs(node)):
             continue
-        for index, value in enumerate(node.inputs):
-            if value is not None and is_half(value):
-                widen = _cast(node, value, FLOAT, f"{node.outputs[0].name}/widened{index}")
-                node.prepend(widen)
-                node.replace_input_with(index, widen.outputs[0])
-        for value in node.outputs:
-            if is_half(value):
-                name, dtype = value.name, value.dtype or FLOAT
-                value.name, value.type = f"{name}/unrounded", ir.TensorType(FLOAT)
-                narrow = _cast(node, None, dtype, f"{name}/rounded")
-                node.append(narrow)
-                narrow.outputs[0].name, narrow.outputs[0].shape = name, value.shape
-                value.replace_all_uses_with(narrow.outputs[0], replace_graph_outputs=True)
-                narrow.replace_input_with(0, value)
+        with edit.before(node):
+            for index, value in enumerate(node.inputs):
+                if value is not None and is_half(value):
+                    node.replace_input_with(index, _cast(edit, value, FLOAT, f"{node.outputs[0].name}/widened{index}"))
+        with edit.after(node):
+            for value in filter(is_half, node.outputs):
+                name = value.name
+                rounded = _cast(edit, value, value.dtype or FLOAT, f"{name}/rounded")
+                own_use = [use for use in value.uses() if use.node is rounded.producer()]
+                edit.substitute(value, rounded)
+                redirect(own_use, value)
+                value.name, value.type = edit.unused_name(f"{name}/unrounded"), ir.TensorType(FLOAT)
 
 
-def _cast(beside: ir.Node, source: ir.Value | None, dtype: ir.DataType, name: str) -> ir.Node:
-    result = ir.Value(name=name, type=ir.TensorType(dtype), shape=None if source is None else source.shape)
-    namespace = {NAMESPACE: beside.metadata_props.get(NAMESPACE, "cast")}
-    return ir.node("Cast", [source], {"to": int(dtype)}, outputs=[result], name=name, metadata_props=namespace)
+def _cast(edit: Editor, x: ir.Value, dtype: ir.DataType, name: str) -> ir.Value:
+    y = edit.Cast(x, to=int(dtype))
+    y.name, y.type, y.shape = edit.unused_name(name), ir.TensorType(dtype), x.shape
+    return y

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.format.signature import ORIGINAL_KEY, PREFIX
@@ -72,7 +72,7 @@ def diff(
     Each side is a model, a step or the path of a checkpoint. With `data`, both are run, and the first paired tensor
     whose relative change is above `tolerance` is named.
     """
-    checks.number("tolerance", tolerance, least=0)
+    validate.number("tolerance", tolerance, least=0)
     left, right = open_subject(a, "a"), open_subject(b, "b")
     if left.is_checkpoint or right.is_checkpoint:
         if data is not None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error, printable
 from ortclip.files import PathLike, as_path, staged
 from ortclip.graph.io import write_model
@@ -37,10 +37,10 @@ class DebugOptions:
     compare: bool = True
 
     def __post_init__(self) -> None:
-        checks.instance("log_level", self.log_level, LogLevel)
-        checks.flag("save_onnx", self.save_onnx)
-        checks.flag("compare", self.compare)
-        checks.instance("onnx_prefix", self.onnx_prefix, str)
+        validate.instance("log_level", self.log_level, LogLevel)
+        validate.flag("save_onnx", self.save_onnx)
+        validate.flag("compare", self.compare)
+        validate.instance("onnx_prefix", self.onnx_prefix, str)
         if self.save_onnx and not self.onnx_prefix.strip():
             raise Error("save_onnx needs an onnx_prefix, with which the files' names begin.")
         if self.save_onnx and not as_path(self.save_path).is_dir():

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error
 from ortclip.torch.module.cache import Exports
 from ortclip.torch.module.debug import DebugOptions
@@ -36,8 +36,8 @@ class ORTModule(torch.nn.Module):
             raise Error(f"ORTModule wraps a torch.nn.Module, not a {type(module).__name__}.")
         if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
             raise Error("Wrap the other way round: DistributedDataParallel(ORTModule(module)).")
-        checks.instance("debug_options", DebugOptions() if debug_options is None else debug_options, DebugOptions)
-        checks.flag("fallback", fallback)
+        validate.instance("debug_options", DebugOptions() if debug_options is None else debug_options, DebugOptions)
+        validate.flag("fallback", fallback)
         super().__init__()
         module = module.module if isinstance(module, ORTModule) else module
         # With the registries shared, every parameter and layer has its original name, at any depth of nesting.

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.errors import Error, suggestion
 from ortclip.graph.builder import Builder
 from ortclip.graph.flow import subgraphs
@@ -15,10 +15,10 @@ Shapes: TypeAlias = Mapping[str, int | Sequence[int]]
 
 
 def check_shapes(shapes: Any) -> None:
-    checks.instance("shapes", shapes, Mapping)
+    validate.instance("shapes", shapes, Mapping)
     for name, given in shapes.items():
         for size in given if isinstance(given, list | tuple) else [given]:
-            checks.integer(f"The size of {name!r} in shapes", size, least=1)
+            validate.integer(f"The size of {name!r} in shapes", size, least=1)
 
 
 def with_sizes(model: ir.Model, shapes: Shapes | None) -> ir.Model:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypedDict
 
 import msgspec
 
-from ortclip import checks
+from ortclip import validate
 from ortclip.data.epochs import Data
 from ortclip.errors import Error, suggestion
 from ortclip.files import PathLike, as_path, read_metadata
@@ -69,16 +69,16 @@ class Plan:
             raise Error(f"train has no option {name!r}. {suggestion(name, RunOptions.__annotations__)}")
         given = {name: value for name, value in options.items() if value is not None}
         for name in given.keys() & {"epochs", "steps", "batch_size", "validate_every", "patience", "checkpoint_every"}:
-            given[name] = checks.integer(name, given[name], least=1)
+            given[name] = validate.integer(name, given[name], least=1)
         for name in given.keys() & {"shuffle", "keep_best", "resume"}:
-            checks.flag(name, given[name])
+            validate.flag(name, given[name])
         for name in given.keys() & {"checkpoint", "log", "plot"}:
             given[name] = as_path(given[name])
         plan = cls(**given)
-        plan.seed = checks.integer("seed", plan.seed, least=0)
-        checks.instance("arrays", plan.arrays, Mapping)
+        plan.seed = validate.integer("seed", plan.seed, least=0)
+        validate.instance("arrays", plan.arrays, Mapping)
         if isinstance(plan.validation, int | float):
-            checks.number("validation", plan.validation, above=0, below=1)
+            validate.number("validation", plan.validation, above=0, below=1)
         for needed, names in _NEEDS.items():
             for name in (name for name in names if given.get(name) and needed not in given):
                 raise Error(f"{name} needs {needed}.")
