@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ortclip.backends.gpu.arithmetic import TYPES
+from ortclip.backends.gpu.lines import Parameter, Pointer
 from ortclip.backends.gpu.tuning import Tuning, among_many, power_of_two, tunings
-from ortclip.backends.gpu.writer import Parameter, Pointer, Writer
+from ortclip.backends.gpu.writer import Writer
 from ortclip.fusion.loops import Loop
 from ortclip.fusion.regions import Kind
 from ortclip.fusion.schedule import LoopRegion

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from ortclip.backends.gpu.drivers import Driver, Loaded
 from ortclip.backends.gpu.generate import Launch
-from ortclip.backends.gpu.writer import Pointer
+from ortclip.backends.gpu.lines import Pointer
 from ortclip.errors import Error
 from ortclip.graph.dims import Dim, Dims
 from ortclip.graph.tensor import Tensor
