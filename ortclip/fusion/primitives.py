@@ -6,19 +6,19 @@ Normalisations become their sums, linear layers one Gemm that reads its operands
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from ortclip.format.signature import NEXT, PREFIX
 from ortclip.fusion import products, sums
+from ortclip.fusion.equalities import Equalities
 from ortclip.fusion.intrinsics import UNIFORM, intrinsic
 from ortclip.fusion.patterns import is_float32, made_by
 from ortclip.fusion.tracing import Trace, operand, operator_of, volume
 from ortclip.graph import traits
-from ortclip.graph.builder import NAMESPACE, declared_dims
-from ortclip.graph.dims import Dim, Symbol
+from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.flow import ancestors
 from ortclip.graph.replay import Inputs, Replay, output_count
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor, qualified_name
@@ -40,31 +40,25 @@ class Primitives:
 
 def as_primitives(model: ir.Model, *, carries_state: bool) -> Primitives:
     """The model is only read. The result gains state only if it `carries_state`."""
-    lengths: dict[Hashable, Dim] = {}
-    while True:
-        replay = _Lowering(model, lengths, carries_state)
-        replay.run(model.graph)
-        if not (learnt := dict(_proven_lengths(replay.trace))):
+    equalities = Equalities(value for value in model.graph.inputs if not value.is_initializer())
+    while True:  # it starts again whenever two sizes have turned out to be one
+        replay = _Lowering(model, equalities, carries_state)
+        for node in model.graph:
+            known = len(replay.trace.measured)
+            replay.run([node])
+            if len(replay.trace.measured) > known and any(map(equalities.learn, list(replay.trace.measured)[known:])):
+                break
+        else:
             return replay.finished()
-        lengths = lengths | learnt
-
-
-def _proven_lengths(trace: Trace) -> Iterator[tuple[Hashable, Dim]]:
-    """The first n rows of a table, if the model broadcasts them against n rows: either there are n, or it fails."""
-    for joined in (atom for atom in trace.measured if isinstance(atom, frozenset)):
-        for size in joined:
-            match size.atom if isinstance(size, Symbol) else None:
-                case ("slice", int(rows), 0, Symbol() as n, 1) if rows > 1 and n in joined:
-                    yield size.atom, n
 
 
 class _Lowering(Replay):
     """A method that is named after an operator is its rule. With None, the node is copied."""
 
-    def __init__(self, model: ir.Model, lengths: dict[Hashable, Dim], carries_state: bool) -> None:
+    def __init__(self, model: ir.Model, equalities: Equalities, carries_state: bool) -> None:
         self.trace = Trace(model.graph.name or "graph", model.opset_imports[""])
         super().__init__(self.trace, {})
-        self._model, self._lengths, self._carries_state = model, lengths, carries_state
+        self._model, self._equalities, self._carries_state = model, equalities, carries_state
         self._caller: str | None = None
         self._mirrors: dict[tuple[Tensor, ir.DataType], Tensor] = {}
         self._unrounded: dict[Tensor, Tensor] = {}
@@ -72,7 +66,9 @@ class _Lowering(Replay):
         self._attention = products.Attentions(self.trace)
         for value in model.graph.inputs:
             if not value.is_initializer():
-                self.bound[value] = x = self.trace.input(value.name or "", value.dtype or FLOAT, declared_dims(value))
+                self.bound[value] = x = self.trace.input(
+                    value.name or "", value.dtype or FLOAT, equalities.of_input(value)
+                )
                 x.value.type = value.type
                 self.trace.measure(x)
         self._outputs = {value.name: value for value in model.graph.outputs}
@@ -102,8 +98,8 @@ class _Lowering(Replay):
         for node in nodes:
             super().run([node])
             for value in node.outputs if self.op is self.trace else ():
-                if value in self.bound:
-                    self.trace.measure(self.bound[value], declared_dims(value))
+                if value in self.bound and not self.trace.knows(self.bound[value].known_dims or ()):
+                    self.trace.measure(self.bound[value], self._equalities.declared(value))
 
     def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
         if (function := self._model.functions.get(node.op_identifier())) is not None:
@@ -182,7 +178,7 @@ class _Lowering(Replay):
 
     def Slice(self, node: ir.Node, x: Tensor, *bounds: Tensor | None) -> _Results:
         y = self.copy(node, [x, *bounds])[0]
-        dims = [self._lengths.get(dim.atom, dim) if isinstance(dim, Symbol) else dim for dim in y.known_dims or ()]
+        dims = [self._equalities.resolved(dim) for dim in y.known_dims or ()]
         if y.producer is not None and y.known_dims is not None and tuple(dims) != y.dims:
             self.trace.left_to_runtime.add(y.producer)  # a kernel that reads it checks its size
             self.trace.assume(y, dims)

@@ -28,7 +28,7 @@ def plan_of(model, **options):
 def assert_scores_are_never_stored(model, **options):
     _, regions = plan_of(model, precision="fp16", **options)
     tensors = [x for region in regions for x in (*region.read, *region.written)]
-    assert not [x for x in tensors if atoms_of(x.dims).count("length") > 1]
+    assert not [x for x in tensors if str(atoms_of(x.dims)).count("length") > 1]
     tiled = [loop for region in regions for loop in region.loops if loop.shape is Shape.TILES]
     products = [sum(x.op in ("product", "contract") for x in loop.expressions()) for loop in tiled]
     assert sorted(products) == [2, 3, 4]  # FlashAttention's: forward, the queries' gradient, the keys' and values'

@@ -12,7 +12,7 @@ import pytest
 import ortclip
 from ortclip.backends.gpu import arithmetic, fuse, trials
 from tests.gpu.models import inputs_of, small
-from tests.support import mlp, mlp_batch, parse
+from tests.support import mlp, mlp_batch, normal, parse
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
@@ -102,3 +102,15 @@ def test_a_text_longer_than_the_table_of_positions_is_refused():
     with pytest.raises(ortclip.Error, match=r"state is unchanged.* 8 4, where its readers need 9 4"):
         trainer.step(batch)
     assert_trains_as_on_the_cpu(trainer, step, {name: x[:, :8] for name, x in batch.items()})
+
+
+def test_unrelated_lengths_may_share_a_name():
+    graph = """g (float[batch, length, 4] source, float[batch, length, 4] target) => (float y)
+        <int64[1] along = {1}> {
+        encoded = MatMul(source, w)  context = ReduceMean(encoded, along)
+        mixed = Mul(target, context)  centre = ReduceMean(mixed, along)  error = Sub(mixed, centre)
+        squares = Mul(error, error)  y = ReduceMean<keepdims=0>(squares)
+    }"""
+    step = ortclip.transform(parse(graph, w=normal(4, 4)), loss="y")
+    batch = {"source": normal(2, 5, 4), "target": normal(2, 3, 4, seed=1)}
+    assert_trains_as_on_the_cpu(ortclip.Trainer(step, "cuda", fused=True), step, batch)

@@ -1,0 +1,59 @@
+"""Sizes that must be equal, or the model would fail. Knowing them lets a kernel span the nodes between them."""
+
+from collections.abc import Hashable, Iterable
+
+import onnx_ir as ir
+
+from ortclip.graph.builder import declared_dims
+from ortclip.graph.dims import Dim, Dims, Symbol, symbol
+
+
+class Equalities:
+    """Some exports give one name to unrelated lengths, such as an encoder's and a decoder's, and a batch may use that.
+
+    So a name proves only that the first axes are equal, and that neither size is 1 unless both are.
+    """
+
+    def __init__(self, inputs: Iterable[ir.Value]) -> None:
+        self._same: dict[Hashable, Dim] = {}
+        self._inputs: dict[ir.Value, Dims | None] = {}
+        # The name of each size that has one, or that shares one with an earlier size.
+        self._names: dict[Dim, str] = {}
+        for value in inputs:
+            dims = declared_dims(value)
+            self._inputs[value] = dims and tuple(self._own(dim, value, axis) for axis, dim in enumerate(dims))
+
+    def of_input(self, value: ir.Value) -> Dims | None:
+        dims = self._inputs[value]
+        return dims and tuple(map(self.resolved, dims))
+
+    def declared(self, value: ir.Value) -> Dims | None:
+        """Of an inner value, without the names that may stand for several sizes."""
+        unclear = {symbol(name) for dim, name in self._names.items() if self.resolved(dim) != symbol(name)}
+        dims = declared_dims(value)
+        return dims and tuple(symbol() if dim in unclear else dim for dim in dims)
+
+    def resolved(self, dim: Dim) -> Dim:
+        while isinstance(dim, Symbol) and dim.atom in self._same:
+            dim = self._same[dim.atom]
+        return dim
+
+    def learn(self, atom: Hashable) -> bool:
+        """From a new size, if it is that of a broadcast. Returns whether there was anything to learn."""
+        before, joined = len(self._same), atom if isinstance(atom, frozenset) else frozenset()
+        firsts: dict[str, Dim] = {}
+        for size, name in self._names.items():
+            if size in joined and isinstance(size, Symbol) and firsts.setdefault(name, size) != size:
+                self._same[size.atom] = firsts[name]
+        for size in joined:
+            match size.atom:  # the first n rows of a table, against n rows
+                case ("slice", int(rows), 0, Symbol() as n, 1) if rows > 1 and n in joined:
+                    self._same[size.atom] = n
+        return len(self._same) > before
+
+    def _own(self, dim: Dim, value: ir.Value, axis: int) -> Dim:
+        if not isinstance(dim, Symbol) or dim.name is None:
+            return dim
+        own = symbol((dim.name, value.name, axis)) if axis and dim in self._names else dim
+        self._names[own] = dim.name
+        return own
