@@ -106,3 +106,12 @@ def test_dropout_draws_fresh_independent_masks_and_the_backward_pass_has_the_sam
     variants = [*masks, np.roll(masks[0], 1, 0), np.roll(masks[0], 1, 1)]
     assert_allclose(np.corrcoef(np.reshape(variants, (6, -1))), np.eye(6), atol=0.07)
     assert not any("mask" in key for key in trainer.state())
+
+
+@pytest.mark.parametrize(("precision", "half"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_16_bit_values_are_rounded_as_in_pytorch(precision, half):
+    """The product with 1 passes each number through the 16-bit type."""
+    graph = "g (float[n, 1] x) => (float y) { a = Mul(x, w)  b = MatMul(a, one)  y = ReduceSum<keepdims=0>(b) }"
+    model, x = parse(graph, w=np.ones(1, np.float32), one=np.ones((1, 1), np.float32)), 1 + abs(normal(300, 1))
+    loss, _ = gradients_of(model, {"x": x}, loss="y", precision=precision)
+    assert loss == pytest.approx(torch.tensor(x).to(half).double().sum().item(), rel=3e-7)

@@ -44,12 +44,16 @@ def test_generated_kernels_may_have_more_elements():
 
 def test_emptying_the_arena_runs_no_step(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(InterpretedCuda, "arena", "cpu:0")
     step = ortclip.transform(mlp())
-    tried, usual = (ortclip.Trainer(step, name, fused=False) for name in ("cuda", "cpu"))
-    for rows in (4, 8, 6, 16):
-        assert tried.step(mlp_batch(rows)) == usual.step(mlp_batch(rows))
-    assert same_bits(tried.state(), usual.state())
+
+    def trained():
+        trainer = ortclip.Trainer(step, "cuda", fused=False)
+        return [trainer.step(mlp_batch(rows)) for rows in (4, 8, 6, 16)], trainer.state()
+
+    usual = trained()
+    monkeypatch.setattr(InterpretedCuda, "arena", "cpu:0")
+    tried = trained()
+    assert tried[0] == usual[0] and same_bits(tried[1], usual[1])
 
 
 @pytest.mark.parametrize("stage", ["backward", "optimizer"])
