@@ -16,6 +16,9 @@ class Equalities:
 
     def __init__(self, inputs: Iterable[ir.Value]) -> None:
         self._same: dict[Hashable, Dim] = {}
+        # The first n rows of a table are n, if the model broadcasts them against n rows.
+        self._prefixes: dict[tuple[ir.Node, int], tuple[Dim, Dim]] = {}
+        self._whole_prefixes: set[tuple[ir.Node, int]] = set()
         self._inputs: dict[ir.Value, Dims | None] = {}
         # The name of each size that has one, or that shares one with an earlier size.
         self._names: dict[Dim, str] = {}
@@ -25,31 +28,36 @@ class Equalities:
 
     def of_input(self, value: ir.Value) -> Dims | None:
         dims = self._inputs[value]
-        return dims and tuple(map(self.resolved, dims))
+        return dims and tuple(map(self._resolved, dims))
 
     def declared(self, value: ir.Value) -> Dims | None:
         """Of an inner value, without the names that may stand for several sizes."""
-        unclear = {symbol(name) for dim, name in self._names.items() if self.resolved(dim) != symbol(name)}
+        unclear = {symbol(name) for dim, name in self._names.items() if self._resolved(dim) != symbol(name)}
         dims = declared_dims(value)
         return dims and tuple(symbol() if dim in unclear else dim for dim in dims)
 
-    def resolved(self, dim: Dim) -> Dim:
+    def _resolved(self, dim: Dim) -> Dim:
         while isinstance(dim, Symbol) and dim.atom in self._same:
             dim = self._same[dim.atom]
         return dim
 
+    def after_slice(self, node: ir.Node, axis: int, dim: Dim) -> Dim:
+        """The size that a Slice is known to give. That is kept by node: a size without a name is new in each replay."""
+        match dim.atom if isinstance(dim, Symbol) else None:
+            case ("slice", int(rows), 0, Symbol() as n, 1) if rows > 1:
+                self._prefixes[node, axis] = dim, n
+                return n if (node, axis) in self._whole_prefixes else dim
+        return dim
+
     def learn(self, atom: Hashable) -> bool:
         """From a new size, if it is that of a broadcast. Returns whether there was anything to learn."""
-        before, joined = len(self._same), atom if isinstance(atom, frozenset) else frozenset()
+        before, joined = len(self._same) + len(self._whole_prefixes), atom if isinstance(atom, frozenset) else set()
         firsts: dict[str, Dim] = {}
         for size, name in self._names.items():
             if size in joined and isinstance(size, Symbol) and firsts.setdefault(name, size) != size:
                 self._same[size.atom] = firsts[name]
-        for size in joined:
-            match size.atom:  # the first n rows of a table, against n rows
-                case ("slice", int(rows), 0, Symbol() as n, 1) if rows > 1 and n in joined:
-                    self._same[size.atom] = n
-        return len(self._same) > before
+        self._whole_prefixes |= {cut for cut, sizes in self._prefixes.items() if set(sizes) <= joined}
+        return len(self._same) + len(self._whole_prefixes) > before
 
     def _own(self, dim: Dim, value: ir.Value, axis: int) -> Dim:
         if not isinstance(dim, Symbol) or dim.name is None:

@@ -178,7 +178,7 @@ class _Lowering(Replay):
 
     def Slice(self, node: ir.Node, x: Tensor, *bounds: Tensor | None) -> _Results:
         y = self.copy(node, [x, *bounds])[0]
-        dims = [self._equalities.resolved(dim) for dim in y.known_dims or ()]
+        dims = [self._equalities.after_slice(node, axis, dim) for axis, dim in enumerate(y.known_dims or ())]
         if y.producer is not None and y.known_dims is not None and tuple(dims) != y.dims:
             self.trace.left_to_runtime.add(y.producer)  # a kernel that reads it checks its size
             self.trace.assume(y, dims)

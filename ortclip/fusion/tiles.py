@@ -10,7 +10,7 @@ from ortclip.fusion.nests import Nest, reduction
 from ortclip.fusion.online import online_product
 from ortclip.fusion.storage import Storage
 from ortclip.fusion.tracing import operand, operator_of, volume
-from ortclip.graph.tensor import BOOL, FLOAT, Tensor
+from ortclip.graph.tensor import BOOL, FLOAT, INT64, Tensor
 
 # Below this, a score has a weight of exactly 0 beside any score above it.
 _HIDDEN = -1e30
@@ -52,7 +52,10 @@ class _Tiles(Elements):
         other = matrix(1 - side, lane(Lane.ALONG_DOWN, self.length), lane(Lane.FEATURE, width))
         variables = {*self._variables, Variable(Lane.FEATURE, width)}
         result = self.make("contract", FLOAT, self.tile((a, b)[side]), other, detail=width, variables=variables)
-        return self.cast(online_product(self, result), y.dtype)
+        result = online_product(self, result)
+        if not isinstance(self.length, int):  # over no keys at all, dividing by the softmax's sum would give NaN
+            result = self.where(self.at_least(self.size(self.length, INT64), 1), result, 0)
+        return self.cast(result, y.dtype)
 
 
 class Attention(Nest):

@@ -22,7 +22,7 @@ TYPES = {
     BOOL: ("tl.int8", "i8"),
 }
 
-_SIGNS = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "And": "&", "Or": "|", "Xor": "^", "Equal": "=="}
+_SIGNS = {"Add": "+", "Sub": "-", "Mul": "*", "And": "&", "Or": "|", "Xor": "^", "Equal": "=="}
 _SIGNS |= {"Less": "<", "LessOrEqual": "<=", "Greater": ">", "GreaterOrEqual": ">="}
 _FORMULAS = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()},
@@ -33,10 +33,11 @@ _FORMULAS = {
     "Where": "tl.where({0}, {1}, {2})",
     "Min": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "Max": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
-    "Mod": "({0} % {1} + {1}) % {1}",
+    "Mod": "device.modulo({0}, {1})",
     "Pow": "device.power({0}, {1})",
     "Sign": "tl.where({0} > 0, 1, tl.where({0} < 0, -1, {0}))",
-    "Reciprocal": "1 / {0}",
+    "Div": "device.divide({0}, {1})",
+    "Reciprocal": "device.divide(tl.full((), 1, {0}.dtype), {0})",
     "IsNaN": "{0} != {0}",
     "Sigmoid": "1 / (1 + tl.exp(-{0}))",
     "Relu": "tl.where({0} < 0, 0, {0})",
@@ -68,11 +69,13 @@ def formula(x: Expr, names: Sequence[str]) -> str:
         is_there = wide == (FLOAT if x.args[0].dtype in HALF_TYPES else x.args[0].dtype)
         text = operands[0] + ("" if is_there else " != 0" if wide == BOOL else f".to({TYPES[wide][0]})")
     else:
-        template = _INTERNAL["quotient"] if x.op == "Div" and not x.dtype.is_floating_point() else None
+        template = None
+        if x.op == "Div" and not x.dtype.is_floating_point():
+            template = _INTERNAL["quotient"]
+        elif x.op == "Div" and x.args[0].op == "Exp":  # a softmax is inexact already, and this is far quicker
+            template = "{0} / {1}"
         settings = _DEFAULTS.get(x.op, {}) | dict(x.detail or ())
         text = (template or _INTERNAL.get(x.op) or _FORMULAS[x.op]).format(*operands, **settings)
-    if x.dtype == BOOL and x.args[0].dtype.is_floating_point() and x.is_one_number:
-        return f"tl.where({text}, 1, 0) != 0"  # the interpreter would broadcast the single truth value as a float
     return narrowed(text, x.dtype)
 
 

@@ -63,10 +63,27 @@ def softplus(x):
 
 
 @triton.jit
-def power(x, y):
+def power(base, exponent):
+    """In float64, so that a power that float32 holds exactly comes out so."""
+    x, y = base.to(tl.float64), exponent.to(tl.float64)
     size = tl.where(y == 0, 1, tl.where(tl.abs(x) == 1, 1, tl.exp(y * tl.log(tl.abs(x)))))
     signed = tl.where(tl.floor(y * 0.5) * 2 == y, size, -size)
-    return tl.where(x < 0, tl.where(tl.floor(y) == y, signed, float("nan")), size)
+    return tl.where(x < 0, tl.where(tl.floor(y) == y, signed, float("nan")), size).to(base.dtype)
+
+
+@triton.jit
+def divide(x, y):
+    """Triton's own is off by up to two units on NVIDIA's GPUs, which a Floor after it would show."""
+    if x.dtype == tl.float32:
+        return tl.div_rn(x, y)
+    return x / y
+
+
+@triton.jit
+def modulo(x, y):
+    """With the divisor's sign."""
+    rest = x % y
+    return tl.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
 
 
 @triton.jit

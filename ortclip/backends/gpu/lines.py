@@ -44,6 +44,8 @@ class Lines:
         for x in within([root], self.is_new):
             if self.is_new(x):
                 text = self._text(x)
+                if x.dtype == BOOL and x.is_one_number and x.op not in ("constant", "And", "Or"):
+                    text = f"tl.where({text}, True, False)"  # the interpreter would broadcast it in its operands' type
                 self.names[x] = text if text.isidentifier() else self.assign(text)
         return self.names[root]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from ortclip.backends.backend import Run
 from ortclip.backends.gpu.drivers import Loaded
 from ortclip.backends.gpu.generate import Launch, Work
 from ortclip.backends.gpu.launcher import Orders
+from ortclip.errors import Error
 from ortclip.files import Array
 from ortclip.fusion.inlining import REDUCTIONS, is_known
 from ortclip.fusion.intrinsics import KERNEL_GRADIENT, formula_of
@@ -22,7 +24,8 @@ from ortclip.graph.flow import ancestors
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.inference import Inferred
 from ortclip.graph.replay import Inputs, Replay
-from ortclip.graph.tensor import BOOL, FLOAT, INT64, Tensor
+from ortclip.graph.tensor import BOOL, FLOAT, INT64, Call, Tensor
+from ortclip.graph.traits import GATHERS
 
 Launches = Sequence[tuple[Launch, Loaded]]
 Sizes = Mapping[Hashable, int]
@@ -32,6 +35,10 @@ _MOST_ELEMENTS = 2**20
 _TOLERANCES = {ir.DataType.BFLOAT16: 4e-2, ir.DataType.FLOAT16: 5e-3, FLOAT: 3e-4}
 # A sum in another order may put a value on the other side of a threshold, such as Relu's 0.
 _ELEMENTS_PER_OUTLIER = 100_000
+
+
+class _BodyFailed(Error):
+    """The trial's inputs are at fault, and not the kernel."""
 
 
 @dataclass(frozen=True)
@@ -50,15 +57,27 @@ class Trials:
     def objection(self, region: LoopRegion, launches: Launches) -> str | None:
         """None if the kernels agree with the body."""
         read, written, launches = _sample(region, launches)
+        *larger, smallest = _sizes_for([*read, *written])
+        for sizes in larger:
+            with suppress(_BodyFailed):  # a table of positions may be shorter than the length that is tried
+                return self._compare(region, read, written, launches, sizes)
+        return self._compare(region, read, written, launches, smallest)
+
+    def _compare(
+        self, region: LoopRegion, read: Sequence[Tensor], written: Sequence[Tensor], launches: Launches, sizes: Sizes
+    ) -> str | None:
         results = [y for y in written if y.producer is not None]
         is_tiled = any(loop.shape is Shape.TILES for loop in region.loops)
-        sizes = _sizes_for([*read, *written])
         body, kernels = self._body(region, read, results, sizes), self._kernels(read, written, launches, sizes)
         types = {y.dtype for call in body.calls for y in call.outputs}
         tolerance = next((share for dtype, share in _TOLERANCES.items() if dtype in types), 1e-9)
         for signed in (True,) if is_tiled else (True, False):  # long sums of positive products overflow 16 bits
             feed = _inputs(self.trace, body, read, sizes, signed)
-            actual, expected = self.run(kernels, feed, self.library), self.run(_model(body), feed, None)
+            try:
+                expected = self.run(_model(body), feed, None)
+            except Error as error:
+                raise _BodyFailed(f"its body could not be run beside it ({error})") from error
+            actual = self.run(kernels, feed, self.library)
             for y, a, b in zip(results, actual, expected, strict=False):
                 if not _agree(a, b, tolerance):
                     return f"its result {y.name!r} differs from that of its ONNX body"
@@ -106,17 +125,16 @@ def _sample(region: LoopRegion, launches: Launches) -> tuple[Sequence[Tensor], S
     return read, written, [(replace(launch, work=list(chosen.values())), loaded)]
 
 
-def _sizes_for(tensors: Sequence[Tensor]) -> Sizes:
-    """Odd, and different. The innermost spans several tiles, if the tensors stay small with that."""
+def _sizes_for(tensors: Sequence[Tensor]) -> list[Sizes]:
+    """Odd and different, largest first. The innermost spans several tiles, if the tensors stay small with that."""
     axes = [(axis, atom) for x in tensors for axis, dim in enumerate(x.dims) for atom in atoms_of([dim])]
     atoms = list(dict.fromkeys(atom for _, atom in sorted(axes, key=lambda pair: -pair[0])))
-    for longest in (131, 37, 9):
-        sizes = {atom: (3, 5, 7)[index % 3] if index else longest for index, atom in enumerate(atoms)}
-        if max(value_of(volume(x), sizes) for x in tensors) <= _MOST_ELEMENTS:
-            break
-    for y in (y for y in tensors if y.producer is not None and y.producer.operator == KERNEL_GRADIENT):
-        sizes |= _sizes_under_window(y)
-    return sizes
+    fixed = {atom: (3, 5, 7)[index % 3] for index, atom in enumerate(atoms) if index}
+    for y in (y for y in tensors if operator_of(y) == KERNEL_GRADIENT):
+        fixed |= _sizes_under_window(y)
+    options: list[Sizes] = [dict.fromkeys(atoms, longest) | fixed for longest in (131, 37, 9, 3)]
+    small = [sizes for sizes in options if max(value_of(volume(x), sizes) for x in tensors) <= _MOST_ELEMENTS]
+    return small if small and atoms else options[-1:]
 
 
 def _sizes_under_window(y: Tensor) -> Sizes:
@@ -131,14 +149,12 @@ def _sizes_under_window(y: Tensor) -> Sizes:
 
 def _inputs(trace: Trace, body: Builder, read: Sequence[Tensor], sizes: Sizes, signed: bool) -> dict[str, Array]:
     """Sums and single numbers stay positive, since roots and logarithms are often taken of them."""
-    lookups = (
-        call
+    rows = min([100, *(size for call in body.calls for size in _sizes_indexed(call))])
+    divides = any(
+        call.operator in ("Div", "Mod")
+        and not call.outputs[0].is_float
+        and operand(call.outputs[0], 1).constant is None
         for call in body.calls
-        if call.operator.startswith(("Gather", "Scatter")) and call.outputs[0].contents is None
-    )
-    rows = min(
-        (typical(x.dims[call.attributes.get("axis", 0)]) for call in lookups if (x := call.inputs[0]) is not None),
-        default=9,
     )
     random, feeds = np.random.default_rng(signed), {}
     for index, x in enumerate(read):
@@ -149,11 +165,7 @@ def _inputs(trace: Trace, body: Builder, read: Sequence[Tensor], sizes: Sizes, s
             )
         elif not x.is_float:
             is_set = random.random(shape) < 0.75 if math.prod(shape) > 1 else np.full(shape, not signed)
-            data = (
-                is_set
-                if x.dtype == BOOL
-                else is_set * random.integers(min(rows, 100) > 1, max(min(rows, 100), 1), shape)
-            )
+            data = is_set if x.dtype == BOOL else (is_set | divides) * random.integers(rows > 1, rows, shape)
         else:
             data = 0.25 + 0.5 * random.random(shape, np.float32)
             data = (
@@ -163,6 +175,15 @@ def _inputs(trace: Trace, body: Builder, read: Sequence[Tensor], sizes: Sizes, s
             )
         feeds[f"input{index}"] = np.asarray(data).astype(x.dtype.numpy())
     return feeds
+
+
+def _sizes_indexed(call: Call) -> list[int]:
+    y = call.outputs[0]
+    if call.operator not in (*GATHERS, "ScatterElements") or y.contents is not None:
+        return []
+    dims = operand(y).static_dims or ()
+    is_nd = call.operator == "GatherND"
+    return list(dims[: typical(operand(y, 1).dims[-1])] if is_nd else dims[call.attributes.get("axis", 0) :][:1])
 
 
 def _agree(actual: Array, expected: Array, tolerance: float) -> bool:
