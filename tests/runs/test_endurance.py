@@ -146,7 +146,7 @@ def note(record):
     if record["step"] % 10_000 == 0 and "loss" in record:
         print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
 ortclip.train(
-    ortclip.Trainer("step.onnx", "cpu", threads=1), "data.npz", steps=100_000, batch_size=16, on_record=note,
+    ortclip.Trainer("step.onnx", "cpu", threads=1), "data.npz", steps=100_002, batch_size=16, on_record=note,
     validation=0.1, validate_every=100, keep_best=True, checkpoint="run.safetensors", checkpoint_every=1000, log="log",
 )
 """
