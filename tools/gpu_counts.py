@@ -107,7 +107,8 @@ def measure(work: str, folder: Path, portable: bool) -> dict[str, float | None]:
     step, batch = step_and_batch(work, folder)
     start = time.perf_counter()
     with recorded() as calls:
-        trainer = ortclip.Trainer(step, "cuda", fused=False if portable else None)
+        capture = None if WORKS[work][1] else False  # an update has fixed sizes, and a graph would hide its launches
+        trainer = ortclip.Trainer(step, "cuda", fused=False if portable else None, capture=capture)
     idle = calls.summary()["device MiB"]
     trainer.step(batch)
     first = time.perf_counter() - start

@@ -18,7 +18,7 @@ def counts(tmp_path_factory):
 def test_launches(counts):
     assert counts["bert"]["launches"] <= 400 and counts["resnet18"]["launches"] <= 300
     updates = [row["launches"] for work, row in counts.items() if work.startswith("update")]
-    assert updates and max(updates) <= 8
+    assert 0 < min(updates) <= max(updates) <= 8
     assert (counts["bert-fixed"]["graph launches"], counts["bert-fixed"]["launches"]) == (1, 0)
 
 
