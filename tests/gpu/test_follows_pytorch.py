@@ -93,10 +93,9 @@ def errors(name, precision):
 
 @pytest.mark.parametrize("name", SLOW_BUT_FOR_THE_MLP)
 def test_float16_is_within_pytorch_s_own_error(name, record_property):
-    """Of either of its runs: where both round a value across a ReLU's threshold, the two errors are a tie."""
-    *ours, theirs = errors(name, "fp16")
-    record_property("errors", (*ours, theirs))
-    assert 0 < min(ours) <= theirs
+    from_float32, from_autocast, theirs = errors(name, "fp16")
+    record_property("errors", (from_float32, from_autocast, theirs))
+    assert from_float32 > 0 and from_autocast <= theirs
 
 
 @pytest.mark.slow
