@@ -25,7 +25,7 @@ def check_rates(trainer: Trainer, *, interrupted: bool, steered: bool) -> None:
 
 def why_untrained(trainer: Trainer, at: Position) -> str | None:
     """For a finished run that left the weights as they were."""
-    if not at.updated:
+    if at.skipped and not at.updated:
         return (
             f"Every update of this run was skipped ({at.skipped:,}), so the weights are as they were. "
             "Check the data for batches without labels; or train longer, or start from a lower loss scale."

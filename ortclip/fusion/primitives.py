@@ -19,6 +19,7 @@ from ortclip.fusion.patterns import is_float32, made_by
 from ortclip.fusion.tracing import Trace, operand, operator_of, volume
 from ortclip.graph import traits
 from ortclip.graph.builder import NAMESPACE
+from ortclip.graph.dims import Dims, product
 from ortclip.graph.flow import ancestors
 from ortclip.graph.replay import Inputs, Replay, output_count
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor, qualified_name
@@ -62,6 +63,8 @@ class _Lowering(Replay):
         self._caller: str | None = None
         self._mirrors: dict[tuple[Tensor, ir.DataType], Tensor] = {}
         self._unrounded: dict[Tensor, Tensor] = {}
+        # Before opset 13 a Softmax folds its leading axes into one. For it and what follows: what they were.
+        self._folded: dict[Tensor, Dims] = {}
         self._salts = itertools.count()
         self._attention = products.Attentions(self.trace)
         for value in model.graph.inputs:
@@ -106,7 +109,9 @@ class _Lowering(Replay):
             return self._inlined(node, function, inputs)
         operator, known = qualified_name(node), all(x is None or x.known_dims is not None for x in inputs)
         rule: Callable[..., _Results] | None = getattr(self, operator, None) if operator[0].isupper() else None
-        if operator in traits.RESHAPES:
+        if operator in traits.BROADCASTING and not self._folded.keys().isdisjoint(inputs):
+            rule = self._unfolded
+        elif operator in traits.RESHAPES:
             rule = self._reshape
         elif operator in ("ReduceSum", "ReduceMean"):
             rule = self._sum
@@ -134,15 +139,37 @@ class _Lowering(Replay):
         same = y.known_dims is not None and volume(y) == volume(x) and self.trace.knows(y.dims)
         return self.trace.reshaped(x, y.dims) if same else y
 
+    def _unfolded(self, node: ir.Node, *inputs: Tensor) -> _Results:
+        """Scores keep their heads apart, so that attention is found."""
+        leading = next(self._folded[x] for x in inputs if x in self._folded)
+        if not all(x.rank == 0 or (x.rank == 2 and x.dims[0] == product(leading)) for x in inputs):
+            return None
+        if len({x.dims[1] for x in inputs if x.rank} - {1}) > 1:
+            return None
+        operands = [self.trace.reshaped(x, [*leading, x.dims[1]]) if x.rank else x for x in inputs]
+        return self._fold(self.copy(node, operands)[0])
+
+    def _fold(self, x: Tensor) -> Tensor:
+        y = self.trace.reshaped(x, [product(x.dims[:-1]), x.dims[-1]])
+        self._folded[y] = x.dims[:-1]
+        return y
+
     def _sum(self, node: ir.Node, x: Tensor, axes: Tensor | None = None) -> _Results:
         keepdims, may_skip = node.attributes.get_int("keepdims", 1), node.attributes.get_int("noop_with_empty_axes")
         chosen = sums.axes_of(x, axes, none_is_all=not may_skip)
         if chosen is None or not x.is_float or "axes" in node.attributes:
             return None
+        if x in self._folded and chosen == [1] and keepdims:
+            unfolded = self.trace.reshaped(x, [*self._folded[x], x.dims[1]])
+            return self._fold(self._total(node, unfolded, [unfolded.rank - 1]))
+        total = self._total(node, x, chosen)
+        return total if keepdims else self.trace.reshaped(total, [d for a, d in enumerate(x.dims) if a not in chosen])
+
+    def _total(self, node: ir.Node, x: Tensor, chosen: list[int]) -> Tensor:
         total = self._attention.row_sum(x, chosen) if node.op_type == "ReduceSum" else None
         if total is None:
             total = sums.total(self.trace, x, chosen, mean=node.op_type == "ReduceMean")
-        return total if keepdims else self.trace.reshaped(total, [d for a, d in enumerate(x.dims) if a not in chosen])
+        return total
 
     def Shape(self, node: ir.Node, x: Tensor) -> _Results:
         return self.trace.sizes(x.dims[node.attributes.get_int("start", 0) : node.attributes.get_int("end")])
@@ -223,15 +250,21 @@ class _Lowering(Replay):
         return result
 
     def Softmax(self, node: ir.Node, x: Tensor) -> _Results:
-        op, axis = self.trace, node.attributes.get_int("axis", -1) % x.rank
+        axis, scores = node.attributes.get_int("axis", -1) % x.rank, operand(x) if self.trace.is_reshape(x) else x
+        if x.rank == 2 and axis == 1 and scores.rank > 2 and scores.dims[-1] == x.dims[1]:
+            return self._fold(self._softmax(node, scores, scores.rank - 1))
+        return self._softmax(node, x, axis)
+
+    LogSoftmax = Softmax
+
+    def _softmax(self, node: ir.Node, x: Tensor, axis: int) -> Tensor:
+        op = self.trace
         wide = _widened(op, x)
         shifted = wide - op.ReduceMax(wide, [axis])
         total = op.ReduceSum(op.Exp(shifted), [axis])
         if node.op_type == "LogSoftmax":
             return op.cast(shifted - op.Log(total), x.dtype)
         return op.cast(self._attention.softmax(op.Exp(shifted) / total, axis), x.dtype)
-
-    LogSoftmax = Softmax
 
     def LayerNormalization(self, node: ir.Node, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> _Results:
         op, axes = self.trace, range(node.attributes.get_int("axis", -1) % x.rank, x.rank)

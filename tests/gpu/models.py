@@ -6,6 +6,7 @@ from torch import nn
 
 from tests.models.architectures import Logits
 from tests.models.exporters import export
+from tests.support import normal, parse
 
 WORDS = 50
 NAMES = ("mlp", "cnn", "bert", "llama")
@@ -52,3 +53,13 @@ def small(name, **options):
     """With fused attention, TorchScript cannot export Llama."""
     module = module_of(name, **options, **({"attn_implementation": "eager"} if name == "llama" else {}))
     return module, exported(name, module)
+
+
+def old_attention():
+    """A Softmax from before opset 13, as in many published models, once it is converted: the heads become rows."""
+    graph = """g (float[batch, 2, length, 4] x) => (float[batch, 2, length, 4] y) {
+        q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)  turned = Transpose<perm=[0, 1, 3, 2]>(k)
+        scores = MatMul(q, turned)  sizes = Shape(scores)  rows = Flatten<axis=3>(scores)  weights = Softmax(rows)
+        p = Reshape(weights, sizes)  y = MatMul(p, v)
+    }"""
+    return parse(graph, **{name: normal(4, 4, seed=seed) / 2 for seed, name in enumerate(("wq", "wk", "wv"))})

@@ -17,7 +17,7 @@ from ortclip.fusion.regions import Kind
 from ortclip.fusion.tracing import atoms_of
 from ortclip.graph.dims import product, symbol
 from ortclip.transforms.pipeline import update_step
-from tests.gpu.models import exported, module_of, small
+from tests.gpu.models import exported, module_of, old_attention, small
 from tests.support import mlp, normal, parse
 
 
@@ -53,6 +53,10 @@ def test_attention_is_found_in_every_spelling(name, exporter, attention):
     model = exported(name, module, exporter.removesuffix("-opset-23"), **opset)
     assert not opset or attention == "eager" or any(node.op_type == "Attention" for node in model.graph.node)
     assert all(loop.live is not None for loop in assert_scores_are_never_stored(model))
+
+
+def test_attention_whose_softmax_is_from_before_opset_13():
+    assert_scores_are_never_stored(old_attention(), loss="mse")
 
 
 def test_the_attention_operator_with_grouped_heads_and_a_cap():

@@ -11,7 +11,7 @@ import pytest
 
 import ortclip
 from ortclip.backends.gpu import arithmetic, fuse, trials
-from tests.gpu.models import inputs_of, small
+from tests.gpu.models import inputs_of, old_attention, small
 from tests.support import mlp, mlp_batch, normal, parse
 
 pytestmark = pytest.mark.usefixtures("interpreter")
@@ -113,4 +113,13 @@ def test_unrelated_lengths_may_share_a_name():
     }"""
     step = ortclip.transform(parse(graph, w=normal(4, 4)), loss="y")
     batch = {"source": normal(2, 5, 4), "target": normal(2, 3, 4, seed=1)}
+    assert_trains_as_on_the_cpu(ortclip.Trainer(step, "cuda", fused=True), step, batch)
+
+
+@pytest.mark.slow
+def test_attention_from_before_opset_13():
+    step, batch = (
+        ortclip.transform(old_attention(), loss="mse"),
+        {"x": normal(1, 2, 5, 4), "labels": normal(1, 2, 5, 4)},
+    )
     assert_trains_as_on_the_cpu(ortclip.Trainer(step, "cuda", fused=True), step, batch)
