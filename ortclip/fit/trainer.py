@@ -1,11 +1,13 @@
 """Runs a step, batch after batch."""
 
 import functools
+import gc
 import json
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,18 @@ PATIENCE = 100
 _log = logging.getLogger("ortclip")
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """While a large graph is copied, the collector would walk all of it again and again, and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Trainer:
     """Trains a step on one provider. The state stays in that provider's memory; only batches and scalars cross.
 
@@ -48,6 +62,7 @@ class Trainer:
 
     _ranks = Ranks()
 
+    @_without_collecting()
     def __init__(
         self,
         step: Step | PathLike,
@@ -76,7 +91,7 @@ class Trainer:
             except Error as error:
                 if candidate is last:
                     raise
-                warnings.warn(f"{error} Trying the next provider.", stacklevel=2)
+                warnings.warn(f"{error} Trying the next provider.", stacklevel=3)
         self._keys = list(step.state)
         self._step = Step(step.model, {}, step.signature, step._sources)  # without a second copy of the state
         batch = (value for value in step.model.graph.inputs if value.name in step.signature.batch)

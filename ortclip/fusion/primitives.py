@@ -109,7 +109,7 @@ class _Lowering(Replay):
             return self._inlined(node, function, inputs)
         operator, known = qualified_name(node), all(x is None or x.known_dims is not None for x in inputs)
         rule: Callable[..., _Results] | None = getattr(self, operator, None) if operator[0].isupper() else None
-        if operator in traits.BROADCASTING and not self._folded.keys().isdisjoint(inputs):
+        if operator in (*traits.BROADCASTING, "Cast") and not self._folded.keys().isdisjoint(inputs):
             rule = self._unfolded
         elif operator in traits.RESHAPES:
             rule = self._reshape
@@ -250,9 +250,10 @@ class _Lowering(Replay):
         return result
 
     def Softmax(self, node: ir.Node, x: Tensor) -> _Results:
-        axis, scores = node.attributes.get_int("axis", -1) % x.rank, operand(x) if self.trace.is_reshape(x) else x
+        axis, rows = node.attributes.get_int("axis", -1) % x.rank, operand(x) if operator_of(x) == "Cast" else x
+        scores = operand(rows) if self.trace.is_reshape(rows) else x
         if x.rank == 2 and axis == 1 and scores.rank > 2 and scores.dims[-1] == x.dims[1]:
-            return self._fold(self._softmax(node, scores, scores.rank - 1))
+            return self._fold(self._softmax(node, self.trace.cast(scores, x.dtype), scores.rank - 1))
         return self._softmax(node, x, axis)
 
     LogSoftmax = Softmax
