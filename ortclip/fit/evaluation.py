@@ -43,10 +43,11 @@ class Evaluation:
 
     @classmethod
     def from_sums(cls, sums: Sequence[float]) -> "Evaluation":
-        loss, count, right, judged, rows = sums
+        *terms, right, judged, rows = sums
         if not rows:
             raise Error("There are no batches to evaluate. A generator can be used only once.")
-        return cls(loss / count if count else math.nan, right / judged if judged else None, int(rows))
+        means = [total / count for total, count in zip(terms[::2], terms[1::2], strict=True) if count]
+        return cls(sum(means) if means else math.nan, right / judged if judged else None, int(rows))
 
 
 class Inference:
@@ -69,13 +70,15 @@ class Inference:
         op, attached = objective.op, objective.attached
         with op.scope("evaluation"):
             results = {_OUTPUT + name: tensor for name, tensor in attached.outputs.items()}
-            totals = {_LOSS: objective.loss, _COUNT: objective.count} if losses else {}
+            totals: dict[str, Tensor] = {}
+            for number, term in enumerate(objective.terms if losses else ()):
+                totals |= {f"{_LOSS}{number}": term.mean, f"{_COUNT}{number}": term.count}
             totals |= _accuracy(op, *attached.compared[0]) if attached.compared else {}
             for name, tensor in (results | totals).items():
                 op.output(name, op.Identity(tensor))
         self._model = finished_model(op, op.graph.opset_imports)
         self._totals = tuple(totals)
-        self._counts_labels = objective.count.constant is None
+        self._counts_labels = [term.count.constant is None for term in objective.terms]
         self._keys = {objective.weights[name].name: places[name] for name in weights}
         batch = (x.value for x in objective.batch.values())
         self._inputs = describe_inputs(batch, objective.classes, signature.ignored_labels())
@@ -95,13 +98,16 @@ class Inference:
         """What `Evaluation.from_sums` takes. Sums of several ranks can be added."""
         if not self._totals:
             raise Error("This graph has no loss to evaluate.")
-        sums = np.zeros(5)
+        sums = np.zeros(2 * len(self._counts_labels) + 3)
         for batch in batches:
             arrays = self._checked(batch, self._inputs.keys())
-            loss, count, *accuracy = (x.item() for x in self._run(self._totals, arrays))
-            rows = row_count(arrays, self._inputs)
-            count = count if self._counts_labels else rows
-            sums += [loss * count, count, *(accuracy or (0, 0)), rows]
+            results = iter(x.item() for x in self._run(self._totals, arrays))
+            rows, terms = row_count(arrays, self._inputs), []
+            for counts_labels in self._counts_labels:
+                mean, labels = next(results), next(results)
+                count = labels if counts_labels else rows
+                terms += [mean * count, count]
+            sums += [*terms, *(list(results) or (0, 0)), rows]
         return sums
 
     def _checked(self, batch: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Array]:

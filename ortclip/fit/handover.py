@@ -8,9 +8,9 @@ import numpy as np
 
 from ortclip.errors import Error
 from ortclip.files import Array
-from ortclip.fit.window import GRADIENT_SUMS, in_window
+from ortclip.fit.window import in_window
 from ortclip.format.signature import LOSS_SCALE, PREFIX, UPDATES, typed
-from ortclip.optim.accumulate import POSITION
+from ortclip.optim.accumulate import GRADIENT_SUMS, POSITION
 from ortclip.transforms.step import Step, read_state
 
 State = dict[str, Array]

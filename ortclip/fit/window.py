@@ -8,13 +8,12 @@ from ortclip.errors import Error, first_line
 from ortclip.files import Array
 from ortclip.format.signature import PREFIX, slot_key
 from ortclip.graph.parts import part
-from ortclip.optim.accumulate import POSITION
+from ortclip.optim.accumulate import GRADIENT_SUMS, POSITION
 from ortclip.runtime.bound import BoundStep
 from ortclip.runtime.device import bind
 from ortclip.runtime.providers import candidates
 from ortclip.transforms.step import Step
 
-GRADIENT_SUMS = slot_key("gradient_sum", "")
 _PAST_ANY_LENGTH = np.array(2**30, np.int64)
 
 
@@ -29,9 +28,10 @@ def closed_window(step: Step, state: Mapping[str, Array], threads: int | None) -
     """
     cut = step.signature.cut
     try:
-        nothing = {name: np.zeros_like(state[key]) for key, name in cut["gradients"].items()}
+        nothing = {name: np.zeros_like(state[key]) for key, name in step.signature.gradients()}
         nothing |= {name: state[slot_key("pending", key)] for key, name in cut["statistics"].items()}
-        nothing |= {cut[name]: np.zeros((), np.float32) for name in ("loss", "count")}
+        scalars = (cut["loss"], cut["count"], *(term.count for term in step.signature.terms()))
+        nothing |= {name: np.zeros((), np.float32) for name in scalars}
     except (KeyError, TypeError, AttributeError) as error:
         raise Error(f"The step's metadata is damaged at 'cut' ({first_line(error)}).") from error
     update = part(step.model, inputs=nothing)

@@ -28,6 +28,17 @@ def slot_key(slot: str, parameter: str) -> str:
     return f"{PREFIX}{slot}/{parameter}"
 
 
+@dataclass(frozen=True)
+class CutTerm:
+    """One of the means in a loss whose counts can be out of proportion."""
+
+    count: str
+    # The constant 1 that multiplies the mean. A rank puts its share of the labels in its place.
+    share: str
+    # Under accumulation, each term after the first has gradients of its own, which the cut's others then leave out.
+    gradients: dict[str, str] = field(default_factory=dict)
+
+
 @dataclass
 class Signature:
     settings: dict[str, Any] = field(default_factory=dict)
@@ -46,7 +57,7 @@ class Signature:
     # initializer of the step that holds its data.
     initializers: dict[str, str] = field(default_factory=dict)
     # The values that the update reads from the passes before it: "loss", "count", and by key of the state,
-    # "gradients" (float32, still scaled) and "statistics".
+    # "gradients" (float32, still scaled) and "statistics". A loss with several counts has "terms" too.
     cut: dict[str, Any] = field(default_factory=dict)
     # What evaluation rebuilds from the original graph: its "outputs" other than gradients, and the "losses".
     evaluation: dict[str, Any] = field(default_factory=dict)
@@ -54,6 +65,14 @@ class Signature:
     own_gradients: bool = False
     # The choices that the transform made, in words.
     notes: list[str] = field(default_factory=list)
+
+    def terms(self) -> list[CutTerm]:
+        return typed(self.cut.get("terms", []), list[CutTerm], "The step's cut")
+
+    def gradients(self) -> list[tuple[str, str]]:
+        """Each gradient at the cut, after its parameter. Those of one parameter add up."""
+        first = typed(self.cut.get("gradients"), dict[str, str], "The step's cut")
+        return [pair for table in (first, *(term.gradients for term in self.terms())) for pair in table.items()]
 
     def ignored_labels(self) -> dict[str, int]:
         """For each input of labels, the one that its loss ignores beside -100."""

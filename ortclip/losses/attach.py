@@ -16,11 +16,12 @@ from ortclip.graph.meaning import LOGITS, PROBABILITIES, Meanings, source_of
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import Replay, origin
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor
-from ortclip.graph.traits import COPIES, VIEWS
+from ortclip.graph.traits import VIEWS
 from ortclip.losses.decoders import is_decoder
 from ortclip.losses.formulas import FORMULAS, Total, class_axis
 from ortclip.losses.logits import binary_logits, class_logits
 from ortclip.losses.loss import BUILT_IN, Loss
+from ortclip.losses.terms import Term, as_term, totals_in
 
 
 @dataclass
@@ -44,19 +45,14 @@ class Attached:
         return Meanings(self.op)
 
 
-def attach_losses(model: Attached, losses: Sequence[Loss]) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the losses, and the first one's count of labels."""
-    op, terms = model.op, []
-    with op.scope("loss"):
-        for loss in losses:
-            total, count = _attach(model, _guessed(model, loss) if loss.name is None else loss)
-            mean = total if count.constant == 1 else total / op.Where(count > 0, count, 1)
-            terms.append((op.cast(mean if loss.weight == 1 else mean * loss.weight, FLOAT), op.cast(count, FLOAT)))
-        (combined, count), *others = terms
-        for term, _ in others:
-            combined += term
-        # Without a label of the first kind, the other terms still count.
-        return combined, op.Max(count, 1) if others and count.constant is None else count
+def attach_losses(model: Attached, losses: Sequence[Loss]) -> list[Term]:
+    """The means whose sum is the loss."""
+    with model.op.scope("loss"):
+        return [
+            as_term(model.op, total, loss.weight)
+            for loss in losses
+            for total in _attach(model, _guessed(model, loss) if loss.name is None else loss)
+        ]
 
 
 def _guessed(model: Attached, loss: Loss) -> Loss:
@@ -100,7 +96,7 @@ def _kind(model: Attached, loss: Loss, output: Tensor) -> str:
     return PROBABILITIES if call is not None and origin(call.node)[0] == activation else LOGITS
 
 
-def _attach(model: Attached, loss: Loss) -> Total:
+def _attach(model: Attached, loss: Loss) -> list[Total]:
     if not isinstance(loss.name, str):
         return _scalar(model.op, _call_function(model, loss), f"The loss function {loss.title!r} returns")
     named = model.outputs.get(loss.name)
@@ -112,31 +108,15 @@ def _attach(model: Attached, loss: Loss) -> Total:
     if loss.name not in BUILT_IN:
         known = [*BUILT_IN, *model.outputs]
         raise Error(f"loss: {loss.name!r} is neither built in nor an output. {suggestion(loss.name, known)}")
-    return _built_in(model, loss)
+    return [_built_in(model, loss)]
 
 
-def _scalar(op: Builder, loss: Tensor, subject: str) -> Total:
+def _scalar(op: Builder, loss: Tensor, subject: str) -> list[Total]:
     if not loss.is_float or any(isinstance(dim, int) and dim != 1 for dim in loss.known_dims or ()):
         raise Error(f"{subject} {loss}, but a loss is one float. Reduce it, or use a built-in loss.")
     if any(not isinstance(dim, int) and dim.name for dim in loss.known_dims or ()):
         raise Error(f"{subject} {loss}, with a value for each row. Reduce it to one, or use a built-in loss.")
-    if (mean := _mean_over_labels(op, loss)) is not None:
-        return mean
-    return Total(loss if loss.known_dims == () else op.Reshape(loss, []), op.constant(1, loss.dtype))
-
-
-def _mean_over_labels(op: Builder, loss: Tensor) -> Total | None:
-    """The sum and the count of a loss that is one of ONNX's own operators, as `autodiff` lowers their mean."""
-    call = loss.producer
-    if call is None or not call.inputs or (first := call.inputs[0]) is None:
-        return None
-    if call.operator in COPIES:
-        return _mean_over_labels(op, first)
-    if origin(call.node)[0] not in ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"):
-        return None
-    if call.operator == "ReduceMean":
-        return Total(op.ReduceSum(first, keepdims=0), op.cast(op.Size(first), first.dtype))
-    return Total(first, call.inputs[1]) if call.operator == "Div" and call.inputs[1] is not None else None
+    return totals_in(op, loss)
 
 
 def _output(model: Attached, loss: Loss) -> tuple[str, Tensor]:

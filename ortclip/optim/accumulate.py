@@ -8,9 +8,14 @@ from ortclip.format.signature import PREFIX, slot_key
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import DOUBLE, Tensor
 from ortclip.optim.state import State
-from ortclip.optim.wrapping import Gradients, Outcome, Update
+from ortclip.optim.wrapping import Gradients, OtherTerm, Outcome, Update
 
 POSITION = PREFIX + "window/position"
+GRADIENT_SUMS = PREFIX + "gradient_sum"
+
+
+def sum_key(term: int, parameter: str) -> str:
+    return f"{GRADIENT_SUMS}{term or ''}/{parameter}"
 
 
 def accumulating(op: Builder, state: State, inner: Update, length: int) -> Update:
@@ -21,20 +26,32 @@ def accumulating(op: Builder, state: State, inner: Update, length: int) -> Updat
         sums[key] = state.read(key, np.zeros(shape, term.dtype.numpy())) + term
         return sums[key]
 
+    def at_least_some(count: Tensor) -> Tensor:
+        """What a mean was divided by. Smoothed labels whose class weighs 0 have a gradient, but no count."""
+        return op.Where(count > 0, count, 1)
+
+    def add_gradients(term: Gradients | OtherTerm, number: int) -> dict[str, Tensor]:
+        weight = at_least_some(term.count)
+        return {
+            name: add(sum_key(number, name), gradient * weight, state.initial[name].shape)
+            for name, gradient in term.scaled.items()
+        }
+
     def update(batch: Gradients, divisor: Tensor) -> Outcome:
         with op.scope("accumulate"):
             ends = op.named("ends", add(POSITION, op.constant(1)) >= length)
-            # What the loss was divided by. Smoothed labels whose class weighs 0 have a gradient, but no count.
-            weight = op.Where(batch.count > 0, batch.count, 1)
-            scaled = {
-                name: add(slot_key("gradient_sum", name), gradient * weight, state.initial[name].shape)
-                for name, gradient in batch.scaled.items()
-            }
+            scaled = add_gradients(batch, 0)
             loss, count = add(PREFIX + "window/loss", batch.loss), add(PREFIX + "window/count", batch.count)
+            all_labels = count
+            for number, other in enumerate(batch.others, 1):
+                own_count = add(f"{PREFIX}window/count{number}", other.count)
+                all_labels, ratio = all_labels + own_count, at_least_some(count) / at_least_some(own_count)
+                for name, summed in add_gradients(other, number).items():
+                    scaled[name] += summed * ratio
         with op.scope("unscale"):
-            divisor *= op.Cast(op.Where(count > 0, count, 1), to=DOUBLE)
+            divisor *= op.Cast(at_least_some(count), to=DOUBLE)
         with state.only_if(state.when(ends)):
-            outcome = inner(replace(batch, scaled=scaled, loss=loss, count=count), divisor)
+            outcome = inner(Gradients(scaled, loss, all_labels, batch.statistics), divisor)
         with op.scope("statistics"):
             for key, value in batch.statistics.items():
                 state.write(slot_key("pending", key), op.Where(outcome.updated | outcome.skipped, 0, value))

@@ -75,7 +75,8 @@ def append_update(
         with op.scope("loss_scale"):
             adjust_scale(op, state, settings.loss_scale, outcome.updated, outcome.overflowed)
     with op.scope("report"):
-        op.output("loss", op.Where(op.Equal(batch.count, 0), math.nan, batch.loss))  # a mean of nothing, as in PyTorch
+        is_empty = op.Equal(batch.all_labels(), 0)
+        op.output("loss", op.Where(is_empty, math.nan, batch.loss))  # a mean of nothing, as in PyTorch
         op.output("grad_norm", outcome.grad_norm)
         op.output("loss_scale", scale)
         op.output("skipped", outcome.skipped)

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +32,7 @@ __all__ = ["DistributedTrainer"]
 _BUCKET_ELEMENTS = 25 * 2**20 // 4
 # Each tensor starts on a 256-byte boundary of the shared buffer, as it would in memory of its own.
 _ALIGNMENT = 64
+_Batch = Mapping[str, Any] | None
 
 
 class DistributedTrainer(Trainer):
@@ -58,8 +59,12 @@ class DistributedTrainer(Trainer):
         self._device = self._bound.session.provider.device
         if self._device != "cpu" and not torch.cuda.is_available():
             raise Error(f"The step runs on {self.provider}, but this PyTorch has no GPU. Install a build that has.")
-        passes = part(self._step.model, outputs=[*self._cut.values(), *self._scalars])
+        terms = self._step.signature.terms()
+        self._shares = [term.share for term in terms]
+        passes = part(self._step.model, inputs=self._shares, outputs=[*self._shapes, *self._scalars])
         self._passes = Session(passes, self._bound.session.provider, threads=threads, fused=fused, failing=UNCHANGED)
+        counts = [term.count for term in terms]
+        self._counting = self._passes.beside(part(self._step.model, outputs=counts)) if terms else None
         if self._passes.added.state:
             raise Error(f"For several ranks, a model with dropout must be transformed with the target {self.provider}.")
         self._count_is_fixed = not _depends_on_inputs(passes.graph.outputs[-1])
@@ -80,32 +85,61 @@ class DistributedTrainer(Trainer):
     @in_turn
     def step(self, batch: Mapping[str, Any] | None) -> Report:
         """One step on all the ranks' batches. None stands for no rows. If one rank's batch fails, all raise."""
-        rows, loss, count, refusal = 0, 0.0, 0.0, None
-        try:
-            if batch is None:
-                self._flat.zero_()
-            else:
-                arrays = checked_batch(batch, self._inputs)
-                self._indices.check(arrays)
-                rows, (loss, count) = row_count(arrays, self._inputs), self._run_passes(arrays)
-        except Error as error:
-            refusal = error
-        failures, busy, all_rows, all_count, loss_by_rows, loss_by_count = self._ranks.total(
-            [refusal is not None, batch is not None, rows, count, loss * rows, loss * count]
-        )
-        if failures or not busy:
-            raise refusal or Error("The batch of another rank failed." if failures else "No rank has a batch.")
+        if batch is None:
+            self._flat.zero_()
+        weigh = self._weigh_terms if self._shares else self._weigh_gradients
+        share_of_rows, scalars = weigh(batch)
+        self._flat[self._gradients_end :].mul_(share_of_rows)
+        self._ranks.sum_in_place(self._flat.split(_BUCKET_ELEMENTS))  # type: ignore[no-untyped-call]
+        self._bound.run({name: np.array(scalars[name], np.float32) for name in self._scalars})
+        return self._report()
+
+    def _weigh_gradients(self, batch: _Batch) -> tuple[float, dict[str, float]]:
+        """Leaves this rank's share of the gradients in the buffer. Returns its share of the rows, and the scalars."""
+
+        def run(arrays: Mapping[str, Array], rows: int) -> list[float]:
+            loss, count = self._run_passes(arrays)
+            return [1, rows, count, loss * rows, loss * count]
+
+        (_, rows, count, *_), (busy, all_rows, all_count, loss_by_rows, loss_by_count) = self._on_all(batch, run, 5)
         if self._count_is_fixed and all_count == busy:  # a loss with no known count is taken for a mean over rows
             share, loss, all_count = rows / all_rows, loss_by_rows / all_rows, 1
         else:
             share, loss = (count / all_count, loss_by_count / all_count) if all_count else (0, loss_by_count)
         self._flat[: self._gradients_end].mul_(share)
-        self._flat[self._gradients_end :].mul_(rows / all_rows)
-        self._ranks.sum_in_place(self._flat.split(_BUCKET_ELEMENTS))  # type: ignore[no-untyped-call]
-        self._bound.run(
-            {name: np.array(x, np.float32) for name, x in zip(self._scalars, (loss, all_count), strict=True)}
+        return rows / all_rows, dict(zip(self._scalars, (loss, all_count), strict=True))
+
+    def _weigh_terms(self, batch: _Batch) -> tuple[float, dict[str, float]]:
+        """The same for a loss with several counts. The ranks add those up first, and the passes apply the shares."""
+
+        def count(arrays: Mapping[str, Array], rows: int) -> list[float]:
+            assert self._counting is not None
+            return [rows, *(x.item() for x in self._counting.run(self._feeds(self._counting, arrays)))]
+
+        own, totals = self._on_all(batch, count, 1 + len(self._shares))
+        share_of_rows, *shares = (
+            mine / everyone if everyone else 0 for mine, everyone in zip(own, totals, strict=True)
         )
-        return self._report()
+        given = {name: np.array(share, np.float32) for name, share in zip(self._shares, shares, strict=True)}
+        _, scalars = self._on_all(batch, lambda arrays, _: self._run_passes({**arrays, **given}), len(self._scalars))
+        return share_of_rows, dict(zip(self._scalars, scalars, strict=True))
+
+    def _on_all(
+        self, batch: _Batch, work: Callable[[Mapping[str, Array], int], list[float]], length: int
+    ) -> tuple[list[float], list[float]]:
+        """What `work` makes of this rank's batch and its rows, and the sums over all ranks."""
+        own, refusal = [0.0] * length, None
+        try:
+            if batch is not None:
+                arrays = checked_batch(batch, self._inputs)
+                self._indices.check(arrays)
+                own = work(arrays, row_count(arrays, self._inputs))
+        except Error as error:
+            refusal = error
+        failures, busy, *totals = self._ranks.total([refusal is not None, batch is not None, *own])
+        if failures or not busy:
+            raise refusal or Error("The batch of another rank failed." if failures else "No rank has a batch.")
+        return own, totals
 
     def export(self, path: PathLike) -> None:
         if self._ranks.rank == 0:
@@ -128,10 +162,11 @@ class DistributedTrainer(Trainer):
         """The update alone. What it reads from the passes becomes its inputs."""
         cut = step.signature.cut
         try:
-            self._cut: dict[str, str] = {**cut["gradients"], **cut["statistics"]}
-            self._scalars: tuple[str, str] = (cut["loss"], cut["count"])
-            self._shapes = {key: list(step.state[key].shape) for key in self._cut}
-            names = validate.strings("The step's cut", [*self._cut.values(), *self._scalars])
+            tensors = [*step.signature.gradients(), *cut["statistics"].items()]
+            counts = (term.count for term in step.signature.terms() if term.gradients)
+            self._scalars: list[str] = [cut["loss"], cut["count"], *counts]
+            self._shapes = {name: list(step.state[key].shape) for key, name in tensors}
+            names = validate.strings("The step's cut", [*self._shapes, *self._scalars])
         except (KeyError, TypeError) as error:
             raise Error(f"The step's metadata is damaged at 'cut' ({first_line(error)}).") from error
         update = part(step.model, inputs=names)
@@ -143,21 +178,24 @@ class DistributedTrainer(Trainer):
         sizes = [-(-max(math.prod(shape), 1) // _ALIGNMENT) * _ALIGNMENT for shape in self._shapes.values()]
         starts = list(itertools.accumulate(sizes, initial=0))
         self._flat = torch.zeros(starts[-1], dtype=torch.float32, device=self._device)
-        self._gradients_end = starts[len(self._step.signature.cut["gradients"])]
+        self._gradients_end = starts[len(self._step.signature.gradients())]
         shared = {}
-        for (key, name), start in zip(self._cut.items(), starts, strict=False):
+        for (name, shape), start in zip(self._shapes.items(), starts, strict=False):
             address = self._flat[start:].data_ptr()
-            shared[name] = Buffer(tuple(self._shapes[key]), np.dtype(np.float32), address, self._flat.is_cpu)
+            shared[name] = Buffer(tuple(shape), np.dtype(np.float32), address, self._flat.is_cpu)
         self._bound.share(shared)
         self._results = [np.zeros((), np.float32) for _ in self._scalars]
         self._binding = self._passes.binding()
         self._binding.give({**shared, **dict(zip(self._scalars, self._results, strict=True))})
 
     def _run_passes(self, batch: Mapping[str, Array]) -> list[float]:
-        """Returns the loss and the count."""
-        self._binding.take({n: batch[n] if n in batch else self._bound.feed(n) for n in self._passes.inputs})
+        """Returns the loss and the counts."""
+        self._binding.take(self._feeds(self._passes, batch))
         self._binding.run()
         return [result.item() for result in self._results]
+
+    def _feeds(self, session: Session, batch: Mapping[str, Array]) -> dict[str, Any]:
+        return {name: batch[name] if name in batch else self._bound.feed(name) for name in session.inputs}
 
 
 def _depends_on_inputs(value: ir.Value) -> bool:

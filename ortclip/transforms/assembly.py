@@ -1,12 +1,13 @@
 """Puts the parts of a step into one graph."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortclip.autodiff import backward
+from ortclip.autodiff import backward, differentiable_ancestors
 from ortclip.autodiff.recompute import recompute_activations
 from ortclip.autodiff.stops import remove_stops
 from ortclip.backends.registry import BACKENDS
@@ -17,10 +18,11 @@ from ortclip.graph import functions
 from ortclip.graph.builder import Builder
 from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.tensor import FLOAT, Tensor
+from ortclip.losses.terms import total
 from ortclip.optim.accumulate import running_statistic
 from ortclip.optim.scaling import current_scale
 from ortclip.optim.state import State
-from ortclip.optim.wrapping import Gradients
+from ortclip.optim.wrapping import Gradients, OtherTerm
 from ortclip.transforms.objective import Objective
 from ortclip.transforms.precision import Autocast, replay_lowered
 from ortclip.transforms.settings import Settings
@@ -49,7 +51,8 @@ def replay_objective(
     for name, x in objective.weights.items():
         if x not in given and (data := source.model.graph.initializers[name].const_value) is not None:
             bound[x.value] = op.cast(op.initializer(name, data), FLOAT)
-    results = (objective.loss, objective.count, *objective.new_statistics.values(), *objective.gradients.values())
+    terms = (x for term in objective.terms for x in (term.mean, term.count))
+    results = (objective.loss, *terms, *objective.new_statistics.values(), *objective.gradients.values())
     return replay_lowered(op, objective.op, bound, results, precision, objective.wide)
 
 
@@ -61,8 +64,11 @@ def forward_and_backward(
     keys: Mapping[str, str],
     settings: Settings,
     notes: list[str],
-) -> Gradients:
-    """`keys` gives the key of the state for each weight that trains, and for each running statistic."""
+) -> tuple[Gradients, list[dict[str, Any]]]:
+    """`keys` gives the key of the state for each weight that trains, and for each running statistic.
+
+    The second result is the cut's `terms`.
+    """
     given = {}
     for name, key in keys.items():
         data = source.model.graph.initializers[name].const_value
@@ -81,27 +87,55 @@ def forward_and_backward(
         with op.scope("cast"):
             return op.cast(replay[x.value], FLOAT)
 
-    loss, trainable = result(objective.loss), [name for name in keys if name not in objective.new_statistics]
-    if objective.gradients:
-        scaled = [result(objective.gradients[name]) for name in trainable]
-    else:
-        with op.scope("loss_scale"):
-            seed = op.named("seed", op.Identity(scale))
-        scaled = backward(op, {loss: seed}, [state[keys[name]] for name in trainable])
-        if settings.recompute is not None:
-            recompute_activations(op, seed, scaled, settings.recompute)
-
     def at_cut(x: Tensor, namespace: str, name: str) -> Tensor:
         """A value of its own, which data parallelism can replace without touching other readers."""
         with op.scope(namespace):
             return op.named(name, op.Identity(x))
 
-    return Gradients(
-        {keys[n]: at_cut(g, f"backward/{keys[n]}", "gradient") for n, g in zip(trainable, scaled, strict=True)},
-        at_cut(loss, "loss", "value"),
-        at_cut(result(objective.count), "loss", "count"),
-        {keys[n]: at_cut(result(x), f"statistics/{keys[n]}", "new") for n, x in objective.new_statistics.items()},
-    )
+    means, shares = [result(term.mean) for term in objective.terms], []
+    with op.scope("loss"):
+        if len(means) > 1:
+            shares = [at_cut(op.constant(1.0), "loss", "share") for _ in means]
+            means = [mean * share for mean, share in zip(means, shares, strict=True)]
+        loss = total(means)
+    trainable = {key: state[key] for name, key in keys.items() if name not in objective.new_statistics}
+    if objective.gradients:
+        passes = [{keys[name]: result(objective.gradients[name]) for name in keys if keys[name] in trainable}]
+    else:
+        passes = _backward_passes(op, means if settings.accumulate > 1 else [loss], trainable, scale, settings)
+    scaled = [{key: at_cut(x, f"backward/{key}", "gradient") for key, x in found.items()} for found in passes]
+    value = at_cut(loss, "loss", "value")
+    counts = [at_cut(result(term.count), "loss", "count") for term in objective.terms]
+    with op.scope("loss"):
+        count = counts[0] if len(scaled) == len(counts) else at_cut(total(counts), "loss", "count")
+    statistics = {
+        keys[n]: at_cut(result(x), f"statistics/{keys[n]}", "new") for n, x in objective.new_statistics.items()
+    }
+    gradients = Gradients(scaled[0], value, count, statistics, list(map(OtherTerm, scaled[1:], counts[1:])))
+    terms: list[dict[str, Any]] = [{"count": x.name, "share": y.name} for x, y in zip(counts, shares, strict=False)]
+    for term, own in zip(terms[1:], scaled[1:], strict=False):
+        term["gradients"] = _names(own)
+    return gradients, terms
+
+
+def _backward_passes(
+    op: Builder, losses: Sequence[Tensor], weights: Mapping[str, Tensor], scale: Tensor, settings: Settings
+) -> list[dict[str, Tensor]]:
+    """The scaled gradients of each loss: the first one's for every weight, the others' for those that they reach."""
+    with op.scope("loss_scale"):
+        seed = op.named("seed", op.Identity(scale))
+    forward, passes = list(op.calls), list[dict[str, Tensor]]()
+    for loss in losses:
+        reached = differentiable_ancestors([loss]) if passes else set(weights.values())
+        chosen = {key: x for key, x in weights.items() if x in reached}
+        passes.append(dict(zip(chosen, backward(op, {loss: seed}, list(chosen.values()), forward), strict=True)))
+    if settings.recompute is not None:
+        recompute_activations(op, seed, [x for found in passes for x in found.values()], settings.recompute)
+    return passes
+
+
+def _names(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {key: x.name for key, x in tensors.items()}
 
 
 def finished_model(op: Builder, opsets: Mapping[str, int]) -> ir.Model:
@@ -125,11 +159,11 @@ def finished_step(
     model = finished_model(op, opsets)
     signature.settings, signature.target = settings.to_json(), settings.target
     signature.parameters, signature.hyperparameters = list(cut.scaled), state.hyperparameters
-    signature.cut = {
+    signature.cut |= {
         "loss": cut.loss.name,
         "count": cut.count.name,
-        "gradients": {key: x.name for key, x in cut.scaled.items()},
-        "statistics": {key: x.name for key, x in cut.statistics.items()},
+        "gradients": _names(cut.scaled),
+        "statistics": _names(cut.statistics),
     }
     if settings.target is not None:
         state.initial |= BACKENDS[settings.target].adapt_step(model, signature.notes, fixed=bool(settings.shapes))

@@ -21,6 +21,7 @@ from ortclip.graph.replay import Inputs, label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, qualified_name
 from ortclip.graph.traits import PRODUCTS, SHAPE_READERS
 from ortclip.losses import Attached, Loss, attach_losses
+from ortclip.losses.terms import Term, joined, total
 from ortclip.transforms.settings import Settings
 
 
@@ -30,7 +31,8 @@ class Objective:
 
     op: Builder
     loss: Tensor
-    count: Tensor
+    # The means that the loss is the sum of. There are several only if their counts can be out of proportion.
+    terms: list[Term]
     batch: dict[str, Tensor]
     # By the name of the model's initializer.
     weights: dict[str, Tensor]
@@ -143,8 +145,16 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
         value.name: model[value] for node in graph for value in node.outputs if value.name and value in model.bound
     }
     attached = Attached(op, batch, outputs, _LossFunction, inner)
-    loss, count = attach_losses(attached, losses) if losses else (op.constant(0.0), op.constant(1.0))
-    count = _rows(op, batch) if settings.accumulate > 1 and count.constant == 1 else count
+    means = attach_losses(attached, losses) if losses else [Term(op.constant(0.0), op.constant(1.0))]
+    with op.scope("loss"):
+        terms = joined(means, rows := _rows(op, batch))
+        loss = total(term.mean for term in terms)
+    if len(terms) > 1 and gradients:  # its own backward pass cannot be taken apart
+        terms = [Term(loss, op.constant(1.0))]
+    if settings.accumulate > 1 and len(terms) > 1:
+        attached.notes.append(f"Accumulating takes a backward pass for each of the {len(terms)} counts in the loss.")
+    elif settings.accumulate > 1 and not terms[0].is_counted:
+        terms = [Term(loss, rows)]
     attached.notes += class_notes + ([] if gradients else batch_norm_notes(modern, settings.batch_norm))
     if not losses:
         attached.notes.append("The graph has no scalar output, so the step reports a loss of 0.")
@@ -153,7 +163,7 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
     return Objective(
         op,
         loss,
-        count,
+        terms,
         batch,
         model.weights,
         {name: op.cast(model[value], FLOAT) for name, value in model.statistics.items()},
@@ -169,11 +179,10 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
 
 def _rows(op: Builder, batch: Mapping[str, Tensor]) -> Tensor:
     """The weight of a micro-batch whose loss has no count. Rows lie along the first axis, or one named like a batch."""
-    with op.scope("loss"):
-        if (x := next((x for x in batch.values() if x.known_dims), None)) is None:
-            return op.constant(1.0)
-        axis = next((axis for axis, dim in enumerate(x.dims) if "batch" in str(dim).lower()), 0)
-        return shapes.element_count(op, x, [axis], FLOAT)
+    if (x := next((x for x in batch.values() if x.known_dims), None)) is None:
+        return op.constant(1.0)
+    axis = next((axis for axis, dim in enumerate(x.dims) if "batch" in str(dim).lower()), 0)
+    return shapes.element_count(op, x, [axis], FLOAT)
 
 
 def _own_loss(source: Source, losses: Sequence[Loss]) -> str | None:

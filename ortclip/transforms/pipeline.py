@@ -61,7 +61,7 @@ def build_step(source: Source, settings: Settings) -> Step:
     op = Builder("training_step", objective.op.opset)
     state = State(op)
     keys = {name: state_key(name, objective) for name in (*trainable, *objective.new_statistics)}
-    gradients = forward_and_backward(op, state, source, objective, keys, settings, notes)
+    gradients, terms = forward_and_backward(op, state, source, objective, keys, settings, notes)
     append_update(op, state, gradients, settings, {keys[name] for name in biases_and_norms(source.model) & keys.keys()})
 
     original = (source.forward or source).model
@@ -79,6 +79,7 @@ def build_step(source: Source, settings: Settings) -> Step:
         },
         own_gradients=bool(source.gradients) and source.forward is None,
         notes=notes,
+        cut={"terms": terms} if terms else {},
     )
     step = finished_step(op, objective.op.graph.opset_imports, state, gradients, signature, settings)
     signature.initializers = embed_original(step.model, original, keys)

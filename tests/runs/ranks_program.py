@@ -14,9 +14,14 @@ import ortclip.torch.distributed
 from ortclip.torch.distributed import DistributedTrainer
 from tests.support import mlp_batch, same_bits
 
-DATA = mlp_batch(41)  # in batches of 12, the last leaves some ranks short and some with nothing
-DATA["labels"][::3] = -100
-OPTIONS = {"epochs": 2, "batch_size": 12, "validation": mlp_batch(13, seed=1)}
+
+def data_for(case):
+    # In batches of 12, the last leaves some ranks short and some with nothing.
+    data, validation = mlp_batch(41), mlp_batch(13, seed=1)
+    data["labels"][::3] = validation["labels"][:5] = -100
+    for rows in (data, validation) if "two_counts" in case else ():
+        rows["wanted"] = rows["x"][:, 3:]
+    return {"data": data, "epochs": 2, "batch_size": 12, "validation": validation}
 
 
 def main(folder, rank, size):
@@ -32,9 +37,9 @@ def main(folder, rank, size):
     def keep(case, trainer):
         safetensors.numpy.save_file(trainer.state(), folder / f"{case}.{rank}.out")
 
-    for case in ("plain", "accumulating", "own_loss"):
+    for case in ("plain", "accumulating", "own_loss", "two_counts", "two_counts_accumulating"):
         trainer = start(case)
-        results[case] = asdict(ortclip.train(trainer, DATA, **OPTIONS))
+        results[case] = asdict(ortclip.train(trainer, **data_for(case)))
         keep(case, trainer)
 
     trainer = start("normalizing")

@@ -16,7 +16,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ortclip
-from tests.runs.ranks_program import DATA, OPTIONS
+from tests.runs.ranks_program import data_for
 from tests.support import ROOT, mlp, mlp_batch, normal, parse, relative_error, same_bits
 
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -39,11 +39,14 @@ def steps():
         w1=normal(6, 6),
         **{name: np.ones(6, np.float32) for name in ("g", "b", "mean", "variance")},
     )
+    two_counts = ["cross_entropy", ortclip.Loss("mse", output="logits", labels="wanted")]
     return {
         "plain": ortclip.transform(mlp(), max_norm=0.3),
         "accumulating": ortclip.transform(mlp(), accumulate=3, optimizer=ortclip.SGD(lr=0.1, momentum=0.9)),
         "own_loss": ortclip.transform(own_loss, accumulate=2, optimizer="lamb"),
         "normalizing": ortclip.transform(normalizing),
+        "two_counts": ortclip.transform(mlp(), loss=two_counts),
+        "two_counts_accumulating": ortclip.transform(mlp(), loss=two_counts, accumulate=3),
     }
 
 
@@ -74,10 +77,10 @@ def job(request, tmp_path_factory):
     return Job(folder, [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)])
 
 
-@pytest.mark.parametrize("case", ["plain", "accumulating", "own_loss"])
+@pytest.mark.parametrize("case", ["plain", "accumulating", "own_loss", "two_counts", "two_counts_accumulating"])
 def test_ranks_equal_one_process(job, case, record_property):
     alone = ortclip.Trainer(job.folder / f"{case}.onnx", "cpu")
-    run, state = ortclip.train(alone, DATA, **OPTIONS), job.state(case)
+    run, state = ortclip.train(alone, **data_for(case)), job.state(case)
     worst = max(relative_error(state[key], expected) for key, expected in alone.state().items())
     record_property("worst", worst)
     assert worst < 1e-5
@@ -118,7 +121,7 @@ def test_only_the_first_rank_writes_and_reads(job):
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
 def test_a_killed_rank_ends_the_job_and_it_resumes(tmp_path, record_property):
     ortclip.transform(mlp(), accumulate=2).save(tmp_path / "step.onnx")
-    np.savez(tmp_path / "data.npz", **DATA)
+    np.savez(tmp_path / "data.npz", **data_for("plain")["data"])
 
     def torchrun(name):
         with socket.create_server(("127.0.0.1", 0)) as free:

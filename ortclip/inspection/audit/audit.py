@@ -22,11 +22,12 @@ from ortclip.inspection.audit.fates import Fate, fates, kept
 from ortclip.inspection.audit.norms import Terms, clamped_maximum, norm_terms
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
+from ortclip.optim.accumulate import GRADIENT_SUMS
 
 Faults = Iterator[str]
 _MAX_NORM = PREFIX + "max_norm"
 # These move on a skipped step by design: the scale backs off, the window starts again, and new numbers are drawn.
-_BOOKKEEPING = (LOSS_SCALE, PREFIX + "window/", slot_key("gradient_sum", ""), slot_key("pending", ""), COUNTER)
+_BOOKKEEPING = (LOSS_SCALE, PREFIX + "window/", GRADIENT_SUMS, slot_key("pending", ""), COUNTER)
 
 
 @dataclass(frozen=True)
@@ -79,16 +80,18 @@ class _Flow:
         outputs = {x.name: x for x in graph.outputs}
         self.writes = {key: outputs[key + NEXT] for key in self.inputs if key + NEXT in outputs}
         self.parameters, self.grad_norm, self.loss = signature.parameters, value("grad_norm"), value(cut.get("loss"))
-        self.gradient = {name: value(cut.get("gradients", {}).get(name)) for name in self.parameters}
-        sums = {name: self.inputs.get(slot_key("gradient_sum", name)) for name in self.parameters}
+        first = {value(cut.get("gradients", {}).get(name)): name for name in self.parameters}
+        terms = signature.terms()
+        self.gradients_at_cut = first | {value(x): name for term in terms for name, x in term.gradients.items()}
+        sums = {key: key.split("/", 2)[-1] for key in self.inputs if key.startswith(GRADIENT_SUMS)}
         # All that is multiplied by the loss scale when the update begins, with its parameter.
-        self.scaled = {x: name for table in (self.gradient, sums) for name, x in table.items() if x is not None}
+        self.scaled = self.gradients_at_cut | {self.inputs[key]: name for key, name in sums.items()}
         self.owned = {name: [name] for name in self.parameters}
         for key in self.writes:
             owner = key.split("/", 2)[-1]
             if key.startswith(PREFIX) and not key.startswith(_BOOKKEEPING) and owner in self.owned:
                 self.owned[owner].append(key)
-        self.cut = {*self.gradient.values(), self.loss, value(cut.get("count"))}
+        self.cut = {*self.gradients_at_cut, self.loss, value(cut.get("count")), *(value(term.count) for term in terms)}
         self.cut |= set(map(value, cut.get("statistics", {}).values()))
         self.nodes = list(graph)
         self.update = self._behind([self.grad_norm, *self.writes.values()])
@@ -124,9 +127,9 @@ class _Flow:
         if LOSS_SCALE not in self.inputs:
             yield f"the settings ask for a loss scale, but there is no input {LOSS_SCALE!r}"
             return
-        given = {self.inputs[LOSS_SCALE]: 1.0} | dict.fromkeys(self.scaled.keys() - self.gradient.values(), 1.0)
+        given = {self.inputs[LOSS_SCALE]: 1.0} | dict.fromkeys(self.scaled.keys() - self.gradients_at_cut, 1.0)
         backward = Degrees(self.nodes, given, clamped_maximum)
-        for name, x in self.gradient.items():
+        for x, name in self.gradients_at_cut.items():
             # Loops and custom operators are taken to be linear in the gradients that they pass on.
             if x not in self.batch and backward[x] is not UNKNOWN and not backward.fits(x, 1):
                 yield f"the gradient of {name!r} is not proportional to the loss scale{_where(backward, x)}"
@@ -175,7 +178,7 @@ class _Flow:
         return _narrowings(self._behind(node.outputs[0] for node in self.norms))
 
     def skip(self) -> Faults:
-        sources = [*self.gradient.values(), self.loss]
+        sources = [*self.gradients_at_cut, self.loss]
         for nan in (True, False):
             known = fates(self.update, sources, nan=nan)
             decided = self._descendants(self.update, (x for x, fate in known.items() if x and fate.true | fate.false))

@@ -94,8 +94,11 @@ def compare_gradients(
     draws = _random_values(step.model)
     if draws:
         point |= dict(zip(draws, _Part(step.model, draws)(point), strict=True))
-    value, *arrays = _Part(step.model, [cut["loss"], *cut["gradients"].values()], draws)(point)
-    gradients = dict(zip(cut["gradients"], arrays, strict=True))
+    pairs = step.signature.gradients()
+    value, *arrays = _Part(step.model, [cut["loss"], *(name for _, name in pairs)], draws)(point)
+    gradients: dict[str, Array] = {}
+    for (key, _), array in zip(pairs, arrays, strict=True):
+        gradients[key] = gradients[key] + array if key in gradients else array
     if not np.isfinite(value):
         raise Error(f"The loss is {value} on the data. Look for a division by zero or an overflow in the model.")
     if broken := [name for name, gradient in gradients.items() if not np.isfinite(gradient).all()]:
