@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from ortclip.autodiff.late import gate
 from ortclip.graph.builder import NAMESPACE, Builder
-from ortclip.graph.flow import ancestors
+from ortclip.graph.flow import ancestors, subgraphs
 from ortclip.graph.inference import Inferred
-from ortclip.graph.tensor import FLOAT, Call, Tensor
+from ortclip.graph.tensor import Call, Tensor
 from ortclip.graph.traits import PRODUCTS, RANDOM
 
 
@@ -46,7 +47,7 @@ def _blocks_of_dropped_values(forward: Sequence[Call], blocks: int) -> dict[Tens
     for call in forward:
         if call.operator in (*PRODUCTS, "Gather") or not activations.isdisjoint(call.operands):
             # The last block's values are needed at once, and a random value cannot be had twice.
-            repeatable = not (call.captures or call.node.domain or call.operator in RANDOM)
+            repeatable = not (any(subgraphs(call.node)) or call.node.domain or call.operator in RANDOM)
             reads_activation = not activations.isdisjoint(call.inputs)
             floats = [y for y in call.outputs if _is_float_tensor(y)]
             activations.update(floats)
@@ -88,8 +89,7 @@ class _Copies:
         is_activation = x.producer is not None and _is_float_tensor(x) and not _is_weight(x)
         if (x, block) not in self._made and is_activation:
             if block not in self._gates:
-                one_element = op.Slice(op.Reshape(after, [-1]), [0], [1])
-                self._gates[block] = op.ReduceSum(op.cast(one_element, FLOAT), keepdims=0) > 0
+                self._gates[block] = gate(op, after)
             self._made[x, block] = op.Where(self._gates[block], x, x)
         return self._made.get((x, block), x)
 

@@ -72,19 +72,15 @@ ZERO_GRADIENT = frozenset(
     }
 )
 
-_LOOPING = "loops are not differentiated; export the model with this one unrolled"
-_INTEGERS = "it computes on quantized integers; train the model as it was before it was quantized"
+_INTEGERS = "it computes on quantized integers; quantize the model in the QDQ format, or dynamically"
 # Why operators that a gradient could pass have no rule.
 REFUSALS = {
-    **dict.fromkeys(("Loop", "Scan"), _LOOPING),
-    "SequenceMap": "the length of its sequence is not fixed, and loops are not differentiated",
-    "LinearAttention": "its recurrence is a loop, and loops are not differentiated",
+    "SequenceMap": "the length of its sequence is not fixed; export it as a Loop",
+    "LinearAttention": "its recurrence is hidden in the operator; export it as a Scan or a Loop",
     "Optional": "its value does not go straight to OptionalGetElement",
     "OptionalGetElement": "its value does not come straight from Optional",
     "BitCast": "it reads the bits of a number, which have no derivative",
-    **dict.fromkeys(
-        ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul"), _INTEGERS
-    ),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul"), _INTEGERS),
 }
 
 

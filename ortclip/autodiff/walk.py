@@ -33,7 +33,7 @@ def backward(
 ) -> list[Tensor]:
     """The gradient of each source, given those of the tensors in `seeds`. It is zero where no path leads."""
     forward = list(op.calls if calls is None else calls)
-    varying, needed = _descendants(forward, sources), set(seeds)
+    varying, needed = differentiable_descendants(forward, sources), set(seeds)
     parts: dict[Tensor, list[Tensor]] = defaultdict(list, {tensor: [seed] for tensor, seed in seeds.items()})
     obstacles: list[tuple[str, str, str]] = []
 
@@ -123,7 +123,8 @@ def differentiable_ancestors(tensors: Iterable[Tensor]) -> set[Tensor]:
     return found
 
 
-def _descendants(calls: Iterable[Call], sources: Iterable[Tensor]) -> set[Tensor]:
+def differentiable_descendants(calls: Iterable[Call], sources: Iterable[Tensor]) -> set[Tensor]:
+    """The sources themselves, and all that these calls make of them in a way that has a gradient."""
     found = set(sources)
     for call in calls:
         if any(x in found for _, x in _gradient_inputs(call)):

@@ -48,6 +48,7 @@ class Builder:
         self.opset = opset
         self.graph = ir.Graph([], [], nodes=[], name=name, opset_imports={} if parent else {"": opset})
         self.calls: list[Call] = []
+        self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.captures: dict[Tensor, None] = {}
         self._shared: _Shared = parent._shared if parent else _Shared(self)
@@ -97,6 +98,7 @@ class Builder:
         tensor = self._tensor(ir.Value(), Inferred(ir.TensorType(dtype), None if dims is None else tuple(dims)))
         self._claim(tensor.value, name)
         self.graph.inputs.append(tensor.value)
+        self.inputs.append(tensor)
         return tensor
 
     def initializer(self, name: str, data: ir.TensorProtocol) -> Tensor:
@@ -146,6 +148,11 @@ class Builder:
         self.calls = kept[::-1]
         self.captures = {x: None for call in self.calls for x in call.operands if x is not None and x.owner is not self}
         self._constants.clear()
+
+    def discard(self) -> None:
+        """Gives a subgraph up, so that it no longer counts as a reader of outer values."""
+        self.graph.outputs.clear()
+        self.prune()
 
     def unused_name(self, name: str) -> str:
         return self._unique(name, self._shared.values)

@@ -109,6 +109,11 @@ def _element_rank(x: Tensor | None) -> int | None:
         return None if rank is None else rank - drops_axis
     if call.operator == "If":
         sources = [call.attributes[name].outputs[call.outputs.index(x)] for name in ("then_branch", "else_branch")]
+    elif call.operator == "Loop":  # what it starts with, and what a step adds
+        body, index = call.attributes["body"], call.outputs.index(x)
+        step = body.outputs[1 + index].producer
+        appends = step.operator == "SequenceInsert" and step.inputs[0] is body.inputs[2 + index]
+        sources = [call.inputs[2 + index], step.inputs[1]] if appends else []
     else:
         count = {"SequenceConstruct": None, "SequenceInsert": 2, "SequenceErase": 1, "Identity": 1}
         sources = list(call.inputs[: count.get(call.operator, 0)])

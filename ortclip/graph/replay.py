@@ -1,12 +1,14 @@
 """Rebuilds a graph node by node. A pass that changes types or sizes is a replay that overrides `apply`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
 import onnx_ir as ir
 
 from ortclip.errors import Error
+from ortclip.graph import loops
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.dims import symbol
 from ortclip.graph.inference import Inferred, find_schema
@@ -106,8 +108,10 @@ class Replay:
                 if data.dtype != ir.DataType.STRING
                 else [self.initializer("text", data)]
             )
+        if operator in loops.OPERATORS:
+            return loops.copied(self.op, node, inputs, partial(self._body, node.attributes["body"].as_graph()))
         bodies = {
-            name: self._body(node, attribute.as_graph(), inputs)
+            name: self._body(attribute.as_graph(), partial(_declared_inputs, attribute.as_graph(), inputs))
             for name, attribute in node.attributes.items()
             if attribute.type == ir.AttributeType.GRAPH
         }
@@ -115,8 +119,6 @@ class Replay:
         outputs: int | list[Inferred] = count
         if operator == "If":
             outputs = _either(bodies["then_branch"], bodies["else_branch"])
-        elif operator in ("Loop", "Scan"):
-            outputs = _looped(node, inputs, bodies["body"])
         elif operator == "SequenceMap":
             outputs = [Inferred(ir.SequenceType(ir.TensorType(x.dtype)), None) for x in bodies["body"].outputs]
         elif operator in _SIZED_BY_DECLARATION:
@@ -134,29 +136,21 @@ class Replay:
         self.run(graph)
         return [self[value] for value in graph.outputs]
 
-    def _body(self, node: ir.Node, graph: ir.Graph, inputs: Inputs) -> Builder:
+    def _body(
+        self, graph: ir.Graph, arguments: Callable[[Builder], Sequence[Tensor]], without: Collection[int] = ()
+    ) -> Builder:
+        """`arguments` makes what stands for the subgraph's inputs. `without` numbers the outputs to leave out."""
         outer = self.op
         with outer.subgraph(graph.name or "body") as self.op:
             try:
-                scanned = len(inputs) - node.attributes.get_int("num_scan_inputs", 0)
-                for index, (value, actual) in enumerate(zip(graph.inputs, chain(inputs, repeat(None)), strict=False)):
-                    self.bound[value] = self._body_input(value, actual, scanned <= index < len(inputs))
-                for value, tensor in zip(graph.outputs, self.inline(graph), strict=True):
-                    self.op.output(self.op.unused_name(f"{value.name}"), self.leaving(value, tensor))
+                self.bound.update(zip(graph.inputs, arguments(self.op), strict=True))
+                for index, (value, tensor) in enumerate(zip(graph.outputs, self.inline(graph), strict=True)):
+                    if index not in without:
+                        self.op.output(self.op.unused_name(f"{value.name}"), self.leaving(value, tensor))
                 self.op.prune()
                 return self.op
             finally:
                 self.op = outer
-
-    def _body_input(self, value: ir.Value, actual: Tensor | None, scanned: bool) -> Tensor:
-        dtype = actual.dtype if actual is not None else value.dtype or ir.DataType.INT64
-        dims = None if value.shape is None else [symbol() for _ in value.shape]
-        if dims is None and scanned and actual is not None and actual.known_dims is not None:
-            dims = [symbol() for _ in actual.dims[1:]]
-        tensor = self.op.input(self.op.unused_name(f"{value.name}"), dtype, dims)
-        if isinstance(value.type, ir.SequenceType):
-            tensor.value.type, tensor.known_dims = ir.SequenceType(ir.TensorType(dtype)), None
-        return tensor
 
     def leaving(self, value: ir.Value, tensor: Tensor) -> Tensor:
         """What a subgraph returns for `value`. A rewrite that changes types restores them here."""
@@ -172,15 +166,11 @@ def _either(first: Builder, second: Builder) -> list[Inferred]:
     return merged
 
 
-def _looped(node: ir.Node, inputs: Inputs, body: Builder) -> list[Inferred]:
-    """Only ranks are known: a carried value's if the body keeps it, and one more for what the steps stack up."""
-    is_loop = node.op_type == "Loop"
-    carried = inputs[2:] if is_loop else inputs[: len(inputs) - node.attributes.get_int("num_scan_inputs", 0)]
-    results = []
-    for index, x in enumerate(body.outputs[is_loop:]):
-        rank = None if x.known_dims is None else x.rank + (index >= len(carried))
-        first = carried[index] if index < len(carried) else None
-        if first is not None and (first.known_dims is None or first.rank != rank):
-            rank = None
-        results.append(Inferred(x.value.type, None if rank is None else tuple(symbol() for _ in range(rank))))
-    return results
+def _declared_inputs(graph: ir.Graph, actual: Inputs, body: Builder) -> list[Tensor]:
+    tensors = []
+    for value, given in zip(graph.inputs, chain(actual, repeat(None)), strict=False):
+        dtype = given.dtype if given is not None else value.dtype or ir.DataType.INT64
+        dims = None if value.shape is None else [symbol() for _ in value.shape]
+        is_sequence = isinstance(value.type, ir.SequenceType)
+        tensors.append(loops.body_input(body, f"{value.name}", dtype, dims, is_sequence=is_sequence))
+    return tensors

@@ -22,6 +22,11 @@ def size(op: Builder, x: Tensor, axis: int) -> Tensor:
     return shape(op, x, axis % x.rank, axis % x.rank + 1)
 
 
+def is_empty(x: Tensor) -> bool:
+    """Whether it is certain to have no elements."""
+    return 0 in (x.known_dims or ())
+
+
 def vector(op: Builder, *parts: Tensor | Sequence[int] | int) -> Tensor:
     """Joins sizes and vectors of sizes."""
     pieces = [p if isinstance(p, Tensor) else op.constant(np.array(p, np.int64).reshape(-1)) for p in parts]

@@ -74,6 +74,7 @@ SETTINGS = {
     "QLinearMatMul": dict.fromkeys((1, 4, 6), SCALE),
     "MatMulNBits": {2: SCALE, 3: SCALE},
     "DynamicQuantizeMatMul": {2: SCALE},
+    "MatMulIntegerToFloat": {2: SCALE, 3: SCALE},
     "GatherBlockQuantized": {2: SCALE},
 }
 

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from ortclip.autodiff.registry import GRADIENTS, LOWERINGS
 from ortclip.graph.io import load_model
 from ortclip.graph.tensor import qualified_name
-from tests.autodiff.cases import CASES
+from tests.autodiff.cases import CASES, group_query
 from tests.autodiff.harness import NEWEST_OPSET_OF_THE_RUNTIME, REFUSALS, differentiated, run, session_of
 
 # The cases that may be skipped in float64, by operator.
@@ -20,6 +20,7 @@ NO_KERNEL = """
     Col2Im Conv ConvTranspose Cosh Det Elu Erf GRU Gelu GemmFastGelu GlobalAveragePool GlobalLpPool GlobalMaxPool
     GridSample HardSigmoid HardSwish InstanceNormalization LRN LSTM LeakyRelu LpPool Mean MeanVarianceNormalization Mish
     OneHot PRelu QuantizeLinear RNN Resize RotaryEmbedding Selu Sinh Softplus Softsign SwiGLU Tan ThresholdedRelu
+    DequantizeLinear DynamicQuantizeLinear DynamicQuantizeMatMul GatherBlockQuantized MatMulNBits
 """
 # and some cases of these have a part that stays float32.
 PARTLY_FLOAT32 = "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss SequenceEmpty SequenceMap"
@@ -90,6 +91,14 @@ def test_rule_in_float64(case):
         except REFUSALS:
             pytest.skip("the runtime cannot run the model itself in float64")
     check(case, True, np.float64, rtol=1e-6, atol=1e-6)  # attributes are float32
+
+
+@pytest.mark.parametrize("case", [case for case in group_query.CASES if "q_norm" not in case.inputs], ids=name_of)
+def test_pytorch_formula_is_what_the_runtime_computes(case):
+    """The CPU's kernel does not take the weights that normalise queries and keys."""
+    model, feeds = case.model()
+    for result, wanted in zip(run(model, feeds), by_pytorch(case, feeds)[1], strict=False):
+        np.testing.assert_allclose(result, wanted, rtol=1e-4, atol=2e-5)
 
 
 def test_every_rule_has_a_case():

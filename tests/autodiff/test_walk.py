@@ -50,15 +50,26 @@ def test_one_error_names_every_obstacle_as_the_user_knows_it():
     assert "fine" not in message
 
 
-def test_a_parameter_that_a_loop_captures_is_refused():
-    message = refusal(f"g (float[2] x, float[2] w, int64 n) => (float[2] y) {{ {LOOP} }}", ["w"])
-    assert "Loop: loops are not differentiated" in message
-    assert "'steps'" in message
+def test_an_obstacle_in_a_loop_is_named():
+    text = LOOP.replace("t = Mul(s, w)", "[odd] t = my.Odd(s, w)")
+    message = refusal(f"g (float[2] x, float[2] w, int64 n) => (float[2] y) {{ {text} }}", ["w"])
+    assert "my::Odd: it has no gradient rule. Nodes: 'odd'" in message
 
 
-def test_a_scan_is_refused():
-    assert "Scan: loops" in refusal("""g (float[2] s, float[3, 2] x) => (float[2] y) {
-        y = Scan(s, x) <num_scan_inputs=1, body = b (float[2] a, float[2] r) => (float[2] t) { t = Add(a, r) }> }""")
+def test_a_loop_that_reads_the_sequence_it_carries_is_refused():
+    assert "Loop: it carries a sequence" in refusal("""g (float[2] x, int64 n) => (y) { none = SequenceEmpty()
+        all = Loop(n, , none) <body = b (int64 i, bool go, s) => (on, t) {
+            on = Identity(go)  t = SequenceInsert(s, x, i) }>
+        y = ConcatFromSequence<axis=0>(all) }""")
+
+
+def test_dropout_in_a_loop_is_not_drawn_again():
+    text = LOOP.replace("[2]", "[200]").replace("t = Mul(s, w)", "d = Dropout(s, ratio, go)  t = Mul(d, w)")
+    model = parsed(f"""g (float[200] x, float[200] w, int64 n) => (y) <float ratio = {{0.25}}> {{ {text} }}""")
+    ones = np.ones(200, np.float32)
+    y, dx, dw = run(differentiated(model), {"x": ones, "w": ones, "n": np.array(3), "dy/0": ones})
+    assert 40 < np.count_nonzero(y) < 130
+    np.testing.assert_allclose([dx, dw], [y, 3 * y], rtol=1e-6)
 
 
 def test_a_loop_before_the_parameters_is_no_obstacle():
@@ -69,10 +80,10 @@ def test_a_loop_before_the_parameters_is_no_obstacle():
 
 
 def test_quantized_integers_do_not_hide_a_path():
-    assert "MatMulInteger: it computes on quantized integers" in refusal("""
+    assert "QLinearMatMul: it computes on quantized integers" in refusal("""
         g (float[1, 2] x, uint8[2, 2] w) => (float[1, 2] y) {
             q, scale, zero = DynamicQuantizeLinear(x)
-            p = MatMulInteger(q, w, zero)
+            p = QLinearMatMul(q, scale, zero, w, scale, zero, scale, zero)
             f = Cast<to=1>(p)
             y = Add(f, x) }""")
 

@@ -26,12 +26,15 @@ def obstructed(output="float[n,3] y"):
             a = MatMul(x, early)
             [first] b = acme.Warp(a)
             [second] c = acme.Warp(b)
-            [loop] d = Scan(c) <num_scan_inputs=1, body = body (float[6] row) => (float[6] t) {{ t = Tanh(row) }}>
+            q, s, z = DynamicQuantizeLinear(c)
+            [integers] p = QLinearMatMul(q, s, z, levels, s, z, s, z)
+            d = Cast<to=1>(p)
             y = MatMul(d, late)
         }}""",
         early=normal(6, 6),
         late=normal(6, 3),
         spare=normal(2, 2),
+        levels=np.ones((6, 6), np.uint8),
     )
     model.opset_import.append(onnx.helper.make_opsetid("acme", 1))
     return model
@@ -64,7 +67,7 @@ def test_lists_every_obstacle_and_what_lies_behind_them():
     findings = check(obstructed())
     assert [(o.operator, list(o.nodes), o.reason.split(";")[0]) for o in findings.obstacles] == [
         ("acme::Warp", ["first", "second"], "it has no gradient rule"),
-        ("Scan", ["loop"], "loops are not differentiated"),
+        ("QLinearMatMul", ["integers"], "it computes on quantized integers"),
         ("acme::Warp", ["first", "second"], "ONNX Runtime has no such operator"),
     ]
     assert (findings.blocked, list(findings.parameters), list(findings.frozen)) == (["early"], ["late"], ["spare"])
@@ -73,7 +76,7 @@ def test_lists_every_obstacle_and_what_lies_behind_them():
 def test_a_loss_that_does_not_fit_hides_no_other_obstacle():
     first, *others = check(obstructed(), loss="y").obstacles
     assert "a loss is one float" in first.reason
-    assert [obstacle.operator for obstacle in others] == ["acme::Warp", "Scan", "acme::Warp"]
+    assert [obstacle.operator for obstacle in others] == ["acme::Warp", "QLinearMatMul", "acme::Warp"]
 
 
 def test_an_operator_that_the_runtime_lacks_is_an_obstacle_even_where_all_is_frozen():

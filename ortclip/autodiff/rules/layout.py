@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ortclip.autodiff.registry import gradient
+from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
@@ -60,6 +60,15 @@ def depth_to_space(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, blocksize: 
 @gradient("SpaceToDepth")
 def space_to_depth(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return op.DepthToSpace(dy, blocksize=blocksize, mode=mode)
+
+
+@lowering("Concat")
+def concat_without_empty_parts(op: Builder, *parts: Tensor, axis: int) -> Tensor | None:
+    """Such as a decoder's empty cache. Without it, the keys are known to be as long as the queries."""
+    kept = [x for x in parts if not x.known_dims or x.dims[axis] != 0]
+    if len(kept) in (0, len(parts)):
+        return None
+    return kept[0] if len(kept) == 1 else op.Concat(*kept, axis=axis)
 
 
 @gradient("Concat")

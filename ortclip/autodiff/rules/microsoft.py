@@ -3,7 +3,7 @@
 from typing import Any
 
 from ortclip.autodiff.registry import lowering
-from ortclip.autodiff.rules.attention import attention, rotary_embedding
+from ortclip.autodiff.rules.attention import attention, join_heads, rotary_embedding, split_heads
 from ortclip.autodiff.rules.normalization import rms_norm
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
@@ -152,7 +152,7 @@ def _padding_bias(op: Builder, mask: Tensor | None, key: Tensor, filter_value: f
     if mask is None:
         return None
     if mask.rank == 1:  # where each row ends, and then perhaps where it starts
-        keys = op.cast(shapes.positions(op, shapes.size(op, key, 1)), mask.dtype)
+        keys = op.cast(shapes.positions(op, shapes.size(op, key, 2)), mask.dtype)
         ends, starts = (op.Unsqueeze(t, [1]) for t in _ends_and_starts(op, mask, shapes.size(op, key, 0)))
         mask = (keys < ends) & (keys >= starts)
     elif mask.rank > 3:
@@ -175,22 +175,29 @@ def multi_head_attention(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     attention_bias: Tensor | None = None,
-    *cache: Tensor | None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    *shared_cache: Tensor | None,
     num_heads: int,
     outputs: int,
     scale: float = 0.0,
     unidirectional: int = 0,
     mask_filter_value: float = -10000.0,
-) -> Tensor:
-    if key is None or value is None or key.rank != 3 or cache or outputs > 1:
-        raise Unsupported("it has packed inputs or a cache; export the model without past keys and values")
+) -> tuple[Tensor, ...]:
+    if key is None or value is None or shared_cache or outputs > 3:
+        raise Unsupported("it has packed inputs, a cache of fixed size or an output of scores; export it without")
     if bias is not None:
+        if key.rank != 3:
+            raise Unsupported("it has a bias, and keys that are split into heads already")
         widths = shapes.vector(op, *(shapes.size(op, x, 2) for x in (query, key, value)))
         query, key, value = map(_plus, (query, key, value), op.emit("Split", [bias, widths], outputs=3))
-    padding = _padding_bias(op, mask, key, mask_filter_value)
-    scores_bias = attention_bias if padding is None else _plus(padding, attention_bias)
-    heads: dict[str, Any] = {"q_num_heads": num_heads, "kv_num_heads": num_heads}
-    return attention(op, query, key, value, scores_bias, scale=scale or None, is_causal=unidirectional, **heads)[0]
+    q, k, v = (x if x.rank == 4 else split_heads(op, x, num_heads) for x in (query, key, value))
+    if past_key is None or shapes.is_empty(past_key):
+        past_key = past_value = None
+    padding = _padding_bias(op, mask, k if past_key is None else op.Concat(past_key, k, axis=2), mask_filter_value)
+    bias = attention_bias if padding is None else _plus(padding, attention_bias)
+    y, k, v, _ = attention(op, q, k, v, bias, past_key, past_value, scale=scale or None, is_causal=unidirectional)
+    return join_heads(op, y), k, v
 
 
 @lowering("com.microsoft::Attention")
@@ -202,26 +209,26 @@ def projected_attention(
     mask: Tensor | None = None,
     past: Tensor | None = None,
     attention_bias: Tensor | None = None,
-    *cache: Tensor | None,
+    *shared_cache: Tensor | None,
     outputs: int,
     qkv_hidden_sizes: list[int] | None = None,
     do_rotary: int = 0,
     **attributes: Any,
-) -> Tensor:
-    if (
-        past is not None
-        or do_rotary
-        or attributes.keys() - {"num_heads", "scale", "unidirectional", "mask_filter_value"}
-    ):
-        raise Unsupported("it has a cache or rotary embeddings; train the model as it was before it was optimized")
+) -> tuple[Tensor, ...]:
+    if shared_cache or do_rotary or attributes.keys() - {"num_heads", "scale", "unidirectional", "mask_filter_value"}:
+        raise Unsupported(
+            "it has a cache of fixed size or rotary embeddings; train the model as it was before it was optimized"
+        )
     projected = _plus(op.MatMul(x, w), bias)
     if qkv_hidden_sizes:
         query, key, value = op.emit("Split", [projected, list(qkv_hidden_sizes)], {"axis": 2}, 3)
     else:
         query, key, value = shapes.split(op, projected, 3, 2)
-    return multi_head_attention(
-        op, query, key, value, None, mask, attention_bias, *cache, outputs=outputs, **attributes
+    cache = [] if past is None or shapes.is_empty(past) else [op.Gather(past, 0), op.Gather(past, 1)]
+    y, *present = multi_head_attention(
+        op, query, key, value, None, mask, attention_bias, *cache, outputs=3, **attributes
     )
+    return (y,) if outputs == 1 else (y, op.Concat(*(op.Unsqueeze(half, [0]) for half in present), axis=0))
 
 
 @lowering("com.microsoft::RotaryEmbedding")

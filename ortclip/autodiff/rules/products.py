@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from ortclip.autodiff.late import dequantized_again
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
@@ -16,6 +17,7 @@ def matrix_times_vector(op: Builder, a: Tensor, b: Tensor) -> Tensor | None:
 
 @gradient("MatMul")
 def matmul(op: Builder, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+    a, b = dequantized_again(op, a, dy), dequantized_again(op, b, dy)
     if b.rank == 2:  # a linear layer: two plain products, with no transposed copy and no sum over the batch
         rows = shapes.as_matrix(op, dy)
         da = shapes.reshape_like(op, op.Gemm(rows, b, transB=1), a)
@@ -44,6 +46,7 @@ def gemm(
     transA: int,
     transB: int,
 ) -> tuple[Tensor | None, ...]:
+    a, b = dequantized_again(op, a, dy), dequantized_again(op, b, dy)
     if transA:
         da = op.Gemm(b, dy, alpha=alpha, transA=transB, transB=1)
     else:

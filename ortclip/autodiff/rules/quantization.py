@@ -1,12 +1,14 @@
 """Quantization, with the straight-through estimator of quantization-aware training. Scales stay as they are."""
 
+from functools import partial
 from typing import Any
 
+from ortclip.autodiff.late import once_needed
 from ortclip.autodiff.registry import gradient, lowering
+from ortclip.autodiff.walk import through
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
-from ortclip.graph.inference import Inferred
-from ortclip.graph.tensor import FLOAT, Tensor
+from ortclip.graph.tensor import FLOAT, Call, Tensor
 
 
 def _per_element(op: Builder, setting: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -45,21 +47,60 @@ def dequantize(
     return op.cast(dy, FLOAT) * _per_element(op, scale, x, axis, block_size)
 
 
-_PACKED_PRODUCT = "com.microsoft::MatMulNBits"
+@gradient("DynamicQuantizeLinear", several_outputs=True)
+def quantize_dynamically(op: Builder, dys: tuple[Tensor | None, ...], ys: tuple[Tensor, ...], x: Tensor) -> Tensor:
+    """The scale cancels when the result is dequantized, so it counts as a constant."""
+    return shapes.zeros_like(op, x) if dys[0] is None else dys[0] / ys[1]
 
 
-@lowering(_PACKED_PRODUCT)
-def packed_matmul_with_shape(op: Builder, x: Tensor, *packed: Tensor | None, **attributes: Any) -> Tensor:
-    """ONNX cannot infer this operator's sizes, so a Reshape states them. The bias is added apart, so that it trains."""
-    [y] = op.emit(_PACKED_PRODUCT, [x, *packed[:4]], attributes, [Inferred(x.value.type, None)])
-    y = shapes.reshape(op, y, shapes.shape(op, x, 0, -1), attributes["N"])
-    return y + packed[4] if len(packed) > 4 else y
+def _levels(op: Builder, x: Tensor, zero_point: Tensor | None, axis: int, dy: Tensor) -> Tensor:
+    """The integers as floats. A vector of zero points lies along `axis`."""
+    levels = op.cast(once_needed(op, x, dy), FLOAT)
+    if zero_point is None:
+        return levels
+    return levels - (op.cast(zero_point, FLOAT) if zero_point.rank > 1 else _per_element(op, zero_point, x, axis, 0))
 
 
-@gradient(_PACKED_PRODUCT, settings=(1, 2, 3, 4))
-def packed_matmul(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *packed: Tensor | None, **attributes: Any) -> Tensor:
-    """Multiplying an identity matrix unpacks the weights, whatever their format."""
-    unit = op.cast(shapes.identity(op, op.constant([attributes["K"]])), x.dtype)
-    kind = Inferred(x.value.type, (attributes["K"], attributes["N"]))
-    [weights] = op.emit(_PACKED_PRODUCT, [unit, *packed], attributes | {"accuracy_level": None}, [kind])
-    return shapes.reshape_like(op, op.Gemm(shapes.as_matrix(op, dy), weights, transB=1), x)
+@gradient("MatMulInteger", settings=(2, 3))
+def integer_matmul(
+    op: Builder, dy: Tensor, y: Tensor, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> list[Tensor | None]:
+    return through(op, dy, op.MatMul, _levels(op, a, a_zero, -2, dy), _levels(op, b, b_zero, -1, dy))
+
+
+@gradient("ConvInteger", settings=(2, 3))
+def integer_conv(
+    op: Builder,
+    dy: Tensor,
+    y: Tensor,
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    *,
+    call: Call,
+    **_: Any,
+) -> list[Tensor | None]:
+    conv = partial(op.Conv, **call.attributes)
+    return through(op, dy, conv, _levels(op, x, x_zero, 1, dy), _levels(op, w, w_zero, 0, dy))
+
+
+@lowering("com.microsoft::MatMulIntegerToFloat")
+def scaled_integer_matmul(
+    op: Builder,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    y = op.cast(op.MatMulInteger(a, b, a_zero, b_zero), FLOAT) * (a_scale * b_scale)
+    return y if bias is None else y + bias
+
+
+@lowering("com.microsoft::DynamicQuantizeMatMul")
+def dynamic_integer_matmul(op: Builder, x: Tensor, b: Tensor, b_scale: Tensor, *rest: Tensor | None) -> Tensor:
+    a, a_scale, a_zero = op.emit("DynamicQuantizeLinear", [x], outputs=3)
+    return scaled_integer_matmul(op, a, b, a_scale, b_scale, a_zero, *rest)

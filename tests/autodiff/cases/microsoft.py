@@ -64,6 +64,12 @@ CASES = [
         "MultiHeadAttention<num_heads=2>(q, k, v, b, m)",
         {"q": (2, 2, 4), "k": X, "v": (2, 3, 2), "b": (10,), "m": MASK},
     ),
+    fused(
+        "y, y1, y2 = MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, v, , m, , pk, pv)",
+        {**dict.fromkeys("qkv", (2, 2, 4)), "m": MASK, "pk": (2, 2, 1, 2), "pv": (2, 2, 1, 2)},
+    ),
+    fused("MultiHeadAttention<num_heads=2>(q, k, v)", {"q": X, "k": (2, 2, 1, 2), "v": (2, 2, 1, 2)}),
+    fused("y, y1 = Attention<num_heads=2, unidirectional=1>(x, w, b, , p)", {**PROJECTION, "p": (2, 2, 2, 1, 2)}),
     fused("RotaryEmbedding(x, p, c, s)", {"x": (2, 3, 8), "p": ints(1), "c": (5, 2), "s": (5, 2)}, fixed=("x", "c")),
     fused(
         "RotaryEmbedding<interleaved=1>(x, p, c, s)", {"x": (2, 2, 3, 4), "p": np.int64(IDS), "c": (5, 2), "s": (5, 2)}

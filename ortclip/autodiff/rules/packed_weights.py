@@ -1,0 +1,94 @@
+"""ONNX Runtime's operators on weights of a few bits each, which are packed into bytes and scaled in blocks."""
+
+from typing import Any
+
+import numpy as np
+
+from ortclip.autodiff.late import once_needed, one_after
+from ortclip.autodiff.registry import gradient, lowering
+from ortclip.graph import shapes
+from ortclip.graph.builder import Builder
+from ortclip.graph.inference import Inferred
+from ortclip.graph.tensor import FLOAT, Call, Tensor, Unsupported
+
+_PRODUCT, _LOOKUP = "com.microsoft::MatMulNBits", "com.microsoft::GatherBlockQuantized"
+
+
+@lowering(_LOOKUP)
+def lookup_with_shape(
+    op: Builder, table: Tensor, indices: Tensor, scales: Tensor, *zero_points: Tensor, **attributes: Any
+) -> Tensor:
+    """ONNX cannot infer this operator's type and sizes, so they are stated."""
+    kind = Inferred(scales.value.type, None)
+    [y] = op.emit(_LOOKUP, [table, indices, scales, *zero_points], attributes, [kind])
+    axis, sizes = attributes.get("gather_axis", 0) % table.rank, list(table.static_dims or ())
+    if not sizes:
+        raise Unsupported("the size of its table is not fixed")
+    if table.dtype.bitwidth == 8:
+        sizes[-1] *= 8 // attributes.get("bits", 4)
+    return shapes.reshape(op, y, sizes[:axis], shapes.shape(op, indices), sizes[axis + 1 :])
+
+
+@lowering(_PRODUCT)
+def packed_matmul_with_shape(op: Builder, x: Tensor, *packed: Tensor | None, **attributes: Any) -> Tensor:
+    """ONNX cannot infer this operator's sizes, so a Reshape states them. The bias is added apart, so that it trains."""
+    [y] = op.emit(_PRODUCT, [x, *packed[:4]], attributes, [Inferred(x.value.type, None)])
+    y = shapes.reshape(op, y, shapes.shape(op, x, 0, -1), attributes["N"])
+    return y + packed[4] if len(packed) > 4 else y
+
+
+def _fields(op: Builder, packed: Tensor, bits: int) -> list[Tensor]:
+    """The numbers in each byte, from its lowest bits up."""
+    fields = []
+    for shift in range(0, 8, bits):
+        field = op.BitShift(packed, np.uint8(shift), direction="RIGHT") if shift else packed
+        fields.append(op.BitwiseAnd(field, np.uint8(2**bits - 1)) if shift + bits < 8 else field)
+    return fields
+
+
+def _interleaved(op: Builder, matrices: list[Tensor], columns: int) -> Tensor:
+    """The first column of each matrix, then the second of each, and so on up to a number of columns."""
+    joined = op.Flatten(op.Concat(*(op.Unsqueeze(x, [2]) for x in matrices), axis=2), axis=1)
+    return joined if joined.dims[1] == columns else op.Slice(joined, [0], [columns], [1])
+
+
+@gradient(_PRODUCT, settings=(1, 2, 3, 4))
+def packed_matmul(
+    op: Builder,
+    dy: Tensor,
+    y: Tensor,
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    groups: Tensor | None = None,
+    *,
+    call: Call,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    **_: Any,
+) -> Tensor:
+    """The weights are unpacked when the gradient arrives, and dropped again."""
+    rows = shapes.as_matrix(op, dy)
+    if (
+        groups is not None
+        or 8 % bits
+        or call.attributes.get("weight_prepacked")
+        or (zero_points is not None and zero_points.is_float)
+    ):
+        # Multiplying an identity matrix unpacks any format, but takes as long as K rows of the batch would.
+        unit = op.cast(shapes.identity(op, op.constant([K])), FLOAT) * one_after(op, dy)
+        operands, kind = [op.cast(unit, x.dtype), *call.inputs[1:]], Inferred(x.value.type, (K, N))
+        [weights] = op.emit(_PRODUCT, operands, call.attributes | {"accuracy_level": None}, [kind])
+        return shapes.reshape_like(op, op.Gemm(rows, weights, transB=1), x)
+    blocks = -(-K // block_size)
+    if zero_points is None:
+        zero_points = shapes.full(op, op.constant([N * blocks]), 2 ** (bits - 1), packed.dtype)
+    else:
+        zero_points = op.Reshape(_interleaved(op, _fields(op, op.Reshape(zero_points, [N, -1]), bits), blocks), [-1])
+    # Each field of the bytes is a matrix of its own: interleaving their products moves less than interleaving them.
+    fields = _fields(op, op.Reshape(once_needed(op, packed, dy), [N * blocks, -1]), bits)
+    matrices = (op.DequantizeLinear(field, op.Reshape(scales, [-1]), zero_points, axis=0) for field in fields)
+    return shapes.reshape_like(op, _interleaved(op, [op.Gemm(rows, op.Reshape(w, [N, -1])) for w in matrices], K), x)
