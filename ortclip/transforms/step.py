@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -25,6 +26,7 @@ from ortclip.format.signature import (
     encode_metadata,
     entries_of,
 )
+from ortclip.frontends.repair.undo import undo_repairs
 from ortclip.graph.io import files_of, load_model, write_model
 from ortclip.graph.modes import switch_to_inference
 
@@ -186,6 +188,21 @@ def embed_original(step: ir.Model, original: ir.Model, keys: Mapping[str, str]) 
     return places
 
 
+def exported_model(
+    step: Step, state: Mapping[str, Array], finish: Callable[[ir.Model], ir.Model] = merge_adapters
+) -> ir.Model:
+    """The user's own model with the weights of `state`. `finish` deals with the adapters."""
+    return unrepaired(finish(trained_model(step, state)))
+
+
+def unrepaired(model: ir.Model) -> ir.Model:
+    try:
+        undo_repairs(model)
+    except (msgspec.DecodeError, IndexError) as error:
+        raise Error(f"The step's copy of the original model is damaged ({first_line(error)}).") from error
+    return model
+
+
 def trained_model(step: Step, state: Mapping[str, Array]) -> ir.Model:
     """The original model, in inference mode, with the weights of `state`."""
     model = original_model(step, state)
@@ -229,5 +246,5 @@ def write_export(step: Step, state: Mapping[str, Array], path: PathLike, claim: 
 def staged_export(step: Step, state: Mapping[str, Array], path: PathLike, claim: Claim) -> Iterator[Path]:
     """Yields the written model, before it moves into place."""
     with staged(path, *inputs_of(step, path), claim=claim) as stand_in:
-        write_model(merge_adapters(trained_model(step, state)), stand_in)
+        write_model(exported_model(step, state), stand_in)
         yield stand_in

@@ -4,6 +4,7 @@ import copy
 import functools
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -62,6 +63,22 @@ def test_follows_pytorch(name, exporter, tmp_path):
     for key, statistic in module.named_buffers():
         if "running" in key:
             np.testing.assert_allclose(state[key], statistic, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "exporter"), cases(lambda *case: True))
+def test_an_untrained_export_is_the_original(name, exporter, tmp_path):
+    _, model = fresh(name, exporter)
+    step = ortclip.transform(model, loss="cross_entropy")
+    step.save(tmp_path / "step.onnx")
+    ortclip.Step.load(tmp_path / "step.onnx").export(tmp_path / "export.onnx")
+    export = onnx.load(tmp_path / "export.onnx")
+    # The one true change: an export normalises by the running statistics.
+    assert [c for c in ortclip.diff(model, export).changes if c.operator != "BatchNormalization"] == []
+    assert [c for c in ortclip.diff(model, step).changes if c.operator != "BatchNormalization"] == []
+    assert [(n.name, n.op_type, n.input) for n in export.graph.node] == [
+        (n.name, n.op_type, n.input) for n in model.graph.node
+    ]
+    assert {x.name for x in export.graph.initializer} == {x.name for x in model.graph.initializer}
 
 
 @pytest.mark.slow

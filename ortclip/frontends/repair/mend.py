@@ -7,6 +7,7 @@ import onnx_ir as ir
 from ortclip.frontends.given_gradients import SUFFIXES
 from ortclip.frontends.repair import evidence, lifting, report, scopes, unrecorded
 from ortclip.frontends.repair.attention import restore_attention_dropout
+from ortclip.frontends.repair.history import Before
 from ortclip.frontends.repair.recorded import Records
 from ortclip.frontends.repair.repeats import join_repeats
 from ortclip.frontends.repair.report import Report
@@ -18,7 +19,7 @@ _READ_QUANTIZED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearM
 def repair(model: ir.Model) -> list[str]:
     """Edits the model so that its initializers are its parameters again. Returns the notes for the user."""
     lifting.inline_functions_with_weights(model)
-    editor, notes = Editor(model), Report()
+    editor, notes, before = Editor(model), Report(), Before(model)
     lifting.lift_subgraph_initializers(editor, notes)
     records = Records(editor, notes)
     if records.calls and records.inventory.is_complete:
@@ -33,6 +34,7 @@ def repair(model: ir.Model) -> list[str]:
         unrecorded.restore_biases(editor, notes)
     join_repeats(editor, notes)
     restore_attention_dropout(editor, notes)
+    before.mark_changes()
     _warn_of_fixed_batch(editor, notes)
     _warn_of_quantized_weights(editor, notes)
     return notes.lines()

@@ -6,8 +6,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ortclip.frontends.repair.evidence import is_generated, readers
+from ortclip.frontends.repair.metadata import read_call
+from ortclip.frontends.repair.scopes import module_of
 from ortclip.inspection.diff.edits import Alignment, Edit, align, differing
-from ortclip.inspection.diff.vertices import attribute_value, type_text, vertices
+from ortclip.inspection.diff.vertices import Vertex, attribute_value, type_text, vertices
 from ortclip.inspection.tensors import Data, distance
 
 
@@ -24,6 +27,7 @@ class Change:
     details: dict[str, dict[str, Any]] = field(default_factory=dict)
     largest: float | None = None
     relative: float | None = None
+    layer: str | None = None
 
 
 def described(change: Change, details: Mapping[str, tuple[Any, Any]]) -> Change:
@@ -52,7 +56,18 @@ def change_of(edit: Edit, function: str | None = None) -> Change:
         details = {name: (None, x) if edit.action == "added" else (x, None) for name, x in present.items()}
     scope = "/".join(filter(None, (function, vertex.scope))) or None
     operator = vertex.operator if vertex.kind == "node" else None
-    return described(Change(edit.action, vertex.kind, vertex.name, operator, scope), details)
+    layer = _layer(vertex) if vertex.kind == "weight" or operator == "Constant" else None
+    return described(Change(edit.action, vertex.kind, vertex.name, operator, scope, layer=layer), details)
+
+
+def _layer(weight: Vertex) -> str | None:
+    """The module that a weight's own name, or else its first reader, tells."""
+    if "." in weight.name and not is_generated(weight.name):
+        return weight.name.rpartition(".")[0]
+    node = next((node for node, _ in readers(weight.values[0])), None)
+    if node is None:
+        return None
+    return (call.module if (call := read_call(node)) else module_of(node)) or None
 
 
 def compare_models(a: ir.Model, b: ir.Model, *, ports: str = "auto") -> tuple[Alignment, list[Change]]:

@@ -9,6 +9,8 @@ from ortclip import validate
 from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.format.signature import ORIGINAL_KEY, PREFIX
+from ortclip.frontends.repair.mend import repair
+from ortclip.frontends.repair.undo import SOURCES
 from ortclip.inspection.diff.changes import (
     Change,
     change_of,
@@ -26,6 +28,7 @@ from ortclip.inspection.diff.page import write_page
 from ortclip.inspection.probe import BATCH_SIZE, Batch
 from ortclip.inspection.step_stages import stage_of, stages
 from ortclip.inspection.subject import Subject, SubjectLike, open_subject
+from ortclip.transforms.step import unrepaired
 
 JSON_FORMAT = 1
 
@@ -90,11 +93,21 @@ def _checkpoints(a: Subject, b: Subject) -> Diff:
     for index, side in enumerate((a, b)):
         if not side.is_checkpoint and not side.signature:
             weights = {key: x for key, x in sides[1 - index].items() if not key.startswith(PREFIX)}
-            own = {name: value.const_value for name, value in side.model.graph.initializers.items() if name in weights}
-            sides[index], sides[1 - index] = {name: x for name, x in own.items() if x is not None}, weights
+            sides[index], sides[1 - index] = _as_in_checkpoint(side.model, weights), weights
         elif side.signature and not side.state:
             raise Error(f"{side.title}: its state file is missing, so there is nothing to compare a checkpoint with.")
     return Diff("checkpoints", [*_settings(a, b), *_state(*sides)], a, b)
+
+
+def _as_in_checkpoint(model: ir.Model, weights: dict[str, ir.TensorProtocol]) -> dict[str, ir.TensorProtocol]:
+    """A checkpoint has the repaired names and layouts, unless its step was made without repair."""
+
+    def shared(model: ir.Model) -> dict[str, ir.TensorProtocol]:
+        tensors = {name: value.const_value for name, value in model.graph.initializers.items() if name in weights}
+        return {name: x for name, x in tensors.items() if x is not None}
+
+    repair(repaired := model.clone())
+    return max(shared(repaired), shared(model), key=lambda own: sum(own[n].shape == weights[n].shape for n in own))
 
 
 def _settings(a: Subject, b: Subject) -> list[Change]:
@@ -129,17 +142,19 @@ def _model_and_step(a: Subject, b: Subject) -> Diff:
     step, model = (a, b) if a.signature else (b, a)
     if ORIGINAL_KEY not in step.model.metadata_props:
         raise Error(f"{step.title}: holds no model to compare with. Compare it with another step.")
-    original = step.original()
+    original = unrepaired(step.original())
     alignment, changes = compare_models(*((original, model.model) if step is a else (model.model, original)))
-    unknown = () if step.state else {*step.step.parameters, *step.step.statistics}
+    unknown = set() if step.state else {*step.step.parameters, *step.step.statistics}
+    partners = alignment.pairs if step is b else {y: x for x, y in alignment.pairs.items()}
     for edit in alignment.edits:
-        if edit.vertex.kind == "weight" and edit.action == "changed":
+        if edit.action == "changed" and (edit.vertex.kind == "weight" or edit.vertex.operator == "Constant"):
+            value = partners.get(edit.vertex, edit.vertex).values[0]
             # Whether a weight is also an input is the transform's business.
-            hidden = ("is an input", "value") if edit.vertex.name in unknown else ("is an input",)
+            hidden = ("is an input", "value") if unknown & value.meta.get(SOURCES, {value.name}) else ("is an input",)
             if not (edit := edit._replace(details={k: x for k, x in edit.details.items() if k not in hidden})).details:
                 continue
         changes.append(change_of(edit))
-    return Diff("model_and_step", changes, a, b, alignment, stages(step), list(forward_changes(original, step)))
+    return Diff("model_and_step", changes, a, b, alignment, stages(step), list(forward_changes(step.original(), step)))
 
 
 def _paired_names(result: Diff) -> tuple[list[tuple[str, str]], dict[str, str]]:

@@ -48,6 +48,7 @@ def diff_text(result: Differences, *, everything: bool = False) -> str:
                 heading,
                 *shortened([f"  {change_line(c)}" for c in changes], None if subject == "setting" else most),
             ]
+    lines += _by_layer(result.changes, most)
     lines += ["", *(f"The {x.kind} {x.name!r} is named {y.name!r} in the second." for x, y in result.renamed())]
     lines += [
         f"{step.title} has no state file, so no parameter's value was compared."
@@ -70,9 +71,18 @@ def tally(changes: Iterable[Change]) -> str:
 
 def change_line(change: Change) -> str:
     title = " ".join(filter(None, (_SIGNS[change.action], change.operator, change.name)))
-    return (
-        title + (f" in {change.scope}" if change.scope else "") + (f": {text}" if (text := detail_text(change)) else "")
-    )
+    title += f" of {change.layer}" if change.layer and not change.name.startswith(change.layer) else ""
+    title += f" in {change.scope}" if change.scope else ""
+    return title + (f": {text}" if (text := detail_text(change)) else "")
+
+
+def _by_layer(changes: Iterable[Change], most: int | None) -> list[str]:
+    moved = defaultdict(list)
+    for change in changes:
+        if change.layer and change.relative is not None:
+            moved[change.layer].append(change.relative)
+    rows = [(layer, len(each), f"{max(each):.3g}") for layer, each in sorted(moved.items(), key=lambda x: -max(x[1]))]
+    return ["", *shortened(table([("layer", "weights", "most relative"), *rows], "<>>"), most)] if len(rows) > 1 else []
 
 
 def detail_text(change: Change) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ortclip.frontends.repair.history import ADDED
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import FLOAT, HALF_TYPES
@@ -32,8 +33,10 @@ def forward_changes(original: ir.Model, step: Subject) -> Iterator[Change]:
     opset, usual = versions[1] or 1, PRECISIONS[own_precision(original)]
     model = modernized(original).graph
     shared = ir.convenience.create_value_mapping(model).keys() & ir.convenience.create_value_mapping(step.model.graph)
+    repairs = {label(node) for node in original.graph.all_nodes() if ADDED in node.metadata_props}
     for node in model.all_nodes():
-        if node.op_type != "Constant":  # equal constants are shared, which changes no result
+        # Equal constants are shared, which changes no result.
+        if node.op_type != "Constant" and label(node) not in repairs:
             change = Change("changed", "node", label(node), operator_of(node), stage="forward")
             nodes = groups.get(label(node).lstrip("/"))
             if not nodes:

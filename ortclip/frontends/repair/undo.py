@@ -1,0 +1,162 @@
+"""Takes the repairs out again: the model gets back the nodes, names and layouts of its file, with the new numbers."""
+
+import base64
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from ortclip.files import Array
+from ortclip.frontends.repair.history import ADDED, Stored, nested_graphs, take_changes
+from ortclip.graph.editor import Editor, Use, bypass, redirect
+from ortclip.graph.flow import ancestors, remove_unread
+from ortclip.graph.io import aliased
+
+# Under this key of a restored value's `meta`: the names of the initializers that its elements come from.
+SOURCES = "ortclip.sources"
+
+
+@dataclass
+class _Tensor:
+    """What some of the readers of one stored tensor need now."""
+
+    stored: Stored
+    data: ir.TensorProtocol
+    # Its name if it has moved apart from the others.
+    wish: str
+    sources: set[str]
+    uses: list[Use] = field(default_factory=list)
+
+
+def undo_repairs(model: ir.Model) -> None:
+    """Tensors that the file had merged stay apart if they differ by now, and a restored bias stays unless it is 0."""
+    wanted, unlinked = _unlink(model)
+    for value in unlinked:
+        remove_unread(value)
+    for node in [node for node in model.graph.all_nodes() if ADDED in node.metadata_props]:
+        del node.metadata_props[ADDED]
+        if node.op_type == "Dropout" and (undropped := node.inputs[0]) is not None:
+            settings = [value for value in node.inputs[1:] if value is not None]
+            bypass(node, undropped)
+            for value in settings:
+                remove_unread(value)
+        else:
+            remove_unread(node.outputs[0])
+
+    apart: list[_Tensor] = []
+    nodes: list[tuple[int, ir.Graph, ir.Node]] = []
+    # An Identity comes after the tensor that it copies.
+    for (graph, _), tensors in sorted(wanted.items(), key=lambda item: item[1][0].stored.copy_of is not None):
+        held = graph.initializers.get(tensors[0].stored.name)
+        for tensor in sorted(tensors, key=lambda tensor: tensor.stored.name not in tensor.sources):
+            if held is None:
+                held = _as_stored(tensor, graph, nodes)
+            elif not held.uses():  # it has stayed for being an input
+                held.const_value, held.shape = tensor.data, ir.Shape(tensor.stored.dims)
+            elif not _are_equal(held.const_value, tensor.data):
+                apart.append(tensor)
+                continue
+            held.meta[SOURCES] = held.meta.get(SOURCES, set()) | tensor.sources
+            redirect(tensor.uses, held)
+    _put_back(nodes)
+    _keep_apart(model, apart)
+
+
+def _unlink(model: ir.Model) -> tuple[dict[tuple[ir.Graph, str], list[_Tensor]], list[ir.Value]]:
+    """Empties each input that a repair changed. Returns what belongs there by graph and name, and what was there."""
+    found: defaultdict[tuple[ir.Graph, str], dict[ir.Value, _Tensor]] = defaultdict(dict)
+    unlinked = []
+    for graphs in list(nested_graphs(model.graph)):
+        for node in graphs[-1]:
+            for index, stored in take_changes(node).items():
+                if index >= len(node.inputs) or (value := node.inputs[index]) is None:
+                    continue
+                if stored is not None:
+                    tensors = found[graphs[stored.depth], stored.name]
+                    if value not in tensors:
+                        tensors[value] = _folded(value, stored, model.opset_imports[""])
+                    tensors[value].uses.append((node, index))
+                    node.replace_input_with(index, None)
+                elif node.op_type == "Dropout" or (value.const_value and not value.const_value.numpy().any()):
+                    node.resize_inputs(index)
+                unlinked.append(value)
+    return {place: list(tensors.values()) for place, tensors in found.items()}, unlinked
+
+
+def _folded(value: ir.Value, stored: Stored, opset: int) -> _Tensor:
+    """The elements are computed when they are written, so that a large model is never in memory twice."""
+    if value.const_value is not None:
+        return _Tensor(stored, aliased(value.const_value), value.name or "", {value.name or ""})
+    leaves = [x for node in ancestors([value]) for x in node.inputs if x is not None and x.is_initializer()]
+    dtype, formula = next(x.dtype for x in leaves if x.dtype and x.dtype.is_floating_point()), _formula(value)
+
+    def compute() -> ir.TensorProtocol:
+        result = np.asarray(_evaluated(formula, opset), dtype.numpy(), order="C")
+        if stored.exact is not None:
+            exact = np.frombuffer(base64.b64decode(stored.exact), result.dtype).reshape(result.shape)
+            result = np.where(result == np.exp(np.log(exact)), exact, result)
+        return ir.Tensor(result, dtype)
+
+    data = ir.LazyTensor(compute, dtype, ir.Shape(stored.dims))
+    return _Tensor(stored, data, stored.name, {x.name or "" for x in leaves})
+
+
+# A tensor, or a node with the formulas of its inputs. It outlives the nodes' links.
+_Formula = ir.TensorProtocol | tuple[ir.Node, list["_Formula"]]
+
+
+def _formula(value: ir.Value | None) -> _Formula:
+    assert value is not None
+    if (node := value.producer()) is None:
+        assert value.const_value is not None
+        return value.const_value
+    return node, [_formula(x) for x in node.inputs]
+
+
+def _evaluated(formula: _Formula, opset: int) -> Array:
+    if not isinstance(formula, tuple):
+        return formula.numpy()
+    node, inputs = formula
+    arrays = {str(index): _evaluated(x, opset) for index, x in enumerate(inputs)}
+    proto = ir.serde.serialize_node(node)
+    proto.input[:] = arrays
+    return np.asarray(ReferenceEvaluator(proto, opsets={"": opset}).run(None, arrays)[0])  # type: ignore[index]
+
+
+def _as_stored(tensor: _Tensor, graph: ir.Graph, nodes: list[tuple[int, ir.Graph, ir.Node]]) -> ir.Value:
+    """An initializer of `graph`, or the result of a node, which is added to `nodes`."""
+    stored = tensor.stored
+    value = ir.val(stored.name, tensor.data.dtype, stored.dims, const_value=tensor.data, metadata_props=stored.metadata)
+    copied = graph.initializers.get(stored.copy_of or "")
+    if stored.node is None or (stored.copy_of and not (copied and _are_equal(copied.const_value, tensor.data))):
+        graph.register_initializer(value)
+    else:
+        name, place = stored.node
+        inputs, attributes = ([copied], {}) if copied else ([], {"value": tensor.data})
+        node = ir.node("Identity" if copied else "Constant", inputs, attributes, outputs=[value], name=name)
+        nodes.append((place, graph, node))
+    return value
+
+
+def _put_back(nodes: list[tuple[int, ir.Graph, ir.Node]]) -> None:
+    for graph in dict.fromkeys(graph for _, graph, _ in nodes):
+        others, own = list(graph), sorted((entry for entry in nodes if entry[1] is graph), key=lambda entry: entry[0])
+        for earlier, (place, _, node) in enumerate(own):
+            graph.insert_before(others[min(place - earlier, len(others) - 1)], node)
+        graph.sort()  # a new head may have cut nodes off, and moved the places
+
+
+def _keep_apart(model: ir.Model, tensors: list[_Tensor]) -> None:
+    editor = Editor(model)
+    for tensor in tensors:
+        value = editor.initializer(tensor.wish, tensor.data)
+        value.meta[SOURCES] = tensor.sources
+        if tensor.wish == tensor.stored.name:
+            value.metadata_props.update(tensor.stored.metadata)
+        redirect(tensor.uses, value)
+
+
+def _are_equal(first: ir.TensorProtocol | None, second: ir.TensorProtocol) -> bool:
+    return first is not None and first.shape == second.shape and first.tobytes() == second.tobytes()
