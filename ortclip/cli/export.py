@@ -22,13 +22,28 @@ def export(
         Path | None, typer.Option("--checkpoint", "--state", help="Default: the state file beside the step.")
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: MODEL.tuned.onnx.")] = None,
+    adapter: Annotated[
+        Path | None,
+        typer.Option(
+            help="Write the adapters alone: a folder in PEFT's format, or NAME.onnx_adapter for ONNX Runtime. "
+            "The whole model is then written only with --output."
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write the original model with the weights of a checkpoint. It needs no runtime."""
     from ortclip.files import MODEL, Claim
+    from ortclip.transforms.adapter_export import check_adapter_path, write_adapter
     from ortclip.transforms.step import write_export
 
     claim = Claim(MODEL, named=output is not None, remedy="Give -o with a new name, or with this one to replace it.")
-    output, loaded = output or tuned_path(step), ortclip.Step.load(step, checkpoint)
-    write_export(loaded, loaded.state, output, claim)
-    show({"model": str(output)}, [f"Wrote {output}."], as_json=as_json)
+    loaded, written = ortclip.Step.load(step, checkpoint), {}
+    if adapter is not None:
+        check_adapter_path(loaded, adapter)
+    if output is not None or adapter is None:
+        written["model"] = output or tuned_path(step)
+        write_export(loaded, loaded.state, written["model"], claim)
+    if adapter is not None:
+        written |= dict(zip(("adapter", "base"), write_adapter(loaded, loaded.state, adapter), strict=False))
+    lines = [f"Wrote {path}." for path in written.values()]
+    show({kind: str(path) for kind, path in written.items()}, lines, as_json=as_json)

@@ -66,7 +66,7 @@ class Inference:
         _keep_outputs(model, outputs)
         switch_to_inference(model)
         weights = [name for name in places if name in model.graph.initializers]
-        objective = trace_objective(Source(model), weights, Settings(loss=losses))
+        objective = trace_objective(Source(model), weights, Settings(loss=losses), signature.batch)
         op, attached = objective.op, objective.attached
         with op.scope("evaluation"):
             results = {_OUTPUT + name: tensor for name, tensor in attached.outputs.items()}
@@ -88,7 +88,8 @@ class Inference:
         self._session = functools.cache(lambda names: bound.session.beside(part(self._model, outputs=names)))
 
     def predict(self, batch: Mapping[str, Any]) -> dict[str, Array]:
-        given = batch.keys() if isinstance(batch, Mapping) else set()
+        given = {name for name, wanted in self._inputs.items() if wanted.optional}
+        given |= batch.keys() if isinstance(batch, Mapping) else set()
         names = tuple(name for name, needs in self._needs.items() if needs <= given) or tuple(self._needs)[:1]
         needed = set().union(*(self._needs[name] for name in names))
         results = self._run(names, self._checked(batch, needed))

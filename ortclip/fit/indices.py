@@ -5,7 +5,7 @@ An input that goes into a lookup as it is needs none of this: its description ha
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,8 +52,13 @@ class ComputedIndices:
         for name, dims in self._shapes.items():
             if None not in (shape := [dim if isinstance(dim, int) else sizes.get(dim) for dim in dims]):
                 arrays[name] = np.array(shape, np.int64)
-        for lookup in lookups:
-            self._check(lookup, arrays, sizes)
+        # A decoder looks its positions up in every layer, so lookups of the same origin share a session.
+        for sources in dict.fromkeys(lookup.sources for lookup in lookups):
+            alike = [lookup for lookup in lookups if lookup.sources == sources]
+            found = arrays | self._computed(alike, arrays)
+            for lookup in alike:
+                if (indices := found.get(lookup.indices.name or "")) is not None:
+                    _check(lookup, indices, sizes)
         self._layouts.add(layout)
 
     def _named_sizes(self, batch: Mapping[str, Any]) -> dict[object, int]:
@@ -64,22 +69,24 @@ class ComputedIndices:
                 found[dim].add(size)
         return {dim: min(sizes) for dim, sizes in found.items() if isinstance(dim, str) and len(sizes) == 1}
 
-    def _check(self, lookup: Lookup, arrays: Mapping[str, Any], sizes: Mapping[object, int]) -> None:
-        name = lookup.indices.name or ""
-        session = None if lookup.indices.is_graph_input() else self._session(name)
-        if not arrays.keys() >= (session.inputs if session else {name}):
-            return
-        indices = session.run(arrays)[0] if session else arrays[name]
-        columns = np.moveaxis(np.atleast_1d(indices), -1, 0) if lookup.node.op_type == "GatherND" else [indices]
-        for column, dim in zip(columns, lookup.sizes, strict=False):
-            size = dim if isinstance(dim, int) else sizes.get(dim)
-            if size is not None and (wrong := outside(column, lookup.allowed(size))) is not None:
-                origin = listing(sorted(lookup.sources)) if lookup.sources else "the sizes of this batch"
-                raise Error(
-                    f"From {origin} the model gets the index {np.asarray(column)[wrong].flat[0]}, "
-                    f"but what it looks that up in has the entries 0 to {size - 1}."
-                )
+    def _computed(self, lookups: Sequence[Lookup], arrays: Mapping[str, Any]) -> dict[str, Any]:
+        names = tuple(dict.fromkeys(x.indices.name or "" for x in lookups if not x.indices.is_graph_input()))
+        if not names or not arrays.keys() >= (session := self._session(names)).inputs:
+            return {}
+        return dict(zip(names, session.run(arrays, names), strict=True))
 
-    def _opened(self, indices: str) -> Session:
-        model = part(self._model, inputs=self._shapes.keys() - {indices}, outputs=[indices])
+    def _opened(self, indices: Sequence[str]) -> Session:
+        model = part(self._model, inputs=self._shapes.keys() - set(indices), outputs=indices)
         return Session(model, candidates("cpu")[0], threads=1, fused=False)
+
+
+def _check(lookup: Lookup, indices: Any, sizes: Mapping[object, int]) -> None:
+    columns = np.moveaxis(np.atleast_1d(indices), -1, 0) if lookup.node.op_type == "GatherND" else [indices]
+    for column, dim in zip(columns, lookup.sizes, strict=False):
+        size = dim if isinstance(dim, int) else sizes.get(dim)
+        if size is not None and (wrong := outside(column, lookup.allowed(size))) is not None:
+            origin = listing(sorted(lookup.sources)) if lookup.sources else "the sizes of this batch"
+            raise Error(
+                f"From {origin} the model gets the index {np.asarray(column)[wrong].flat[0]}, "
+                f"but what it looks that up in has the entries 0 to {size - 1}."
+            )

@@ -130,8 +130,9 @@ def _reshape(data: Tensor, shape: Tensor, allowzero: int = 0) -> Dims | None:
     if (sizes := _sizes(shape)) is None:
         return None
     sizes = [data.dims[i] if size == 0 and not allowzero and i < data.rank else size for i, size in enumerate(sizes)]
-    rest = quotient(product(data.dims), product(size for size in sizes if size != -1))
-    return tuple(size if size != -1 else symbol() if rest is None else rest for size in sizes)
+    whole, given = product(data.dims), product(size for size in sizes if size != -1)
+    rest = quotient(whole, given)
+    return tuple(size if size != -1 else symbol(("quotient", whole, given)) if rest is None else rest for size in sizes)
 
 
 def _slice(data: Tensor, starts: Tensor, ends: Tensor, axes: Any = None, steps: Any = None) -> Dims | None:

@@ -22,10 +22,12 @@ def is_decoder(op: Builder, inputs: Mapping[str, Tensor], logits: Tensor) -> boo
 
 
 def _looks_up(call: Call, tokens: set[Tensor], logits: Tensor) -> bool:
-    table, indices = call.inputs if call.operator == "Gather" else (None, None)
+    is_lookup = call.operator in ("Gather", "com.microsoft::GatherBlockQuantized")
+    table, indices = call.inputs[:2] if is_lookup else (None, None)
     if table is None or indices is None or source_of(indices) not in tokens:
         return False
-    return table.is_float and (table.known_dims or ())[:1] == logits.dims[-1:]
+    holds_weights = table.is_float or table.dtype.bitwidth <= 8
+    return holds_weights and (table.known_dims or ())[:1] == logits.dims[-1:]
 
 
 def _masks_the_future(call: Call) -> bool:

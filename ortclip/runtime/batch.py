@@ -1,7 +1,7 @@
 """Checks a batch against the step's inputs, so that a mistake is named before anything runs."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ortclip.errors import Error, first_line, listing, suggestion
 from ortclip.files import Array
 from ortclip.format.signature import IGNORED_LABEL
+from ortclip.frontends.feeding import Feeding, feeding_of
 from ortclip.graph.lookups import find_lookups
 
 _MOST_CLASSES = 2**63 - 1
@@ -26,10 +27,23 @@ class Input:
     ignored: int = IGNORED_LABEL
     # The values that it may hold, if it goes into a lookup as it is.
     indices: range | None = None
+    feeding: Feeding = field(default_factory=Feeding)
+
+    @property
+    def optional(self) -> bool:
+        """Whether `checked_batch` derives it when a batch lacks it."""
+        return self.feeding.default is not None
+
+    @property
+    def has_rows(self) -> bool:
+        """If not, the whole batch shares it."""
+        return self.feeding.has_rows and self.dims != ()
 
     @property
     def row_axis(self) -> int:
         """The first, unless another is named like a batch, as a recurrent model's second may be."""
+        if self.feeding.row_axis is not None:
+            return self.feeding.row_axis
         return next((i for i, dim in enumerate(self.dims or ()) if isinstance(dim, str) and "batch" in dim.lower()), 0)
 
     def __str__(self) -> str:
@@ -45,7 +59,9 @@ def describe_inputs(
         name = value.name or ""
         dims = None if value.shape is None else tuple(d if isinstance(d, int) else d.value for d in value.shape)
         dtype, ignores = (value.dtype or ir.DataType.FLOAT).numpy(), (ignored or {}).get(name, IGNORED_LABEL)
-        inputs[name] = Input(name, dtype, dims, name in classes, classes.get(name), ignores, indices.get(name))
+        inputs[name] = Input(
+            name, dtype, dims, name in classes, classes.get(name), ignores, indices.get(name), feeding_of(value)
+        )
     return inputs
 
 
@@ -64,10 +80,26 @@ def checked_batch(batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict
     if batch.keys() != inputs.keys():
         for name in (name for name in batch if name not in inputs):
             raise Error(f"The batch has {name!r}, which is no input of the step. {suggestion(name, inputs)}")
-        raise Error(f"The batch lacks {listing(name for name in inputs if name not in batch)}.")
-    arrays = {name: conformed(batch[name], wanted) for name, wanted in inputs.items()}
-    _check_named_sizes(arrays, inputs)
-    return arrays
+        if missing := [name for name, wanted in inputs.items() if name not in batch and not wanted.optional]:
+            raise Error(f"The batch lacks {listing(missing)}.")
+    given = {name: conformed(batch[name], wanted) for name, wanted in inputs.items() if name in batch}
+    _check_named_sizes(given, inputs)
+    return {name: given[name] if name in given else _derived(wanted, given) for name, wanted in inputs.items()}
+
+
+def _derived(wanted: Input, batch: Mapping[str, Array]) -> Array:
+    """A decoder's mask, positions or labels."""
+    feeding = wanted.feeding
+    if (tokens := batch.get(feeding.tokens or "")) is None:
+        raise Error(f"The batch lacks {wanted.name!r}.")
+    array = seen = batch[feeding.mask] != 0 if feeding.mask in batch else np.ones(tokens.shape, bool)
+    if seen.shape != tokens.shape:
+        raise Error(f"{feeding.mask!r} has the shape {list(seen.shape)}, but {feeding.tokens!r} {list(tokens.shape)}.")
+    if feeding.default == "positions":
+        array = np.maximum(seen.cumsum(-1) - 1, 0)
+    elif feeding.default == "tokens":  # padding is no label, and predicts none
+        array = np.where(seen & (seen.cumsum(-1) > 1), tokens.astype(np.int64), IGNORED_LABEL)
+    return conformed(array.astype(wanted.dtype), wanted)
 
 
 class BatchChecker:
@@ -85,13 +117,13 @@ class BatchChecker:
                 _check_range(batch[name], wanted, 0)
             return batch
         arrays = checked_batch(batch, inputs)
-        if all(array is batch[name] for name, array in arrays.items()):
+        if all(array is batch.get(name) for name, array in arrays.items()):
             self._accepted = layout
         return arrays
 
 
 def row_count(arrays: Mapping[str, Array], inputs: Mapping[str, Input]) -> int:
-    return next((array.shape[inputs[name].row_axis] for name, array in arrays.items() if array.ndim), 1)
+    return next((x.shape[inputs[name].row_axis] for name, x in arrays.items() if x.ndim and inputs[name].has_rows), 1)
 
 
 def conformed(given: Any, wanted: Input, first_row: int = 0) -> Array:
@@ -160,11 +192,17 @@ def _shaped(array: Array, wanted: Input, dims: tuple[int | str | None, ...]) -> 
 
 def _check_range(array: Array, wanted: Input, first_row: int) -> None:
     """Providers differ: the CPU fails on an index past the end, CUDA reads zeros, and all count -1 from the end."""
+    if (padding := wanted.feeding.padding) is not None:
+        is_padding = array == padding
+        if (wrong := is_padding[..., :-1] & ~is_padding[..., 1:]).any():
+            raise Error(f"{_first(wanted.name, array[..., :-1], wrong, first_row)}, before its end. Pad on the right.")
+    if (blank := wanted.feeding.blank) is not None and (array == blank).any():
+        raise Error(f"{_first(wanted.name, array, array == blank, first_row)}, the blank. Pad with {IGNORED_LABEL}.")
     if wanted.holds_labels:
         _check_labels(array, wanted, first_row)
-    elif (allowed := wanted.indices) is not None and (wrong := outside(array, allowed)) is not None:
+    elif (allowed := wanted.indices) is not None and (strays := outside(array, allowed)) is not None:
         raise Error(
-            f"{_first(wanted.name, array, wrong, first_row)}. "
+            f"{_first(wanted.name, array, strays, first_row)}. "
             f"The model looks it up, so it must be {allowed.start} to {allowed.stop - 1}."
         )
 

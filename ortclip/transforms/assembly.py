@@ -47,6 +47,8 @@ def replay_objective(
 ) -> Autocast:
     """Copies the objective into `op`. Weights that are not `given` become initializers again."""
     bound = {x.value: op.input(name, x.dtype, x.known_dims) for name, x in objective.batch.items()}
+    for value, copy in bound.items():
+        copy.value.metadata_props.update(value.metadata_props)
     bound |= {x.value: replacement for x, replacement in given.items()}
     for name, x in objective.weights.items():
         if x not in given and (data := source.model.graph.initializers[name].const_value) is not None:

@@ -1,6 +1,6 @@
 """Joins a model and its loss into one float32 graph of primitives, ready to be differentiated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -9,6 +9,7 @@ from ortclip.autodiff import Lower, differentiable_ancestors
 from ortclip.autodiff.lower import widened
 from ortclip.errors import Error, listing
 from ortclip.format.signature import LOSS_SCALE, PREFIX
+from ortclip.frontends.caches import empty_caches
 from ortclip.frontends.given_gradients import find_seed
 from ortclip.frontends.repair.classifiers import expose_probabilities
 from ortclip.frontends.source import Source
@@ -22,6 +23,7 @@ from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, qualified_n
 from ortclip.graph.traits import PRODUCTS, SHAPE_READERS
 from ortclip.losses import Attached, Loss, attach_losses
 from ortclip.losses.terms import Term, joined, total
+from ortclip.transforms.inputs import note_decoder, note_rows, row_axes
 from ortclip.transforms.settings import Settings
 
 
@@ -117,10 +119,14 @@ class _LossFunction(Lower):
         return "loss"
 
 
-def trace_objective(source: Source, trainable: Sequence[str], settings: Settings) -> Objective:
+def trace_objective(
+    source: Source, trainable: Sequence[str], settings: Settings, fed: Collection[str] = ()
+) -> Objective:
+    """Inputs that are to be `fed` stay inputs, even if they hold a cache."""
     if source.gradients and settings.batch_norm is not None:
         raise Error("batch_norm cannot change a graph that has its own backward pass. Leave it out.")
     modern = for_training(source.model, settings.batch_norm)
+    caches = [] if source.gradients else empty_caches(modern, fed)
     class_notes = expose_probabilities(modern)
     graph, op = modern.graph, Builder("objective", modern.opset_imports[""])
     op.graph.opset_imports.update(modern.opset_imports)
@@ -140,14 +146,18 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
         model.seed = known_seed or find_seed(graph, list(gradients.values()), loss_output, settings.seed)
         model.backward_nodes = set(graph) - ancestors(v for v in graph.outputs if v.name == loss_output)
     batch = model.bind_batch()
+    note_rows(batch, axes := row_axes(batch))
     outputs = dict(zip((value.name or "" for value in graph.outputs), model.inline(graph), strict=True))
     inner = {
         value.name: model[value] for node in graph for value in node.outputs if value.name and value in model.bound
     }
     attached = Attached(op, batch, outputs, _LossFunction, inner)
     means = attach_losses(attached, losses) if losses else [Term(op.constant(0.0), op.constant(1.0))]
+    if caches:
+        attached.notes.append(f"The step reads whole sequences, so it needs no {listing(caches, most=2)}.")
+    note_decoder(attached, bool(caches))
     with op.scope("loss"):
-        terms = joined(means, rows := _rows(op, batch))
+        terms = joined(means, rows := _rows(op, batch, axes))
         loss = total(term.mean for term in terms)
     if len(terms) > 1 and gradients:  # its own backward pass cannot be taken apart
         terms = [Term(loss, op.constant(1.0))]
@@ -177,12 +187,11 @@ def trace_objective(source: Source, trainable: Sequence[str], settings: Settings
     )
 
 
-def _rows(op: Builder, batch: Mapping[str, Tensor]) -> Tensor:
-    """The weight of a micro-batch whose loss has no count. Rows lie along the first axis, or one named like a batch."""
-    if (x := next((x for x in batch.values() if x.known_dims), None)) is None:
-        return op.constant(1.0)
-    axis = next((axis for axis, dim in enumerate(x.dims) if "batch" in str(dim).lower()), 0)
-    return shapes.element_count(op, x, [axis], FLOAT)
+def _rows(op: Builder, batch: Mapping[str, Tensor], axes: Mapping[str, int]) -> Tensor:
+    """The weight of a micro-batch whose loss has no count."""
+    for name, axis in axes.items():
+        return shapes.element_count(op, batch[name], [axis], FLOAT)
+    return op.constant(1.0)
 
 
 def _own_loss(source: Source, losses: Sequence[Loss]) -> str | None:

@@ -96,8 +96,7 @@ def prepare(model: ModelLike, options: Options) -> tuple[Source, Settings]:
     settings = parse_options(options, source.defaults)
     settings = replace(settings, precision=settings.precision or own_precision(source.model))
     add_head(source, settings.head)
-    add_adapters(source, settings.lora)
-    return source, settings
+    return source, replace(settings, lora=add_adapters(source, settings.lora))
 
 
 def gradients(model: ModelLike, *, loss: LossLike | list[LossLike] | None = None, wrt: Globs = None) -> onnx.ModelProto:

@@ -8,17 +8,25 @@ from ortclip.autodiff.late import once_needed, one_after
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
+from ortclip.graph.dims import symbol
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import FLOAT, Call, Tensor, Unsupported
 
 _PRODUCT, _LOOKUP = "com.microsoft::MatMulNBits", "com.microsoft::GatherBlockQuantized"
 
 
+def _stated(op: Builder, y: Tensor, *parts: Tensor | list[int]) -> Tensor:
+    """ONNX cannot infer the sizes of these operators' results, so a Reshape states them."""
+    sizes = shapes.vector(op, *parts)
+    if sizes.static_dims is not None:
+        op.assume(y, [symbol() for _ in range(sizes.static_dims[0])])
+    return op.Reshape(y, sizes, allowzero=1)
+
+
 @lowering(_LOOKUP)
 def lookup_with_shape(
     op: Builder, table: Tensor, indices: Tensor, scales: Tensor, *zero_points: Tensor, **attributes: Any
 ) -> Tensor:
-    """ONNX cannot infer this operator's type and sizes, so they are stated."""
     kind = Inferred(scales.value.type, None)
     [y] = op.emit(_LOOKUP, [table, indices, scales, *zero_points], attributes, [kind])
     axis, sizes = attributes.get("gather_axis", 0) % table.rank, list(table.static_dims or ())
@@ -26,14 +34,14 @@ def lookup_with_shape(
         raise Unsupported("the size of its table is not fixed")
     if table.dtype.bitwidth == 8:
         sizes[-1] *= 8 // attributes.get("bits", 4)
-    return shapes.reshape(op, y, sizes[:axis], shapes.shape(op, indices), sizes[axis + 1 :])
+    return _stated(op, y, sizes[:axis], shapes.shape(op, indices), sizes[axis + 1 :])
 
 
 @lowering(_PRODUCT)
 def packed_matmul_with_shape(op: Builder, x: Tensor, *packed: Tensor | None, **attributes: Any) -> Tensor:
-    """ONNX cannot infer this operator's sizes, so a Reshape states them. The bias is added apart, so that it trains."""
+    """The bias is added apart, so that it trains."""
     [y] = op.emit(_PRODUCT, [x, *packed[:4]], attributes, [Inferred(x.value.type, None)])
-    y = shapes.reshape(op, y, shapes.shape(op, x, 0, -1), attributes["N"])
+    y = _stated(op, y, shapes.shape(op, x, 0, -1), [attributes["N"]])
     return y + packed[4] if len(packed) > 4 else y
 
 

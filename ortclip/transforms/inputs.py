@@ -1,0 +1,70 @@
+"""Works out how each input of a step is fed: where its rows lie, and what stands for it if the data lacks it."""
+
+from collections.abc import Collection, Mapping
+
+from ortclip.frontends.caches import TOKENS, mask_of
+from ortclip.frontends.feeding import note_feeding
+from ortclip.graph.dims import Dim, Symbol
+from ortclip.graph.replay import origin
+from ortclip.graph.tensor import Tensor
+from ortclip.losses import Attached
+
+_POSITIONS = "position_ids"
+
+
+def usual_row_axis(x: Tensor) -> int:
+    """The first, unless another is named like a batch."""
+    return next((axis for axis, dim in enumerate(x.dims) if "batch" in str(dim).lower()), 0)
+
+
+def row_axes(inputs: Mapping[str, Tensor]) -> dict[str, int]:
+    """For each of a model's inputs that has rows, their axis. One that leads gives the size of the batch."""
+    shaped = {name: x for name, x in inputs.items() if x.known_dims}
+    if not shaped:
+        return {}
+    free = [x for x in shaped.values() if isinstance(x.dims[usual_row_axis(x)], Symbol)]
+    named = [x for x in free if "batch" in str(x.dims).lower()]
+    leader = next(iter(named or free or [x for x in shaped.values() if x.rank > 1] or shaped.values()))
+    rows = leader.dims[usual_row_axis(leader)]
+    lengths = {dim for x in free for dim in x.dims} - {rows}
+    return {name: axis for name, x in shaped.items() if (axis := _row_axis(x, rows, lengths)) is not None}
+
+
+def _row_axis(x: Tensor, rows: Dim, lengths: Collection[Dim]) -> int | None:
+    usual = usual_row_axis(x)
+    if isinstance(x.dims[usual], Symbol):  # exporters often give each input's batch a name of its own
+        return usual
+    if x.dims[usual] == rows or (isinstance(rows, Symbol) and rows in x.dims):
+        return x.dims.index(rows)
+    # A recurrent state: [layers, batch, features].
+    may_be_rows = x.rank == 3 and (x.dims[1] == rows or (isinstance(x.dims[1], Symbol) and x.dims[1] not in lengths))
+    if may_be_rows and isinstance(x.dims[1], Symbol) == isinstance(rows, Symbol):
+        return 1
+    # Where all sizes are fixed, only a vector is sure not to be a batch of some other size.
+    return usual if isinstance(rows, int) and x.rank > 1 else None
+
+
+def note_rows(inputs: Mapping[str, Tensor], axes: Mapping[str, int]) -> None:
+    for name, x in inputs.items():
+        if x.known_dims and name not in axes:
+            note_feeding(x.value, has_rows=False)
+        elif x.known_dims and axes[name] != usual_row_axis(x):
+            note_feeding(x.value, row_axis=axes[name])
+
+
+def note_decoder(model: Attached, has_cache: bool) -> None:
+    """A decoder needs only tokens. Its mask, its positions and the labels of `causal_lm` follow from them."""
+    shifted = [loss.labels for loss, _, _ in model.compared if loss.name == "causal_lm"]
+    sequences = {n: x for n, x in model.inputs.items() if len(x.known_dims or ()) == 2}
+    others = [n for n, x in sequences.items() if not x.is_float and n not in (*shifted, _POSITIONS, mask_of(n))]
+    tokens = next((name for name in TOKENS if name in sequences), others[0] if len(others) == 1 else None)
+    if tokens is None or not (shifted or has_cache):
+        return
+    mask = mask_of(tokens) if mask_of(tokens) in sequences else None
+    defaults = {mask: "ones", _POSITIONS: "positions", **dict.fromkeys(shifted, "tokens")}
+    for name in (optional := [name for name in sequences if name in defaults and name != tokens]):
+        note_feeding(sequences[name].value, default=defaults[name], tokens=tokens, mask=mask)
+    if mask and any(origin(call.node)[0] == "com.microsoft::GroupQueryAttention" for call in model.op.calls):
+        note_feeding(sequences[mask].value, padding=0)  # it only counts the ones
+    if optional:
+        model.notes.append(f"What a batch lacks of {', '.join(optional)} is derived from {tokens}.")
