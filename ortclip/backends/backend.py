@@ -1,5 +1,7 @@
 """What the rest of ortclip may know of an execution provider."""
 
+import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
@@ -171,6 +173,11 @@ class Backend:
 
     def check_placement(self, on_device: int, on_host: Mapping[str, int]) -> None:
         """Is told where the runtime has put the nodes."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 def inline(model: ir.Model) -> None:

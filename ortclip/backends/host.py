@@ -1,16 +1,15 @@
 """The CPU provider."""
 
-import functools
 import os
-import warnings
 from collections.abc import Mapping
 from typing import ClassVar
 
 import onnx_ir as ir
 
 from ortclip.backends import cpu as kernels
-from ortclip.backends.backend import Backend, Fused, Request
+from ortclip.backends.backend import Backend, Fused, Request, warn_once
 from ortclip.backends.cpu.long_sums import widen_long_sums
+from ortclip.backends.cpu.masks import hash_masks
 from ortclip.errors import Error
 from ortclip.graph.tensor import HALF_TYPES
 
@@ -31,19 +30,15 @@ class Cpu(Backend):
         if library is None and request.fused:
             raise Error(kernels.MISSING)
         if library is None and request.fused is None:
-            _warn_once(kernels.MISSING)
+            warn_once(kernels.MISSING)
         self.adapt(model)
         kernels.fuse(model, kernels=library is not None)
         if library is None:
             widen_long_sums(model)
-        if library is not None and kernels.fuse_passes(model, request.threads or os.cpu_count() or 1):
-            return Fused(library._name)
-        return Fused()
+            return Fused()
+        state = hash_masks(model) if request.carries_state else {}
+        has_kernels = kernels.fuse_passes(model, request.threads or os.cpu_count() or 1)
+        return Fused(library._name if has_kernels else None, state)
 
     def session_options(self, fused: Fused) -> Mapping[str, object]:
         return AS_WRITTEN
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)

@@ -67,7 +67,7 @@ def find_scores(trace: Trace, calls: Sequence[Call], fusible: Mapping[Call, Sequ
     return [
         scores
         for scores in dict.fromkeys(owner.values())
-        if any(operator_of(y) == "ReduceMax" for y in scores.results)
+        if any(operator_of(y) in ("ReduceMax", "Softmax") for y in (*scores.results, *scores.tiles))
         and not (scores.escapes or any(x.value.is_graph_output() for x in scores.tiles))
     ]
 
@@ -93,7 +93,8 @@ def _flip_after(trace: Trace, call: Call, flips: Sequence[bool], read: Sequence[
         return not flips[0] if list(call.attributes["perm"]) == [*range(y.rank - 2), y.rank - 1, y.rank - 2] else None
     if trace.is_reshape(y) and 1 in y.dims[-2:] and y.dims[-2:] == x.dims[-2:][::-1] != x.dims[-2:]:
         return not flips[0]  # one query, or one key
-    in_place = call.operator in traits.ELEMENTWISE or trace.is_reshape(y)
+    is_softmax = call.operator == "Softmax" and call.attributes.get("axis", -1) in (-1, y.rank - 1) and not flips[0]
+    in_place = call.operator in traits.ELEMENTWISE or trace.is_reshape(y) or is_softmax
     same = all(other.dims[-2:] == y.dims[-2:] and volume(other) == volume(x) == volume(y) for other in read)
     return flips[0] if in_place and same and len(set(flips)) == 1 else None
 

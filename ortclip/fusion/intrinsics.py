@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ortclip.autodiff.rules.convolution import Window, kernel_gradient
+from ortclip.files import Array
+from ortclip.format.signature import PREFIX
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dim
@@ -15,10 +18,17 @@ from ortclip.graph.splice import splice
 from ortclip.graph.tensor import FLOAT, Tensor, qualified_name
 
 UNIFORM, PARTIAL_SUMS, KERNEL_GRADIENT = (f"{DOMAIN}::{name}" for name in ("Uniform", "PartialSums", "KernelGradient"))
+# State that counts a step's runs, skipped or not. Dropout's masks are a hash of it.
+MASK_COUNTER = PREFIX + "masks"
 # A part of a sum starts at a multiple of this, so that its loads are aligned.
 PART_ALIGNMENT = 64
 # Odd, and below 2^31, so that the formula's products fit int64. The first two are those of the hash "lowbias32".
 MULTIPLIERS = 0x21F0AAAD, 0x735A2D97, 0x61C88647
+
+
+def mask_state() -> dict[str, Array]:
+    """A fixed start would repeat the masks after a restart."""
+    return {MASK_COUNTER: np.asarray(np.random.default_rng().integers(2**32))}
 
 
 def uniform(op: Builder, counter: Tensor, sizes: Tensor, *, salt: int, rank: int) -> Tensor:

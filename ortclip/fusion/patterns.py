@@ -67,10 +67,10 @@ def order_of(node: ir.Node | None) -> list[int]:
     return list(node.attributes.get_ints("perm", range(rank_of(node.outputs[0]))[::-1]))
 
 
-def swaps_first_axes(node: ir.Node | None) -> bool:
-    """Whether the node exchanges the first two axes, and no others."""
+def swaps_first_axis(node: ir.Node | None, other: int = 1) -> bool:
+    """Whether the node exchanges the first axis with this one, and moves no more."""
     order = order_of(node)
-    return order == [1, 0, *range(2, len(order))]
+    return order == [other, *range(1, other), 0, *range(other + 1, len(order))]
 
 
 def is_on_last_axis(node: ir.Node, default: int) -> bool:

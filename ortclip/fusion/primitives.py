@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ortclip.format.signature import NEXT, PREFIX
 from ortclip.fusion import products, sums
 from ortclip.fusion.equalities import Equalities
-from ortclip.fusion.intrinsics import UNIFORM, intrinsic
+from ortclip.fusion.intrinsics import MASK_COUNTER, UNIFORM, intrinsic
 from ortclip.fusion.patterns import is_float32, made_by
 from ortclip.fusion.tracing import Trace, operand, operator_of, volume
 from ortclip.graph import traits
@@ -23,9 +23,6 @@ from ortclip.graph.dims import Dims, product
 from ortclip.graph.flow import ancestors
 from ortclip.graph.replay import Inputs, Replay, output_count
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor, qualified_name
-
-# State that counts a step's runs, skipped or not. Dropout's masks are a hash of it.
-MASK_COUNTER = PREFIX + "masks"
 
 _Results = Tensor | Sequence[Tensor] | None
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ortclip.fusion import sums
 from ortclip.fusion.intrinsics import KERNEL_GRADIENT, intrinsic
-from ortclip.fusion.patterns import integers_of, made_by, order_of
+from ortclip.fusion.patterns import integers_of, made_by, swaps_first_axis
 from ortclip.fusion.regions import stage_of
 from ortclip.fusion.tracing import Trace, operand, operator_of, volume
 from ortclip.graph.dims import product
@@ -84,15 +84,15 @@ def turned_gemm(op: Trace, transpose: ir.Node, x: Tensor) -> Tensor | None:
 
 def kernel_gradient(op: Trace, last: ir.Node, bound: Mapping[ir.Value, Tensor]) -> Tensor | None:
     """Finds a convolution's weight gradient, which a step spells as a convolution of batch and channels swapped."""
-    crop = _source(last, "Slice") if _swaps(last, 1) and stage_of(last) == "backward" else None
+    crop = _source(last, "Slice") if swaps_first_axis(last) and stage_of(last) == "backward" else None
     conv = crop and _source(crop, "Conv")
     turned, first = conv and _source(conv, "Transpose", 1), conv and conv.inputs[0] and conv.inputs[0].producer()
-    if not (crop and conv and turned and first and _swaps(turned, 1) and len(conv.inputs) == 2):
+    if not (crop and conv and turned and first and swaps_first_axis(turned) and len(conv.inputs) == 2):
         return None
     if (group := conv.attributes.get_int("group", 1)) > 1:
         middle = _source(first, "Transpose") if first.op_type == "Reshape" else None
-        first = _source(middle, "Reshape") if middle and _swaps(middle, 2) else None
-    elif not _swaps(first, 1):
+        first = _source(middle, "Reshape") if middle and swaps_first_axis(middle, 2) else None
+    elif not swaps_first_axis(first):
         return None
     if not first or not first.inputs[0] or not turned.inputs[0] or not conv.inputs[0]:
         return None
@@ -120,12 +120,6 @@ def kernel_gradient(op: Trace, last: ir.Node, bound: Mapping[ir.Value, Tensor]) 
 
 def _source(node: ir.Node, op_type: str, index: int = 0) -> ir.Node | None:
     return made_by(node.inputs[index], op_type) if index < len(node.inputs) else None
-
-
-def _swaps(node: ir.Node, axis: int) -> bool:
-    """Whether the node exchanges the first axis with this one."""
-    order = order_of(node)
-    return bool(order) and order == [axis, *range(1, axis), 0, *range(axis + 1, len(order))]
 
 
 @dataclass(frozen=True)

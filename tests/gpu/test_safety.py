@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("interpreter")
 
 @pytest.fixture(autouse=True)
 def nobody_was_told_yet():
-    fuse._warn_once.cache_clear()
+    fuse.warn_once.cache_clear()
 
 
 def assert_trains_as_on_the_cpu(trainer, step, batch):

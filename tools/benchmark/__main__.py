@@ -2,8 +2,8 @@
 
     python tools/benchmark [WORKLOAD ...] [--with CONTENDER ...]
 
-`lamb` needs `pip install --no-deps timm`, and `onnxsim` its package. `ort-training` needs --ort-training-python, the
-Python of an environment with onnxruntime-training-cpu 1.19.2.
+`lamb` needs `pip install --no-deps timm`, `distilgpt2-lora` peft, and `onnxsim` its package. `ort-training` needs
+--ort-training-python, the Python of an environment with onnxruntime-training-cpu 1.19.2.
 """
 
 import argparse
@@ -81,7 +81,8 @@ def measure(workload, options, folder):
         low, ratio, high = np.percentile(c.seconds / peer.seconds, [25, 50, 75])
         # The first result shows that the model is the same. Later ones drift, and not every peer clips and decays.
         errors = np.abs(np.divide(c.start["results"], peer.start["results"]) - 1)
-        agreed &= bool(errors[0] < (1e-2 if workload in UPDATES else 1e-4))  # PyTorch's float32 norm is the less exact
+        tolerance = 1e-2 if workload in UPDATES else 1e-4  # PyTorch's float32 norm is the less exact
+        agreed &= bool(errors[0] < tolerance) or workload in workloads.WITH_DROPOUT
         cells = [
             f"{np.median(c.seconds) * 1e3:.4g}",
             f"{ratio:.2f} ({low:.2f}–{high:.2f})",

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import json
 import os
 import sys
 import types
@@ -35,6 +36,7 @@ def ortclip_step(workload, folder, **options):
         )
         batch = {f"{index}.grad": array for index, array in enumerate(random_arrays(1))} | {"batch_loss": np.float32(0)}
         yield lambda: trainer.step(batch).grad_norm
+    options |= json.loads((folder / "options.json").read_text())
     transform(folder / "model.onnx", loss="cross_entropy", **options).save(folder / "step.onnx")
     trainer = Trainer(folder / "step.onnx", "cpu", threads=THREADS, fused=fused)
     batch = dict(np.load(folder / "batch.npz"))
@@ -83,11 +85,14 @@ def torch_step(workload, folder, compiled=False, ortmodule=False):
 
     if ortmodule:
         import ortclip.torch
+    if workload in workloads.ADAPTED:
+        import peft  # noqa: F401
     yield
     if workload in ("adamw", "lamb"):
         yield torch_update(workload)
     module, x, labels = workloads.build(workload)
-    parameters = list(module.parameters())
+    module = workloads.as_trained(workload, module)
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if ortmodule:
         module, optimizer = ortclip.torch.ORTModule(module), ortclip.torch.AdamW(parameters, max_norm=1.0)
     else:

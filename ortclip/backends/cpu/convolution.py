@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ortclip.backends.cpu.kernel import Kernel
-from ortclip.fusion.patterns import integers_of, is_a, is_float32, only_reader, operands_of, rank_of, swaps_first_axes
+from ortclip.fusion.patterns import integers_of, is_a, is_float32, only_reader, operands_of, rank_of, swaps_first_axis
 from ortclip.graph.editor import Editor
 
 _AXES = 3
@@ -61,12 +61,12 @@ def _suits(node: ir.Node) -> bool:
 def _around(node: ir.Node, taken: Container[ir.Value]) -> Convolution:
     nodes, inputs, swapped, ends = [node], operands_of(node), [False] * 3, None
     for index, value in enumerate(inputs[:2]):
-        if value not in taken and (source := value.producer()) and swaps_first_axes(source):
+        if value not in taken and (source := value.producer()) and swaps_first_axis(source):
             nodes.insert(-1, source)
             inputs[index], swapped[index] = operands_of(source)[0], True
     if is_a(node, "Conv") and (crop := only_reader(node)) and (ends := _cropped_to(crop, _spatial_rank(node))):
         nodes.append(crop)
-    if (reader := only_reader(nodes[-1])) and swaps_first_axes(reader):
+    if (reader := only_reader(nodes[-1])) and swaps_first_axis(reader):
         nodes.append(reader)
         swapped[2] = True
     return Convolution(nodes=nodes, inputs=inputs, outputs=nodes[-1].outputs, node=node, swapped=swapped, ends=ends)

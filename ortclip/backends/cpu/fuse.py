@@ -6,15 +6,18 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ortclip.backends.backend import inline
+from ortclip.backends.cpu.attention import find_attention, scores_in, unstored_in
 from ortclip.backends.cpu.convolution import find_convolutions
 from ortclip.backends.cpu.elementwise import find_chains
 from ortclip.backends.cpu.idle_nodes import settle_sizes
 from ortclip.backends.cpu.kernel import Kernel, install
 from ortclip.backends.cpu.likelihood import find_likelihoods
 from ortclip.backends.cpu.many_tensors import bodies_in, find_many_tensors
+from ortclip.backends.cpu.masks import find_masks
 from ortclip.backends.cpu.products import find_products
 from ortclip.backends.cpu.scalars import find_scalars
 from ortclip.backends.cpu.scatter import find_scatters
+from ortclip.backends.cpu.sizes import spare_shapes
 from ortclip.fusion.plan import Finder, plan
 from ortclip.graph.editor import Editor
 from ortclip.graph.flow import remove_dead_nodes
@@ -36,12 +39,14 @@ def fuse_passes(model: ir.Model, threads: int) -> bool:
     edit = Editor(model)
     settle_sizes(edit)
     remove_dead_nodes(model.graph)
+    _fuse_attention(edit, threads)
     # Each round is planned on what the last has left: a reader that is gone no longer keeps a value stored.
     templates: list[Finder[Kernel]] = [
         find_convolutions,
         partial(find_products, threads=threads),
         find_likelihoods,
         find_scatters,
+        find_masks,
     ]
     install(edit, plan(model.graph, templates))
     install(edit, plan(model.graph, [find_chains]))
@@ -51,3 +56,10 @@ def fuse_passes(model: ir.Model, threads: int) -> bool:
     install(edit, plan(model.graph, [find_scalars]))
     inline(model)  # a call inside a subgraph has no region
     return any(node.domain == DOMAIN for node in model.graph)
+
+
+def _fuse_attention(edit: Editor, threads: int) -> None:
+    if found := scores_in(edit.graph):
+        spare_shapes(edit, unstored_in(found))
+        install(edit, plan(edit.graph, [partial(find_attention, attentions=found, threads=threads)]))
+        edit.graph.sort()

@@ -1,4 +1,4 @@
-"""Removes reshapes and expansions that change nothing, and readers of shapes that would keep a tensor alive."""
+"""Removes casts, reshapes and expansions that change nothing, and readers of shapes that would keep a tensor alive."""
 
 import numpy as np
 import onnx_ir as ir
@@ -15,7 +15,8 @@ def settle_sizes(edit: Editor) -> None:
         if node.domain or x is None or y.is_graph_output():
             continue
         idle_expansion = node.op_type == "Expand" and all(_would_broadcast(reader, y) for reader in y.consumers())
-        if idle_expansion or (node.op_type == "Reshape" and _keeps_shape(node, x, y)):
+        idle_cast = node.op_type == "Cast" and x.dtype is not None and x.dtype == node.attributes.get_int("to")
+        if idle_expansion or idle_cast or (node.op_type == "Reshape" and _keeps_shape(node, x, y)):
             bypass(node, x)
         elif node.op_type == "Shape":
             _settle(edit, node, x)

@@ -1,21 +1,18 @@
 """Puts generated kernels into a model: plan, generate, try, and stand in."""
 
-import functools
 import importlib.util
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.backend import Fused, Request
+from ortclip.backends.backend import Fused, Request, warn_once
 from ortclip.backends.gpu.arithmetic import ARITHMETIC
 from ortclip.backends.rewrites.adapt import every_node
 from ortclip.errors import Error, first_line, printable
-from ortclip.fusion.intrinsics import spell_out
+from ortclip.fusion.intrinsics import mask_state, spell_out
 from ortclip.fusion.plan import plan
-from ortclip.fusion.primitives import MASK_COUNTER, Primitives, as_primitives
+from ortclip.fusion.primitives import Primitives, as_primitives
 from ortclip.fusion.regions import stand_in
 from ortclip.fusion.schedule import LoopRegion, find_loops
 from ortclip.fusion.tracing import typical
@@ -77,8 +74,7 @@ def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> F
     spell_out(edit.model)
     model.graph = edit.graph
     model.functions.clear()
-    counter = {MASK_COUNTER: np.asarray(np.random.default_rng().integers(2**32))} if primitives.draws_masks else {}
-    return Fused(library, counter, primitives.mirrors)
+    return Fused(library, mask_state() if primitives.draws_masks else {}, primitives.mirrors)
 
 
 def describe(region: LoopRegion) -> str:
@@ -96,9 +92,4 @@ def _or_without(subject: str, request: Request) -> Iterator[None]:
         cause = first_line(error) if isinstance(error, Error) else f"{type(error).__name__}: {first_line(error)}"
         if request.fused:
             raise _Refused(f"{subject} cannot be used: {cause.removesuffix('.')}.") from error
-        _warn_once(f"{subject} cannot be used: {cause.removesuffix('.')}. Slower standard operators run instead.")
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+        warn_once(f"{subject} cannot be used: {cause.removesuffix('.')}. Slower standard operators run instead.")

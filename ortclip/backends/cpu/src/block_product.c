@@ -54,6 +54,8 @@ INLINE void pack(Matrix m, size_t depth, size_t columns, size_t width, float *to
     }
 FOR_EACH_WIDTH(DEFINE_PACKING)
 
+void pack_panels(Matrix b, size_t depth, size_t columns, float *to) { WIDEST(pack_columns)(b, depth, columns, to); }
+
 // To be fetched in the course of so many tiles.
 static Upcoming upcoming(Matrix m, size_t rows, size_t columns, size_t tiles) {
     int by_rows = m.column_step == 1;
@@ -109,7 +111,7 @@ static void multiply_layer(const Block *p, const Block *next, Scratch *scratch) 
     s.a_row_step = p->a.row_step, s.a_depth_step = p->a.column_step;
     s.start_step = p->start.data ? p->start.row_step : 0, s.y_step = p->y.row_step;
 
-    if (!share_b(p, &scratch->packed)) WIDEST(pack_columns)(p->b, p->depth, p->columns, scratch->panels);
+    if (!share_b(p, &scratch->packed)) pack_panels(p->b, p->depth, p->columns, scratch->panels);
     scratch->packed = *p;
     for (size_t first = 0, end; first < p->rows; first = end) {
         end = smaller(first + band_rows, p->rows);

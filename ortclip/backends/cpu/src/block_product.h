@@ -26,6 +26,9 @@ static inline Matrix from(Matrix m, size_t row, size_t column) {
     return m;
 }
 
+// Lays b out as a Strip's panels. The last is filled up with zeros.
+void pack_panels(Matrix b, size_t depth, size_t columns, float *to);
+
 // One thread's packed part of b. It serves the next block too, if that has the same part.
 typedef struct Scratch Scratch;
 

@@ -33,6 +33,17 @@ Status *read_input(Context *context, size_t index, Tensor *tensor) {
     return api.GetTensorMutableData(value, &tensor->data);
 }
 
+Status *read_sizes(Context *context, size_t index, Tensor *shape) {
+    Tensor sizes;
+    TRY(read_input(context, index, &sizes));
+    if (sizes.size > MOST_AXES) return too_many_axes();
+    int valid = sizes.type == ELEMENT_INT64;
+    *shape = (Tensor){.size = 1, .rank = sizes.size};
+    for (size_t axis = 0; valid && axis < shape->rank; shape->size *= shape->dims[axis++])
+        valid = (shape->dims[axis] = ((const int64_t *)sizes.data)[axis]) >= 0;
+    return valid ? NULL : invalid("ortclip: a tensor's sizes are invalid");
+}
+
 Status *make_output(Context *context, size_t index, Tensor *tensor) {
     Value *value;
     TRY(api.KernelContext_GetOutput(context, index, tensor->dims, tensor->rank, &value));

@@ -24,7 +24,8 @@
     } while (0)
 
 enum { ELEMENT_ANY = -1 };
-enum { MOST_AXES = 32, MOST_OPERANDS = 8, FEWEST_PARALLEL_ELEMENTS = 1 << 16 };
+// A tensor may have MOST_AXES, and one that is broadcast or transposed RANK.
+enum { MOST_AXES = 32, RANK = 8, MOST_OPERANDS = 8, FEWEST_PARALLEL_ELEMENTS = 1 << 16 };
 
 typedef struct {
     void *data;
@@ -55,6 +56,8 @@ static inline int64_t size_from_end(const Tensor *x, size_t axis) {
 }
 
 Status *read_input(Context *context, size_t index, Tensor *tensor);
+// The shape that a vector of sizes stands for. It has no data.
+Status *read_sizes(Context *context, size_t index, Tensor *shape);
 // Allocates the output, unless the host has bound it, and sets the data of `tensor`, whose shape is given.
 Status *make_output(Context *context, size_t index, Tensor *tensor);
 Status *invalid(const char *message);

@@ -1,9 +1,12 @@
 // The operators of the CPU's library.
 #include "kernel.h"
 
-extern const Kernel CONVOLUTION, ELEMENTWISE, LOG_LIKELIHOOD, LOG_LIKELIHOOD_GRADIENT, MANY_TENSORS, PRODUCT, REDUCTION,
-    SCALARS, SCATTER_ADD;
-const Kernel *const KERNELS[] = {
-    &CONVOLUTION, &ELEMENTWISE, &LOG_LIKELIHOOD, &LOG_LIKELIHOOD_GRADIENT, &MANY_TENSORS,
-    &PRODUCT, &REDUCTION, &SCALARS, &SCATTER_ADD, NULL};
+#define EACH_KERNEL(X)                                                                                    \
+    X(ATTENTION) X(CONVOLUTION) X(ELEMENTWISE) X(LOG_LIKELIHOOD) X(LOG_LIKELIHOOD_GRADIENT) X(MANY_TENSORS) \
+    X(MASK) X(PRODUCT) X(REDUCTION) X(SCALARS) X(SCATTER_ADD)
+#define DECLARE(name) extern const Kernel name;
+#define ADDRESS(name) &name,
+
+EACH_KERNEL(DECLARE)
+const Kernel *const KERNELS[] = {EACH_KERNEL(ADDRESS) NULL};
 char PROVIDER[] = "CPUExecutionProvider";

@@ -5,24 +5,18 @@
 #include <stdatomic.h>
 
 #include "block_product.h"
-#include "kernel.h"
+#include "layout.h"
 #include "tile.h"
 
-enum { RANK = 8, MOST_THREADS = 256 };
+enum { MOST_THREADS = 256 };
 enum { A, B, Y, OPERANDS };
 // A thread must have this many multiplications to be worth waking, and a block this many rows to be worth packing for.
 enum { FEWEST_PARALLEL_PRODUCTS = 1 << 20, FEWEST_ROWS = 40 * TILE_ROWS };
 
-// As kernels/products.py writes it. For each operand, where each of its axes is stored, both counted from the last.
+// As products.py writes it. For each operand, where each of its axes is stored, both counted from the last.
 typedef struct {
     int64_t threads, factors, rectifies, places[OPERANDS][RANK];
 } Settings;
-
-// Last axis first. An axis that is broadcast has no stride.
-typedef struct {
-    size_t sizes[RANK];
-    ptrdiff_t strides[RANK];
-} Layout;
 
 typedef struct {
     Block whole;  // the first matrix of the batch
@@ -79,29 +73,11 @@ static void cut_into_blocks(Work *w, size_t matrices, size_t threads) {
     w->blocks = matrices * w->down * w->across;
 }
 
-static Layout layout_of(const Tensor *x, const int64_t *places) {
-    Layout stored, layout;
-    for (size_t axis = 0, stride = 1; axis < RANK; stride *= stored.sizes[axis++])
-        stored.sizes[axis] = size_from_end(x, axis), stored.strides[axis] = stride;
-    for (size_t axis = 0; axis < RANK; axis++) {
-        layout.sizes[axis] = stored.sizes[places[axis]];
-        layout.strides[axis] = axis < 2 || layout.sizes[axis] != 1 ? stored.strides[places[axis]] : 0;
-    }
-    return layout;
-}
-
-static int is_order(const int64_t *places, size_t rank) {
-    unsigned seen = 0;
-    for (size_t axis = 0; axis < RANK; axis++)
-        if (axis < rank ? (size_t)places[axis] < rank : (size_t)places[axis] == axis) seen |= 1u << places[axis];
-    return rank >= 2 && rank <= RANK && seen == (1u << RANK) - 1;
-}
-
 static Status *measure(const Settings *settings, const Tensor *a, const Tensor *b, Tensor *y, Layout *of) {
     const int64_t *places = settings->places[Y];
     y->rank = a->rank > b->rank ? a->rank : b->rank;
-    if (!is_order(settings->places[A], a->rank) || !is_order(settings->places[B], b->rank) ||
-        !is_order(places, y->rank) || (places[0] && places[1]))
+    if (a->rank < 2 || b->rank < 2 || !is_order(settings->places[A], a->rank) ||
+        !is_order(settings->places[B], b->rank) || !is_order(places, y->rank) || (places[0] && places[1]))
         return invalid("ortclip: a product's operands have the wrong rank");
     of[A] = layout_of(a, settings->places[A]), of[B] = layout_of(b, settings->places[B]);
     int fits = of[A].sizes[0] == of[B].sizes[1];

@@ -3,9 +3,9 @@
 #include "program.h"
 
 #include "operations.h"
+#include "sheet.h"
 
-// Blocks are computed in whole vectors of the widest kind.
-enum { WHOLE = 16, AHEAD = 2 * BLOCK };
+enum { AHEAD = 2 * BLOCK };
 
 INLINE void execute(int64_t operation, size_t size, const float *a, const float *b, const float *c, float *restrict y) {
     size_t whole = parts(size, WHOLE) * WHOLE;

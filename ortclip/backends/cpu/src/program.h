@@ -7,7 +7,7 @@
 
 #include "kernel.h"
 
-enum { BLOCK = 256, CHUNK = 64 * BLOCK, MOST_VALUES = 96, MOST_INPUTS = 48, RANK = 8 };
+enum { BLOCK = 256, CHUNK = 64 * BLOCK, MOST_VALUES = 96, MOST_INPUTS = 48 };
 
 typedef struct {
     int64_t operation, a, b, c;

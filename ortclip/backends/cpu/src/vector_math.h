@@ -15,19 +15,33 @@ INLINE float power_of_two(uint32_t exponent) {
     return result;
 }
 
-// exp(x) = 2^n exp(r) with |r| <= ln(2)/2, where Taylor's series to r^7 is exact in float.
-INLINE float vector_exp(float x) {
+// exp(x) = 2^n exp(r) with |r| <= ln(2)/2, where Taylor's series to r^7 is exact in float. This is exp(r).
+INLINE float reduced_exp(float x, uint32_t *exponent) {
     const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-    x = x > 89 ? 89 : x;
-    x = x < -104 ? -104 : x;
     float shifted = x * 1.44269504f + rounder, n = shifted - rounder;
     float r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;  // ln 2 in two parts, the first product exact
     float r2 = r * r, tail = (1 / 24.f + r * (1 / 120.f)) + r2 * (1 / 720.f + r * (1 / 5040.f));
-    float series = 1 + (r + r2 * ((0.5f + r * (1 / 6.f)) + r2 * tail));
     uint32_t bits;
     memcpy(&bits, &shifted, sizeof bits);
-    uint32_t whole = bits - 0x4b400000, half = (uint32_t)((int32_t)whole >> 1);
+    *exponent = bits - 0x4b400000;
+    return 1 + (r + r2 * ((0.5f + r * (1 / 6.f)) + r2 * tail));
+}
+
+INLINE float vector_exp(float x) {
+    uint32_t whole;
+    x = x > 89 ? 89 : x;
+    float series = reduced_exp(x < -104 ? -104 : x, &whole);
+    uint32_t half = (uint32_t)((int32_t)whole >> 1);
     return series * power_of_two(half) * power_of_two(whole - half);  // in two steps, to reach inf and subnormals
+}
+
+// exp(x) for x <= 0, as in a softmax. It is 0 below LEAST_WEIGHED, short of the subnormals, which make products slow.
+enum { LEAST_WEIGHED = -87 };
+
+INLINE float vector_weight(float x) {
+    uint32_t whole;
+    float series = reduced_exp(x < LEAST_WEIGHED ? LEAST_WEIGHED : x, &whole), weight = series * power_of_two(whole);
+    return x < LEAST_WEIGHED ? 0 : weight;
 }
 
 // An odd function that runs from -1 to 1, and has reached them in float at `end`.
