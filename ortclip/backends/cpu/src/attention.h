@@ -73,7 +73,7 @@ typedef struct {
 
     // Of each SCORES' y and each result's other operand, over the head, and of each step in each tile.
     Bounds of_keys[MOST_STEPS], of_others[MOST_RESULTS], *bounds;
-    // Where a step is read, and the part of that where it is more than a known number.
+    // Where a step is read, and the part of that which is computed. On each side of that it is one known number.
     Span needed[MOST_STEPS], computed[MOST_STEPS], summed[MOST_RESULTS];
     // For each softmax, the most that a score may be in the tiles that it takes to be hidden.
     float hidden[MOST_STEPS];

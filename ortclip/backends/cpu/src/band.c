@@ -5,11 +5,11 @@
 
 #include "attention.h"
 #include "operations.h"
-#include "sheet.h"
+#include "softmax.h"
 #include "uniform.h"
 
 // Rows go through the steps in groups of about this many elements, and keys through a product this many at a time.
-enum { GROUP_ELEMENTS = 1024, KEYS_ACROSS = 64, KEYS_DEEP = 256 };
+enum { GROUP_ELEMENTS = 1536, KEYS_ACROSS = 64, KEYS_DEEP = 256 };
 
 static const float ZEROS[KEYS_ACROSS];
 
@@ -122,47 +122,19 @@ INLINE void fetch_row(const Step *s, const Band *band, size_t row, size_t column
     } else {
         const int64_t *x = (const int64_t *)s->x.data + offset;
         const int64_t *y = (const int64_t *)s->y.data + offset_of(&s->y, band, row, column);
-        compare_row(x, s->x.layout.strides[0], y, s->y.layout.strides[0], own, to);
+        if (!s->y.layout.strides[0]) compare_row(x, 1, y, 0, own, to);
+        else if (!s->x.layout.strides[0]) compare_row(x, 0, y, 1, own, to);
+        else compare_row(x, 1, y, 1, own, to);
     }
     for (size_t j = own; j < columns; j++) to[j] = to[0];
 }
 
-#define FOLD(lanes, formula)                             \
-    for (size_t half = KEYS / 2; half; half /= 2)        \
-        for (size_t i = 0; i < half; i++) {              \
-            float a = lanes[i], b = lanes[i + half];     \
-            lanes[i] = formula;                          \
-        }
-
-// Both take whole tiles, and so overwrite what lies between the last key and the end of its tile.
-INLINE float row_sum(float *x, size_t size) {
-    float sums[KEYS] = {0};
-    for (size_t j = size; j % KEYS; j++) x[j] = 0;
-    for (size_t first = 0; first < size; first += KEYS)
-#pragma omp simd
-        for (size_t i = 0; i < KEYS; i++) sums[i] += x[first + i];
-    FOLD(sums, a + b)
-    return sums[0];
-}
-
-// Returns whether the weights are numbers, and a score of `hidden` would have none.
-INLINE int softmax(float *x, size_t size, float hidden, float *restrict y) {
-    float peaks[KEYS];
-    for (size_t i = 0; i < KEYS; i++) peaks[i] = -INFINITY;
-    for (size_t j = size; j % KEYS; j++) x[j] = -INFINITY;
-    for (size_t first = 0; first < size; first += KEYS)
-#pragma omp simd
-        for (size_t i = 0; i < KEYS; i++) peaks[i] = x[first + i] > peaks[i] ? x[first + i] : peaks[i];
-    FOLD(peaks, a > b ? a : b)
-    float peak = peaks[0];
-    size_t whole = whole_tiles(size);
-#pragma omp simd
-    for (size_t j = 0; j < whole; j++) y[j] = vector_weight(x[j] - peak);
-    float scale = 1 / row_sum(y, size);
-#pragma omp simd
-    for (size_t j = 0; j < whole; j++) y[j] *= scale;
-    return isfinite(scale) && hidden - peak < LEAST_WEIGHED;
-}
+#define DEFINE_FETCH(lanes, attributes)                                                                             \
+    attributes static void fetch_##lanes(const Step *s, const Band *band, size_t row, size_t rows, size_t column,   \
+                                         size_t columns, Sheet y) {                                                 \
+        for (size_t i = 0; i < rows; i++) fetch_row(s, band, row + i, column, columns, y.data + i * y.row_step);    \
+    }
+FOR_EACH_WIDTH(DEFINE_FETCH)
 
 // Whether the step is one number in each row, wherever it is read.
 static int is_narrow(const Band *band, size_t index) {
@@ -171,13 +143,16 @@ static int is_narrow(const Band *band, size_t index) {
     Span needed = band->needed[index];
     if (s->is_wide) return 0;
     if (s->operation == ROW_SUM || (s->operation == LOAD && s->sizes[0] == 1)) return 1;
-    if (band->computed[index].first < band->computed[index].end) return 0;
-    while (needed.first + 1 < needed.end && bounds[needed.first].low == bounds[needed.first + 1].low) needed.first++;
-    return needed.first + 1 >= needed.end;
+    if (needed.first == needed.end || band->computed[index].first < band->computed[index].end) return 0;
+    return bounds[needed.first].low == bounds[needed.end - 1].low;
+}
+
+static void fill_tiles(Sheet y, size_t rows, size_t first, size_t end, const Bounds *bounds) {
+    if (first < end) fill_sheet(sheet_from(y, 0, first * KEYS), rows, (end - first) * KEYS, bounds[first].low);
 }
 
 // Of the rows from `first` on. Returns whether all that was hoped for holds.
-INLINE int run_steps(const Band *band, const int *narrow, size_t first, size_t rows) {
+static int run_steps(const Band *band, const int *narrow, size_t first, size_t rows) {
     const Attention *p = band->program;
     Sheet sheets[MOST_STEPS];
     int holds = 1;
@@ -185,41 +160,30 @@ INLINE int run_steps(const Band *band, const int *narrow, size_t first, size_t r
         const Step *s = p->steps + index;
         const Bounds *bounds = band->bounds + index * p->tiles;
         Span needed = band->needed[index], span = band->computed[index];
-        sheets[index] = sheet_of(band, index, first), sheets[index].is_narrow = narrow[index];
+        Sheet own = sheet_of(band, index, first);
+        own.is_narrow = narrow[index], own.row_step *= !narrow[index] || span.first < span.end;
+        sheets[index] = own;
         if (needed.first == needed.end) continue;
-        if (narrow[index] && span.first == span.end) fill_sheet(sheets[index], rows, WHOLE, bounds[needed.first].low);
-        for (size_t tile = needed.first; !narrow[index] && tile < needed.end; tile++)
-            if (tile >= span.first && tile < span.end) tile = span.end - 1;
-            else fill_sheet(sheet_from(sheets[index], 0, tile * KEYS), rows, KEYS, bounds[tile].low);
+        if (own.is_narrow) {
+            if (span.first == span.end) fill_sheet(own, 1, WHOLE, bounds[needed.first].low);
+        } else {
+            fill_tiles(own, rows, needed.first, span.first, bounds), fill_tiles(own, rows, span.end, needed.end, bounds);
+        }
         if (span.first == span.end || s->operation == SCORES) continue;
 
         size_t column = span.first * KEYS, columns = smaller(span.end * KEYS, p->keys) - column;
-        Sheet y = sheet_from(sheets[index], 0, column), x[3];
+        Sheet y = sheet_from(own, 0, column), x[3];
         for (size_t i = 0; s->operand_count && i < 3; i++) x[i] = sheet_from(sheets[s->operands[i]], 0, column);
         if (s->operation < OPERATION_COUNT) compute_sheet(s->operation, rows, columns, x, y);
-        for (size_t row = 0; s->operation >= OPERATION_COUNT && row < rows; row++) {
-            float *to = y.data + row * y.row_step;
-            if (s->operation == SOFTMAX) {
-                holds &= softmax(x[0].data + row * x[0].row_step, columns, band->hidden[index], to);
-            } else if (s->operation == ROW_SUM) {
-                float sum = row_sum(x[0].data + row * x[0].row_step, columns);
-                for (size_t i = 0; i < WHOLE; i++) to[i] = sum;
-            } else {
-                fetch_row(s, band, band->first_row + first + row, column, y.is_narrow ? WHOLE : columns, to);
-            }
-        }
+        else if (s->operation == SOFTMAX) holds &= softmax_rows(x[0], rows, columns, band->hidden[index], y);
+        else if (s->operation == ROW_SUM) sum_rows(x[0], rows, columns, y);
+        else WIDEST(fetch)(s, band, band->first_row + first, rows, column, y.is_narrow ? WHOLE : columns, y);
     }
     return holds;
 }
 
-#define DEFINE_STEPS(lanes, attributes)                                                                    \
-    attributes static int run_steps_##lanes(const Band *band, const int *narrow, size_t first, size_t rows) { \
-        return run_steps(band, narrow, first, rows);                                                       \
-    }
-FOR_EACH_WIDTH(DEFINE_STEPS)
-
 // Gives up as soon as a hope fails.
-static int run_program(Band *band, int hopes) {
+static int try_band(Band *band, int hopes) {
     const Attention *p = band->program;
     int narrow[MOST_STEPS];
     find_reach(band, hopes);
@@ -228,7 +192,7 @@ static int run_program(Band *band, int hopes) {
         if (p->steps[index].operation == SCORES) find_scores(band, index);
     }
     for (size_t first = 0; first < band->rows; first += band->group)
-        if (!WIDEST(run_steps)(band, narrow, first, smaller(band->group, band->rows - first)) && hopes) return 0;
+        if (!run_steps(band, narrow, first, smaller(band->group, band->rows - first)) && hopes) return 0;
     return 1;
 }
 
@@ -281,6 +245,6 @@ void run_band(Band *band, float *const *totals) {
             band->of_others[index] =
                 pack(matrix_of(&r->other, band, band->first_row, 0), band->rows, r->width, band->other_panels[index]);
     }
-    if (!run_program(band, 1)) run_program(band, 0);
+    if (!try_band(band, 1)) try_band(band, 0);
     for (size_t index = 0; index < p->result_count; index++) add_result(band, index, totals[index]);
 }

@@ -14,7 +14,6 @@ typedef struct {
 
 static const Bounds UNKNOWN = {NAN, NAN};
 
-static inline int is_one_number(Bounds x) { return x.low == x.high; }
 static inline int is_zero(Bounds x) { return x.low == 0 && x.high == 0; }
 static inline int is_finite(Bounds x) { return isfinite(x.low) && isfinite(x.high); }
 static inline float magnitude(Bounds x) { return -x.low > x.high ? -x.low : x.high; }

@@ -94,10 +94,12 @@ static void find_bounds(Band *band, size_t index, int hopes) {
     }
 }
 
-// Without the tiles at either end that `is_idle`.
-static Span trimmed(Span span, const Bounds *bounds, int (*is_idle)(Bounds)) {
-    while (span.first < span.end && is_idle(bounds[span.first])) span.first++;
-    while (span.first < span.end && is_idle(bounds[span.end - 1])) span.end--;
+static int is_just(Bounds x, float number) { return x.low == number && x.high == number; }
+
+// Without its first tiles, as far as they are all `first`, and likewise its last.
+static Span trimmed(Span span, const Bounds *bounds, float first, float last) {
+    while (span.first < span.end && is_just(bounds[span.first], first)) span.first++;
+    while (span.first < span.end && is_just(bounds[span.end - 1], last)) span.end--;
     return span;
 }
 
@@ -114,17 +116,18 @@ void find_reach(Band *band, int hopes) {
     for (size_t index = 0; index < p->result_count; index++) {
         const Result *r = p->results + index;
         int zeros_add_nothing = is_finite(band->of_others[index]);
-        band->summed[index] = zeros_add_nothing ? trimmed(all, band->bounds + r->step * p->tiles, is_zero) : all;
+        band->summed[index] = zeros_add_nothing ? trimmed(all, band->bounds + r->step * p->tiles, 0, 0) : all;
         widen(band->needed + r->step, band->summed[index]);
     }
     for (size_t index = p->step_count; index--;) {
         const Step *s = p->steps + index;
         const Bounds *own = band->bounds + index * p->tiles;
-        Span span = trimmed(band->needed[index], own, is_one_number);
+        Span span = band->needed[index];
+        if (span.first < span.end) span = trimmed(span, own, own[span.first].low, own[span.end - 1].low);
         if (s->operation == SOFTMAX)  // even if nothing reads it: what was hoped for has to be checked
-            widen(band->needed + index, span = trimmed(all, own, is_zero));
+            widen(band->needed + index, span = trimmed(all, own, 0, 0));
         if (s->operation == ROW_SUM && span.first < span.end)
-            span = trimmed(all, band->bounds + s->operands[0] * p->tiles, is_zero);
+            span = trimmed(all, band->bounds + s->operands[0] * p->tiles, 0, 0);
         band->computed[index] = span;
         for (size_t i = 0; i < s->operand_count; i++) widen(band->needed + s->operands[i], span);
     }

@@ -11,7 +11,7 @@ enum { WHOLE = 16 };
 typedef struct {
     float *data;
     size_t row_step;
-    int is_narrow;  // a row is one number, which it holds WHOLE times
+    size_t is_narrow;  // a row is one number, which it holds WHOLE times
 } Sheet;
 
 static inline Sheet sheet_from(Sheet x, size_t row, size_t column) {
