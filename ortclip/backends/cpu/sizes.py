@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection
 
+import numpy as np
 import onnx_ir as ir
 
 from ortclip.fusion.patterns import dims_of, is_a, operands_of, order_of, rank_of
@@ -20,7 +21,7 @@ def spare_shapes(edit: Editor, unstored: Collection[ir.Value]) -> None:
         if (node := x.producer()) is None or x not in unstored or not _has_formula(node):
             return edit.view("Shape", x)
         if (dims := dims_of(x)) and None not in dims:
-            return edit.view("Identity", edit.initializer("fused/sizes", ir.tensor(dims, ir.DataType.INT64)))
+            return edit.view("Identity", edit.initializer("fused/sizes", np.array(dims, np.int64)))
         operands = [(sizes(y), rank_of(y)) for y in _shaping(node)]
         with edit.after(node):
             return _formula(edit, node, operands)
