@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ortclip import validate
 from ortclip.errors import Error, listing, suggestion
 from ortclip.finetune.initial import linear_init
-from ortclip.finetune.lora import as_product
+from ortclip.finetune.products import as_product
 from ortclip.frontends.source import Source
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.editor import Editor
@@ -123,8 +123,8 @@ def _default_place(model: ir.Model) -> _Place:
         raise Error(f"head: none of the outputs {listing(v.name for v in graph.outputs)} has features. Name a tensor.")
     value: ir.Value | None = outputs[0]
     while value is not None and (node := value.producer()) is not None:
-        if (product := as_product(node)) and product.side == 1 and node.inputs[0] is not None:
-            return _before(node, node.inputs[0], "none")
+        if (product := as_product(node)) and product.side == 1:
+            return _before(node, product.x, "none")
         computed = [v for v in node.inputs if v is not None and not _is_fixed(v)]
         biased = node.op_type == "Add" and len(computed) == 1
         value = computed[0] if biased or (computed and node.op_type in _AFTER_CLASSIFIER) else None

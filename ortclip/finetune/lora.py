@@ -16,7 +16,6 @@ from ortclip import validate
 from ortclip.errors import Error, listing, suggestion
 from ortclip.files import PathLike
 from ortclip.finetune.branches import Adapter, Mark, attach, is_read_elsewhere
-from ortclip.finetune.branches import merge_adapters as merge_adapters
 from ortclip.finetune.initial import linear_init
 from ortclip.finetune.layers import Layer, layers_of
 from ortclip.finetune.peft_folder import Factors, files_in, read_peft

@@ -30,6 +30,7 @@ from ortclip.runtime.device import bind
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.ranks import Ranks
 from ortclip.runtime.report import Report
+from ortclip.transforms.adapter_export import write_adapter
 from ortclip.transforms.step import Step, origin_at, read_state, state_metadata, write_export
 
 # How many updates in a row may be skipped with no smaller loss scale left to try.
@@ -198,6 +199,11 @@ class Trainer:
     def export(self, path: PathLike) -> None:
         """Writes the original model, with its own inputs, outputs and opset, and the trained weights."""
         write_export(self._step, self._weight_views(), path)
+
+    @in_turn
+    def export_adapter(self, path: PathLike) -> None:
+        """Writes the adapters alone: a folder in PEFT's format, or NAME.onnx_adapter with NAME.base.onnx."""
+        write_adapter(self._step, self._weight_views(), path)
 
     def _model_to_bind(self, step: Step) -> ir.Model:
         return step.model

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import MODEL, Array, Claim, PathLike, as_path, read_tensors, staged, write_tensors
-from ortclip.finetune.lora import merge_adapters
+from ortclip.finetune.branches import merge_adapters
 from ortclip.format.integrity import check_meaning, verify
 from ortclip.format.origin import is_origin, origin_of, record_origin
 from ortclip.format.signature import (
@@ -86,6 +86,12 @@ class Step:
     def export(self, path: PathLike) -> None:
         """Writes the original model, in inference mode, with this step's weights."""
         write_export(self, self.state, path)
+
+    def export_adapter(self, path: PathLike) -> None:
+        """Writes the adapters alone: a folder in PEFT's format, or NAME.onnx_adapter with NAME.base.onnx."""
+        from ortclip.transforms.adapter_export import write_adapter  # which builds on this module
+
+        write_adapter(self, self.state, path)
 
 
 def inputs_of(step: Step, output: PathLike) -> list[Path]:
