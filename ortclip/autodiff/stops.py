@@ -2,13 +2,23 @@
 
 import onnx_ir as ir
 
-from ortclip.graph.tensor import qualified_name
+from ortclip.autodiff.registry import gradient
+from ortclip.graph.builder import Builder
+from ortclip.graph.tensor import Tensor, qualified_name
+from ortclip.graph.traits import STOP as STOP
 
-STOP = "ortclip.torch::StopGradient"
+# On the Identity that is left of one.
+STOPPED = "ortclip.stopped"
+
+
+@gradient(STOP, settings=[0])
+def stop_gradient(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> None:
+    """Its one input counts as a setting, and no gradient flows to those."""
 
 
 def remove_stops(graph: ir.Graph) -> None:
     for node in graph.all_nodes():
         if qualified_name(node) == STOP:
             node.domain, node.op_type = "", "Identity"
+            node.metadata_props[STOPPED] = ""
     graph.opset_imports.pop(STOP.partition("::")[0], None)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
-from ortclip.format.signature import ORIGINAL_KEY, Signature
+from ortclip.format.signature import ORIGINAL_KEY, TRAINING_KEY, Signature
 
 _SAMPLED_ELEMENTS = 256
 # Settings that give the same tensors another meaning.
@@ -32,9 +32,11 @@ def model_mark(step: ir.Model, signature: Signature) -> int:
         original = onnx.load_model_from_string(base64.b64decode(step.metadata_props.get(ORIGINAL_KEY, "")))
     except Exception as error:  # whatever the parsers raise
         raise Error(f"The step's copy of the original model is damaged ({first_line(error)}).") from error
-    crc = zlib.crc32(repr(sorted(str(node.op_type) for node in original.graph.node)).encode())
-    for _, place in sorted(signature.initializers.items()):
-        value = step.graph.initializers.get(place)
+    own = [node for node in original.graph.node if all(entry.key != TRAINING_KEY for entry in node.metadata_props)]
+    added = {name for node in original.graph.node for name in node.input} - {x for node in own for x in node.input}
+    crc = zlib.crc32(repr(sorted(str(node.op_type) for node in own)).encode())
+    for name, place in sorted(signature.initializers.items()):
+        value = None if name in added else step.graph.initializers.get(place)
         if value is not None and value.const_value is not None:
             crc = zlib.crc32(value.const_value.numpy().flat[:_SAMPLED_ELEMENTS].tobytes(), crc)
     return crc

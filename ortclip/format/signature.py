@@ -13,6 +13,8 @@ from ortclip.files import PathLike, read_metadata
 FORMAT_VERSION = 1
 METADATA_KEY = "ortclip"
 ORIGINAL_KEY = "ortclip.original"
+# On the nodes that a repair adds to the original for training's sake, which change no result of inference.
+TRAINING_KEY = "ortclip.training"
 PREFIX = "ortclip/"
 NEXT = ".next"
 REPORTS = ("loss", "grad_norm", "loss_scale", "skipped", "updated")

@@ -23,7 +23,9 @@ NAMED_AS_BUFFER = "a buffer, by its name"
 
 # The second kind is Paddle's.
 PARAMETER_NAME = re.compile(r"(^|[./_])(weight|bias|kernel|gamma|beta|logit_scale)(:0)?$|\.[wb]_\d+$")
-_BUFFER_NAME = re.compile(r"(^|[./_])(mean|std|variance|running_var|inv_freq|mask|eps|epsilon|(cos|sin)_cached?)(:0)?$")
+_BUFFER_NAME = re.compile(
+    r"(^|[./_])(?<!log_)(mean|std|variance|running_var|inv_freq|mask|eps|epsilon|(cos|sin)_cached?)(:0)?$"
+)
 # What the dynamo exporter calls a tensor that `forward` fills, and TensorFlow a literal operand.
 _LITERAL_NAMES = {
     "pytorch": re.compile(r"(new_)?(zeros|ones|full)(_like)?(_\d+)?"),

@@ -38,6 +38,7 @@ class Editor:
         self._anchor: ir.Node | None = None
         self._follows = False
         self._stem, self._namespace = "", dict[str, str]()
+        self._marks: Mapping[str, str] = {}
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -71,6 +72,15 @@ class Editor:
             self._follows = True
             yield
 
+    @contextmanager
+    def marking(self, metadata: Mapping[str, str]) -> Iterator[None]:
+        """New nodes get this metadata."""
+        outer, self._marks = self._marks, metadata
+        try:
+            yield
+        finally:
+            self._marks = outer
+
     def view(self, op_type: str, x: ir.Value, *others: Any, **attributes: Any) -> ir.Value:
         """One node as early in the graph as `x` allows, so that all readers of `x` can read it instead."""
         producer = x.producer()
@@ -88,7 +98,7 @@ class Editor:
         given = {name: value for name, value in (attributes or {}).items() if value is not None}
         name = self.unused_name(f"{self._stem}/{op_type}")
         node = ir.node(op_type, inputs, given, domain=domain, num_outputs=outputs, name=name)
-        node.metadata_props.update(self._namespace)
+        node.metadata_props.update({**self._namespace, **self._marks})
         for index, value in enumerate(node.outputs):
             value.name = self.unused_name(f"{name}:{index}") if index else name
         if domain:

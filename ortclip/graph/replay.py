@@ -13,6 +13,7 @@ from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.dims import symbol
 from ortclip.graph.inference import Inferred, find_schema
 from ortclip.graph.tensor import Tensor, Unsupported, qualified_name
+from ortclip.graph.traits import STOP
 
 Inputs = Sequence[Tensor | None]
 OBSTACLE = "ortclip.obstacle"
@@ -121,6 +122,8 @@ class Replay:
             outputs = _either(bodies["then_branch"], bodies["else_branch"])
         elif operator == "SequenceMap":
             outputs = [Inferred(ir.SequenceType(ir.TensorType(x.dtype)), None) for x in bodies["body"].outputs]
+        elif operator == STOP:
+            outputs = [Inferred(x.value.type, x.known_dims) for x in inputs if x is not None]
         elif operator in _SIZED_BY_DECLARATION:
             outputs = [Inferred(node.outputs[0].type, declared_dims(node.outputs[0]))]
         elif bodies or find_schema(operator, self.op.opset) is None:

@@ -55,6 +55,9 @@ _LINEAR = {
     "Where": slice(1, 3),
 }
 
+# Passes its input on, and no gradient back. It exists only until its graph is differentiated.
+STOP = "ortclip.torch::StopGradient"
+
 SCALE, STATISTIC = "a quantization scale", "a running statistic"
 # The float inputs that configure an operator, by position, and what each is. The runtime's own operators are here too.
 SETTINGS = {

@@ -147,8 +147,8 @@ def whisper():
 
 
 def _words(rows, length=7):
-    # Never 0: PyTorch keeps the row of a padding index fixed, which no export records.
-    return torch.randint(1, WORDS, (rows, length))
+    # The padding index is among them.
+    return torch.randint(WORDS, (rows, length))
 
 
 def _padded(rows):

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.frontends.repair import report
+from ortclip.frontends.repair.history import for_training
 from ortclip.frontends.repair.metadata import read_call
 from ortclip.frontends.repair.report import Report
 from ortclip.graph.editor import Editor
@@ -21,11 +22,11 @@ def restore_attention_dropout(editor: Editor, notes: Report) -> None:
         if node.op_type == "Dropout" and len(node.inputs) == 2 and _is_softmax(node.inputs[0]):
             if node.inputs[1] is not None and scalar_of(node.inputs[1]) != 0:
                 node.resize_inputs(3)
-                with editor.before(node):
+                with editor.before(node), for_training(editor):
                     node.replace_input_with(2, editor.constant(np.True_))
                 notes.add(report.ATTENTION_DROPS, label(node))
         elif node.op_type == "MatMul" and _is_softmax(node.inputs[0]) and (ratio := _recorded_ratio(node)):
-            with editor.before(node):  # the exporter's optimizer has deleted it
+            with editor.before(node), for_training(editor):  # the exporter's optimizer has deleted it
                 node.replace_input_with(0, editor.Dropout(node.inputs[0], np.float32(ratio), np.True_))
             notes.add(report.ATTENTION_DROPS, label(node))
         elif node.op_type == "Attention" and _recorded_ratio(node):

@@ -56,6 +56,12 @@ def is_generated(name: str | None) -> bool:
     return _GENERATED.fullmatch(name or "0") is not None
 
 
+def has_folded_bias(node: ir.Node) -> bool:
+    """How TorchScript leaves a convolution that it has folded a BatchNorm into."""
+    names = [value.name or "" for value in node.inputs[1:] if value is not None]
+    return len(names) == 2 and all(name.startswith("onnx::Conv_") or name.isdigit() for name in names)
+
+
 def elements(value: ir.Value) -> Array:
     return np.empty(0, np.float32) if value.const_value is None else value.const_value.numpy()
 

@@ -2,10 +2,13 @@
 
 import base64
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import msgspec
 import onnx_ir as ir
 
+from ortclip.format.signature import TRAINING_KEY
+from ortclip.graph.editor import Editor
 from ortclip.graph.flow import ancestors, subgraphs
 
 # On a node that a repair added.
@@ -77,6 +80,10 @@ class Before:
         if any(node.op_type == "Exp" for node in ancestors([now])):
             return msgspec.structs.replace(stored, exact=base64.b64encode(data.tobytes()).decode())
         return stored
+
+
+def for_training(editor: Editor) -> AbstractContextManager[None]:
+    return editor.marking({TRAINING_KEY: ""})
 
 
 def take_changes(node: ir.Node) -> dict[int, Stored | None]:

@@ -5,12 +5,13 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from ortclip.frontends.given_gradients import SUFFIXES
-from ortclip.frontends.repair import evidence, lifting, report, scopes, unrecorded
+from ortclip.frontends.repair import evidence, folds, lifting, report, scopes, unrecorded
 from ortclip.frontends.repair.attention import restore_attention_dropout
-from ortclip.frontends.repair.history import Before
+from ortclip.frontends.repair.history import ADDED, Before
 from ortclip.frontends.repair.recorded import Records
 from ortclip.frontends.repair.repeats import join_repeats
 from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.stops import restore_stops
 from ortclip.graph.editor import Editor
 
 _READ_QUANTIZED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", "MatMulNBits")
@@ -22,19 +23,23 @@ def repair(model: ir.Model) -> list[str]:
     editor, notes, before = Editor(model), Report(), Before(model)
     lifting.lift_subgraph_initializers(editor, notes)
     records = Records(editor, notes)
-    if records.calls and records.inventory.is_complete:
+    if is_recorded := bool(records.calls) and records.inventory.is_complete:
         records.repair()
     else:
         lifting.lift_constants(editor, notes)
         had_aliases = scopes.separate_aliases(editor, notes)
         unrecorded.tie_transposes(editor, notes)
+        folds.warn_of_unrecorded_folds(editor, notes)
         scopes.recover_names(editor, notes)
         if not had_aliases:
             unrecorded.separate_uniform(editor, notes)
         unrecorded.restore_biases(editor, notes)
     join_repeats(editor, notes)
     restore_attention_dropout(editor, notes)
+    restore_stops(editor, notes)
     before.mark_changes()
+    if model.producer_name == "pytorch":
+        notes.add(_blind_spots(model, is_recorded), None)
     _warn_of_fixed_batch(editor, notes)
     _warn_of_quantized_weights(editor, notes)
     return notes.lines()
@@ -46,6 +51,14 @@ def needs_repaired_names(model: ir.Model, weights: Collection[str]) -> bool:
     in_file_terms = any(name in valueless or evidence.is_generated(name) for name in weights)
     has_gradients = any((value.name or "").endswith(SUFFIXES) for value in model.graph.outputs)
     return model.producer_name == "pytorch" and not in_file_terms and not has_gradients
+
+
+def _blind_spots(model: ir.Model, is_recorded: bool) -> str:
+    if not is_recorded:
+        return report.BLIND_UNRECORDED
+    # The optimizer makes initializers of all constants.
+    has_constants = any(node.op_type == "Constant" and ADDED not in node.metadata_props for node in model.graph)
+    return report.BLIND_UNOPTIMIZED if has_constants else report.BLIND_OPTIMIZED
 
 
 def _warn_of_fixed_batch(editor: Editor, notes: Report) -> None:

@@ -2,41 +2,25 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from ortclip.frontends.parameters import VERDICT
-from ortclip.frontends.repair import evidence, report
-from ortclip.frontends.repair.metadata import Call, Inventory, folded_from, read_call
+from ortclip.frontends.repair import evidence, folds, report
+from ortclip.frontends.repair.metadata import BIASED, Call, Inventory, argument_of, folded_from, read_call, stem
 from ortclip.frontends.repair.regroup import Claim, regroup
 from ortclip.frontends.repair.report import Report
 from ortclip.graph.editor import Editor, Use
 from ortclip.graph.modes import normalizes_by_batch, switch_to_batch_statistics
+from ortclip.graph.tensor import FLOAT_TYPES
 from ortclip.graph.traits import SHAPE_READERS
 
-_BIASED = ("Gemm", "Conv", "ConvTranspose")
-_SAME = {index: index for index in range(5)}
-_SCALE_AND_SHIFT = {"Mul": {0: 2, 1: 2}, "Add": {0: 3, 1: 3}}
-# For the PyTorch operators that match: which argument each input of each of their nodes is.
-_ARGUMENTS: dict[str, dict[str, dict[int, int]]] = {
-    "linear": {"MatMul": _SAME, "Gemm": _SAME, "Transpose": {0: 1}, "Add": {1: 2}},
-    "addmm": {"Gemm": {0: 1, 1: 2, 2: 0}},
-    "conv.*": {"Conv": _SAME, "ConvTranspose": _SAME},
-    "(native_)?layer_norm": {"LayerNormalization": {0: 0, 1: 2, 2: 3}},
-    "rms_norm": {"RMSNormalization": {0: 0, 1: 2}, "Mul": {1: 2}},
-    "group_norm": {"GroupNormalization": {1: 2, 2: 3}, "InstanceNormalization": {1: 1, 2: 1}, **_SCALE_AND_SHIFT},
-    "instance_norm": {"InstanceNormalization": _SAME},
-    ".*batch_norm.*": {"BatchNormalization": _SAME, **{operator: {2: 2} for operator in _BIASED}},
-    "embedding": {"Gather": {0: 0}},
-    "matmul|b?mm": {"MatMul": _SAME},
-    "expand": {"Expand": {0: 0}},
-    **{operator.lower(): {operator: _SAME} for operator in ("Add", "Sub", "Mul", "Div", "Pow", "Where", "PRelu")},
-}
-_OPERATORS = {re.compile(pattern): table for pattern, table in _ARGUMENTS.items()}
 _RECURRENT_INPUTS = {1: "weight_ih", 2: "weight_hh", 3: "bias_[ih]h"}
 _TRANSPOSITION = re.compile(r"%?(t|numpy_[tT]|permute|transpose)(_\d+)?")
-_REARRANGEMENT = re.compile(r"(t|numpy_[tT]|squeeze|clone|_to_copy|_unsafe_view|reshape|split|stack|alias)(_\d+)?")
+# The optimizer deletes these where the other operand is 0 or 1.
+_ARITHMETIC = {"add", "sub", "mul", "div"}
 _FILLED = re.compile(r"%(new_)?(zeros|ones|full|scalar_tensor)(_like)?(_\d+)?")
 _BIAS_NAME = re.compile(r"bias|beta|shift|offset")
 
@@ -64,11 +48,28 @@ class Records:
             for index, value in enumerate(node.inputs):
                 if value is not None and self._covers(value) and node.op_type not in SHAPE_READERS:
                     claims[node, index] = self._claim(node, index, value, call)
-        self._report_losses(claims)
+        claims.update(self._claims_without_records())
+        masked = {c.name for (n, i), c in claims.items() if (x := n.inputs[i]) and folds.is_masked(x, self.inventory)}
+        self._report_losses(claims, masked)
+        self._report_mutations()
         regroup(self.editor, self.notes, claims)
+        for name in sorted(masked & self.editor.graph.initializers.keys()):
+            folds.restore_mask(self.editor, self.notes, self.editor.graph.initializers[name])
         for node, call in self.calls.items():
             self._restore_bias(node, call)
             self._restore_batch_norm(node, call)
+
+    def _claims_without_records(self) -> Iterator[tuple[Use, Claim]]:
+        """The optimizer writes Split anew, as for the packed weights of attention. Its readers still have records."""
+        for node in self.editor.graph:
+            value = node.inputs[0] if node.op_type == "Split" and node not in self.calls else None
+            reader = next((other for other in node.successors() if other in self.calls), None)
+            if value is not None and reader is not None and self._covers(value):
+                yield (node, 0), self._behind_split(value, node, reader)
+
+    def _behind_split(self, value: ir.Value, split: ir.Node, reader: ir.Node) -> Claim:
+        name = self._behind(f"%{split.outputs[0].name}", reader, value, self.calls[reader])
+        return self._own(value) if name is None else self._named_claim(name, name)
 
     def _covers(self, value: ir.Value) -> bool:
         """Not a weight that was put in after the export, of which the records know nothing."""
@@ -80,7 +81,7 @@ class Records:
     def _claim(self, node: ir.Node, index: int, value: ir.Value, call: Call) -> Claim:
         if node.op_type in evidence.RECURRENT and (names := self._recurrent(node, index, call)):
             return self._named_claim(_joined(names), names[0])
-        argument = _argument(node, index, call) or self._likely_argument(node, value, call)
+        argument = argument_of(node, index, call) or self._likely_argument(node, value, call)
         if argument is None:
             return self._own(value)
         if not argument.startswith("%") or _FILLED.fullmatch(argument):
@@ -90,12 +91,20 @@ class Records:
         if (name := self._tensor(argument)) is None:
             name = self._behind(argument, node, value, call)
             transposed ^= is_matrix and _TRANSPOSITION.fullmatch(argument) is not None
+        if name is None and self._stands_in(value, argument):
+            self.notes.add(report.COMPUTED, value.name)
+            return Claim(f"{value.name}/{argument[1:]}", verdict=None)
         if name is None or [name] == self.inventory.sources(value):
             own = self._own(value)
             if own.folded or len(folded_from(value)) != 1 or own.verdict:  # nothing but a transposition was folded
                 return own
             return Claim(own.name, "Transpose" if transposed else None, own.verdict)
         return self._named_claim(name, name, "Transpose" if transposed else None)
+
+    def _stands_in(self, value: ir.Value, argument: str) -> bool:
+        """Whether a parameter is read in place of a function of it that happened to have the same elements."""
+        is_computed = bool(folds.arithmetic_in([argument])) and not argument.startswith("%detach")
+        return is_computed and value.name in self.inventory.parameters and evidence.is_uniform(value)
 
     def _tensor(self, argument: str) -> str | None:
         return self.inventory.by_argument.get(argument)
@@ -121,7 +130,7 @@ class Records:
     def _likely_argument(self, node: ir.Node, value: ir.Value, call: Call) -> str | None:
         """For an operator that the table lacks. None if the initializer is what it says."""
         sources, named = self.inventory.sources(value), [x for x in call.tensors if self._tensor(x)]
-        if len(value.uses()) == 1 or f"%{value.name}" in call.tensors or not sources or node.op_type in _BIASED:
+        if len(value.uses()) == 1 or f"%{value.name}" in call.tensors or not sources or node.op_type in BIASED:
             return None
         if any(self._tensor(argument) in sources for argument in named):
             return None
@@ -136,7 +145,7 @@ class Records:
         if len(value.uses()) == 1 or not (is_parameter or (evidence.dims(value) and evidence.is_uniform(value))):
             return None
         spare = [name for name in self._unnamed[call.module] if name in sources or name not in self._held]
-        adds = node.op_type in ("Add", "Sub")
+        adds = node.op_type in ("Add", "Sub") or (node.op_type == "Gemm" and len(evidence.dims(value)) == 1)
         spare = [name for name in spare if bool(_BIAS_NAME.search(name.rpartition(".")[2])) == adds] or spare
         if spare and argument not in self._guesses:
             self._guesses[argument] = spare[self._turns[tuple(spare)] % len(spare)]  # a module may run twice
@@ -161,32 +170,69 @@ class Records:
                     first[name] = min(other, first.get(name, name), key=position.__getitem__)
         return first
 
-    def _report_losses(self, claims: dict[Use, Claim]) -> None:
+    def _report_losses(self, claims: dict[Use, Claim], masked: set[str]) -> None:
         for (node, index), claim in claims.items():
             value = node.inputs[index]
-            if value is None or claim.verdict is not None or claim.folded or claim.name == value.name:
+            if value is None or claim.verdict is not None or claim.folded == "Exp" or claim.name in masked:
                 continue
-            sources = self.inventory.sources(value)
-            only_moved = evidence.is_generated(value.name) or _REARRANGEMENT.fullmatch(value.name or "")
-            if sources and value.name not in self.inventory.position and not evidence.is_sinusoid_table(value):
-                self.notes.add(report.REARRANGED if only_moved else report.COMPUTED, claim.name)
+            is_folded = value.name not in self.inventory.position and bool(self.inventory.sources(value))
+            if not is_folded or evidence.is_sinusoid_table(value) or "batch_norm" in self._operator(node):
+                continue
+            if folds.folded_operators(value, self.inventory):
+                self.notes.add(report.COMPUTED, claim.name)
+            elif not claim.folded and claim.name != value.name:
+                self.notes.add(report.REARRANGED, claim.name)
         found = self._held | self._named | {claim.name for claim in claims.values()}
         layers = {call.module for call in self.calls.values() if "batch_norm" in call.operator}
-        for name in self.inventory.position:
-            if name in self.inventory.parameters and name not in found and name.rpartition(".")[0] not in layers:
-                self.notes.add(report.MISSING, name)
+        missing = [
+            name
+            for name in self.inventory.position
+            if name in self.inventory.parameters and name not in found and name.rpartition(".")[0] not in layers
+        ]
+        was_read = bool(missing) and self._has_lost_operands()
+        for name in missing:
+            self.notes.add(report.OPTIMIZED_AWAY if was_read else report.MISSING, name)
+
+    def _operator(self, node: ir.Node) -> str:
+        return self.calls[node].operator if node in self.calls else ""
+
+    def _has_lost_operands(self) -> bool:
+        """Whether arithmetic has gone without a trace, or one Split serves layers that started as copies."""
+        known = {call.name for call in self.calls.values()} | {name for x in self._values for name in folded_from(x)}
+        known |= {value.name or "" for value in self._values}
+        for node, call in self.calls.items():
+            # Arithmetic on sizes goes too, but those come in lists.
+            lost = (x for x in call.arguments if x.startswith("%") and x[1:] not in known)
+            if node.outputs[0].dtype in FLOAT_TYPES and any(stem(x) in _ARITHMETIC for x in lost):
+                return True
+        splits = (node for node in self.editor.graph if node.op_type == "Split" and node not in self.calls)
+        return any(
+            len({self.calls[x].module for x in split.successors() if x in self.calls}) > 1
+            for split in splits
+            if evidence.initializer_behind(split.inputs[0]) is not None
+        )
+
+    def _report_mutations(self) -> None:
+        """Only BatchNorm's statistics are state of the step."""
+        layers = {call.module for call in self.calls.values() if "batch_norm" in call.operator}
+        changing = [name for name in self.inventory.mutated if name.rpartition(".")[0] not in layers]
+        for call in self.calls.values():
+            if call.operator == "instance_norm" and call.argument(5) == "True":
+                changing += filter(None, (self._tensor(call.argument(position)) for position in (3, 4)))
+        for name in changing:
+            self.notes.add(report.CHANGING_BUFFER, name)
 
     def _restore_bias(self, node: ir.Node, call: Call) -> None:
-        if node.op_type not in _BIASED or any(value is not None for value in node.inputs[2:]):
+        if node.op_type not in BIASED or any(value is not None for value in node.inputs[2:]):
             return
-        name = self._tensor(_argument(node, 2, call) or "")
+        name = self._tensor(argument_of(node, 2, call) or "")
         if name in self.inventory.parameters:
             add_bias(self.editor, self.notes, node, self._first_names.get(name, name), shared=True)
 
     def _restore_batch_norm(self, node: ir.Node, call: Call) -> None:
         if "batch_norm" not in call.operator:
             return
-        if node.op_type in _BIASED:
+        if node.op_type in BIASED:
             weight = evidence.initializer_behind(node.inputs[1])
             self.notes.add(report.FOLDED_NORM, weight.name if weight else node.name)
         was_training = node.op_type == "BatchNormalization" and call.argument(5) == "True"
@@ -219,14 +265,6 @@ def add_bias(editor: Editor, notes: Report, node: ir.Node, name: str, *, shared:
     node.resize_inputs(3)
     node.replace_input_with(2, bias)
     notes.add(report.BIASES, bias.name)
-
-
-def _argument(node: ir.Node, index: int, call: Call) -> str | None:
-    if (call.operator, node.op_type) == ("cat", "Concat") and len(call.tensors) == len(node.inputs):
-        return call.tensors[index]
-    table = next((table for pattern, table in _OPERATORS.items() if pattern.fullmatch(call.operator)), {})
-    position = table.get(node.op_type, {}).get(index)
-    return None if position is None else call.argument(position)
 
 
 def _joined(names: list[str]) -> str:

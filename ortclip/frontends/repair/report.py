@@ -18,6 +18,44 @@ RENAMED = "Repaired: recovered the names of {count}, and PyTorch's layout for li
 REPEATS = "Repaired: entries that folding had repeated are one again in {names}."
 BATCH_MODE = "Repaired: the exporter wrote training-mode BatchNorm as inference. It uses the batch again in {names}."
 ATTENTION_DROPS = "Repaired: the exporter had switched off the dropout inside attention. It drops again at {names}."
+DETACHED = "Repaired: the gradient stops at detach() again, before {names}."
+PADDING = "Repaired: no gradient reaches the padding_idx row of {names}."
+PADDING_BY_GUESS = (
+    "Repaired, by a guess: the one row of zeros in {names} is taken for a padding_idx, and gets no gradient. "
+    "If it is none, switch repair off."
+)
+MASKED = "Repaired: the exporter had folded a mask into {names}. Their zeros stay zero."
+UNCLEAR_DETACH = (
+    "Warning: the records do not show which values around {names} were detached, so the gradient may differ there. "
+    "Export with optimize=False."
+)
+MAYBE_NO_GRAD = (
+    "Warning: {names} lay in a block of torch.no_grad() or of autocast; the file does not say which. "
+    "The gradient flows through them. To stop it, write detach() on the block's results."
+)
+SCALED_BY_FREQUENCY = "Warning: {names} train without the module's scale_grad_by_freq."
+CHANGING_BUFFER = (
+    "Warning: the module's forward pass changes {names}, and the file's does not. They keep their values, "
+    "and the tuned model computes as the module did in training mode. To be exact, export it in eval() mode."
+)
+MAYBE_COMPUTED = (
+    "Warning: the exporter computed {names} from parameters, and did not record how. What it computed trains in "
+    "their place, which is exact only for a slice or a reshape. To avoid it, export with do_constant_folding=False."
+)
+OPTIMIZED_AWAY = (
+    "Warning: the exporter optimized away, or merged with others, some of the module's {names}, which then cannot "
+    "train by themselves. Export with optimize=False."
+)
+# What each kind of file has no trace of.
+BLIND_UNOPTIMIZED = "This file cannot show requires_grad=False. If the module has that, use freeze."
+BLIND_OPTIMIZED = (
+    "This file cannot show requires_grad=False, nor a detach() that the optimizer has hidden. "
+    "If the module has those, use freeze, and export with optimize=False."
+)
+BLIND_UNRECORDED = (
+    "This file cannot show detach(), no_grad, padding_idx, requires_grad=False, buffers, or all that was folded into "
+    "a weight. If the module has those, export with dynamo=True and optimize=False, and use freeze."
+)
 ATTENTION_CANNOT_DROP = (
     "Warning: ONNX's Attention has no dropout, so {names} train without the module's. "
     "To keep it, export with an opset_version below 23."

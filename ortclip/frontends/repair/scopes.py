@@ -119,14 +119,9 @@ def recover_names(editor: Editor, notes: Report) -> None:
             wished.add(wish)
             notes.rename(name, wish)
             claims |= dict.fromkeys(value.uses(), Claim(wish, "Transpose" if is_linear else None))
-        if node.op_type == "Conv" and index == 1 and len(node.inputs) > 2 and _has_folded_bias(node):
+        if node.op_type == "Conv" and index == 1 and evidence.has_folded_bias(node):
             notes.add(report.FOLDED_NORM, wish)
     regroup(editor, notes, claims)
-
-
-def _has_folded_bias(node: ir.Node) -> bool:
-    names = [value.name or "" for value in node.inputs[1:] if value is not None]
-    return len(names) == 2 and all(name.startswith("onnx::Conv_") or name.isdigit() for name in names)
 
 
 def _role(node: ir.Node, index: int, value: ir.Value) -> str:

@@ -9,13 +9,16 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from ortclip.files import Array
+from ortclip.format.signature import TRAINING_KEY
 from ortclip.frontends.repair.history import ADDED, Stored, nested_graphs, take_changes
-from ortclip.graph.editor import Editor, Use, bypass, redirect
+from ortclip.graph.editor import Editor, Use, redirect
 from ortclip.graph.flow import ancestors, remove_unread
 from ortclip.graph.io import aliased
 
 # Under this key of a restored value's `meta`: the names of the initializers that its elements come from.
 SOURCES = "ortclip.sources"
+# The input that each of these passes on, where a repair has added it for training.
+_PASSED_ON = {"Dropout": 0, "Identity": 0, "Where": 2}
 
 
 @dataclass
@@ -35,15 +38,7 @@ def undo_repairs(model: ir.Model) -> None:
     wanted, unlinked = _unlink(model)
     for value in unlinked:
         remove_unread(value)
-    for node in [node for node in model.graph.all_nodes() if ADDED in node.metadata_props]:
-        del node.metadata_props[ADDED]
-        if node.op_type == "Dropout" and (undropped := node.inputs[0]) is not None:
-            settings = [value for value in node.inputs[1:] if value is not None]
-            bypass(node, undropped)
-            for value in settings:
-                remove_unread(value)
-        else:
-            remove_unread(node.outputs[0])
+    _remove_added_nodes(model.graph)
 
     apart: list[_Tensor] = []
     nodes: list[tuple[int, ir.Graph, ir.Node]] = []
@@ -62,6 +57,15 @@ def undo_repairs(model: ir.Model) -> None:
             redirect(tensor.uses, held)
     _put_back(nodes)
     _keep_apart(model, apart)
+
+
+def _remove_added_nodes(graph: ir.Graph) -> None:
+    for node in reversed([node for node in graph.all_nodes() if ADDED in node.metadata_props]):
+        del node.metadata_props[ADDED]
+        is_for_training = node.metadata_props.pop(TRAINING_KEY, None) is not None
+        if is_for_training and node.graph is not None and node.op_type in _PASSED_ON:
+            node.outputs[0].replace_all_uses_with(node.inputs[_PASSED_ON[node.op_type]])  # type: ignore[arg-type]
+        remove_unread(node.outputs[0])
 
 
 def _unlink(model: ir.Model) -> tuple[dict[tuple[ir.Graph, str], list[_Tensor]], list[ir.Value]]:

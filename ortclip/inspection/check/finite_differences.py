@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.autodiff.stops import STOPPED
 from ortclip.backends.host import Cpu
 from ortclip.data.epochs import Arrays, Batching
 from ortclip.errors import Error, listing
@@ -125,9 +126,9 @@ def compare_gradients(
 
 
 def _random_values(model: ir.Model) -> list[str]:
-    """Dropout's masks and other draws, which are made once and then held."""
+    """Dropout's masks, other draws and detached values, which are made once and then held."""
     nodes = [node for node in model.graph if not node.domain]
-    values = [node.outputs[0] for node in nodes if node.op_type in GENERATORS]
+    values = [node.outputs[0] for node in nodes if node.op_type in GENERATORS or STOPPED in node.metadata_props]
     values += [value for node in nodes if node.op_type == "Dropout" for value in node.outputs[1:]]
     return [value.name for value in values if value.name]
 
