@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.cpu.elementwise import ALL_OPERATIONS
+from ortclip.backends.cpu.elementwise import ALL_OPERATIONS, operation_of
 from ortclip.backends.cpu.kernel import Kernel
 from ortclip.backends.cpu.products import NARROWEST
 from ortclip.backends.cpu.views import MOST_AXES, View, destination_view, plain_view, source_view
@@ -30,7 +30,6 @@ _OWN_STEPS = ("Scores", "Load", "Order", "Constant", "Diagonal", "Uniform", "Exp
 _CODES = {
     name: code for first, names in ((0, ALL_OPERATIONS), (64, _OWN_STEPS)) for code, name in enumerate(names, first)
 }
-_OPERAND_COUNTS = {"Clip": 3, "Min": 2, "Max": 2}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -85,12 +84,7 @@ def _is_plain(value: ir.Value | None) -> bool:
 
 
 def _is_step(node: ir.Node) -> bool:
-    """Whether it works element by element, on floats and truth values."""
-    if not is_a(node, *ALL_OPERATIONS, "Cast") or not all(map(_is_plain, (*node.inputs, *node.outputs))):
-        return False
-    if node.op_type == "Cast":
-        return node.outputs[0].dtype == FLOAT
-    return len(node.inputs) == _OPERAND_COUNTS.get(node.op_type, len(node.inputs))
+    return operation_of(node) is not None and all(map(_is_plain, (*node.inputs, *node.outputs)))
 
 
 def _is_on_rows(node: ir.Node) -> bool:
@@ -237,8 +231,7 @@ class _Program:
             case comparison if operands[0].dtype == INT64:
                 order = self._emit("Order", *(self._view(plain_view(x)) for x in operands))
                 return self._emit(comparison, order, self._constant(0))
-        is_tanh = node.attributes.get_string("approximate") == "tanh"
-        return self._emit("GeluTanh" if is_tanh else node.op_type, *map(self._step_of, operands))
+        return self._emit(operation_of(node) or node.op_type, *map(self._step_of, operands))
 
     def _triangle(self, node: ir.Node, x: ir.Value, k: ir.Value | None = None) -> int:
         whole, zero, shift = self._step_of(x), self._constant(0), constant_of(k)

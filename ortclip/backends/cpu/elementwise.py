@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ortclip.backends.cpu.kernel import Kernel
-from ortclip.fusion.patterns import dims_of, integers_of, is_float32, number_of, operands_of
+from ortclip.fusion.patterns import dims_of, integers_of, is_a, is_float32, number_of, operands_of
 from ortclip.fusion.regions import Kind, stage_of
 from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import BOOL, FLOAT
@@ -84,6 +84,18 @@ def find_chains(graph: ir.Graph, found: Sequence[Kernel]) -> Iterator[Elementwis
                 yield Reduction(nodes=chain.nodes, inputs=chain.inputs, outputs=[value], kept=kept)
             else:
                 yield Elementwise(nodes=chain.nodes, inputs=chain.inputs, outputs=[value])
+
+
+def operation_of(node: ir.Node) -> str | None:
+    """Its name among ALL_OPERATIONS, if it works element by element on floats and truth values."""
+    types = {value and isinstance(value.type, ir.TensorType) and value.dtype for value in (*node.inputs, *node.outputs)}
+    if not is_a(node, *ALL_OPERATIONS, "Cast") or not types <= {FLOAT, BOOL}:
+        return None
+    if node.op_type == "Cast":
+        return "Identity" if node.outputs[0].dtype == FLOAT else None
+    if len(node.inputs) != {"Clip": 3, "Min": 2, "Max": 2}.get(node.op_type, len(node.inputs)):
+        return None
+    return "GeluTanh" if node.attributes.get_string("approximate") == "tanh" else node.op_type
 
 
 def _is_worth_a_kernel(chain: _Chain) -> bool:

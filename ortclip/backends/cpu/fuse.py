@@ -7,6 +7,7 @@ from onnx_ir.passes import common as passes
 
 from ortclip.backends.backend import inline
 from ortclip.backends.cpu.attention import find_attention, scores_in, unstored_in
+from ortclip.backends.cpu.classifier import find_classifiers, heads_in
 from ortclip.backends.cpu.convolution import find_convolutions
 from ortclip.backends.cpu.elementwise import find_chains
 from ortclip.backends.cpu.idle_nodes import settle_sizes
@@ -15,6 +16,8 @@ from ortclip.backends.cpu.likelihood import find_likelihoods
 from ortclip.backends.cpu.many_tensors import bodies_in, find_many_tensors
 from ortclip.backends.cpu.masks import find_masks
 from ortclip.backends.cpu.products import find_products
+from ortclip.backends.cpu.recurrence import find_recurrences
+from ortclip.backends.cpu.replayed_layers import drop_replayed_layers
 from ortclip.backends.cpu.scalars import find_scalars
 from ortclip.backends.cpu.scatter import find_scatters
 from ortclip.backends.cpu.sizes import spare_shapes
@@ -38,8 +41,12 @@ def fuse_passes(model: ir.Model, threads: int) -> bool:
     """Puts the kernels into a model that `fuse` has seen, and leaves it without functions. Returns whether it did."""
     edit = Editor(model)
     settle_sizes(edit)
+    reordered = drop_replayed_layers(edit)
     remove_dead_nodes(model.graph)
+    if reordered:
+        model.graph.sort()
     _fuse_attention(edit, threads)
+    _fuse_classifiers(edit, threads)
     # Each round is planned on what the last has left: a reader that is gone no longer keeps a value stored.
     templates: list[Finder[Kernel]] = [
         find_convolutions,
@@ -47,6 +54,7 @@ def fuse_passes(model: ir.Model, threads: int) -> bool:
         find_likelihoods,
         find_scatters,
         find_masks,
+        partial(find_recurrences, threads=threads),
     ]
     install(edit, plan(model.graph, templates))
     install(edit, plan(model.graph, [find_chains]))
@@ -62,4 +70,11 @@ def _fuse_attention(edit: Editor, threads: int) -> None:
     if found := scores_in(edit.graph):
         spare_shapes(edit, unstored_in(found))
         install(edit, plan(edit.graph, [partial(find_attention, attentions=found, threads=threads)]))
+        edit.graph.sort()
+
+
+def _fuse_classifiers(edit: Editor, threads: int) -> None:
+    if found := heads_in(edit.graph):
+        spare_shapes(edit, dict.fromkeys(value for head in found for value in head.unstored))
+        install(edit, plan(edit.graph, [partial(find_classifiers, heads=found, threads=threads)]))
         edit.graph.sort()

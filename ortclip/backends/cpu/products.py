@@ -41,12 +41,15 @@ def find_products(graph: ir.Graph, found: Sequence[Kernel], *, threads: int) -> 
 
 def _suits(node: ir.Node, stored: Container[ir.Value]) -> bool:
     (a, b, *rest), y = node.inputs, node.outputs[0]
-    unscaled = node.attributes.get_float("alpha", 1.0) == node.attributes.get_float("beta", 1.0) == 1
-    if b is None or not (unscaled and all(is_float32(x) and 2 <= rank_of(x) <= MOST_AXES for x in (a, b, y))):
+    if b is None or not (is_unscaled(node) and all(is_float32(x) and 2 <= rank_of(x) <= MOST_AXES for x in (a, b, y))):
         return False
     if rank_of(b) > 2:
         return all(size is None or size >= NARROWEST for size in (dims_of(y) or ())[-2:])
     return not source_view(b, stored).stored.is_initializer() and all(c is None or is_bias(c, y) for c in rest)
+
+
+def is_unscaled(product: ir.Node) -> bool:
+    return product.attributes.get_float("alpha", 1.0) == product.attributes.get_float("beta", 1.0) == 1
 
 
 def is_bias(value: ir.Value | None, of: ir.Value) -> bool:

@@ -39,7 +39,9 @@ def spare_shapes(edit: Editor, unstored: Collection[ir.Value]) -> None:
 def _has_formula(node: ir.Node | None) -> bool:
     if node is None or any(dims_of(x) is None for x in (*_shaping(node), node.outputs[0])):
         return False
-    return is_a(node, *ELEMENTWISE, *_KEEPING, "Transpose", "MatMul", "GatherElements", "Expand")
+    if node.op_type == "MatMul" and min(map(rank_of, node.inputs)) < 2:
+        return False
+    return is_a(node, *ELEMENTWISE, *_KEEPING, "Transpose", "MatMul", "Gemm", "GatherElements", "Expand")
 
 
 def _shaping(node: ir.Node) -> list[ir.Value]:
@@ -47,6 +49,8 @@ def _shaping(node: ir.Node) -> list[ir.Value]:
     operands = operands_of(node)
     if node.op_type == "GatherElements":
         return operands[1:]
+    if node.op_type == "Gemm":
+        return operands[:2]
     if node.op_type in (*_KEEPING, "Expand"):
         return operands[:1]
     return [x for x in operands if dims_of(x) != ()] or operands[:1]
@@ -57,6 +61,9 @@ def _formula(edit: Editor, node: ir.Node, operands: list[tuple[ir.Value, int]]) 
     rank = rank_of(node.outputs[0])
     if order := order_of(node):
         return edit.Gather(operands[0][0], order)
+    if node.op_type == "Gemm":
+        axes = node.attributes.get_int("transA", 0), 1 - node.attributes.get_int("transB", 0)
+        return edit.Concat(*(edit.Gather(x, [axis]) for (x, _), axis in zip(operands, axes, strict=True)), axis=0)
     shapes = [x if length == rank else edit.Concat([1] * (rank - length), x, axis=0) for x, length in operands]
     if node.op_type == "MatMul":  # the axis that is summed over is the last of one, and the last but one of the other
         shapes = [edit.Where(edit.Equal(list(range(rank)), rank - 1 - side), 1, x) for side, x in enumerate(shapes)]

@@ -75,19 +75,6 @@ static Sheet sheet_of(const Band *band, size_t index, size_t row) {
     return (Sheet){band->slots[s->is_whole] + first * band->stride, band->stride, 0};
 }
 
-// All the rows of a strip, a tile at a time.
-static void multiply_rows(Strip s, size_t rows) {
-    Upcoming nothing[2] = {{0}};
-    Tile tile = widest_tile();
-    s.upcoming = nothing;
-    for (size_t row = 0; row < rows; row += TILE_ROWS) {
-        Strip part = s;
-        part.a += row * s.a_row_step, part.start += row * s.start_step, part.y += row * s.y_step;
-        part.rows = smaller(TILE_ROWS, rows - row);
-        tile.multiply(&part);
-    }
-}
-
 static void find_scores(const Band *band, size_t index) {
     const Step *step = band->program->steps + index;
     Matrix a = matrix_of(&step->x, band, band->first_row, 0);

@@ -26,6 +26,8 @@ static inline Matrix from(Matrix m, size_t row, size_t column) {
     return m;
 }
 
+static inline Matrix transposed(Matrix m) { return (Matrix){m.data, m.column_step, m.row_step}; }
+
 // Lays b out as a Strip's panels. The last is filled up with zeros.
 void pack_panels(Matrix b, size_t depth, size_t columns, float *to);
 

@@ -2,8 +2,8 @@
 #include "kernel.h"
 
 #define EACH_KERNEL(X)                                                                                    \
-    X(ATTENTION) X(CONVOLUTION) X(ELEMENTWISE) X(LOG_LIKELIHOOD) X(LOG_LIKELIHOOD_GRADIENT) X(MANY_TENSORS) \
-    X(MASK) X(PRODUCT) X(REDUCTION) X(SCALARS) X(SCATTER_ADD)
+    X(ATTENTION) X(CLASSIFIER) X(CONVOLUTION) X(ELEMENTWISE) X(LOG_LIKELIHOOD) X(LOG_LIKELIHOOD_GRADIENT) \
+    X(MANY_TENSORS) X(MASK) X(PRODUCT) X(RECURRENCE) X(REDUCTION) X(SCALARS) X(SCATTER_ADD)
 #define DECLARE(name) extern const Kernel name;
 #define ADDRESS(name) &name,
 

@@ -2,9 +2,10 @@
 //
 // Inputs: the settings, a, b, the scalar factors and an optional bias. Leading axes broadcast, as in MatMul.
 // Each of a, b and y may be stored with its axes in another order, so no transposed copy is made.
+#include "product.h"
+
 #include <stdatomic.h>
 
-#include "block_product.h"
 #include "layout.h"
 #include "tile.h"
 
@@ -90,8 +91,6 @@ static Status *measure(const Settings *settings, const Tensor *a, const Tensor *
     return fits ? NULL : invalid("ortclip: the shapes of a product's operands do not fit");
 }
 
-static Matrix transposed(Matrix m) { return (Matrix){m.data, m.column_step, m.row_step}; }
-
 // Leading axes along which b repeats are just more rows, if those lie evenly. Returns how many matrices are left.
 static size_t fold_into_rows(Work *w) {
     Block *p = &w->whole;
@@ -101,6 +100,18 @@ static size_t fold_into_rows(Work *w) {
             w->of[Y].strides[axis] == (ptrdiff_t)p->rows * p->y.row_step)
             p->rows *= w->of[Y].sizes[axis], w->of[Y].sizes[axis] = 1;
     return matrices;
+}
+
+static Status *run(Context *context, Work *w, size_t matrices, size_t threads) {
+    if (!matrices || !w->whole.rows || !w->whole.columns) return NULL;
+    cut_into_blocks(w, matrices, threads);
+    TRY(parallel_for(context, take_blocks, w->threads, SIZE_MAX, w));
+    return w->starved ? out_of_memory() : NULL;
+}
+
+Status *multiply_whole(Context *context, Block whole, size_t threads) {
+    Work w = {.whole = whole};
+    return run(context, &w, 1, threads);
 }
 
 static Status *product(Context *context) {
@@ -137,11 +148,7 @@ static Status *product(Context *context) {
         p->a = transposed(given.b), p->b = transposed(given.a), p->y = transposed(given.y);
         p->rows = given.columns, p->columns = given.rows;
     }
-    size_t matrices = fold_into_rows(&w);
-    if (!matrices || !p->rows || !p->columns) return NULL;
-    cut_into_blocks(&w, matrices, settings->threads);
-    TRY(parallel_for(context, take_blocks, w.threads, SIZE_MAX, &w));
-    return w.starved ? out_of_memory() : NULL;
+    return run(context, &w, fold_into_rows(&w), settings->threads);
 }
 
 const Kernel PRODUCT = {"Product", product, {ELEMENT_INT64, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};

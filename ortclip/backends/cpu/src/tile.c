@@ -12,13 +12,15 @@ INLINE void prefetch(Upcoming *next) {
     next->run = run, next->done = done, next->runs = runs;
 }
 
-#define EACH_ROW(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5)
+#define FIRST_ROWS(DO) DO(0) DO(1) DO(2) DO(3)
+#define EACH_ROW(DO) FIRST_ROWS(DO) DO(4) DO(5)
 #define CLEAR_ROW(i) Vector left##i = {0}, right##i = {0};
 #define ADD_TO_ROW(i) left##i += row##i[at] * left, right##i += row##i[at] * right;
-#define ADD_TO_TILE                                                                   \
+#define ADD_TO(ROWS)                                                                  \
     Vector left = ((const Vector *)panel)[0], right = ((const Vector *)panel)[1];     \
-    EACH_ROW(ADD_TO_ROW)                                                              \
+    ROWS(ADD_TO_ROW)                                                                  \
     panel += width;
+#define ADD_TO_TILE ADD_TO(EACH_ROW)
 #define PREFETCH_ROW(first) __builtin_prefetch(first), __builtin_prefetch((first) + width - 1);
 
 #define GATHER_ROW(i) const float *row##i = a[i]; PREFETCH_ROW(sums + i * stride)
@@ -67,6 +69,7 @@ INLINE void prefetch(Upcoming *next) {
                     __builtin_memcpy(copy, row0 + at, TILE_ROWS * sizeof *copy);                                \
                     ADD_TO_TILE                                                                                 \
                 }                                                                                               \
+            if (s->rows <= 4) _Pragma("GCC unroll 4") for (; panel != end; at += step) { ADD_TO(FIRST_ROWS) }   \
             _Pragma("GCC unroll 4") for (; panel != end; at += step) { ADD_TO_TILE }                            \
             const float *start = s->start + column, factor = s->factor;                                         \
             float *y = s->y + column;                                                                           \
@@ -80,3 +83,13 @@ INLINE void prefetch(Upcoming *next) {
 FOR_EACH_WIDTH(DEFINE_TILE)
 
 Tile widest_tile(void) { return WIDEST(tile); }
+
+void multiply_rows(Strip s, size_t rows) {
+    Upcoming nothing[2] = {{0}};
+    Tile tile = widest_tile();
+    for (s.upcoming = nothing; rows > TILE_ROWS; rows -= TILE_ROWS) {
+        s.rows = TILE_ROWS, tile.multiply(&s);
+        s.a += TILE_ROWS * s.a_row_step, s.start += TILE_ROWS * s.start_step, s.y += TILE_ROWS * s.y_step;
+    }
+    if ((s.rows = rows)) tile.multiply(&s);
+}

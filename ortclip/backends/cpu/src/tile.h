@@ -32,5 +32,7 @@ typedef struct {
 } Tile;
 
 Tile widest_tile(void);
+// A strip with any number of rows, whose operands are in the cache already.
+void multiply_rows(Strip strip, size_t rows);
 
 #endif
