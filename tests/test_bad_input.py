@@ -30,7 +30,7 @@ from tests.support import mlp, mlp_batch, normal, parse, same_bits
         ({"optimizer": {"lr": "fast"}}, "lr"),
         ({"optimizer": {"momentum": 0.9}}, "momentum"),
         ({"optimizer": {"name": "lamb", "ratio_bounds": (2, 1)}}, "ratio_bounds"),
-        ({"schedule": {"decay": "cosine"}}, "total"),
+        ({"schedule": {"decay": "cosine", "warmup": 1.5}}, "warmup"),
         ({"schedule": {"decay": "linear", "warmup": 9, "total": 5}}, "total"),
         ({"groups": [{"params": "w*", "rate": 1}]}, "rate"),
         ({"loss": {"name": "mse", "label_smoothing": 0.1}}, "label_smoothing"),

@@ -7,12 +7,15 @@ from typing import Any
 from ortclip import validate
 from ortclip.errors import Error, suggestion
 from ortclip.globs import matching
-from ortclip.optim.recipes import Optimizer
+from ortclip.optim.recipes import AdamW, Optimizer, as_optimizer
 
 
 @dataclass(init=False)
 class Group:
-    """Parameters, chosen by glob, with settings of their own: `Group("head.*", lr=1e-2, weight_decay=0)`."""
+    """Parameters, chosen by glob, with settings of their own: `Group("head.*", lr=1e-2, weight_decay=0)`.
+
+    The setting `optimizer` gives them another optimizer, which takes no setting from the main one.
+    """
 
     params: tuple[str, ...]
     settings: dict[str, Any]
@@ -23,10 +26,13 @@ class Group:
             raise Error("A group needs params: one or more globs over parameter names.")
 
     def applied_to(self, optimizer: Optimizer) -> Optimizer:
+        settings = dict(self.settings)
+        if "optimizer" in settings:
+            optimizer = as_optimizer(settings.pop("optimizer"), AdamW())
         known = [field.name for field in fields(optimizer)]
-        for name in self.settings.keys() - known:
+        for name in settings.keys() - known:
             raise Error(f"groups: {type(optimizer).__name__} has no setting {name!r}. {suggestion(name, known)}")
-        return replace(optimizer, **self.settings)
+        return replace(optimizer, **settings)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,6 @@ def _cohort(optimizer: Optimizer, layers: Sequence[tuple[str, Group]]) -> Cohort
     folders: dict[str, str] = {}
     for folder, group in layers:
         optimizer = group.applied_to(optimizer)
-        for setting in group.settings:
+        for setting in optimizer.hyperparameters() if "optimizer" in group.settings else group.settings:
             folders |= dict.fromkeys(("beta1", "beta2") if setting == "betas" else (setting,), folder)
     return Cohort(optimizer, folders, [])

@@ -1,20 +1,22 @@
 """The optimizers: settings, and the chain of stages that they stand for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 from ortclip import validate
-from ortclip.errors import Error
-from ortclip.optim import stages
+from ortclip.errors import Error, suggestion
+from ortclip.optim import muon, stages
 from ortclip.optim.parameter import Stage
 
+Form: TypeAlias = tuple[int, ...] | None
+
 _LIMITS: dict[str, dict[str, Any]] = {
-    **{name: {"least": 0} for name in ("lr", "weight_decay", "l2", "clip_eps")},
-    **{name: {"least": 0, "below": 1} for name in ("beta1", "beta2", "momentum")},
+    **{name: {"least": 0} for name in ("lr", "weight_decay", "l2", "clip_eps", "schedule_total")},
+    **{name: {"least": 0, "below": 1} for name in ("beta1", "beta2", "momentum", "ema")},
     "dampening": {"least": 0, "most": 1},
     "eps": {"least": 1e-37},  # with 0, an element whose gradient is always 0 would become 0/0
     "clip_value": {"above": 0},
@@ -41,6 +43,14 @@ class Optimizer(ABC):
     @abstractmethod
     def stages(self) -> Iterable[Stage]:
         """The chain that turns the unscaled, clipped gradient into the new weight."""
+
+    def stages_for(self, form: Form) -> Iterable[Stage]:
+        """The chain for one kind of parameter. Override it together with `form_of`."""
+        return self.stages()
+
+    def form_of(self, shape: tuple[int, ...], *, looked_up: bool) -> Form:
+        """What the chain depends on. Parameters of one form share a function, and so a kernel."""
+        return None
 
     def hyperparameters(self) -> dict[str, float]:
         numbers = {name: value for name, value in self._values().items() if not isinstance(value, bool)}
@@ -174,4 +184,61 @@ class SGD(Optimizer):
         yield stages.descend
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": Adam, "adamw": AdamW, "lamb": Lamb, "sgd": SGD}
+@dataclass(frozen=True)
+class Muon(Optimizer):
+    """torch.optim.Muon for matrices and filters. Vectors and embedding tables get AdamW, with `betas` and `eps`.
+
+    With the default `adjust_lr`, an update is about as large as AdamW's, so both share one learning rate.
+    """
+
+    weight_decay: float = 0.1
+    momentum: float = 0.95
+    nesterov: bool = True
+    _: KW_ONLY
+    ns_steps: int = 5
+    adjust_lr: str = "match_rms_adamw"
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validate.flag("nesterov", self.nesterov)
+        validate.number("ns_steps", validate.integer("ns_steps", self.ns_steps, least=1), below=100)
+        validate.choice("adjust_lr", self.adjust_lr, muon.LR_ADJUSTMENTS)
+
+    def stages(self) -> Iterator[Stage]:
+        return AdamW().stages()
+
+    def form_of(self, shape: tuple[int, ...], *, looked_up: bool) -> Form:
+        return shape if min(muon.as_matrix(shape)) > 1 and not looked_up else None
+
+    def stages_for(self, form: Form) -> Iterable[Stage]:
+        if form is None:
+            return self.stages()
+        return [
+            partial(muon.average_gradients, nesterov=self.nesterov),
+            partial(muon.orthogonalize, shape=form, steps=self.ns_steps),
+            partial(muon.adjust_to_shape, shape=form, how=self.adjust_lr),
+            stages.add_weight_decay,
+            stages.descend,
+        ]
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": Adam, "adamw": AdamW, "lamb": Lamb, "muon": Muon, "sgd": SGD}
+
+
+def as_optimizer(given: Any, base: Optimizer) -> Optimizer:
+    """From an optimizer, a name or a table. A table changes only the settings of `base` that it names."""
+    if isinstance(given, Optimizer):
+        return given
+    if not isinstance(given, str | Mapping | None):
+        raise Error(f"optimizer must be an ortclip.Optimizer or a table of its settings, not {given!r}.")
+    table: dict[str, Any] = {"name": given} if isinstance(given, str) else dict(given or {})
+    name = table.pop("name", None)
+    if name is not None:
+        validate.choice("optimizer", name := name.lower() if isinstance(name, str) else name, OPTIMIZERS)
+    kind = type(base) if name is None else OPTIMIZERS[name]
+    known = [field.name for field in fields(kind)]
+    for setting in (setting for setting in table if setting not in known):
+        raise Error(f"The optimizer {kind.__name__} has no option {setting!r}. {suggestion(setting, known)}")
+    return kind(**{**vars(base), **table} if type(base) is kind else table)

@@ -39,8 +39,8 @@ class State:
         """A scalar that the host may change between steps."""
         if PREFIX + name not in self.hyperparameters:
             self.hyperparameters.append(PREFIX + name)
-        # In float32, 1 - beta would be 1% off at beta = 0.999999.
-        exact = name.rpartition("/")[2].startswith("beta")
+        # In float32, 1 - beta would be 1% off at beta = 0.999999, and a count would be rounded.
+        exact = name.rpartition("/")[2].startswith("beta") or name in ("ema", "schedule_total")
         return self.read(PREFIX + name, np.float64(value) if exact else np.float32(value))
 
     def write(self, key: str, value: Tensor) -> None:

@@ -15,12 +15,14 @@ from ortclip.graph import functions
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import DOUBLE, FLOAT, Tensor
+from ortclip.graph.traits import COPIES
 from ortclip.optim import norm, stages
 from ortclip.optim.accumulate import accumulating
+from ortclip.optim.averaging import AVERAGE, track_average
 from ortclip.optim.groups import Cohort, Group, cohorts
 from ortclip.optim.norm import GlobalNorm
 from ortclip.optim.parameter import Stage, UpdateRule, trace_rule
-from ortclip.optim.recipes import AdamW, Optimizer, check_hyperparameter
+from ortclip.optim.recipes import AdamW, Form, Optimizer, check_hyperparameter
 from ortclip.optim.scaling import SMALLEST_SCALE, DynamicLossScale, LossScale, adjust_scale, current_scale
 from ortclip.optim.schedules import Schedule, lr_factor
 from ortclip.optim.skip import skipping
@@ -42,11 +44,12 @@ class UpdateSettings:
     schedule: Schedule | None = None
     groups: Sequence[Group] = ()
     no_decay: bool = False
+    ema: float | None = None
     report: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_hyperparameter("clip_eps", self.clip_eps)
-        for name in ("max_norm", "clip_value"):
+        for name in ("max_norm", "clip_value", "ema"):
             if getattr(self, name) is not None:
                 check_hyperparameter(name, getattr(self, name))
         validate.number("norm_type", self.norm_type, above=0, infinite=True)
@@ -137,25 +140,44 @@ def _optimize(
     with op.scope("schedule"):
         done = state.read(UPDATES, np.int64(0))
         state.update(UPDATES, done + 1)
-        factor = lr_factor(op, settings.schedule, op.Cast(done, to=DOUBLE)) if settings.schedule else None
+        factor = lr_factor(op, state, settings.schedule, op.Cast(done, to=DOUBLE)) if settings.schedule else None
         shared = {"t": op.Cast(done + 1, to=DOUBLE), "gradient_factor": gradient_factor}
-    if settings.clip_value is not None:
-        shared["clip_value"] = state.hyperparameter("clip_value", settings.clip_value)
+    for option in ("clip_value", "ema"):
+        if (value := getattr(settings, option)) is not None:
+            shared[option] = state.hyperparameter(option, value)
     reports: dict[str, dict[str, Tensor]] = {}
     for cohort in cohorts(settings.optimizer, settings.groups, list(gradients), undecayed if settings.no_decay else ()):
-        rule = _registered(op, update_rule(cohort.optimizer, op.opset, clips_values="clip_value" in shared))
-        with op.scope("optimizer"):
-            scalars = _scalars(op, state, cohort, rule, shared, factor)
-        for name in cohort.parameters:
-            with op.scope(f"optimizer/{name}"):
-                for report, value in _apply_rule(op, state, rule, name, scalars | {"gradient": gradients[name]}):
-                    reports.setdefault(report, {})[name] = value
+        for form, names in _by_form(state, cohort).items():
+            extras = {"clips_values": "clip_value" in shared, "averages": "ema" in shared}
+            rule = _registered(op, update_rule(cohort.optimizer, op.opset, form, **extras))
+            with op.scope("optimizer"):
+                scalars = _scalars(op, state, cohort, rule, shared, factor)
+            for name in names:
+                with op.scope(f"optimizer/{name}"):
+                    for report, result in _apply_rule(op, state, rule, name, scalars | {"gradient": gradients[name]}):
+                        reports.setdefault(report, {})[name] = result
     return reports
 
 
-def update_rule(optimizer: Optimizer, opset: int, *, clips_values: bool = False) -> UpdateRule:
+def _by_form(state: State, cohort: Cohort) -> dict[Form, list[str]]:
+    found: dict[Form, list[str]] = {}
+    for name in cohort.parameters:
+        form = cohort.optimizer.form_of(state.initial[name].shape, looked_up=_is_looked_up(state[name].value))
+        found.setdefault(form, []).append(name)
+    return found
+
+
+def _is_looked_up(value: ir.Value) -> bool:
+    readers = (node for node, place in value.uses() if place == 0)
+    return any(x.op_type == "Gather" or (x.op_type in COPIES and _is_looked_up(x.outputs[0])) for x in readers)
+
+
+def update_rule(
+    optimizer: Optimizer, opset: int, form: Form = None, *, clips_values: bool = False, averages: bool = False
+) -> UpdateRule:
     first: list[Stage] = [stages.unscale_and_clip, *([stages.clip_by_value] if clips_values else [])]
-    return trace_rule(type(optimizer).__name__, [*first, *optimizer.stages()], opset)
+    last: list[Stage] = [track_average] if averages else []
+    return trace_rule(type(optimizer).__name__, [*first, *optimizer.stages_for(form), *last], opset)
 
 
 def _registered(op: Builder, rule: UpdateRule) -> UpdateRule:
@@ -191,6 +213,8 @@ def _apply_rule(
     assert state.condition is not None
     # The select is inside the function, where a kernel can leave the tensors untouched instead.
     arguments = {**given, "apply": state.condition, "weight": state[name]}
+    if AVERAGE in rule.slots:  # what is exported before any update
+        state.read(slot_key(AVERAGE, name), state.initial[name].copy())
     arguments |= {s: state.zeros(slot_key(s, name), like=name) for s in rule.slots}
     keys = [name, *(slot_key(slot, name) for slot in rule.stored)]
     shapes = [state[name].dims] * len(keys) + [()] * len(rule.reports)

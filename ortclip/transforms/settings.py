@@ -19,7 +19,7 @@ from ortclip.frontends.weights import Weights
 from ortclip.graph.modes import BATCH_NORM_MODES
 from ortclip.losses import Loss
 from ortclip.optim.groups import Group
-from ortclip.optim.recipes import OPTIMIZERS, AdamW, Optimizer
+from ortclip.optim.recipes import AdamW, Optimizer, as_optimizer
 from ortclip.optim.scaling import DynamicLossScale
 from ortclip.optim.schedules import Schedule
 from ortclip.optim.update import UpdateSettings
@@ -47,6 +47,7 @@ class Options(TypedDict, total=False):
     schedule: Schedule | Table | None
     groups: Sequence[Group | Table]
     no_decay: bool
+    ema: float | None
     report: Globs
     precision: str | None
     keep_fp32: Globs
@@ -91,14 +92,16 @@ class Settings(UpdateSettings, SourceSettings):
 
     def to_json(self) -> dict[str, Any]:
         names = (field.name for field in fields(self) if field.name not in ("weights", "checkpoint"))
-        return {name: _plain(getattr(self, name)) for name in names}
+        return {name: _plain(getattr(self, name)) for name in names if name != "ema" or self.ema is not None}
 
 
 def parse_options(given: Table, defaults: Table | None = None) -> Settings:
     """`defaults` are a training graph's own options. What the user gave wins over them."""
     _refuse_unknown("transform", given, Options.__annotations__)
     options = {**(defaults or {}), **given}
-    options["optimizer"] = _optimizer(given.get("optimizer"), _optimizer((defaults or {}).get("optimizer"), AdamW()))
+    options["optimizer"] = as_optimizer(
+        given.get("optimizer"), as_optimizer((defaults or {}).get("optimizer"), AdamW())
+    )
     shorthand = {name: value for name in ("output", "class_axis") if (value := options.pop(name, None)) is not None}
     own_loss, loss = (defaults or {}).get("loss"), given.get("loss")
     if isinstance(own_loss, Mapping) and isinstance(loss, str | Mapping):
@@ -108,7 +111,7 @@ def parse_options(given: Table, defaults: Table | None = None) -> Settings:
     options["loss"] = _losses(
         options.get("loss") if given.get("loss") is not None else (defaults or {}).get("loss"), shorthand
     )
-    for name in ("max_norm", "clip_value", "loss_scale", "schedule"):
+    for name in ("max_norm", "clip_value", "loss_scale", "schedule", "ema"):
         if isinstance(options.get(name), str) and options[name] == "none":  # TOML has no null
             options[name] = None
     if isinstance(scale := options.get("loss_scale"), Mapping) or (isinstance(scale, str) and scale == "dynamic"):
@@ -134,25 +137,13 @@ def _refuse_unknown(owner: str, given: Table, known: Mapping[str, Any] | Sequenc
             raise Error(f"{owner} has no option {name!r}. {suggestion(name, known)}")
 
 
-def _built(owner: str, kind: type[_T], given: Any, base: Any = None) -> _T:
+def _built(owner: str, kind: type[_T], given: Any) -> _T:
     if isinstance(given, kind):
         return given
     if not isinstance(given, Mapping):
         raise Error(f"{owner} must be an ortclip.{kind.__name__} or a table of its settings, not {given!r}.")
     _refuse_unknown(owner, given, [field.name for field in fields(kind)])  # type: ignore[arg-type]
-    return kind(**{**vars(base), **given} if type(base) is kind else given)
-
-
-def _optimizer(given: Any, base: Optimizer) -> Optimizer:
-    """A table changes only the settings that it names."""
-    if not isinstance(given, str | Mapping | None):
-        return _built("optimizer", Optimizer, given)  # type: ignore[type-abstract]
-    table = {"name": given} if isinstance(given, str) else dict(given or {})
-    name = table.pop("name", None)
-    if name is not None:
-        validate.choice("optimizer", name := name.lower() if isinstance(name, str) else name, OPTIMIZERS)
-    kind = type(base) if name is None else OPTIMIZERS[name]
-    return _built(f"The optimizer {kind.__name__}", kind, table, base)
+    return kind(**given)
 
 
 def _items(given: Any) -> Sequence[Any]:

@@ -29,6 +29,7 @@ from ortclip.format.signature import (
 from ortclip.frontends.repair.undo import undo_repairs
 from ortclip.graph.io import files_of, load_model, write_model
 from ortclip.graph.modes import switch_to_inference
+from ortclip.optim.averaging import served
 
 _MOST_EMBEDDED_BYTES = 1024
 _NAMED_MODEL = Claim(MODEL)
@@ -210,8 +211,8 @@ def unrepaired(model: ir.Model) -> ir.Model:
 
 
 def trained_model(step: Step, state: Mapping[str, Array]) -> ir.Model:
-    """The original model, in inference mode, with the weights of `state`."""
-    model = original_model(step, state)
+    """The original model, in inference mode, with the weights of `state`, or their averages if it has those."""
+    model = original_model(step, served(state))
     if not step.signature.own_gradients:  # their backward pass needs the training behaviour
         switch_to_inference(model)
     return model
