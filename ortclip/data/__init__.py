@@ -1,1 +1,1 @@
-"""Arrays and batches."""
+"""Arrays, tables, texts and images, as batches."""

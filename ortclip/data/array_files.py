@@ -48,6 +48,18 @@ class ArrayFiles:
             raise Error(f"{name!r} cannot be read ({first_line(error)}).") from error
 
 
+def holds_arrays(path: Path) -> bool:
+    """By its first bytes. A spreadsheet is a zip archive too."""
+    try:
+        with existing_file(path).open("rb") as file:
+            start = file.read(9)
+        if start.startswith(b"PK\3\4"):
+            return bool(_readers(path))
+    except (Error, OSError, zipfile.BadZipFile):
+        return False
+    return start.startswith(np.lib.format.MAGIC_PREFIX) or start[4:] == b"\0\0\0\0{"
+
+
 def npy_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!.]*.[nN][pP][yY]"))
 

@@ -1,26 +1,32 @@
-"""Data as epochs of batches: from arrays, in memory or on disk, or from any iterable."""
+"""Data as epochs of batches: from arrays in memory or on disk, from examples, or from any iterable."""
 
+import copy
 import itertools
 import os
 import warnings
 import zlib
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from ortclip.data.array_files import ArrayFiles
+from ortclip.data.examples import BATCH_SIZE, Batch, Consumer, Examples, Items
+from ortclip.data.kinds import is_dataset
 from ortclip.errors import Error, listing, suggestion
 from ortclip.files import Array, PathLike, as_path
 from ortclip.runtime.batch import Input, as_array, check_finite, checked_batch, conformed, converted
 from ortclip.runtime.ranks import Ranks
 
-Data: TypeAlias = PathLike | Mapping[str, Any] | Iterable[Any]
-Batch: TypeAlias = dict[str, Array]
+Data: TypeAlias = PathLike | Mapping[str, Any] | Iterable[Any] | Sized
 
-BATCH_SIZE = 32
+_BATCHES_SORTED_TOGETHER = 32
+_BUNDLE_BYTES = 2**16
 _SCANNED_BYTES = 2**24
 
 
@@ -49,27 +55,20 @@ class Batching:
         return picked
 
 
-class Arrays:
-    """One array for each input, with a row per example. All of it is checked before training starts."""
+class Rows(ABC):
+    """Data with a row per example, which it shuffles, shares among the ranks, and cuts into batches."""
 
-    def __init__(self, data: PathLike | Mapping[str, Any], batching: Batching) -> None:
-        self._batching, self._checksum = batching, 0
-        try:
-            source = data if isinstance(data, Mapping) else ArrayFiles(as_path(data))
-            self.files: list[Path] = [] if isinstance(source, Mapping) else source.files
-            picked = batching.pick(source if isinstance(source, Mapping) else source.names)
-            arrays = {name: as_array(key, source[key]) for name, key in picked.items()}
-            # Messages name the array. In here the rows come first, wherever the model has them.
-            self._wanted = {name: _rows_first(batching.inputs[name], key) for name, key in picked.items()}
-            self._scalars = {name: arrays.pop(name) for name in picked if self._wanted[name].dims == ()}
-            self._arrays = {name: _with_rows_first(array, batching.inputs[name]) for name, array in arrays.items()}
-            self._scalars = {name: self._conformed(name, array) for name, array in self._scalars.items()}
-            self._rows = np.arange(self._scan())
-            self._share, self._fixed = self._rows_per_rank()
-            checked_batch(self._batch(self._rows[: self._share]), batching.inputs)
-        except Error as error:
-            subject, message = "The data" if isinstance(data, Mapping) else os.fspath(data), str(error)
-            raise Error(message if message.startswith(f"{subject}:") else f"{subject}: {message}") from error
+    files: Sequence[Path] = ()
+    _usual_size = BATCH_SIZE
+
+    def __init__(self, batching: Batching, rows: Array, checksum: int, inputs: Iterable[str]) -> None:
+        """`inputs` are those that have rows."""
+        self._batching, self._rows, self._checksum = batching, rows, checksum
+        self._share, self._fixed = self._rows_per_rank(inputs)
+        checked_batch(self._batch(self._rows[: self._share]), batching.inputs)
+
+    @abstractmethod
+    def _batch(self, rows: Array) -> Batch: ...
 
     def __len__(self) -> int:
         return -(-self._usable() // self._size)
@@ -84,39 +83,46 @@ class Arrays:
         """Of the rows, whatever their order and the size of a batch."""
         return zlib.crc32(self._rows.data, self._checksum)
 
-    def hold_out(self, share: float) -> "Arrays":
+    def hold_out(self, share: float) -> Self:
         """Takes a seeded sample of the rows away, and returns it."""
         count = max(round(share * len(self._rows)), self._share if self._fixed else 1)
         if len(self._rows) - count < (self._share if self._fixed else 1):
             raise Error(f"validation: {len(self._rows)} rows are too few to hold out {share:g} of them.")
-        order = np.random.default_rng(self._batching.seed).permutation(self._rows)
-        held = object.__new__(Arrays)
-        vars(held).update(vars(self), _rows=np.sort(order[:count]), _batching=replace(self._batching, shuffle=False))
-        self._rows = np.sort(order[count:])
+        np.random.default_rng(self._batching.seed).shuffle(self._rows)
+        held = copy.copy(self)
+        held._batching = replace(self._batching, shuffle=False)
+        held._rows, self._rows = self._rows[:count], self._rows[count:]
+        held._rows.sort()
+        self._rows.sort()
         return held
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Batch | None]:
         """This rank's share of each batch. The last batch may be short, and then a share may be None."""
-        rows = self._rows
-        if self._batching.shuffle:
-            rows = np.random.default_rng([self._batching.seed, number + 1]).permutation(rows)
-        if number == 0 and (spare := len(rows) - self._usable()):
+        if number == 0 and (spare := len(self._rows) - self._usable()):
             warnings.warn(f"The model takes exactly {self._share} rows, so {spare} are left over.", stacklevel=2)
-        rows, first = rows[: self._usable()], self._batching.ranks.rank * self._share
-        for start in range(skip * self._size, len(rows), self._size):
-            share = rows[start : start + self._size][first : first + self._share]
-            yield self._batch(share) if len(share) else None
+        rows, first = (
+            self._order(np.random.default_rng([self._batching.seed, number + 1])),
+            self._batching.ranks.rank * self._share,
+        )
+        starts = range(skip * self._size, len(rows), self._size)
+        return self._batches(rows[start : start + self._size][first : first + self._share] for start in starts)
+
+    def _order(self, random: np.random.Generator) -> Array:
+        return (random.permutation(self._rows) if self._batching.shuffle else self._rows)[: self._usable()]
+
+    def _batches(self, shares: Iterator[Array]) -> Iterator[Batch | None]:
+        return (self._batch(share) if len(share) else None for share in shares)
 
     @property
     def _size(self) -> int:
-        return self._batching.size or (self._share * self._batching.ranks.size if self._fixed else BATCH_SIZE)
+        return self._batching.size or (self._share * self._batching.ranks.size if self._fixed else self._usual_size)
 
     def _usable(self) -> int:
         return len(self._rows) - (len(self._rows) % self._share if self._fixed else 0)
 
-    def _rows_per_rank(self) -> tuple[int, bool]:
+    def _rows_per_rank(self, inputs: Iterable[str]) -> tuple[int, bool]:
         size, ranks = self._batching.size, self._batching.ranks.size
-        for name in self._arrays:
+        for name in inputs:
             wanted = self._batching.inputs[name]
             if wanted.dims and isinstance(fixed := wanted.dims[wanted.row_axis], int):
                 if size not in (None, fixed * ranks) or not 0 < fixed <= len(self._rows):
@@ -125,11 +131,32 @@ class Arrays:
                         f"{name!r} takes exactly {fixed}. Leave the batch size out, or export a dynamic one."
                     )
                 return fixed, True
-        return -(-(size or BATCH_SIZE) // ranks), False
+        return -(-(size or self._usual_size) // ranks), False
 
-    def _scan(self) -> int:
-        """Checks all rows, a piece at a time, and returns how many there are."""
-        lengths = {self._wanted[name].name: len(array) for name, array in self._arrays.items()}
+
+class Arrays(Rows):
+    """One array for each input. All of it is checked before training starts."""
+
+    def __init__(self, data: PathLike | Mapping[str, Any], batching: Batching) -> None:
+        try:
+            source = data if isinstance(data, Mapping) else ArrayFiles(as_path(data))
+            self.files = [] if isinstance(source, Mapping) else source.files
+            picked = batching.pick(source if isinstance(source, Mapping) else source.names)
+            arrays = {name: as_array(key, source[key]) for name, key in picked.items()}
+            # Messages name the array. In here the rows come first, wherever the model has them.
+            self._wanted = {name: _rows_first(batching.inputs[name], key) for name, key in picked.items()}
+            self._scalars = {name: arrays.pop(name) for name in picked if self._wanted[name].dims == ()}
+            self._arrays = {name: _with_rows_first(array, batching.inputs[name]) for name, array in arrays.items()}
+            self._scalars = {name: self._conformed(name, array) for name, array in self._scalars.items()}
+            count, checksum = self._scan()
+            super().__init__(batching, np.arange(count), checksum, self._arrays)
+        except Error as error:
+            subject, message = "The data" if isinstance(data, Mapping) else os.fspath(data), str(error)
+            raise Error(message if message.startswith(f"{subject}:") else f"{subject}: {message}") from error
+
+    def _scan(self) -> tuple[int, int]:
+        """Checks all rows, a piece at a time. Returns how many there are, and their checksum."""
+        lengths, checksum = {self._wanted[name].name: len(array) for name, array in self._arrays.items()}, 0
         if len(set(lengths.values())) != 1 or 0 in lengths.values():
             found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items()) or "the step takes none"
             raise Error(f"the arrays need equally many rows, and at least one, but {found}.")
@@ -141,8 +168,8 @@ class Arrays:
                 piece = self._conformed(name, array[start : start + rows], start)
                 _check_numbers(self._wanted[name].name, piece, start)
                 if not piece.dtype.hasobject:
-                    self._checksum = zlib.crc32(piece.data, self._checksum)
-        return next(iter(lengths.values()))
+                    checksum = zlib.crc32(piece.data, checksum)
+        return next(iter(lengths.values())), checksum
 
     def _conformed(self, name: str, array: Array, first_row: int = 0) -> Array:
         return _conformed(array, self._wanted[name], first_row)
@@ -151,6 +178,56 @@ class Arrays:
         batch = dict(self._scalars)
         for name, array in self._arrays.items():
             piece, axis = self._conformed(name, array[rows]), self._batching.inputs[name].row_axis
+            batch[name] = np.moveaxis(piece, 0, axis) if axis else piece
+        return batch
+
+
+class Prepared(Rows):
+    """Examples, whose batches other threads prepare while the step runs."""
+
+    def __init__(self, examples: Examples, batching: Batching) -> None:
+        self._examples, self.files, self._usual_size = examples, examples.files, examples.batch_size
+        try:
+            self._picked = batching.pick(examples.batch(np.arange(1)))
+            self._wanted = {name: _rows_first(batching.inputs[name], key) for name, key in self._picked.items()}
+            rows = np.arange(len(examples), dtype=np.int32 if len(examples) < 2**30 else np.int64)
+            super().__init__(batching, rows, examples.checksum, self._picked)
+        except Error as error:
+            raise Error(f"The data: {error}") from error
+
+    def _order(self, random: np.random.Generator) -> Array:
+        """Rows are sorted by length only within a stretch of batches, so that each epoch has other batches."""
+        rows, lengths, size = super()._order(random), self._examples.lengths, self._size
+        if lengths is None or not self._batching.shuffle:
+            return rows
+        whole = rows[: len(rows) - len(rows) % size]
+        for start in range(0, len(whole), _BATCHES_SORTED_TOGETHER * size):
+            stretch = whole[start : start + _BATCHES_SORTED_TOGETHER * size]
+            stretch[:] = stretch[np.argsort(lengths[stretch], kind="stable")]
+        random.shuffle(whole.reshape(-1, size))
+        return rows
+
+    def _batches(self, shares: Iterator[Array]) -> Iterator[Batch | None]:
+        # Handing a batch from thread to thread takes longer than a small model's step, so small ones go by the bundle.
+        bundle = max(1, _BUNDLE_BYTES // sum(x.nbytes for x in self._batch(self._rows[:1]).values()) // self._share)
+        bundles = iter(lambda: list(itertools.islice(shares, bundle)), [])
+        make = super()._batches
+        pool = ThreadPoolExecutor(self._examples.workers, "ortclip-batches")
+        try:
+            ahead: deque[Future[list[Batch | None]]] = deque()
+            for some in bundles:
+                ahead.append(pool.submit(list, make(iter(some))))
+                if len(ahead) > self._examples.workers:
+                    yield from ahead.popleft().result()
+            for future in ahead:
+                yield from future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _batch(self, rows: Array) -> Batch:
+        offered, batch = self._examples.batch(rows), {}
+        for name, key in self._picked.items():
+            piece, axis = _conformed(offered[key], self._wanted[name]), self._batching.inputs[name].row_axis
             batch[name] = np.moveaxis(piece, 0, axis) if axis else piece
         return batch
 
@@ -202,11 +279,18 @@ class Stream:
         return arrays
 
 
-def open_data(data: Data, batching: Batching) -> Arrays | Stream:
+def open_data(data: Data, batching: Batching) -> Rows | Stream:
+    if is_dataset(data):
+        *others, last = batching.inputs
+        data = Items(data, Consumer({name: batching.inputs[name] for name in others}, last))
+    if isinstance(data, Examples):
+        return Prepared(data, batching)
     if isinstance(data, str | os.PathLike | Mapping):
         return Arrays(data, batching)
     if not isinstance(data, Iterable) or isinstance(data, np.ndarray):
-        raise Error(f"Data is a path, a dict of arrays or an iterable of batches, not a {type(data).__name__}.")
+        raise Error(
+            f"Data is a path, a table, a dict of arrays or an iterable of batches, not a {type(data).__name__}."
+        )
     return Stream(data, batching)
 
 

@@ -1,0 +1,92 @@
+"""Rows that become arrays only when a batch is asked for, and what their readers know of the model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ortclip.data.model_files import Beside
+from ortclip.errors import Error, first_line, listing
+from ortclip.files import Array
+from ortclip.runtime.batch import Input, as_array
+
+Batch: TypeAlias = dict[str, Array]
+
+BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """The model that the examples are for."""
+
+    # Without the labels, whose input is named next.
+    inputs: Mapping[str, Input]
+    labels: str = "labels"
+    beside: Beside = field(default_factory=Beside)
+    # The loss, if it is chosen already.
+    loss: str | None = None
+    # How many values it gives for each row. None if it gives a sequence or an image.
+    width: int | None = None
+    # The names of those values, if it has any.
+    classes: Sequence[str] = ()
+    # The columns that each input took when the model was last tuned.
+    columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # Whether a new head may still replace them.
+    takes_head: bool = True
+    # Whether it continues a text.
+    is_decoder: bool = False
+
+
+class Examples(ABC):
+    # The rows of a batch, unless the user or the model sets them.
+    batch_size = BATCH_SIZE
+    # How many batches may be prepared at once.
+    workers = 1
+    # With these, rows of like length share a batch.
+    lengths: Array | None = None
+
+    def __init__(self) -> None:
+        self.files: list[Path] = []
+        # The choices that reading made, in words.
+        self.notes: list[str] = []
+        self.checksum = 0
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, rows: Array) -> Batch:
+        """It may hold arrays that the step does not take. Other threads call this."""
+
+
+class Items(Examples):
+    """A PyTorch Dataset of arrays. It is read in each epoch, so that its augmentations take effect."""
+
+    def __init__(self, dataset: Any, model: Consumer) -> None:
+        super().__init__()
+        self._dataset, self._names = dataset, [*model.inputs, model.labels]
+        if not len(dataset):
+            raise Error("The data set has no rows.")
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def batch(self, rows: Array) -> Batch:
+        items = [self._named(self._dataset[row], row) for row in rows.tolist()]
+        try:
+            return {name: np.stack([as_array(name, item[name]) for item in items]) for name in items[0]}
+        except (KeyError, ValueError) as error:
+            raise Error(
+                f"The items of the data set differ in their keys or shapes ({first_line(error)}). "
+                "Pad them, or pass a DataLoader that does."
+            ) from error
+
+    def _named(self, item: Any, row: int) -> Mapping[str, Any]:
+        if isinstance(item, Mapping):
+            return item
+        if not isinstance(item, tuple | list) or not 0 < len(item) <= len(self._names):
+            raise Error(f"Item {row} must be a dict of {listing(self._names)}, or a tuple of them in this order.")
+        return dict(zip(self._names, item, strict=False))

@@ -1,0 +1,136 @@
+"""Finds a model by path, folder or hub name, and reads the settings that lie beside it. None of them is code."""
+
+import glob
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ortclip.data.options import data_extra
+from ortclip.errors import Error, first_line, listing
+from ortclip.files import PathLike, as_path, existing_file
+from ortclip.frontends import ort_training
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext", ".json", ".safetensors")
+_USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
+_SETTINGS = (
+    *("config.json", "genai_config.json", "preprocessor_config.json", "special_tokens_map.json"),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+)
+
+
+@dataclass(frozen=True)
+class Beside:
+    """The folders in which a model's settings are looked for. There are none for a model in memory."""
+
+    folders: tuple[Path, ...] = ()
+
+    def file(self, name: str) -> Path | None:
+        return next((folder / name for folder in self.folders if (folder / name).is_file()), None)
+
+    def text(self, name: str) -> str | None:
+        if (path := self.file(name)) is None:
+            return None
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise Error(f"{path}: cannot be read ({first_line(error)}).") from error
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON file's object. Empty if there is no such file."""
+        try:
+            return msgspec.convert(json.loads(self.text(name) or "{}"), dict[str, Any])
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
+            raise Error(f"{self.file(name)}: is not a JSON object ({first_line(error)}).") from error
+
+
+def beside(model: Path) -> Beside:
+    """Hub repositories keep their ONNX files in a folder `onnx`, below the settings."""
+    folder = model.absolute() if model.is_dir() else model.absolute().parent
+    return Beside((folder, folder.parent) if folder.name == "onnx" else (folder,))
+
+
+def is_hub_name(given: PathLike) -> bool:
+    """OWNER/NAME, unless it could be meant as a path."""
+    path = as_path(given)
+    named = bool(_HUB_NAME.fullmatch(os.fspath(given))) and path.suffix.lower() not in _FILE_SUFFIXES
+    return named and not os.path.exists(path.parent)
+
+
+def find_model(given: PathLike, file: str | None = None) -> Path:
+    """`file` chooses among the models of a folder or a repository. onnxruntime-training's folders stay as they are."""
+    if is_hub_name(given):
+        return _download(os.fspath(given), file)
+    path = as_path(given)
+    if not os.path.isdir(path):
+        if file is not None:
+            raise Error(f"{path}: is no folder, so model_file does not apply.")
+        return existing_file(path)
+    if file is None and _holds_training_artifacts(path):
+        return path
+    found = [model.relative_to(path).as_posix() for place in (path, path / "onnx") for model in place.glob("*.onnx")]
+    return existing_file(path / (file or _chosen(path, found)))
+
+
+def find_settings(given: PathLike) -> Beside:
+    """Of a folder, a file in it, or a hub name."""
+    if is_hub_name(given):
+        return Beside((_snapshot(os.fspath(given), list(_SETTINGS)),))
+    path = as_path(given)
+    return beside(path if os.path.isdir(path) else existing_file(path))
+
+
+def _holds_training_artifacts(folder: Path) -> bool:
+    try:
+        return ort_training.model_in(folder) != folder
+    except Error:
+        return False
+
+
+def _chosen(place: object, models: list[str]) -> str:
+    own = [name for name in models if not name.endswith((".train.onnx", ".tuned.onnx"))]
+    if name := next((name for name in _USUAL_NAMES if name in own), own[0] if len(own) == 1 else None):
+        return name
+    if not models:
+        raise Error(f"{place}: has no .onnx file. Export the model to ONNX first, or choose one that is published so.")
+    raise Error(f"{place}: has several models: {listing(sorted(models))}. Choose one with --model-file.")
+
+
+def _download(name: str, file: str | None) -> Path:
+    """A model that is in the cache under a usual name opens without the network."""
+    wanted = [file] if file else _USUAL_NAMES
+    folder = _snapshot(name, [*_SETTINGS, *(pattern for model in wanted for pattern in _with_data(model))])
+    if found := next((folder / model for model in wanted if (folder / model).is_file()), None):
+        return found
+    with data_extra():
+        from huggingface_hub import list_repo_files
+    try:
+        models = [path for path in list_repo_files(name) if path.endswith(".onnx")]
+    except Exception as error:  # the hub's client and its HTTP library each have their own
+        raise _unavailable(name, error) from error
+    if file is not None:
+        raise Error(f"{name}: has no file {file!r}. It has {listing(sorted(models))}.")
+    chosen = _chosen(name, models)
+    return existing_file(_snapshot(name, _with_data(chosen)) / chosen)
+
+
+def _with_data(model: str) -> list[str]:
+    return [glob.escape(model) + ending for ending in ("", ".data", "_data", "_data_*")]
+
+
+def _snapshot(name: str, patterns: list[str]) -> Path:
+    with data_extra():
+        from huggingface_hub import snapshot_download
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # as above
+        raise _unavailable(name, error) from error
+
+
+def _unavailable(name: str, error: Exception) -> Error:
+    return Error(f"{name}: no such file or folder, and the Hugging Face hub did not give it ({first_line(error)}).")
