@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from ortclip.finetune.head import Head
     from ortclip.finetune.lora import LoRA
     from ortclip.fit.evaluation import Evaluation
-    from ortclip.fit.loop import Run, train
+    from ortclip.fit.job import train
+    from ortclip.fit.loop import Run
     from ortclip.fit.trainer import Trainer
     from ortclip.graph.builder import Builder
     from ortclip.graph.tensor import Tensor
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from ortclip.losses import Loss
     from ortclip.optim.groups import Group
     from ortclip.optim.parameter import Parameter
-    from ortclip.optim.recipes import SGD, Adam, AdamW, Lamb, Optimizer
+    from ortclip.optim.recipes import SGD, Adam, AdamW, Lamb, Muon, Optimizer
     from ortclip.optim.scaling import DynamicLossScale
     from ortclip.optim.schedules import Schedule
     from ortclip.runtime.report import Report
@@ -42,6 +43,7 @@ __all__ = [
     "Lamb",
     "LoRA",
     "Loss",
+    "Muon",
     "Optimizer",
     "Parameter",
     "Report",
@@ -68,12 +70,13 @@ _HOMES = {
     "losses": ["Loss"],
     "optim.groups": ["Group"],
     "optim.parameter": ["Parameter"],
-    "optim.recipes": ["SGD", "Adam", "AdamW", "Lamb", "Optimizer"],
+    "optim.recipes": ["SGD", "Adam", "AdamW", "Lamb", "Muon", "Optimizer"],
     "optim.scaling": ["DynamicLossScale"],
     "optim.schedules": ["Schedule"],
     "transforms.pipeline": ["gradients", "transform"],
     "fit.evaluation": ["Evaluation"],
-    "fit.loop": ["Run", "train"],
+    "fit.job": ["train"],
+    "fit.loop": ["Run"],
     "runtime.report": ["Report"],
     "fit.trainer": ["Trainer"],
     "finetune.head": ["Head"],

@@ -18,7 +18,7 @@ _TABLES = {
         for name in (
             *("lr", "betas", "eps", "weight_decay", "amsgrad", "bias_correction", "decay_order", "l2"),
             *("grad_averaging", "step_bounds", "trust_ratio", "ratio_bounds", "weight_norm_bounds"),
-            *("momentum", "dampening", "nesterov"),
+            *("momentum", "dampening", "nesterov", "ns_steps", "adjust_lr"),
         )
     },
     "loss_scale": {"scale_init": "init", "scale_floor": "floor", "scale_ceiling": "ceiling"}
@@ -141,5 +141,8 @@ def _group(text: str) -> dict[str, Any]:
     words = text.split()
     settings = dict(_assignment("--group", word) for word in words if "=" in word)
     return {"params": [word for word in words if "=" not in word]} | {
-        name.replace("-", "_"): _literal(value) for name, value in settings.items()
+        name.replace("-", "_"): int(value)
+        if name.replace("-", "_") == "ns_steps" and value.isdecimal()
+        else _literal(value)
+        for name, value in settings.items()
     }

@@ -1,7 +1,7 @@
 """Shows a run on stderr: a bar in a terminal, and a line now and then in a file."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from ortclip.cli.output import tell
 
 _SECONDS_IN_TERMINAL, _SECONDS_IN_FILE = 0.1, 30.0
+
+
+def describe_scores(scores: Mapping[str, Any]) -> str:
+    forms = {"loss": "loss {:.4g}", "accuracy": "accuracy {:.2%}", "f1": "F1 {:.3f}", "perplexity": "perplexity {:.4g}"}
+    return ", ".join(form.format(scores[name]) for name, form in forms.items() if scores.get(name) is not None)
 
 
 @contextmanager
@@ -24,8 +29,8 @@ def progress(total: int | None, done: int, skips: int, *, silent: bool) -> Itera
     def observe(record: dict[str, Any]) -> None:
         nonlocal skips, shown
         if "validation_loss" in record:
-            accuracy = "" if (share := record["validation_accuracy"]) is None else f", accuracy {share:.2%}"
-            tell(f"Step {record['step']:,}: validation loss {record['validation_loss']:.4g}{accuracy}.")
+            scores = {name.removeprefix("validation_"): value for name, value in record.items()}
+            tell(f"Step {record['step']:,}: validation {describe_scores(scores)}.")
             return
         skips += record["skipped"]
         wait = _SECONDS_IN_FILE if bar.disable else _SECONDS_IN_TERMINAL

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,30 +13,52 @@ import typer
 import ortclip
 from ortclip.cli.export import tuned_path
 from ortclip.cli.output import Json, show, tell
-from ortclip.cli.transform import _panel, describe_stages, describe_step
+from ortclip.cli.transform import _panel, _parameters, describe_stages, describe_step, with_its_flags
 from ortclip.errors import Error, listing
 
 if TYPE_CHECKING:
+    from ortclip.fit.job import Job
     from ortclip.fit.loop import Run
     from ortclip.transforms.step import Step
 
 _data, _validation, _files = _panel("Data"), _panel("Validation"), _panel("Checkpoints and logs")
-_model, _runtime = _panel("For a plain model, as in `ortclip transform`"), _panel("Runtime")
-
-_TRANSFORM_FLAGS = ("loss", "optimizer", "lr", "max_norm", "precision", "accumulate", "train", "freeze")
+_tables, _images, _runtime = _panel("Tables and texts"), _panel("Images"), _panel("Runtime")
 
 
+@with_its_flags
 def train(
     context: typer.Context,
-    model: Annotated[Path, typer.Argument(help="A step, or a plain model, which is transformed first.")],
-    data: Annotated[Path, _data("An .npz file, a safetensors file or a folder of .npy: an array for each input.")],
+    model: Annotated[str, typer.Argument(help="A model, its folder, its name on the Hugging Face hub, or a step.")],
+    data: Annotated[Path, _data("CSV, TSV, JSON Lines or Parquet; a folder of images; .npz, safetensors or .npy.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: MODEL.tuned.onnx.")] = None,
-    epochs: Annotated[int | None, typer.Option(help="Default: 1, or as many as --steps takes.")] = None,
+    epochs: Annotated[int | None, typer.Option(help="Default: the recipe's, and 1 for arrays.")] = None,
     steps: Annotated[int | None, typer.Option(help="Stop after this many batches in all.")] = None,
-    lr: Annotated[float | None, typer.Option(help="The learning rate. Default: the step's own.")] = None,
+    lr: Annotated[float | None, typer.Option(help="The learning rate. Default: the recipe's or the step's.")] = None,
     as_json: Json = False,
-    array: Annotated[list[str] | None, _data("INPUT=ARRAY, where their names differ. Repeatable.")] = None,
-    batch_size: Annotated[int | None, _data("Over all ranks. Default: 32, or the model's fixed size.")] = None,
+    model_file: Annotated[str | None, typer.Option(help="Which of a folder's or a repository's models.")] = None,
+    label: Annotated[str | None, _tables("The column to predict. Default: label or labels.")] = None,
+    text: Annotated[list[str] | None, _tables("The column of text. Give two for pairs.")] = None,
+    messages: Annotated[str | None, _tables("The column of chats. Default: messages or conversations.")] = None,
+    features: Annotated[
+        list[str] | None, _tables("A column of numbers. Repeatable. Default: all but the label.", "--feature")
+    ] = None,
+    classes: Annotated[
+        list[str] | None, _tables("Each class, in order. Repeatable. Default: the labels, sorted.", "--class")
+    ] = None,
+    separator: Annotated[str | None, _tables("Between cells: a character, or tab. Default: detected.")] = None,
+    decimal: Annotated[str | None, _tables("The decimal mark, . or , where the numbers do not show it.")] = None,
+    encoding: Annotated[str | None, _tables("Default: UTF-8.")] = None,
+    tokenizer: Annotated[str | None, _tables("Its folder or hub name. Default: beside the model.")] = None,
+    max_length: Annotated[int | None, _tables("In tokens. Default: the model's limit, up to 1024.")] = None,
+    image_size: Annotated[int | None, _images("The side. Default: the model's own, or 224.")] = None,
+    image_mean: Annotated[str | None, _images("R,G,B or one number. Default: the model's own, or ImageNet's.")] = None,
+    image_std: Annotated[str | None, _images("Likewise.")] = None,
+    array: Annotated[
+        list[str] | None, _data("INPUT=ARRAY or INPUT=COLUMN, where their names differ. Repeatable.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, _data("Over all ranks. Default: 32, 8 for chats, or the model's fixed size.")
+    ] = None,
     shuffle: Annotated[bool, _data("Shuffle the rows in each epoch. Default: on.")] = True,
     seed: Annotated[int, _data("Seeds the shuffling. Default: 0.")] = 0,
     validation: Annotated[str | None, _validation("Data like --data, or a share of it to hold out: 0.1.")] = None,
@@ -52,47 +74,54 @@ def train(
     # torchrun takes --log for an abbreviation of its own options, wherever it stands.
     log: Annotated[Path | None, _files("A line of JSON for each step and validation.", "--log", "--log-file")] = None,
     plot: Annotated[Path | None, _files("Plot loss, norm, scale and skips: a .png, .svg or .pdf.")] = None,
+    tensorboard: Annotated[Path | None, _files("Also write the log for TensorBoard, into this folder.")] = None,
     provider: Annotated[str, _runtime("auto, cuda, rocm, migraphx, web or cpu. Default: auto.")] = "auto",
     device_id: Annotated[int, _runtime("Which GPU. Default: 0.")] = 0,
     capture: Annotated[bool | None, _runtime("Replay the step as one CUDA graph. Default: where it can be.")] = None,
     threads: Annotated[int | None, _runtime("Default: one per core, shared among the ranks.")] = None,
-    config: Annotated[Path | None, _model("A TOML file with any options of the transform.")] = None,
-    loss: Annotated[str | None, _model("A built-in loss, or a scalar output. Default: a guess, announced.")] = None,
-    optimizer: Annotated[str | None, _model("adam, adamw, lamb or sgd. Default: adamw.")] = None,
-    max_norm: Annotated[str | None, _model("A number, or none. Default: 1.")] = None,
-    precision: Annotated[str | None, _model("fp32, fp16 or bf16. Default: the model's own.")] = None,
-    accumulate: Annotated[int | None, _model("Batches per update. Default: 1.")] = None,
-    train: Annotated[list[str] | None, _model("Train only what matches this glob. Repeatable.")] = None,
-    freeze: Annotated[list[str] | None, _model("Do not train what matches this glob. Repeatable.")] = None,
+    backward_seed: Annotated[str | None, _parameters("What --seed is in `ortclip transform`.")] = None,
+    source_checkpoint: Annotated[Path | None, _parameters("What --checkpoint is in `ortclip transform`.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file with any options of the transform.")] = None,
+    **flags: Any,
 ) -> None:
-    """Train on a data set, and write the trained model. Under torchrun, the ranks share each batch."""
-    from ortclip.cli.config import _assignment
+    """Train on your data, and write the trained model. Under torchrun, the ranks share each batch."""
+    from ortclip.cli.config import _assignment, _literal
     from ortclip.cli.progress import progress
+    from ortclip.data.model_files import find_model, is_hub_name
+    from ortclip.data.options import Reading, ReadingOptions
+    from ortclip.fit.job import Job
     from ortclip.fit.loop import Loop
-    from ortclip.fit.run_plan import Plan, RunOptions
+    from ortclip.fit.run_plan import RunOptions
     from ortclip.format.signature import UPDATES
 
     named = output, checkpoint
-    output = output or tuned_path(model.absolute() if model.is_dir() else model)
+    place = Path(f"{Path(model).name}.onnx") if is_hub_name(model) else Path(model)
+    output = output or tuned_path(place.absolute() if place.is_dir() else place)
     checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
-    plan = Plan.from_options(
+    reading = {name: value for name, value in context.params.items() if name in ReadingOptions.__annotations__}
+    reading |= {name: _literal(reading[name]) for name in ("image_mean", "image_std") if reading[name]}
+    job = Job(
+        data,
         {name: value for name, value in context.params.items() if name in RunOptions.__annotations__}
         | {"arrays": dict(_assignment("--array", text) for text in array or ())}
-        | {"validation": _share_or_path(validation), "checkpoint": checkpoint}
+        | {"validation": _share_or_path(validation), "checkpoint": checkpoint, "output": output},
+        Reading(**reading),
     )
     # torchrun sets all three. Other launchers leave one or another in the environment of single processes too.
     parallel = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
     first = not parallel or os.environ["RANK"] == "0"
     say = tell if first else lambda _: None
-    flags = {name: context.params[name] for name in _TRANSFORM_FLAGS}
-    step, hyperparameters = _step(model, config, flags, checkpoint if resume else None, say)
+    flags |= {"lr": lr, "seed": backward_seed, "checkpoint": source_checkpoint}
+    file = find_model(model, model_file)
+    step, hyperparameters = _step(job, file, config, flags, checkpoint if resume else None)
+    for line in (*job.notes, *(describe_step(step) if job.transformed else ())):
+        say(line)
     plan = replace(
-        plan,
-        output=output,
+        job.plan,
         state=state,
         hyperparameters=hyperparameters,
         default_names=[path for path, given in zip((output, checkpoint), named, strict=True) if given is None],
-        reads=[path for path in (model, config, state) if path],
+        reads=[path for path in (file, config, state) if path],
     )
     with ExitStack() as stack:
         if parallel and (device_id or capture):
@@ -102,7 +131,7 @@ def train(
         else:
             trainer = ortclip.Trainer(step, provider, threads=threads, device_id=device_id, capture=capture)
         del step  # the trainer has its own copy of the state
-        loop = stack.enter_context(Loop(trainer, data, plan))
+        loop = stack.enter_context(Loop(trainer, job.data, plan))
         in_force = trainer._scalars_now()
         if state is not None and not loop.position.step:
             moments = "and moments" if in_force.get(UPDATES) else "alone, with new moments,"
@@ -118,6 +147,7 @@ def train(
             raise typer.Exit(128 + (loop.signal or signal.SIGTERM))
     if first:
         result = {"model": str(output), "checkpoint": str(checkpoint), "provider": trainer.provider, **asdict(run)}
+        result["notes"] = job.notes
         show(result, [*_describe_run(run), f"Wrote {output} and {checkpoint}."], as_json=as_json)
 
 
@@ -129,24 +159,23 @@ def _share_or_path(text: str | None) -> float | Path | None:
 
 
 def _step(
-    model: Path, config: Path | None, flags: Mapping[str, Any], resumed: Path | None, say: Callable[[str], None]
+    job: "Job", model: Path, config: Path | None, flags: Mapping[str, Any], resumed: Path | None
 ) -> tuple["Step", dict[str, float]]:
     """The step, and the hyperparameters that win over a checkpoint's."""
     from ortclip.cli.config import as_before, merged_options
+    from ortclip.fit.rates import LENGTH
     from ortclip.format.signature import METADATA_KEY, PREFIX, entries_of
     from ortclip.graph.io import load_model
 
     if os.path.isdir(model) or METADATA_KEY not in load_model(model).metadata_props:
         options = merged_options(config, flags)
-        step = ortclip.transform(model, **as_before(options, resumed and entries_of(resumed).get("settings")))
-        for line in describe_step(step):
-            say(line)
+        step = job.step_for(model, as_before(options, resumed and entries_of(resumed).get("settings")))
         keys = step.signature.hyperparameters if options else []
-        return step, {key.removeprefix(PREFIX): step.state[key].item() for key in keys}
+        return step, {key.removeprefix(PREFIX): step.state[key].item() for key in keys if key != LENGTH}
     given = [name for name, value in {**flags, "config": config}.items() if value not in (None, (), [])]
     if fixed := [f"--{name.replace('_', '-')}" for name in given if name != "lr"]:
         raise Error(f"{model}: is a step already, so {listing(fixed)} cannot apply. Transform the model again.")
-    return ortclip.Step.load(model), {} if flags["lr"] is None else {"lr": flags["lr"]}
+    return job.step_for(model, {}), {} if flags["lr"] is None else {"lr": flags["lr"]}
 
 
 def _parallel_trainer() -> Any:
@@ -158,8 +187,9 @@ def _parallel_trainer() -> Any:
 
 
 def _describe_run(run: "Run") -> Iterator[str]:
+    from ortclip.cli.progress import describe_scores
+
     early = " Stopped early: the validation loss no longer fell." if run.stopped_early else ""
     yield f"{run.steps:,} steps, {run.skipped:,} skipped, loss {run.loss:.4g} over the last epoch.{early}"
     if run.validation is not None:
-        accuracy = "" if run.validation.accuracy is None else f", accuracy {run.validation.accuracy:.2%}"
-        yield f"Validation on {run.validation.rows:,} rows: loss {run.validation.loss:.4g}{accuracy}."
+        yield f"Validation on {run.validation.rows:,} rows: {describe_scores(asdict(run.validation))}."

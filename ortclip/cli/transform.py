@@ -1,5 +1,6 @@
 """`ortclip transform`."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -49,7 +50,7 @@ def transform(
     train: Annotated[list[str] | None, _parameters("Train only what matches this glob. Repeatable.")] = None,
     freeze: Annotated[list[str] | None, _parameters("Do not train what matches this glob. Repeatable.")] = None,
     group: Annotated[
-        list[str] | None, _parameters("Globs with settings of their own: 'head.* lr=1e-2'. Repeatable.")
+        list[str] | None, _parameters("Globs with settings of their own: 'head.* lr=1e-2 optimizer=sgd'. Repeatable.")
     ] = None,
     no_decay: Annotated[bool | None, _parameters("No weight decay on biases and norms.", "--no-decay")] = None,
     weights: Annotated[
@@ -81,11 +82,11 @@ def transform(
     head_axis: Annotated[int | None, _tuning("The features' axis. Default: the last up to rank 3, else 1.")] = None,
     head_features: Annotated[int | None, _tuning("Their number, where the graph does not tell.")] = None,
     head_seed: Annotated[int | None, _tuning("Seeds the head's first values. Default: 0.")] = None,
-    optimizer: Annotated[str | None, _optimizer("adam, adamw, lamb or sgd. Default: adamw.")] = None,
+    optimizer: Annotated[str | None, _optimizer("adam, adamw, lamb, muon or sgd. Default: adamw.")] = None,
     lr: Annotated[float | None, _optimizer("Default: 0.001.")] = None,
     betas: Annotated[str | None, _optimizer("Default: 0.9,0.999.")] = None,
     eps: Annotated[float | None, _optimizer("Default: 1e-8, and 1e-6 for lamb.")] = None,
-    weight_decay: Annotated[float | None, _optimizer("Default: 0.01 for adamw and lamb, else 0.")] = None,
+    weight_decay: Annotated[float | None, _optimizer("Default: 0.01 for adamw and lamb, 0.1 for muon, else 0.")] = None,
     decay_order: Annotated[str | None, _optimizer("Decay the weight before or after the update.")] = None,
     l2: Annotated[float | None, _optimizer("An L2 penalty beside the decoupled decay.")] = None,
     bias_correction: Annotated[str | None, _optimizer("moments, step_size or none.")] = None,
@@ -95,13 +96,20 @@ def transform(
     trust_ratio: Annotated[str | None, _optimizer("For lamb: true, false or decayed.")] = None,
     ratio_bounds: Annotated[str | None, _optimizer("For lamb: LOW,HIGH.")] = None,
     weight_norm_bounds: Annotated[str | None, _optimizer("For lamb: LOW,HIGH.")] = None,
-    momentum: Annotated[float | None, _optimizer("For sgd.")] = None,
+    momentum: Annotated[float | None, _optimizer("For sgd and muon.")] = None,
     dampening: Annotated[float | None, _optimizer("For sgd.")] = None,
-    nesterov: Annotated[bool | None, _optimizer("For sgd.")] = None,
+    nesterov: Annotated[bool | None, _optimizer("For sgd and muon.")] = None,
+    ns_steps: Annotated[int | None, _optimizer("For muon: Newton-Schulz iterations. Default: 5.")] = None,
+    adjust_lr: Annotated[str | None, _optimizer("For muon: match_rms_adamw (the default) or original.")] = None,
+    ema: Annotated[
+        float | None, _optimizer("Average the weights with this decay, for validation and export: 0.99.")
+    ] = None,
     accumulate: Annotated[int | None, _optimizer("Micro-batches per update. Default: 1.")] = None,
     schedule: Annotated[str | None, _schedule("constant, linear, cosine or polynomial.")] = None,
-    warmup: Annotated[int | None, _schedule("Updates over which the rate rises from 0.")] = None,
-    total: Annotated[int | None, _schedule("The update at which the decay ends.")] = None,
+    warmup: Annotated[
+        float | None, _schedule("Updates over which the rate rises from 0, or a share of all: 0.1.")
+    ] = None,
+    total: Annotated[int | None, _schedule("The update at which the decay ends. Default: the run's last.")] = None,
     lr_end: Annotated[float | None, _schedule("The final rate, as a share of lr. Default: 0.")] = None,
     power: Annotated[float | None, _schedule("For polynomial decay.")] = None,
     max_norm: Annotated[str | None, _clipping("A number, or none. Default: 1.")] = None,
@@ -192,6 +200,10 @@ def describe_stages(settings: Mapping[str, Any], state: Mapping[str, Any]) -> st
     main = ("lr", "betas", "momentum", "eps", "weight_decay")
     shown = [name for name in (*main, *(name for name in number if name.endswith("/lr"))) if name in number]
     optimizer, schedule = (x if isinstance(x := settings.get(key), dict) else {} for key in ("optimizer", "schedule"))
+    own_optimizers = [x for x in settings.get("groups") or () if isinstance(x, dict) and "optimizer" in x]
+    total = schedule.get("total")
+    if "schedule_total" in number:
+        total = int(float(number["schedule_total"])) or "the run's length"
     stages = [
         settings.get("precision"),
         f"loss scale {'dynamic from ' if isinstance(settings.get('loss_scale'), dict) else ''}{scale}",
@@ -200,6 +212,22 @@ def describe_stages(settings: Mapping[str, Any], state: Mapping[str, Any]) -> st
         f"clip at {number['max_norm']}" if "max_norm" in number else "no clip",
         "clip_value" in number and f"clip each value at {number['clip_value']}",
         f"{optimizer.get('name')} ({', '.join(f'{name} {number[name]}' for name in shown)})",
-        schedule and "{} schedule (warmup {}, total {})".format(*map(schedule.get, ("decay", "warmup", "total"))),
+        *(f"{_name_of(group['optimizer'])} for {listing(group.get('params', ()))}" for group in own_optimizers),
+        schedule and f"{schedule.get('decay')} schedule (warmup {schedule.get('warmup')}, total {total})",
+        "ema" in number and f"average of the weights (decay {number['ema']})",
     ]
     return f"Stages: {', '.join(map(str, filter(None, stages)))}."
+
+
+def _name_of(optimizer: Any) -> Any:
+    return optimizer.get("name") if isinstance(optimizer, dict) else optimizer
+
+
+def with_its_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command, as its keyword arguments, each flag of `transform` that it does not define itself."""
+    own = inspect.signature(command).parameters
+    flags = [flag for name, flag in inspect.signature(transform).parameters.items() if name not in own]
+    parameters = [*(flag for flag in own.values() if flag.kind != flag.VAR_KEYWORD), *flags]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {flag.name: flag.annotation for flag in parameters}
+    return command

@@ -128,10 +128,10 @@ def _default_place(model: ir.Model) -> _Place:
         computed = [v for v in node.inputs if v is not None and not _is_fixed(v)]
         biased = node.op_type == "Add" and len(computed) == 1
         value = computed[0] if biased or (computed and node.op_type in _AFTER_CLASSIFIER) else None
-    op, traced = _traced(model, outputs[0].name)
-    if Meanings(op).kind(traced[outputs[0].name]) == LOGITS:
+    op, tensors = traced(model, outputs[0].name)
+    if Meanings(op).kind(tensors[outputs[0].name]) == LOGITS:
         return _Place(outputs[0], " (a guess: the first output)")
-    return _behind_probabilities(outputs[0], traced)
+    return _behind_probabilities(outputs[0], tensors)
 
 
 def _before(old_head: ir.Node, x: ir.Value, pooling: str) -> _Place:
@@ -139,7 +139,7 @@ def _before(old_head: ir.Node, x: ir.Value, pooling: str) -> _Place:
     return _Place(x, f" (a guess: it fed the old head, {label(old_head)!r})", axis, pooling)
 
 
-def _behind_probabilities(output: ir.Value, traced: dict[str | None, Tensor]) -> _Place:
+def _behind_probabilities(output: ir.Value, tensors: dict[str | None, Tensor]) -> _Place:
     """The input of the one layer that they all come from."""
     tail = ancestors([output], stop=lambda node: node.op_type in PRODUCTS | SHAPE_READERS)
     layers = {layer for node in tail for layer in node.predecessors() if layer.op_type in PRODUCTS}
@@ -147,7 +147,7 @@ def _behind_probabilities(output: ir.Value, traced: dict[str | None, Tensor]) ->
     is_layer = layer is not None and (layer.op_type == "Conv" or ((found := as_product(layer)) and found.side == 1))
     if layer is None or not is_layer or (x := layer.inputs[0]) is None:
         raise Error(f"head: {output.name!r} holds probabilities, and no one layer makes them. Name the features: on.")
-    keeps_positions = len(traced[output.name].known_dims or ()) == len(traced[x.name].known_dims or ())
+    keeps_positions = len(tensors[output.name].known_dims or ()) == len(tensors[x.name].known_dims or ())
     pools = any(node.op_type.startswith("Global") for node in tail)
     return _before(layer, x, "none" if keeps_positions and not pools else "mean")
 
@@ -157,7 +157,7 @@ def _is_fixed(value: ir.Value) -> bool:
     return value.is_initializer() or (node is not None and node.op_type == "Constant")
 
 
-def _traced(model: ir.Model, output: str | None) -> tuple[Builder, dict[str | None, Tensor]]:
+def traced(model: ir.Model, output: str | None) -> tuple[Builder, dict[str | None, Tensor]]:
     """An output and all that it needs, with inferred types and sizes, by name."""
     modern = modernized(model)
     op = Builder("features", modern.opset_imports[""])
@@ -170,7 +170,7 @@ def _traced(model: ir.Model, output: str | None) -> tuple[Builder, dict[str | No
 
 def _dims(model: ir.Model, x: ir.Value) -> list[int | None]:
     """The sizes of the model's only output: inferred, with the declared ones where that fails. Also sets its type."""
-    found = _traced(model, x.name)[1][x.name]
+    found = traced(model, x.name)[1][x.name]
     if not found.is_float or found.is_sequence:
         raise Error(f"head: {found} is no tensor of floats. Name another.")
     if found.known_dims is None:

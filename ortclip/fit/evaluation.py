@@ -12,16 +12,15 @@ import onnx_ir as ir
 from ortclip.errors import Error, listing
 from ortclip.files import Array
 from ortclip.fit.indices import ComputedIndices
+from ortclip.fit.scores import Scores
 from ortclip.format.signature import PREFIX
 from ortclip.frontends.source import Source
-from ortclip.graph.builder import Builder
 from ortclip.graph.flow import ancestors, is_read, reads
 from ortclip.graph.modes import switch_to_inference
 from ortclip.graph.parts import keep_only, part
-from ortclip.graph.tensor import FLOAT, INT64, Tensor
-from ortclip.losses import Loss
-from ortclip.losses.formulas import class_axis
+from ortclip.graph.tensor import Tensor
 from ortclip.losses.stored import restored_loss
+from ortclip.optim.averaging import served_key
 from ortclip.runtime.batch import checked_batch, describe_inputs, row_count
 from ortclip.runtime.bound import BoundStep
 from ortclip.transforms.assembly import finished_model
@@ -30,7 +29,7 @@ from ortclip.transforms.settings import Settings
 from ortclip.transforms.step import Step, trained_model
 
 _OUTPUT = PREFIX + "output/"
-_LOSS, _COUNT, _RIGHT, _JUDGED = (PREFIX + name for name in ("loss", "count", "right", "judged"))
+_LOSS, _COUNT, _SCORED = (PREFIX + name for name in ("loss", "count", "scored"))
 
 
 @dataclass(frozen=True)
@@ -40,14 +39,10 @@ class Evaluation:
     # The share of labels predicted rightly. None unless the loss is cross_entropy, causal_lm or bce_with_logits.
     accuracy: float | None
     rows: int
-
-    @classmethod
-    def from_sums(cls, sums: Sequence[float]) -> "Evaluation":
-        *terms, right, judged, rows = sums
-        if not rows:
-            raise Error("There are no batches to evaluate. A generator can be used only once.")
-        means = [total / count for total, count in zip(terms[::2], terms[1::2], strict=True) if count]
-        return cls(sum(means) if means else math.nan, right / judged if judged else None, int(rows))
+    # The mean over the classes, for cross_entropy and bce_with_logits.
+    f1: float | None = None
+    # For causal_lm, where the loss is the plain likelihood.
+    perplexity: float | None = None
 
 
 class Inference:
@@ -73,13 +68,15 @@ class Inference:
             totals: dict[str, Tensor] = {}
             for number, term in enumerate(objective.terms if losses else ()):
                 totals |= {f"{_LOSS}{number}": term.mean, f"{_COUNT}{number}": term.count}
-            totals |= _accuracy(op, *attached.compared[0]) if attached.compared else {}
+            self._scores = Scores(op, attached.compared, len(objective.terms))
+            totals |= {f"{_SCORED}{number}": tensor for number, tensor in enumerate(self._scores.tensors)}
             for name, tensor in (results | totals).items():
                 op.output(name, op.Identity(tensor))
         self._model = finished_model(op, op.graph.opset_imports)
         self._totals = tuple(totals)
         self._counts_labels = [term.count.constant is None for term in objective.terms]
-        self._keys = {objective.weights[name].name: places[name] for name in weights}
+        state = {value.name or "" for value in step.model.graph.inputs}
+        self._keys = {objective.weights[name].name: served_key(places[name], state) for name in weights}
         batch = (x.value for x in objective.batch.values())
         self._inputs = describe_inputs(batch, objective.classes, signature.ignored_labels())
         self._indices = ComputedIndices(self._model, self._inputs)
@@ -96,20 +93,29 @@ class Inference:
         return {name.removeprefix(_OUTPUT): result for name, result in zip(names, results, strict=True)}
 
     def sums(self, batches: Iterable[Mapping[str, Any]]) -> Array:
-        """What `Evaluation.from_sums` takes. Sums of several ranks can be added."""
+        """What `evaluation` takes. Sums of several ranks can be added."""
         if not self._totals:
             raise Error("This graph has no loss to evaluate.")
-        sums = np.zeros(2 * len(self._counts_labels) + 3)
+        sums = np.zeros(2 * len(self._counts_labels) + len(self._scores) + 1)
         for batch in batches:
             arrays = self._checked(batch, self._inputs.keys())
-            results = iter(x.item() for x in self._run(self._totals, arrays))
+            results = iter(self._run(self._totals, arrays))
             rows, terms = row_count(arrays, self._inputs), []
             for counts_labels in self._counts_labels:
-                mean, labels = next(results), next(results)
+                mean, labels = next(results).item(), next(results).item()
                 count = labels if counts_labels else rows
                 terms += [mean * count, count]
-            sums += [*terms, *(list(results) or (0, 0)), rows]
+            sums += [*terms, *self._scores.counts(list(results)), rows]
         return sums
+
+    def evaluation(self, sums: Sequence[float]) -> Evaluation:
+        *terms, rows = sums
+        terms, counts, scores = terms[: -len(self._scores)], terms[-len(self._scores) :], self._scores
+        if not rows:
+            raise Error("There are no batches to evaluate. A generator can be used only once.")
+        means = [total / count for total, count in zip(terms[::2], terms[1::2], strict=True) if count]
+        loss = sum(means) if means else math.nan
+        return Evaluation(loss, scores.accuracy(counts), int(rows), scores.f1(counts), scores.perplexity(loss))
 
     def _checked(self, batch: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Array]:
         inputs = {name: wanted for name, wanted in self._inputs.items() if name in needed}
@@ -138,19 +144,3 @@ def _keep_outputs(model: ir.Model, names: list[str]) -> None:
 def _inputs_behind(model: ir.Model, output: str) -> set[str]:
     nodes = ancestors(value for value in model.graph.outputs if value.name == output)
     return {value.name or "" for node in nodes for value in reads(node) if value.is_graph_input()}
-
-
-def _accuracy(op: Builder, loss: Loss, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """How many labels are predicted rightly, and how many count."""
-    if loss.name == "bce_with_logits":
-        right, judged = op.Equal(logits > 0, labels > 0.5), labels >= 0
-    elif loss.name in ("cross_entropy", "causal_lm"):
-        predicted = op.ArgMax(logits, axis=class_axis(logits, loss), keepdims=0)
-        labels = op.Reshape(labels, op.Shape(predicted))
-        if loss.name == "causal_lm":
-            predicted, labels = op.Slice(predicted, [0], [-1], [-1]), op.Slice(labels, [1], [2**63 - 1], [-1])
-        right, judged = op.Equal(predicted, labels), labels >= 0
-    else:
-        return {}
-    flags = {_RIGHT: right, _JUDGED: judged}
-    return {name: op.cast(op.ReduceSum(op.cast(x, INT64), keepdims=0), FLOAT) for name, x in flags.items()}

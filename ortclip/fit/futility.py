@@ -1,17 +1,17 @@
 """Tells a run that can change no weight, or that changed none, from one that trains."""
 
 from ortclip.errors import Error
+from ortclip.fit.rates import schedule_of
 from ortclip.fit.run_plan import Position
 from ortclip.fit.trainer import Trainer
-from ortclip.format.signature import UPDATES, typed
-from ortclip.optim.schedules import Schedule
+from ortclip.format.signature import UPDATES
 
 
 def check_rates(trainer: Trainer, *, interrupted: bool, steered: bool) -> None:
     """An `interrupted` run may always finish, since it has a result to write. A `steered` one may get another rate."""
     if interrupted:
         return
-    scalars, schedule = trainer._scalars_now(), _schedule(trainer)
+    scalars, schedule = trainer._scalars_now(), schedule_of(trainer)
     done = scalars[UPDATES].item() if UPDATES in scalars else 0
     if schedule.decay != "constant" and not schedule.end and done >= (schedule.total or 0):
         raise Error(
@@ -30,10 +30,6 @@ def why_untrained(trainer: Trainer, at: Position) -> str | None:
             f"Every update of this run was skipped ({at.skipped:,}), so the weights are as they were. "
             "Check the data for batches without labels; or train longer, or start from a lower loss scale."
         )
-    if _schedule(trainer).warmup and trainer._scalars_now().get(UPDATES) == 1:
+    if schedule_of(trainer).warmup and trainer._scalars_now().get(UPDATES) == 1:
         return "This run's only update was the first of the warm-up, whose learning rate is 0. Train longer."
     return None
-
-
-def _schedule(trainer: Trainer) -> Schedule:
-    return typed(trainer._step.signature.settings.get("schedule") or {}, Schedule, "The step's schedule")

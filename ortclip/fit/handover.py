@@ -69,5 +69,7 @@ def _settings(entries: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _optimizer(settings: Mapping[str, Any]) -> object:
-    table = settings.get("optimizer")
-    return table.get("name") if isinstance(table, dict) else None
+    """The names of the main one, and of those that groups have for themselves."""
+    groups = [group for group in settings.get("groups") or () if isinstance(group, dict) and "optimizer" in group]
+    tables = [(group.get("params"), group.get("optimizer")) for group in (settings, *groups)]
+    return [(params, table.get("name") if isinstance(table, dict) else table) for params, table in tables]

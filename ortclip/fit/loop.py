@@ -10,23 +10,24 @@ import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 import numpy as np
 
-from ortclip import validate
-from ortclip.data.epochs import Arrays, Batching, Data, Stream, open_data
+from ortclip.data.epochs import Batching, Data, Rows, Stream, open_data
 from ortclip.errors import Error
 from ortclip.files import Array
+from ortclip.fit.board import Board
 from ortclip.fit.evaluation import Evaluation
 from ortclip.fit.futility import check_rates, why_untrained
 from ortclip.fit.handover import continued, restarted
 from ortclip.fit.log import Log
 from ortclip.fit.outputs import Outputs
-from ortclip.fit.run_plan import Plan, Position, RunOptions, saved_position
+from ortclip.fit.rates import LENGTH, Rates, fit_schedule
+from ortclip.fit.run_plan import Plan, Position, saved_position
 from ortclip.fit.trainer import Trainer
 from ortclip.fit.window import in_window
 from ortclip.format.signature import PREFIX, REPORTS, entries_of, typed
@@ -54,19 +55,8 @@ class Run:
     # Of the weights that the trainer is left with.
     validation: Evaluation | None
     stopped_early: bool
-
-
-def train(trainer: Trainer, data: Data, *, on_record: Observer | None = None, **options: Unpack[RunOptions]) -> Run:
-    """Trains on a file, a folder, a dict of arrays, or an iterable of batches. `on_record` gets each line of the log.
-
-    Ctrl-C and SIGTERM first save the checkpoint, and then do what they always do.
-    """
-    validate.instance("trainer", trainer, Trainer)
-    with Loop(trainer, data, Plan.from_options(options), steered=on_record is not None) as loop:
-        run = loop.run(on_record)
-    if loop.signal is not None:
-        signal.raise_signal(loop.signal)
-    return run
+    # The choices that were made about the data, and about the step if the run made it.
+    notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
 
 class Loop:
@@ -94,7 +84,7 @@ class Loop:
         self._latest: Evaluation | None = None
         self._best_state: dict[str, Array] = {}
         self._file: Log | None = None
-        self._observer: Observer | None = None
+        self._observers: list[Observer] = []
         self._saved_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -117,10 +107,14 @@ class Loop:
 
     def run(self, observer: Observer | None = None) -> Run:
         plan, at = self._plan, self.position
-        self._observer, at.finished = observer, False
-        if (plan.log or plan.plot) and self._ranks.rank == 0:
-            self._file = Log(plan.log, keep=at.records)
-        try:
+        self._observers, self._rates, at.finished = [], Rates(self._trainer), False
+        with ExitStack() as files:
+            if (plan.log or plan.plot) and self._ranks.rank == 0:
+                self._file = files.enter_context(closing(Log(plan.log, keep=at.records)))
+                self._observers.append(self._file.write)
+            if plan.tensorboard and self._ranks.rank == 0:
+                self._observers.append(files.enter_context(closing(Board(plan.tensorboard, at.step))).write)
+            self._observers += [] if observer is None else [observer]
             with self._catching_signals():
                 while not self._done() and self._epoch():
                     pass
@@ -130,9 +124,6 @@ class Loop:
                     self._save()
             if self._file is not None and plan.plot is not None:
                 self._file.plot(plan.plot)
-        finally:
-            if self._file is not None:
-                self._file.close()
         if at.finished:
             self._restore_best()
             if reason := why_untrained(self._trainer, at):
@@ -170,9 +161,10 @@ class Loop:
             if overdue_ranks:
                 self._save()
             report = self._step(None if batch is _END else batch)
-            if not (report.updated or report.skipped) and was_last() and (closing := self._close_window()):
-                report = replace(closing, loss=report.loss)
-            self._record({name: getattr(report, name) for name in REPORTS} | report.extras)
+            if not (report.updated or report.skipped) and was_last() and (closed := self._close_window()):
+                report = replace(closed, loss=report.loss)
+            rates = self._rates.after(report) if self._observers else {}
+            self._record({name: getattr(report, name) for name in REPORTS} | rates | report.extras)
             if plan.validate_every and at.step % plan.validate_every == 0:
                 self._validate()
             if plan.checkpoint_every and at.step % plan.checkpoint_every == 0:
@@ -231,7 +223,8 @@ class Loop:
         if self._validation is None or at.validated == at.step:
             return
         self._latest = result = self._evaluate()
-        self._record({"validation_loss": result.loss, "validation_accuracy": result.accuracy})
+        scores = {f"validation_{name}": x for name in ("f1", "perplexity") if (x := getattr(result, name)) is not None}
+        self._record({"validation_loss": result.loss, "validation_accuracy": result.accuracy, **scores})
         at.validated, at.stale = at.step, at.stale + 1
         if math.isfinite(result.loss) and (not at.best_step or result.loss < at.best_loss):
             at.best_step, at.best_loss, at.stale = at.step, result.loss, 0
@@ -271,10 +264,8 @@ class Loop:
         at = self.position
         record = {"step": at.step, "epoch": at.epoch + bool(at.batch), **values}
         at.records += 1
-        if self._file is not None:
-            self._file.write(record)
-        if self._observer is not None:
-            self._observer(record)
+        for observer in self._observers:
+            observer(record)
 
     def _save(self) -> None:
         if self._plan.checkpoint is not None:
@@ -292,10 +283,10 @@ class Loop:
     def _out_of_patience(self) -> bool:
         return self.position.stale >= (self._plan.patience or math.inf)
 
-    def _open_validation(self, batching: Batching) -> Arrays | Stream | None:
+    def _open_validation(self, batching: Batching) -> Rows | Stream | None:
         given = self._plan.validation
         if isinstance(given, int | float):
-            if not isinstance(self._data, Arrays):
+            if not isinstance(self._data, Rows):
                 raise Error("validation can be a share of arrays only. With an iterable, give a second one.")
             return self._data.hold_out(given)
         validation = None if given is None else open_data(given, batching)
@@ -318,6 +309,8 @@ class Loop:
         at = self.position
         at.asked, at.yardstick = {key: own[key].item() for key in trainer._step.signature.hyperparameters}, yardstick
         trainer.set(**plan.hyperparameters)
+        if own.get(LENGTH) == 0:
+            fit_schedule(trainer, self._ranks.on_first(lambda: self.total))
         if not self._done():
             check_rates(trainer, interrupted=at.step > 0 and not at.finished, steered=self._steered)
 
@@ -329,6 +322,8 @@ class Loop:
                     f"{path}: cannot be resumed: the {name} was {then}, and is now {now}. "
                     "Change it back, or start a new run from this file with --state."
                 )
+        if LENGTH in own and (at.asked or {}).get(LENGTH) == 0:  # what this trainer has came from the run
+            own[LENGTH] = np.zeros_like(own[LENGTH])
         self._trainer._adopt(lambda: continued(self._trainer._step, path, own, at.asked))
         if at.exported is None and not at.finished:
             at.exported = ""
@@ -346,7 +341,7 @@ class Loop:
             return None
         losses = json.dumps(self._trainer._step.signature.evaluation.get("losses")).encode()
         own = zlib.crc32(losses, self._validation.checksum())
-        return own if isinstance(self._validation, Arrays) else int(self._ranks.total([own])[0])
+        return own if isinstance(self._validation, Rows) else int(self._ranks.total([own])[0])
 
     def _measure_best_again(self) -> None:
         trainer = self._trainer

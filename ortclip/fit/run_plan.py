@@ -35,6 +35,8 @@ class RunOptions(TypedDict, total=False):
     resume: bool
     log: PathLike | None
     plot: PathLike | None
+    tensorboard: PathLike | None
+    output: PathLike | None
 
 
 @dataclass
@@ -54,8 +56,9 @@ class Plan:
     resume: bool = False
     log: Path | None = None
     plot: Path | None = None
-    # The rest comes from the command line alone: where the trained model goes, and the checkpoint to start from.
+    tensorboard: Path | None = None
     output: Path | None = None
+    # The rest comes from the command line alone. This is the checkpoint to start from.
     state: Path | None = None
     # They win over the step's and the checkpoint's.
     hyperparameters: Mapping[str, float] = field(default_factory=dict)
@@ -72,7 +75,7 @@ class Plan:
             given[name] = validate.integer(name, given[name], least=1)
         for name in given.keys() & {"shuffle", "keep_best", "resume"}:
             validate.flag(name, given[name])
-        for name in given.keys() & {"checkpoint", "log", "plot"}:
+        for name in given.keys() & {"checkpoint", "log", "plot", "tensorboard", "output"}:
             given[name] = as_path(given[name])
         plan = cls(**given)
         plan.seed = validate.integer("seed", plan.seed, least=0)

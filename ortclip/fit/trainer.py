@@ -24,7 +24,9 @@ from ortclip.format.integrity import checksum, model_mark
 from ortclip.format.signature import PREFIX
 from ortclip.graph.io import files_of
 from ortclip.optim.accumulate import POSITION
+from ortclip.optim.averaging import served_key
 from ortclip.optim.recipes import check_hyperparameter
+from ortclip.optim.schedules import TOTAL
 from ortclip.runtime.batch import check_finite, conformed, describe_inputs
 from ortclip.runtime.device import bind
 from ortclip.runtime.providers import candidates
@@ -93,11 +95,12 @@ class Trainer:
                 if candidate is last:
                     raise
                 warnings.warn(f"{error} Trying the next provider.", stacklevel=3)
-        self._keys = list(step.state)
+        self._keys = dict.fromkeys(step.state)
         self._step = Step(step.model, {}, step.signature, step._sources)  # without a second copy of the state
         batch = (value for value in step.model.graph.inputs if value.name in step.signature.batch)
         self._inputs = describe_inputs(batch, step.signature.classes, step.signature.ignored_labels())
         self._indices = ComputedIndices(step.model, self._inputs)
+        self._may_lack_length = PREFIX + TOTAL in self._keys
         self._threads, self._stalled, self._turn = threads, 0, Turns()
         _log.info("Training on %s.", self.provider)
 
@@ -117,6 +120,7 @@ class Trainer:
     @in_turn
     def step(self, batch: Mapping[str, Any]) -> Report:
         """Runs one batch. A batch that is refused, or on which the model fails, changes nothing."""
+        self._require_length()
         arrays = self._bound.checked(batch, self._inputs)
         self._indices.check(arrays)
         self._bound.run(arrays)
@@ -142,7 +146,7 @@ class Trainer:
         if not isinstance(batches, Iterable) or isinstance(batches, str):
             raise Error(f"evaluate takes a batch or an iterable of batches, not a {type(batches).__name__}.")
         sums = self._inference.sums([batches] if isinstance(batches, Mapping) else batches)
-        return Evaluation.from_sums(self._ranks.total(sums.tolist()))
+        return self._inference.evaluation(self._ranks.total(sums.tolist()))
 
     @in_turn
     def weights(self) -> dict[str, Array]:
@@ -165,7 +169,8 @@ class Trainer:
             arrays[name] = conformed(given, declared[name])
             check_finite(name, arrays[name])
         for name, array in arrays.items():
-            self._bound.write(name, array)
+            for key in {name, served_key(name, self._keys)}:  # an average starts again from here
+                self._bound.write(key, array)
 
     @in_turn
     def state(self) -> dict[str, Array]:
@@ -250,7 +255,16 @@ class Trainer:
 
     def _weight_views(self) -> dict[str, Array]:
         signature = self._step.signature
-        return {key: self._bound.read(key) for key in (*signature.parameters, *signature.statistics)}
+        averages = (served_key(key, self._keys) for key in signature.parameters)
+        return {key: self._bound.read(key) for key in {*signature.parameters, *signature.statistics, *averages}}
+
+    def _require_length(self) -> None:
+        if self._may_lack_length and not self._bound.read(PREFIX + TOTAL):
+            raise Error(
+                "The schedule has no total, and only ortclip.train knows the run's length. "
+                f"Give it one, or call trainer.set({TOTAL}=UPDATES)."
+            )
+        self._may_lack_length = False  # reading waits for a GPU, so it is done once
 
     @in_turn
     def _scalars_now(self) -> dict[str, Array]:

@@ -85,6 +85,7 @@ class DistributedTrainer(Trainer):
     @in_turn
     def step(self, batch: Mapping[str, Any] | None) -> Report:
         """One step on all the ranks' batches. None stands for no rows. If one rank's batch fails, all raise."""
+        self._require_length()
         if batch is None:
             self._flat.zero_()
         weigh = self._weigh_terms if self._shares else self._weigh_gradients

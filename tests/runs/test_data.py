@@ -95,12 +95,12 @@ def test_bad_data_is_named(step, write, arrays, message, tmp_path, monkeypatch):
 
 def test_files_that_are_no_data(step, tmp_path):
     np.save(tmp_path / "x.npy", X)
-    (tmp_path / "table.csv").write_text("a,b\n1,2\n")
+    (tmp_path / "table.bin").write_text("a,b\n1,2\n")
     (tmp_path / "cut.npz").write_bytes(npz(tmp_path / "whole.npz").read_bytes()[:-30])
     zipfile.ZipFile(tmp_path / "empty.npz", "w").close()
     for name, message in {
         "x.npy": "one array without a name",
-        "table.csv": "not a whole",
+        "table.bin": "not a whole",
         "cut.npz": "not a whole",
         "empty.npz": "no array 'x', 'labels'",
         "absent.npz": "no such file",

@@ -1,0 +1,189 @@
+"""From a model and the user's data to a run that is ready to start."""
+
+import logging
+import math
+import os
+import signal
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ortclip import validate
+from ortclip.data.epochs import Data
+from ortclip.data.examples import Consumer, Examples, Items
+from ortclip.data.kinds import is_dataset, needs_reading
+from ortclip.data.model_files import Beside, beside, find_model
+from ortclip.data.options import Reading, ReadingOptions, data_extra
+from ortclip.errors import Error, listing, suggestion
+from ortclip.files import MODEL, Claim, as_path, check_writable
+from ortclip.finetune.head import Head
+from ortclip.fit import recipe
+from ortclip.fit.consumers import CLASS_NAMES, COLUMNS, model_as_consumer, record, step_as_consumer
+from ortclip.fit.loop import Loop, Observer, Run
+from ortclip.fit.run_plan import Plan, RunOptions
+from ortclip.fit.trainer import Trainer
+from ortclip.format.signature import METADATA_KEY
+from ortclip.graph.io import ModelLike, load_model
+from ortclip.losses import Loss
+from ortclip.transforms.pipeline import build_step, prepare, transform
+from ortclip.transforms.settings import Options, parse_options
+from ortclip.transforms.step import Step
+
+if TYPE_CHECKING:
+    from ortclip.data.labels import Task
+
+_log = logging.getLogger("ortclip")
+
+
+def train(trainer: Trainer | Step | ModelLike, data: Data, *, on_record: Observer | None = None, **options: Any) -> Run:
+    """Trains on arrays, a table, a folder of images, or an iterable of batches. `on_record` gets each line of the log.
+
+    In place of a trainer it takes a step, or a model by path, folder or hub name, with the options of `transform`.
+    Ctrl-C and SIGTERM first save the checkpoint, and then do what they always do.
+    """
+    if not isinstance(trainer, Trainer | Step | str | os.PathLike | onnx.ModelProto | ir.Model):
+        raise Error(f"trainer must be a Trainer, a step or a model, not a {type(trainer).__name__}.")
+    known = [*RunOptions.__annotations__, *ReadingOptions.__annotations__, *Options.__annotations__, "model_file"]
+    for name in (name for name in options if name not in known):
+        raise Error(f"train has no option {name!r}. {suggestion(name, known)}")
+    file = options.pop("model_file", None)
+    validate.instance("model_file", file or "", str)
+    run, reading = (
+        {n: options.pop(n) for n in kind.__annotations__ if n in options} for kind in (RunOptions, ReadingOptions)
+    )
+    if not (isinstance(trainer, Trainer) or run.get("output") or run.get("adapter")):
+        raise Error("train needs output, the name of the tuned model, unless it is given a Trainer to keep the result.")
+    job = Job(data, run, Reading(**reading))
+    model = find_model(trainer, file) if isinstance(trainer, str | os.PathLike) else trainer
+    step = job.step_for(model._step if isinstance(model, Trainer) else model, options)
+    notes = [*job.notes, *(step.notes if job.transformed else ())]
+    for note in notes:
+        _log.info("%s", note)
+    trainer = model if isinstance(model, Trainer) else Trainer(step)
+    del step  # the trainer has its own copy of the state
+    with Loop(trainer, job.data, job.plan, steered=on_record is not None) as loop:
+        result = loop.run(on_record)
+    if loop.signal is not None:
+        signal.raise_signal(loop.signal)
+    return replace(result, notes=tuple(notes))
+
+
+class Job:
+    """Reads the data for the model, and then makes the step for the data: its loss, its head and its rates."""
+
+    def __init__(self, data: Data, options: Mapping[str, Any], reading: Reading) -> None:
+        self.data, self.plan, self._reading = data, Plan.from_options(options), reading
+        self._has_length = any(options.get(name) is not None for name in ("epochs", "steps"))
+        self._reads = needs_reading(data, reading)
+        # The choices that were made about the data and the run. The step has its own.
+        self.notes: list[str] = []
+        self.transformed = False
+        self._names: dict[str, Mapping[Any, Any]] = {}
+        if not self._reads and (unused := [name for name, value in vars(reading).items() if value]):
+            raise Error(f"The data is arrays or batches, so {listing(unused)} cannot apply. They are for tables.")
+        if self.plan.output is not None:
+            check_writable(self.plan.output, claim=Claim(MODEL))
+
+    def step_for(self, model: Step | ModelLike, options: Mapping[str, Any]) -> Step:
+        """`options` are those of `transform`. A path is one that `find_model` gave."""
+        settings = beside(model) if isinstance(model, Path) else Beside()
+        is_folder = isinstance(model, Path) and model.is_dir()
+        loaded = None if isinstance(model, Step) or is_folder else load_model(model)
+        if isinstance(model, Step) or (loaded is not None and METADATA_KEY in loaded.metadata_props):
+            if options:
+                raise Error(f"This is a step already, so {listing(options)} cannot apply. Transform the model again.")
+            step = model if isinstance(model, Step) else Step.load(as_path(model))
+        elif loaded is not None and self._has_examples:
+            return self._tuning_step(model, self._model_as_consumer(loaded, settings, options), options)
+        else:
+            del loaded
+            step, self.transformed = transform(model, **options), True
+        if self._has_examples:
+            self._read(step_as_consumer(step, settings))
+            self._describe_in(step)
+            self._choose_length(step)
+        return step
+
+    @property
+    def _has_examples(self) -> bool:
+        return self._reads or is_dataset(self.data)
+
+    def _model_as_consumer(self, model: ir.Model, settings: Beside, options: Mapping[str, Any]) -> Consumer:
+        head: Any = options.get("head")
+        is_open = isinstance(head, Mapping) and "classes" not in head
+        parsed = parse_options({**options, "head": {"classes": 1, **head}} if is_open else options)
+        consumer = model_as_consumer(model, settings, parsed.loss[0])
+        if parsed.head is None:
+            return consumer
+        return replace(consumer, width=None if is_open else parsed.head.classes, classes=(), takes_head=is_open)
+
+    def _tuning_step(self, model: ModelLike, consumer: Consumer, given: Mapping[str, Any]) -> Step:
+        task, options = self._read(consumer), recipe.with_schedule(given)
+        head = options.get("head")
+        if task is not None and consumer.loss is None and task.loss is not None:
+            options["loss"] = _named(options.get("loss"), task.loss)
+        if task is not None and (task.head or (head is not None and (task.classes or task.loss == "mse"))):
+            table = vars(head) if isinstance(head, Head) else head if isinstance(head, Mapping) else {"classes": head}
+            usual = {"pooling": "last" if consumer.is_decoder else "mean"}  # a label is for the whole row
+            chosen = {name: value for name, value in table.items() if value is not None}
+            options["head"] = usual | chosen | ({"classes": task.head} if task.head else {})
+        source, settings = prepare(model, options)  # type: ignore[arg-type]
+        step, self.transformed = build_step(source, recipe.with_rates(source, settings, options)), True
+        if settings.head:
+            record(step, CLASS_NAMES, {})  # those of the old head
+        self._describe_in(step)
+        self._choose_length(step)
+        return step
+
+    def _read(self, consumer: Consumer) -> "Task | None":
+        if not self._reads:
+            self.data = Items(self.data, consumer)
+            return None
+        with data_extra():
+            from ortclip.data.reader import Reader
+        plan = self.plan
+        reader = Reader(consumer, self._reading, plan.arrays)
+        self.data = examples = reader.read(self.data)
+        self.notes += [*examples.notes, *(reader.task.notes if reader.task else ())]
+        if not isinstance(plan.validation, int | float | None) and needs_reading(plan.validation, self._reading):
+            plan.validation = held = reader.read(plan.validation)
+            self.notes += [f"Validation: {note}" for note in held.notes if note not in examples.notes]
+        offered = examples.batch(np.arange(1))  # an input that was mapped to a column now has its own array
+        plan.arrays = {name: own for name, own in plan.arrays.items() if name not in offered}
+        self._names = {
+            CLASS_NAMES: dict(enumerate(reader.task.classes if reader.task else ())),
+            COLUMNS: reader.columns,
+        }
+        return reader.task
+
+    def _describe_in(self, step: Step) -> None:
+        for key, names in self._names.items():
+            if names:
+                record(step, key, names)
+
+    def _choose_length(self, step: Step) -> None:
+        if self._has_length or not isinstance(self.data, Examples):
+            return
+        shapes = {
+            value.name: value.shape.numpy()
+            for value in step.model.graph.inputs
+            if value.shape and value.shape.is_static()
+        }
+        weights = recipe.weight_count(step.model) + sum(math.prod(shapes.get(name, ())) for name in step.parameters)
+        size = self.plan.batch_size or self.data.batch_size
+        batches = -(-len(self.data) // (size * step.signature.settings.get("accumulate", 1)))
+        self.plan.epochs = recipe.usual_epochs(batches, weights)
+        self.notes.append(f"Recipe: {self.plan.epochs} epochs over {len(self.data):,} rows. --epochs replaces that.")
+
+
+def _named(loss: Any, name: str) -> Any:
+    """The user's settings of a loss, with the name that they left open."""
+    loss = loss[0] if isinstance(loss, list | tuple) and len(loss) == 1 else loss
+    if isinstance(loss, Loss):
+        return replace(loss, name=name)
+    return {**(loss or {}), "name": name} if isinstance(loss, Mapping | None) else loss

@@ -1,0 +1,73 @@
+"""The fine-tuning recipe: what a run on tables, texts or images does where the user says nothing."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import onnx_ir as ir
+
+from ortclip.frontends.source import Source
+from ortclip.optim.groups import Group
+from ortclip.optim.recipes import Adam, AdamW, Muon, Optimizer
+from ortclip.transforms.settings import Settings
+
+SCHEDULE = {"decay": "linear", "warmup": 0.1}
+# The body's rate falls with the root of the model's size, through 1e-4 for MiniLM and 4.5e-5 for BERT.
+_RATE_OF_ONE_WEIGHT = 0.475
+_LOWEST_RATE, _HIGHEST_RATE = 1e-5, 3e-3
+_HEAD_RATE = 1e-3
+_ADAPTERS_OVER_BODY = 10
+# A model below this size is cheap to train, and seldom pretrained.
+_SMALL = 1_000_000
+_LEAST_EPOCHS = 3
+
+
+def with_schedule(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A table changes only the settings that it names."""
+    schedule = options.get("schedule", {})
+    if isinstance(schedule, Mapping):
+        schedule = SCHEDULE | dict(schedule)
+    return {"no_decay": True, **options, "schedule": schedule}
+
+
+def with_rates(source: Source, settings: Settings, options: Mapping[str, Any]) -> Settings:
+    """A rate of the user's stands for all. These suit Adam's steps, which Muon's are scaled to match."""
+    given = options.get("optimizer")
+    has_rate = isinstance(given, Optimizer) or (isinstance(given, Mapping) and "lr" in given)
+    if has_rate or "optimizer" in source.defaults or type(settings.optimizer) not in (Adam, AdamW, Muon):
+        return settings
+    size = weight_count(source.model)
+    body = float(f"{min(max(_RATE_OF_ONE_WEIGHT / math.sqrt(size + 1), _LOWEST_RATE), _HIGHEST_RATE):.1e}")
+    adapters = [name for name in source.added if ".lora_" in name]
+    rates = {
+        "the adapters": (adapters, float(f"{min(_ADAPTERS_OVER_BODY * body, _HIGHEST_RATE):.1e}")),
+        "the head": ([name for name in source.added if name not in adapters], max(_HEAD_RATE, body)),
+    }
+    rates = {part: (names, rate) for part, (names, rate) in rates.items() if names}
+    if not adapters or settings.train:
+        rates = {"the body": ([], body), **rates}
+    (_, main), *others = rates.values()
+    groups = [Group(names, lr=rate) for names, rate in others if rate != main]
+    groups = [group for group in groups if _is_untouched(group, settings)]
+    kept = {main, *(group.settings["lr"] for group in groups)}
+    told = ", ".join(f"{rate:g} for {part}" for part, (_, rate) in rates.items() if rate in kept)
+    source.notes.append(f"Recipe: for a model of {size:,} weights, the learning rate is {told}. --lr replaces them.")
+    return replace(settings, optimizer=replace(settings.optimizer, lr=main), groups=(*settings.groups, *groups))
+
+
+def usual_epochs(batches: int, weights: int) -> int:
+    """More than three where those would be too few updates to learn anything."""
+    updates, most = (2000, 200) if weights < _SMALL else (100, 10)
+    return min(max(math.ceil(updates / batches), _LEAST_EPOCHS), most)
+
+
+def weight_count(model: ir.Model) -> int:
+    return sum(value.const_value.size for value in model.graph.initializers.values() if value.const_value is not None)
+
+
+def _is_untouched(group: Group, settings: Settings) -> bool:
+    """Whether the user has neither frozen any of it, nor put any in a group."""
+    theirs = [*settings.freeze, *(pattern for own in settings.groups for pattern in own.params)]
+    return not any(name == pattern or fnmatchcase(name, pattern) for name in group.params for pattern in theirs)

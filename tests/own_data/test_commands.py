@@ -1,0 +1,171 @@
+"""From files to a model that plain onnxruntime loads, and that beats the untuned one on rows that it has not seen."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pandas as pd
+import pytest
+import sklearn.metrics
+import transformers
+from PIL import Image
+
+import ortclip
+from ortclip.data.model_files import find_model
+from tests.own_data.small import bigrams, class_names, convolutional, encoder, regressor, reviews
+from tests.support import ROOT, infer, mlp, mlp_batch, normal
+
+TEXT = ("--data", "reviews.csv", "--text", "review", "--label", "mood")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Stands in for the hub's client, and records which files were asked for."""
+    asked = []
+    encoder(tmp_path / "cache")
+    pd.DataFrame(reviews(200)).to_csv(tmp_path / "reviews.csv", index=False)
+
+    def snapshot_download(name, allow_patterns):
+        if name != "owner/encoder":
+            raise OSError("404")
+        asked.extend(allow_patterns)
+        return tmp_path / "cache"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    return asked
+
+
+def test_texts(run, hub, tmp_path):
+    code, out, told = run("train", "owner/encoder", *TEXT, "--validation", "0.1", "-o", "tuned.onnx")
+    assert code == 0, told
+    assert "Validation on 20 rows" in out and "F1" in out
+    assert all(part in told for part in ("were cut short", "A new head", "Recipe", "linear schedule (warmup 0.1"))
+    assert all(name.endswith((".json", ".jinja")) or ".onnx" in name for name in hub)
+    held = pd.DataFrame(reviews(100, seed=1))
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "cache")
+    tokens = tokenizer(list(held.review), padding=True, return_tensors="np", return_token_type_ids=True)
+    ortclip.transform("cache/onnx/model.onnx", head=2).export("untuned.onnx")
+    before, after = (
+        np.mean(np.array(class_names("tuned.onnx"))[infer(name, **tokens)["logits"].argmax(1)] == held.mood)
+        for name in ("untuned.onnx", "tuned.onnx")
+    )
+    assert before < 0.7 and after > 0.95
+
+
+def test_a_run_on_texts_resumes_bit_for_bit_and_keeps_the_users_choices(run, hub):
+    flags = ("--schedule", "cosine", "--total", "20", "--head-pooling", "first", "--group", "head.* lr=0.1")
+    code, _, told = run("train", "cache", *TEXT, *flags, "--steps", "20", "-o", "whole.onnx")
+    assert code == 0 and all(
+        x in told for x in ("cosine schedule (warmup 0.1, total 20)", "pooling first", "group0/lr 0.1")
+    )
+    assert run("train", "cache", *TEXT, *flags, "--steps", "9", "-o", "parts.onnx")[0] == 0
+    assert run("train", "cache", *TEXT, "--steps", "20", "--resume", "-o", "parts.onnx")[0] == 0
+    assert onnx.load("whole.onnx") == onnx.load("parts.onnx")
+
+
+def test_images(run, tmp_path):
+    random, colours = np.random.default_rng(0), {"Leaf": (90, 140, 90), "rust": (140, 90, 90), "sky": (90, 90, 140)}
+    convolutional(tmp_path / "resnet.onnx")
+
+    def picture(name, height=8, width=8):
+        return np.uint8(np.clip(random.normal(colours[name], 30, (height, width, 3)), 0, 255))
+
+    for name in colours:
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for number in range(4):
+            Image.fromarray(picture(name, 10 + number, 12)).save(f"photos/{name}/{number}.JPG")
+    code, _, told = run("train", "resnet.onnx", "--data", "photos/")
+    assert code == 0, told
+    assert class_names("resnet.tuned.onnx") == list(colours)
+    held = (np.stack([picture(name) for name in colours for _ in range(10)]) / 255 - (0.485, 0.456, 0.406)) / 0.226
+    ortclip.transform("resnet.onnx", head=3).export("untuned.onnx")
+    before, after = (
+        np.mean(infer(name, pixels=np.float32(held.transpose(0, 3, 1, 2)))["logits"].argmax(1) == np.arange(30) // 10)
+        for name in ("untuned.onnx", "resnet.tuned.onnx")
+    )
+    assert before < 0.7 and after > 0.9
+
+
+def test_a_table(run, tmp_path):
+    x, held = normal(400, 3), normal(100, 3, seed=1)
+    pd.DataFrame(x, columns=list("abc")).assign(price=x @ [3, -2, 1] + 5).to_parquet("table.parquet")
+    regressor(tmp_path / "mlp.onnx")
+    code, _, told = run("train", "mlp.onnx", "--data", "table.parquet", "--label", "price", "--tensorboard", "board")
+    assert code == 0, told
+    before, after = (
+        np.mean((infer(name, x=held)["y"][:, 0] - held @ [3, -2, 1] - 5) ** 2)
+        for name in ("mlp.onnx", "mlp.tuned.onnx")
+    )
+    assert after < before / 100
+
+
+def test_tensorboard_has_the_numbers_of_the_log(tmp_path):
+    from tensorboardX.proto.event_pb2 import Event
+
+    records, trainer = [], ortclip.Trainer(ortclip.transform(mlp()))
+    ortclip.train(trainer, mlp_batch(80), validation=0.2, tensorboard=tmp_path / "board", on_record=records.append)
+    data, found = next((tmp_path / "board").glob("events.*")).read_bytes(), {}
+    while data:  # each record is its length, a checksum, the event and another checksum
+        size = int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        found |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
+    assert [found[2, tag] for tag in ("train/loss", "train/lr", "validation/f1")] == pytest.approx(
+        [records[1]["loss"], 1e-3, records[2]["validation_f1"]]
+    )
+
+
+def test_f1_is_scikit_learns_and_perplexity_follows_from_the_logits(tmp_path):
+    batch = mlp_batch(60)
+    logits, halves = infer(mlp(), x=batch["x"])["logits"], (slice(25), slice(25, None))
+    for loss, labels, predicted in (
+        ("cross_entropy", batch["labels"], logits.argmax(1)),
+        ("bce_with_logits", np.float32(batch["x"][:, :3] > 0), logits > 0),
+    ):
+        trainer = ortclip.Trainer(ortclip.transform(mlp(), loss=loss))
+        result = trainer.evaluate([{"x": batch["x"][rows], "labels": labels[rows]} for rows in halves])
+        assert result.f1 == pytest.approx(sklearn.metrics.f1_score(labels, predicted, average="macro"))
+        assert result.perplexity is None
+    ids = np.array([[6, 7, 8, 9]])
+    odds = np.exp(infer(bigrams(tmp_path), input_ids=ids)["logits"][0, :-1].astype(float))
+    likelihood = (odds / odds.sum(1, keepdims=True))[np.arange(3), ids[0, 1:]].prod()
+    trainer = ortclip.Trainer(ortclip.transform(tmp_path / "model.onnx", loss="causal_lm"))
+    assert trainer.evaluate({"input_ids": ids, "labels": ids}).perplexity == pytest.approx(likelihood ** (-1 / 3), 1e-4)
+
+
+def test_arrays_keep_their_defaults(run):
+    np.savez("data.npz", **mlp_batch(64))
+    code, out, told = run("train", "model.onnx", "--data", "data.npz", "--json")
+    assert (code, json.loads(out)["steps"]) == (0, 2) and "lr 0.001" in told and "schedule" not in told
+    code, _, told = run("train", "model.onnx", "--data", "data.npz", "--label", "y", "-o", "other.onnx")
+    assert code == 2 and "'label' cannot apply" in told
+
+
+def test_finding_a_model(run, hub):
+    Path("two").mkdir()
+    for name in ("a", "b", "a.tuned"):
+        onnx.save(mlp(), f"two/{name}.onnx")
+    assert find_model("two", "b.onnx") == Path("two/b.onnx")
+    for name, message in {
+        "two": "several models: 'a.onnx', .*--model-file",
+        "two/c": "no such file",
+        "missing/model.onnx": "no such file[.]",
+        "owner/other": "no such file or folder, and the Hugging Face hub did not give it",
+    }.items():
+        with pytest.raises(ortclip.Error, match=message):
+            find_model(name)
+
+
+def test_the_core_needs_none_of_the_libraries(tmp_path):
+    program = f"""
+import sys
+sys.modules |= dict.fromkeys("duckdb pyarrow tokenizers huggingface_hub jinja2 PIL tensorboardX pandas".split())
+import ortclip, ortclip.cli
+model = {str(ROOT / "graphs/digits_mlp.onnxtxt")!r}
+ortclip.train(model, {{"x": [[0] * 64], "labels": [1]}}, output="tuned.onnx")
+ortclip.train(model, "table.csv", label="y", output="tuned.onnx")
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (tmp_path / "tuned.onnx").exists() and 'pip install ".[data]"' in done.stderr.splitlines()[-1]
