@@ -34,6 +34,8 @@ class Task:
     # The width of the new head, if the model needs one.
     head: int | None = None
     notes: Sequence[str] = ()
+    # Whether each label is one number, in units of its own.
+    is_amount: bool = False
 
     def indices(self, column: Column) -> Array:
         """The class of each row."""
@@ -179,7 +181,8 @@ def _regression(model: Consumer) -> Task:
     if model.loss not in (None, "mse", "l1", "huber", "bce_with_logits"):
         return Task(model.loss)
     note = "The labels are taken for amounts. For classes, give --loss cross_entropy."
-    return Task(model.loss or "mse", (), _head(model, 1, "one number"), [] if model.loss else [note])
+    head, notes = _head(model, 1, "one number"), [] if model.loss else [note]
+    return Task(model.loss or "mse", (), head, notes, is_amount=model.loss != "bce_with_logits")
 
 
 def _head(model: Consumer, width: int, what: str) -> int | None:

@@ -1,5 +1,6 @@
 """From a model and the user's data to a run that is ready to start."""
 
+import itertools
 import logging
 import math
 import os
@@ -23,6 +24,7 @@ from ortclip.errors import Error, listing, suggestion
 from ortclip.files import MODEL, Claim, as_path, check_writable
 from ortclip.finetune.head import Head
 from ortclip.fit import recipe
+from ortclip.fit.calibration import calibrate
 from ortclip.fit.consumers import CLASS_NAMES, COLUMNS, model_as_consumer, record, step_as_consumer
 from ortclip.fit.loop import Loop, Observer, Run
 from ortclip.fit.run_plan import Plan, RunOptions
@@ -30,6 +32,7 @@ from ortclip.fit.trainer import Trainer
 from ortclip.format.signature import METADATA_KEY
 from ortclip.graph.io import ModelLike, load_model
 from ortclip.losses import Loss
+from ortclip.optim.recipes import Optimizer
 from ortclip.transforms.pipeline import build_step, prepare, transform
 from ortclip.transforms.settings import Options, parse_options
 from ortclip.transforms.step import Step
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
     from ortclip.data.labels import Task
 
 _log = logging.getLogger("ortclip")
+_RUNTIME_OPTIONS = ("provider", "threads", "fused", "device_id", "capture")
 
 
 def train(trainer: Trainer | Step | ModelLike, data: Data, *, on_record: Observer | None = None, **options: Any) -> Run:
@@ -48,23 +52,24 @@ def train(trainer: Trainer | Step | ModelLike, data: Data, *, on_record: Observe
     """
     if not isinstance(trainer, Trainer | Step | str | os.PathLike | onnx.ModelProto | ir.Model):
         raise Error(f"trainer must be a Trainer, a step or a model, not a {type(trainer).__name__}.")
-    known = [*RunOptions.__annotations__, *ReadingOptions.__annotations__, *Options.__annotations__, "model_file"]
+    kinds = RunOptions.__annotations__, ReadingOptions.__annotations__, _RUNTIME_OPTIONS
+    known = [*itertools.chain(*kinds), *Options.__annotations__, "model_file", "lr"]
     for name in (name for name in options if name not in known):
         raise Error(f"train has no option {name!r}. {suggestion(name, known)}")
-    file = options.pop("model_file", None)
+    file, rate = options.pop("model_file", None), options.pop("lr", None)
     validate.instance("model_file", file or "", str)
-    run, reading = (
-        {n: options.pop(n) for n in kind.__annotations__ if n in options} for kind in (RunOptions, ReadingOptions)
-    )
+    run, reading, runtime = ({name: options.pop(name) for name in kind if name in options} for kind in kinds)
+    if isinstance(trainer, Trainer) and runtime:
+        raise Error(f"{listing(runtime)} cannot apply to a Trainer that is made already. Give them to Trainer.")
     if not (isinstance(trainer, Trainer) or run.get("output") or run.get("adapter")):
         raise Error("train needs output, the name of the tuned model, unless it is given a Trainer to keep the result.")
     job = Job(data, run, Reading(**reading))
     model = find_model(trainer, file) if isinstance(trainer, str | os.PathLike) else trainer
-    step = job.step_for(model._step if isinstance(model, Trainer) else model, options)
+    step = job.step_for(model._step if isinstance(model, Trainer) else model, options, rate)
     notes = [*job.notes, *(step.notes if job.transformed else ())]
     for note in notes:
         _log.info("%s", note)
-    trainer = model if isinstance(model, Trainer) else Trainer(step)
+    trainer = model if isinstance(model, Trainer) else Trainer(step, **runtime)
     del step  # the trainer has its own copy of the state
     with Loop(trainer, job.data, job.plan, steered=on_record is not None) as loop:
         result = loop.run(on_record)
@@ -89,8 +94,8 @@ class Job:
         if self.plan.output is not None:
             check_writable(self.plan.output, claim=Claim(MODEL))
 
-    def step_for(self, model: Step | ModelLike, options: Mapping[str, Any]) -> Step:
-        """`options` are those of `transform`. A path is one that `find_model` gave."""
+    def step_for(self, model: Step | ModelLike, options: Mapping[str, Any], lr: float | None = None) -> Step:
+        """`options` are those of `transform`, and `lr` applies to a step too. A path is one that `find_model` gave."""
         settings = beside(model) if isinstance(model, Path) else Beside()
         is_folder = isinstance(model, Path) and model.is_dir()
         loaded = None if isinstance(model, Step) or is_folder else load_model(model)
@@ -98,11 +103,12 @@ class Job:
             if options:
                 raise Error(f"This is a step already, so {listing(options)} cannot apply. Transform the model again.")
             step = model if isinstance(model, Step) else Step.load(as_path(model))
+            self.plan.hyperparameters = {} if lr is None else {"lr": lr}
         elif loaded is not None and self._has_examples:
-            return self._tuning_step(model, self._model_as_consumer(loaded, settings, options), options)
+            return self._tuning_step(model, self._model_as_consumer(loaded, settings, options), _at_rate(options, lr))
         else:
             del loaded
-            step, self.transformed = transform(model, **options), True
+            step, self.transformed = transform(model, **_at_rate(options, lr)), True
         if self._has_examples:
             self._read(step_as_consumer(step, settings))
             self._describe_in(step)
@@ -133,7 +139,10 @@ class Job:
             chosen = {name: value for name, value in table.items() if value is not None}
             options["head"] = usual | chosen | ({"classes": task.head} if task.head else {})
         source, settings = prepare(model, options)  # type: ignore[arg-type]
-        step, self.transformed = build_step(source, recipe.with_rates(source, settings, options)), True
+        pace = None
+        if task is not None and task.is_amount and isinstance(self.data, Examples):
+            pace = calibrate(source, settings, self.data, self.plan)
+        step, self.transformed = build_step(source, recipe.with_rates(source, settings, options, pace)), True
         if settings.head:
             record(step, CLASS_NAMES, {})  # those of the old head
         self._describe_in(step)
@@ -179,6 +188,15 @@ class Job:
         batches = -(-len(self.data) // (size * step.signature.settings.get("accumulate", 1)))
         self.plan.epochs = recipe.usual_epochs(batches, weights)
         self.notes.append(f"Recipe: {self.plan.epochs} epochs over {len(self.data):,} rows. --epochs replaces that.")
+
+
+def _at_rate(options: Mapping[str, Any], lr: float | None) -> dict[str, Any]:
+    if lr is None:
+        return dict(options)
+    given = options.get("optimizer")
+    if isinstance(given, Optimizer):
+        return {**options, "optimizer": replace(given, lr=lr)}
+    return {**options, "optimizer": {**(given if isinstance(given, Mapping) else {"name": given}), "lr": lr}}
 
 
 def _named(loss: Any, name: str) -> Any:

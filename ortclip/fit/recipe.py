@@ -1,10 +1,10 @@
 """The fine-tuning recipe: what a run on tables, texts or images does where the user says nothing."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -32,12 +32,33 @@ def with_schedule(options: Mapping[str, Any]) -> dict[str, Any]:
     return {"no_decay": True, **options, "schedule": schedule}
 
 
-def with_rates(source: Source, settings: Settings, options: Mapping[str, Any]) -> Settings:
-    """A rate of the user's stands for all. These suit Adam's steps, which Muon's are scaled to match."""
+class Pace(NamedTuple):
+    """Parameters whose units are `factor` times the usual."""
+
+    names: list[str]
+    factor: float
+
+
+def with_rates(source: Source, settings: Settings, options: Mapping[str, Any], pace: Pace | None) -> Settings:
+    """A rate of the user's stands for all."""
     given = options.get("optimizer")
     has_rate = isinstance(given, Optimizer) or (isinstance(given, Mapping) and "lr" in given)
-    if has_rate or "optimizer" in source.defaults or type(settings.optimizer) not in (Adam, AdamW, Muon):
+    if not has_rate and "optimizer" not in source.defaults and takes_adams_steps(settings):
+        settings = _with_usual_rates(source, settings)
+    if pace is None or pace.factor == 1:
         return settings
+    own = next((group for group in settings.groups if set(group.params) == set(pace.names)), Group(pace.names))
+    usual = own.applied_to(settings.optimizer).hyperparameters()
+    scaled = {"lr": usual["lr"] * pace.factor} | {name: usual[name] / pace.factor for name in ("eps", "weight_decay")}
+    return replace(settings, groups=(*(x for x in settings.groups if x is not own), Group(pace.names, **scaled)))
+
+
+def takes_adams_steps(settings: Settings) -> bool:
+    """The recipe's rates suit those. Muon's are scaled to match."""
+    return type(settings.optimizer) in (Adam, AdamW, Muon)
+
+
+def _with_usual_rates(source: Source, settings: Settings) -> Settings:
     size = weight_count(source.model)
     body = float(f"{min(max(_RATE_OF_ONE_WEIGHT / math.sqrt(size + 1), _LOWEST_RATE), _HIGHEST_RATE):.1e}")
     adapters = [name for name in source.added if ".lora_" in name]
@@ -49,8 +70,7 @@ def with_rates(source: Source, settings: Settings, options: Mapping[str, Any]) -
     if not adapters or settings.train:
         rates = {"the body": ([], body), **rates}
     (_, main), *others = rates.values()
-    groups = [Group(names, lr=rate) for names, rate in others if rate != main]
-    groups = [group for group in groups if _is_untouched(group, settings)]
+    groups = [Group(names, lr=rate) for names, rate in others if rate != main and is_untouched(names, settings)]
     kept = {main, *(group.settings["lr"] for group in groups)}
     told = ", ".join(f"{rate:g} for {part}" for part, (_, rate) in rates.items() if rate in kept)
     source.notes.append(f"Recipe: for a model of {size:,} weights, the learning rate is {told}. --lr replaces them.")
@@ -67,7 +87,7 @@ def weight_count(model: ir.Model) -> int:
     return sum(value.const_value.size for value in model.graph.initializers.values() if value.const_value is not None)
 
 
-def _is_untouched(group: Group, settings: Settings) -> bool:
+def is_untouched(names: Sequence[str], settings: Settings) -> bool:
     """Whether the user has neither frozen any of it, nor put any in a group."""
     theirs = [*settings.freeze, *(pattern for own in settings.groups for pattern in own.params)]
-    return not any(name == pattern or fnmatchcase(name, pattern) for name in group.params for pattern in theirs)
+    return not any(name == pattern or fnmatchcase(name, pattern) for name in names for pattern in theirs)
