@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence, Sized
 from datetime import datetime
 from typing import Any
 
+from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ortclip.data.tokens import Vocabulary
@@ -14,6 +15,8 @@ from ortclip.errors import Error, first_line
 
 _MOST_SECONDS = 5
 _MOST_CHARACTERS = 2**23
+# Not today's, or a run could not be resumed tomorrow.
+_DATE = datetime(2025, 1, 1)
 # A tag of transformers that only marks the assistant's text.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
@@ -45,10 +48,19 @@ class ChatTemplate:
             raise Error("holds chats, but the model has no chat template. Put a chat_template.jinja beside it.")
         self._sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         self._sandbox.filters["tojson"] = lambda x, **options: json.dumps(x, **{"ensure_ascii": False, **options})
-        names = {**vocabulary.special, "raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+        names = {
+            **vocabulary.special,
+            "raise_exception": _refuse,
+            "strftime_now": _DATE.strftime,
+            "_tick": time.monotonic,
+        }
         source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
         try:
-            self._template = self._sandbox.from_string(source, names)
+            tree = self._sandbox.parse(source)
+            for loop in list(tree.find_all(nodes.For)):  # only a call looks at the clock
+                tick = nodes.Call(nodes.Name("_tick", "load"), [], [], None, None)
+                loop.body.insert(0, nodes.ExprStmt(tick).set_lineno(loop.lineno))
+            self._template = self._sandbox.from_string(tree.set_environment(self._sandbox), names)
         except Exception as error:  # Jinja's, or Python's on the code that Jinja makes
             raise Error(f"holds chats, but the model's chat template is not valid ({first_line(error)}).") from error
 
