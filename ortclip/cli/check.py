@@ -1,6 +1,5 @@
 """`ortclip check`."""
 
-import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -10,40 +9,35 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ortclip.cli.output import Json, show
-from ortclip.cli.transform import describe_frozen, transform
+from ortclip.cli.transform import ModelFile, describe_frozen, with_its_flags
 from ortclip.errors import listing
 
 if TYPE_CHECKING:
     from ortclip.inspection.check.obstacles import Findings
 
 
+@with_its_flags
 def check(
-    model: Annotated[Path, typer.Argument(help="An ONNX model, or a graph that outputs its gradients.")],
+    model: Annotated[str, typer.Argument(help="A model or a training graph, its folder, or its name on the hub.")],
     data: Annotated[
         Path | None, typer.Option(help="Arrays as `ortclip train` takes them. Compares the gradients on one batch.")
     ] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Rows in that batch. Default: 8.")] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of transform's options. Flags win over it.")] = None,
     as_json: Json = False,
+    model_file: ModelFile = None,
     **flags: Any,
 ) -> None:
     """Say whether a model can train, what would train, and every obstacle. It takes the options of transform."""
     from ortclip.cli.config import merged_options
+    from ortclip.data.model_files import find_model
     from ortclip.inspection.check import obstacles as checking
 
     options = merged_options(config, flags)
-    findings = checking.check(model, data, batch_size=batch_size, progress=_progress, **options)
+    findings = checking.check(find_model(model, model_file), data, batch_size=batch_size, progress=_progress, **options)
     result = {"passed": findings.passed, "can_train": not findings.obstacles} | asdict(findings)
     show(result, _describe(model, findings), as_json=as_json)
     raise typer.Exit(0 if findings.passed else 1)
-
-
-# The flags are transform's own, so that the two commands cannot drift apart.
-_own = [p for p in inspect.signature(check).parameters.values() if p.kind != p.VAR_KEYWORD]
-_taken = {"context", "output", *(p.name for p in _own)}
-_shared = [p for p in inspect.signature(transform).parameters.values() if p.name not in _taken]
-check.__signature__ = inspect.Signature([*_own, *_shared])  # type: ignore[attr-defined]
-check.__annotations__ = {p.name: p.annotation for p in (*_own, *_shared)}
 
 
 def _progress(names: Sequence[str]) -> Iterable[str]:
@@ -54,7 +48,7 @@ def _progress(names: Sequence[str]) -> Iterable[str]:
     return track(names, "Comparing gradients", console=console, transient=True, disable=not console.is_terminal)
 
 
-def _describe(model: Path, findings: "Findings") -> Iterator[str]:
+def _describe(model: str, findings: "Findings") -> Iterator[str]:
     yield from findings.notes
     if parameters := findings.parameters:
         yield f"Would train {sum(parameters.values()):,} values in {len(parameters)} tensors: {listing(parameters, 6)}."

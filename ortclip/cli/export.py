@@ -9,6 +9,13 @@ import ortclip
 from ortclip.cli.output import Json, show
 
 StepPath = Annotated[Path, typer.Argument(help="A step that `ortclip transform` wrote.")]
+Adapter = Annotated[
+    Path | None,
+    typer.Option(
+        help="Write the adapters alone: a folder in PEFT's format, or NAME.onnx_adapter for ONNX Runtime. "
+        "The whole model is then written only with --output."
+    ),
+]
 
 
 def tuned_path(step: Path) -> Path:
@@ -22,13 +29,7 @@ def export(
         Path | None, typer.Option("--checkpoint", "--state", help="Default: the state file beside the step.")
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: MODEL.tuned.onnx.")] = None,
-    adapter: Annotated[
-        Path | None,
-        typer.Option(
-            help="Write the adapters alone: a folder in PEFT's format, or NAME.onnx_adapter for ONNX Runtime. "
-            "The whole model is then written only with --output."
-        ),
-    ] = None,
+    adapter: Adapter = None,
     as_json: Json = False,
 ) -> None:
     """Write the original model with the weights of a checkpoint. It needs no runtime."""

@@ -11,9 +11,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import ortclip
-from ortclip.cli.export import tuned_path
+from ortclip.cli.export import Adapter, tuned_path
 from ortclip.cli.output import Json, show, tell
-from ortclip.cli.transform import _panel, _parameters, describe_stages, describe_step, with_its_flags
+from ortclip.cli.transform import (
+    ModelFile,
+    _panel,
+    _parameters,
+    default_place,
+    describe_stages,
+    describe_step,
+    with_its_flags,
+)
 from ortclip.errors import Error, listing
 
 if TYPE_CHECKING:
@@ -31,11 +39,12 @@ def train(
     model: Annotated[str, typer.Argument(help="A model, its folder, its name on the Hugging Face hub, or a step.")],
     data: Annotated[Path, _data("CSV, TSV, JSON Lines or Parquet; a folder of images; .npz, safetensors or .npy.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: MODEL.tuned.onnx.")] = None,
+    adapter: Adapter = None,
     epochs: Annotated[int | None, typer.Option(help="Default: the recipe's, and 1 for arrays.")] = None,
     steps: Annotated[int | None, typer.Option(help="Stop after this many batches in all.")] = None,
     lr: Annotated[float | None, typer.Option(help="The learning rate. Default: the recipe's or the step's.")] = None,
     as_json: Json = False,
-    model_file: Annotated[str | None, typer.Option(help="Which of a folder's or a repository's models.")] = None,
+    model_file: ModelFile = None,
     label: Annotated[str | None, _tables("The column to predict. Default: label or labels.")] = None,
     text: Annotated[list[str] | None, _tables("The column of text. Give two for pairs.")] = None,
     messages: Annotated[str | None, _tables("The column of chats. Default: messages or conversations.")] = None,
@@ -87,7 +96,7 @@ def train(
     """Train on your data, and write the trained model. Under torchrun, the ranks share each batch."""
     from ortclip.cli.config import _assignment, _literal
     from ortclip.cli.progress import progress
-    from ortclip.data.model_files import find_model, is_hub_name
+    from ortclip.data.model_files import find_model
     from ortclip.data.options import Reading, ReadingOptions
     from ortclip.fit.job import Job
     from ortclip.fit.loop import Loop
@@ -95,9 +104,9 @@ def train(
     from ortclip.format.signature import UPDATES
 
     named = output, checkpoint
-    place = Path(f"{Path(model).name}.onnx") if is_hub_name(model) else Path(model)
-    output = output or tuned_path(place.absolute() if place.is_dir() else place)
-    checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
+    output = output or (None if adapter else tuned_path(default_place(model)))
+    result = output or Path(os.path.relpath(adapter or ""))
+    checkpoint = checkpoint or result.parent / f"{result.stem}.checkpoint.safetensors"
     reading = {name: value for name, value in context.params.items() if name in ReadingOptions.__annotations__}
     reading |= {name: _literal(reading[name]) for name in ("image_mean", "image_std") if reading[name]}
     job = Job(
@@ -120,7 +129,7 @@ def train(
         job.plan,
         state=state,
         hyperparameters=hyperparameters,
-        default_names=[path for path, given in zip((output, checkpoint), named, strict=True) if given is None],
+        default_names=[path for path, given in zip((output, checkpoint), named, strict=True) if path and not given],
         reads=[path for path in (file, config, state) if path],
     )
     with ExitStack() as stack:
@@ -146,9 +155,10 @@ def train(
             say(f"Stopped after step {run.steps:,} and saved {checkpoint}. Add --resume to continue.")
             raise typer.Exit(128 + (loop.signal or signal.SIGTERM))
     if first:
-        result = {"model": str(output), "checkpoint": str(checkpoint), "provider": trainer.provider, **asdict(run)}
-        result["notes"] = job.notes
-        show(result, [*_describe_run(run), f"Wrote {output} and {checkpoint}."], as_json=as_json)
+        written = {"model": output, "adapter": adapter, "checkpoint": checkpoint}
+        *others, last = (files := {kind: str(path) for kind, path in written.items() if path}).values()
+        summary = files | {"provider": trainer.provider, **asdict(run), "notes": job.notes}
+        show(summary, [*_describe_run(run), f"Wrote {', '.join(others)} and {last}."], as_json=as_json)
 
 
 def _share_or_path(text: str | None) -> float | Path | None:

@@ -1,6 +1,7 @@
 """`ortclip transform`."""
 
 import inspect
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -24,14 +25,16 @@ _loss, _parameters, _optimizer = _panel("Loss"), _panel("Parameters"), _panel("O
 _schedule, _clipping, _precision = _panel("Schedule"), _panel("Clipping"), _panel("Precision")
 _provider = _panel("Provider")
 _tuning = _panel("Fine-tuning")
+ModelFile = Annotated[str | None, typer.Option(help="Which of a folder's or a repository's models.")]
 
 
 def transform(
     context: typer.Context,
-    model: Annotated[Path, typer.Argument(help="An ONNX model, a training graph, or the folder of one.")],
+    model: Annotated[str, typer.Argument(help="A model or a training graph, its folder, or its name on the hub.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: MODEL.train.onnx.")] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of options. Flags win over it.")] = None,
     as_json: Json = False,
+    model_file: ModelFile = None,
     loss: Annotated[
         str | None, _loss("A built-in loss, or a scalar output of the model. Default: a guess, announced.")
     ] = None,
@@ -139,16 +142,18 @@ def transform(
 ) -> None:
     """Make a training step: loss scale, backward pass, unscale, norm, clip and optimizer in one graph."""
     from ortclip.cli.config import merged_options
+    from ortclip.data.model_files import find_model
     from ortclip.files import check_writable
     from ortclip.transforms.step import state_path, write_step
 
     flags = {name: value for name, value in context.params.items() if name not in _NOT_OPTIONS}
     options = merged_options(config, flags)
-    named, output = output is not None, output or model.absolute().parent / f"{model.absolute().stem}.train.onnx"
-    given = (model, config, options.get("weights"), options.get("checkpoint"))
+    file, place = find_model(model, model_file), default_place(model).absolute()
+    named, output = output is not None, output or place.parent / f"{place.stem}.train.onnx"
+    given = (file, config, options.get("weights"), options.get("checkpoint"))
     inputs = [path for path in given if isinstance(path, str | Path)]
     files = [check_writable(path, *inputs) for path in (output, state_path(output))]
-    step = ortclip.transform(model, **options)
+    step = ortclip.transform(file, **options)
     write_step(step, output, named=named)
     result = {
         "step": str(files[0]),
@@ -170,7 +175,16 @@ def transform(
     )
 
 
-_NOT_OPTIONS = ("model", "output", "config", "as_json")
+_NOT_OPTIONS = ("model", "output", "config", "as_json", "model_file")
+
+
+def default_place(model: str) -> Path:
+    """What default names are made from. For a model of the hub, they are in the working folder."""
+    from ortclip.data.model_files import is_hub_name
+
+    if is_hub_name(model):
+        return Path(f"{Path(model).name}.onnx")
+    return Path(f"{os.path.abspath(model)}.onnx") if os.path.isdir(model) else Path(model)
 
 
 def describe_frozen(frozen: dict[str, str]) -> Iterator[str]:
@@ -226,7 +240,11 @@ def _name_of(optimizer: Any) -> Any:
 def with_its_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command, as its keyword arguments, each flag of `transform` that it does not define itself."""
     own = inspect.signature(command).parameters
-    flags = [flag for name, flag in inspect.signature(transform).parameters.items() if name not in own]
+    flags = [
+        flag
+        for name, flag in inspect.signature(transform).parameters.items()
+        if name not in (*own, *_NOT_OPTIONS, "context")
+    ]
     parameters = [*(flag for flag in own.values() if flag.kind != flag.VAR_KEYWORD), *flags]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {flag.name: flag.annotation for flag in parameters}

@@ -46,7 +46,8 @@ class Batching:
         available = list(available)
         for name in self.names.keys() - self.inputs.keys():
             raise Error(f"The step has no input {name!r} to map an array to. {suggestion(name, self.inputs)}")
-        picked = {name: self.names.get(name, name) for name in self.inputs}
+        derived = {name for name, x in self.inputs.items() if x.optional and name not in (*available, *self.names)}
+        picked = {name: self.names.get(name, name) for name in self.inputs if name not in derived}
         if missing := [name for name in picked if picked[name] not in available]:
             raise Error(
                 f"has no array {listing(picked[name] for name in missing)}. It has {listing(available)}. "
@@ -145,9 +146,9 @@ class Arrays(Rows):
             arrays = {name: as_array(key, source[key]) for name, key in picked.items()}
             # Messages name the array. In here the rows come first, wherever the model has them.
             self._wanted = {name: _rows_first(batching.inputs[name], key) for name, key in picked.items()}
-            self._scalars = {name: arrays.pop(name) for name in picked if self._wanted[name].dims == ()}
+            shared = {name: arrays.pop(name) for name in picked if not self._wanted[name].has_rows}
             self._arrays = {name: _with_rows_first(array, batching.inputs[name]) for name, array in arrays.items()}
-            self._scalars = {name: self._conformed(name, array) for name, array in self._scalars.items()}
+            self._shared = {name: self._conformed(name, array) for name, array in shared.items()}
             count, checksum = self._scan()
             super().__init__(batching, np.arange(count), checksum, self._arrays)
         except Error as error:
@@ -175,7 +176,7 @@ class Arrays(Rows):
         return _conformed(array, self._wanted[name], first_row)
 
     def _batch(self, rows: Array) -> Batch:
-        batch = dict(self._scalars)
+        batch = dict(self._shared)
         for name, array in self._arrays.items():
             piece, axis = self._conformed(name, array[rows]), self._batching.inputs[name].row_axis
             batch[name] = np.moveaxis(piece, 0, axis) if axis else piece
@@ -306,7 +307,7 @@ def _check_numbers(name: str, array: Array, first_row: int = 0) -> None:
 
 def _rows_first(wanted: Input, name: str) -> Input:
     others = [dim for axis, dim in enumerate(wanted.dims or ()) if axis != wanted.row_axis]
-    return replace(wanted, name=name, dims=wanted.dims and (None, *others))
+    return replace(wanted, name=name, dims=wanted.dims and (None, *others) if wanted.has_rows else wanted.dims)
 
 
 def _with_rows_first(array: Array, wanted: Input) -> Array:

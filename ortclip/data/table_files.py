@@ -179,8 +179,13 @@ def _names(source: str, arguments: dict[str, Any]) -> list[str]:
     return [name for (names,) in pieces for name in names.to_pylist()]
 
 
+@functools.cache
+def _database() -> duckdb.DuckDBPyConnection:
+    return duckdb.connect(config=_SETTINGS)
+
+
 def _query(sql: str, arguments: dict[str, Any]) -> Iterator[Sequence[pa.Array]]:
-    with _explained(), duckdb.connect(config=_SETTINGS) as connection:
+    with _explained(), _database().cursor() as connection:
         connection.execute("set enable_progress_bar=false")
         for piece in connection.sql(sql, params=arguments).to_arrow_reader(ROWS_IN_PIECE):
             yield piece.columns

@@ -11,6 +11,7 @@ from ortclip.files import Array
 from ortclip.fit.window import in_window
 from ortclip.format.signature import LOSS_SCALE, PREFIX, UPDATES, typed
 from ortclip.optim.accumulate import GRADIENT_SUMS, POSITION
+from ortclip.optim.averaging import served_key
 from ortclip.transforms.step import Step, read_state
 
 State = dict[str, Array]
@@ -48,7 +49,8 @@ def restarted(step: Step, path: Path) -> State:
     saved, entries = read_state(step, path, lambda key: key.startswith(PREFIX))
     then, now = _settings(entries, path), step.signature.settings
     weights = {key: value for key, value in saved.items() if not key.startswith(PREFIX)}
-    inputs = (value.name or "" for value in step.model.graph.inputs)
+    inputs = dict.fromkeys(value.name or "" for value in step.model.graph.inputs)
+    weights |= {served_key(key, inputs): value for key, value in weights.items()}  # an average starts from them too
     moments = [key for key in inputs if key.startswith(PREFIX) and not _is_setting(key) and not in_window(key)]
     same_optimizer = not then or _optimizer(then) == _optimizer(now)
     if same_optimizer and not now.get("schedule") and saved.keys() >= set(moments):

@@ -127,7 +127,7 @@ class Loop:
         if at.finished:
             self._restore_best()
             if reason := why_untrained(self._trainer, at):
-                if plan.output is not None:
+                if plan.output or plan.adapter:
                     raise Error(f"{reason} No model was written.")
                 warnings.warn(reason, stacklevel=3)
         loss = at.loss_sum / at.loss_count if at.loss_count else math.nan
@@ -205,14 +205,14 @@ class Loop:
         self._close_window()  # an early stop was not foreseen
         self._validate()
         at.finished = True
-        wanted = self._plan.output is not None and not why_untrained(self._trainer, at)
+        wanted = (self._plan.output or self._plan.adapter) and not why_untrained(self._trainer, at)
 
         def write() -> None:
             with ExitStack() as stack:
                 try:
                     if wanted:
                         weights = self._best() if self._ends_with_best() else self._trainer._weight_views()
-                        at.exported = stack.enter_context(self._outputs.staged_model(weights))
+                        at.exported = stack.enter_context(self._outputs.staged_results(weights))
                 finally:
                     self._save()
 

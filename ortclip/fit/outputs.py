@@ -18,8 +18,11 @@ from ortclip.files import (
     move_into_place,
     reserved,
 )
+from ortclip.finetune.peft_folder import CONFIG, FACTORS
+from ortclip.finetune.runtime_adapter import SUFFIX
 from ortclip.fit.run_plan import Plan
 from ortclip.format.signature import entries_of
+from ortclip.transforms.adapter_export import base_path, check_adapter_path, write_adapter
 from ortclip.transforms.step import Step, inputs_of, staged_export
 
 
@@ -37,14 +40,17 @@ class Outputs:
     def reserve(self, reads: Sequence[Path]) -> None:
         """Refuses the run unless all outputs are its to write. They then stay so until `release`."""
         plan = self._plan
+        if plan.adapter is not None:
+            check_adapter_path(self._step, plan.adapter)
         kinds = {plan.checkpoint: STATE, plan.output: MODEL, plan.best: STATE, plan.log: LOG, plan.plot: None}
         paths = [path for path in (plan.checkpoint, plan.output, plan.best, plan.log, plan.plot) if path is not None]
+        adapter_paths = [] if plan.adapter is None else [plan.adapter, *self._adapter_files()]
         for index, path in enumerate(paths):
-            if path.resolve() in [other.resolve() for other in paths[:index]]:
+            if path.resolve() in [other.resolve() for other in (*paths[:index], *adapter_paths)]:
                 raise Error(f"{path}: is the name of two outputs. Choose another for one.")
         for path in paths:
             check_writable(path, *reads, *inputs_of(self._step, path), claim=Claim(kinds[path]))
-        for path in paths:
+        for path in (*paths, *adapter_paths[:1]):
             self._held.enter_context(reserved(path))
         if plan.checkpoint is None:
             return
@@ -79,11 +85,22 @@ class Outputs:
         return self._plan.best if found is not None and checksum in (found, None) else None
 
     @contextmanager
-    def staged_model(self, weights: Mapping[str, Array]) -> Iterator[str]:
-        """Yields the model's fingerprint, for the checkpoint that is written before the model moves into place."""
-        assert self._plan.output is not None
-        with staged_export(self._step, weights, self._plan.output, self._claims()[self._plan.output]) as written:
+    def staged_results(self, weights: Mapping[str, Array]) -> Iterator[str]:
+        """Yields their fingerprint, for the checkpoint that is written before the model moves into place."""
+        plan = self._plan
+        if plan.adapter is not None:
+            write_adapter(self._step, weights, plan.adapter)
+        if plan.output is None:
+            yield fingerprint(self._adapter_files()[0])
+            return
+        with staged_export(self._step, weights, plan.output, self._claims()[plan.output]) as written:
             yield fingerprint(written)
+
+    def _adapter_files(self) -> list[Path]:
+        """The first has the weights."""
+        if (path := self._plan.adapter) is None:
+            return []
+        return [path, base_path(path)] if path.suffix == SUFFIX else [path / FACTORS, path / CONFIG]
 
     def _claims(self) -> dict[Path, Claim]:
         plan, earlier = self._plan, self._earlier
@@ -93,7 +110,8 @@ class Outputs:
             return earlier.get("finished") is True if recorded is None else recorded == fingerprint(file)
 
         def goes_with_the_output(_: Path) -> bool:
-            return plan.resume or (plan.output is not None and plan.output.exists() and is_its_model(plan.output))
+            results = filter(None, (plan.output, *self._adapter_files()[:1]))
+            return plan.resume or any(file.exists() and is_its_model(file) for file in results)
 
         def is_a_best(file: Path) -> bool:
             unmarked = earlier.get("best_kept") is True and earlier.get("best_checksum") is None

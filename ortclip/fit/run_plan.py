@@ -37,6 +37,7 @@ class RunOptions(TypedDict, total=False):
     plot: PathLike | None
     tensorboard: PathLike | None
     output: PathLike | None
+    adapter: PathLike | None
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Plan:
     plot: Path | None = None
     tensorboard: Path | None = None
     output: Path | None = None
+    adapter: Path | None = None
     # The rest comes from the command line alone. This is the checkpoint to start from.
     state: Path | None = None
     # They win over the step's and the checkpoint's.
@@ -75,7 +77,7 @@ class Plan:
             given[name] = validate.integer(name, given[name], least=1)
         for name in given.keys() & {"shuffle", "keep_best", "resume"}:
             validate.flag(name, given[name])
-        for name in given.keys() & {"checkpoint", "log", "plot", "tensorboard", "output"}:
+        for name in given.keys() & {"checkpoint", "log", "plot", "tensorboard", "output", "adapter"}:
             given[name] = as_path(given[name])
         plan = cls(**given)
         plan.seed = validate.integer("seed", plan.seed, least=0)
@@ -133,7 +135,7 @@ class Position:
     # Lines in the log.
     records: _Count = 0
     finished: bool = False
-    # The fingerprint of the model that the run last wrote, or empty.
+    # The fingerprint of the model that the run last wrote, or else of its adapters, or empty.
     exported: str | None = None
 
 

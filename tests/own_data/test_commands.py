@@ -9,14 +9,15 @@ import numpy as np
 import onnx
 import pandas as pd
 import pytest
+import safetensors.numpy
 import sklearn.metrics
 import transformers
 from PIL import Image
 
 import ortclip
 from ortclip.data.model_files import find_model
-from tests.own_data.small import bigrams, class_names, convolutional, encoder, regressor, reviews
-from tests.support import ROOT, infer, mlp, mlp_batch, normal
+from tests.own_data.small import BAD, GOOD, WORDS, bigrams, class_names, convolutional, encoder, regressor, reviews
+from tests.support import ROOT, infer, mlp, mlp_batch, normal, parse
 
 TEXT = ("--data", "reviews.csv", "--text", "review", "--label", "mood")
 
@@ -64,6 +65,70 @@ def test_a_run_on_texts_resumes_bit_for_bit_and_keeps_the_users_choices(run, hub
     assert run("train", "cache", *TEXT, *flags, "--steps", "9", "-o", "parts.onnx")[0] == 0
     assert run("train", "cache", *TEXT, "--steps", "20", "--resume", "-o", "parts.onnx")[0] == 0
     assert onnx.load("whole.onnx") == onnx.load("parts.onnx")
+
+
+def write_chats(count):
+    random = np.random.default_rng(0)
+    pairs = [(str(word), "yes" if word in GOOD else "no") for word in random.choice(GOOD + BAD, count)]
+    rows = [{"messages": [{"role": "user", "content": a}, {"role": "assistant", "content": b}]} for a, b in pairs]
+    Path("chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def test_chats(run, tmp_path):
+    model, flags = bigrams(tmp_path / "smollm"), ("--data", "chats.jsonl", "--lora", "*_proj")
+    write_chats(64)
+    code, out, told = run("train", "smollm/", *flags, "--adapter", "out/", "--epochs", "30", "--validation", "0.1")
+    assert code == 0, told
+    assert "perplexity" in out and "Wrote out and out.checkpoint.safetensors." in out
+    assert "assistant's turns only" in told and not list(tmp_path.glob("*.tuned.onnx"))
+    assert run("train", "smollm/", *flags, "--adapter", "out/", "--epochs", "30", "-o", "tuned.onnx")[0] == 0
+    ids = np.array([[WORDS.index(word) for word in ("assistant", "yes", "no")]])
+    before, after = (infer(name, input_ids=ids)["logits"][0] for name in (model, "tuned.onnx"))
+    answers, end = [WORDS.index("yes"), WORDS.index("no")], WORDS.index("<|end|>")
+    assert after[0].argmax() in answers and list(after[1:].argmax(1)) == [end, end] != list(before[1:].argmax(1))
+    # The folder holds what the merged model gained.
+    config = json.loads(Path("out/adapter_config.json").read_text())
+    a, b = (x for _, x in sorted(safetensors.numpy.load_file("out/adapter_model.safetensors").items()))
+    words = onnx.numpy_helper.to_array(next(x for x in onnx.load(model).graph.initializer if x.name == "words"))
+    assert after == pytest.approx(before + config["lora_alpha"] / config["r"] * words[ids[0]] @ a.T @ b.T, abs=1e-4)
+
+
+def test_an_adapter_is_checked_before_training_and_its_run_may_be_repeated(run, tmp_path):
+    bigrams(tmp_path / "smollm")
+    write_chats(16)
+    command = ("train", "smollm", "--data", "chats.jsonl", "--steps", "2", "--adapter", "a.onnx_adapter")
+    code, _, told = run(*command)
+    assert code == 2 and "has no adapters" in told and "Training on" not in told
+    assert [run(*command, "--lora", "*_proj")[0] for _ in range(2)] == [0, 0]
+    assert Path("a.base.onnx").exists()
+    code, _, told = run(*command, "--lora", "*_proj", "-o", "a.base.onnx")
+    assert code == 2 and "two outputs" in told
+
+
+@pytest.mark.parametrize("outputs", [1, 4], ids=["its own layer", "a new head"])
+def test_labels_in_large_units_are_learnt_as_well_as_any(outputs, tmp_path):
+    x, held = normal(200, 3), normal(100, 3, seed=1)
+    model, tuned = regressor(tmp_path / "mlp.onnx", outputs=outputs), tmp_path / "tuned.onnx"
+
+    def price(x):
+        return 3e5 + x @ [3e4, -2e4, 1e4]
+
+    run = ortclip.train(model, {"x": list(x), "price": price(x)}, label="price", epochs=40, output=tuned, threads=1)
+    (predicted,) = infer(tuned, x=held).values()
+    assert sklearn.metrics.r2_score(price(held), predicted[:, 0]) > 0.95 and "their units" in " ".join(run.notes)
+    again = ortclip.train(tuned, {"x": list(x), "price": price(x)}, label="price", steps=2, output=tmp_path / "b.onnx")
+    assert "their units" not in " ".join(again.notes)
+
+
+def test_an_input_that_the_whole_batch_shares_and_a_rate_in_python(tmp_path):
+    model = parse(
+        "m (float[batch, 4] x, float[3] scales) => (float[batch, 3] y) { h = MatMul(x, w)  y = Mul(h, scales) }",
+        w=normal(4, 3),
+    )
+    data, records = {"x": normal(8, 4), "scales": np.float32([1, 2, 3]), "labels": normal(8, 3, seed=1)}, []
+    ortclip.train(model, data, loss="mse", lr=0.5, output=tmp_path / "tuned.onnx", on_record=records.append)
+    expected = np.mean((data["x"] @ normal(4, 3) * data["scales"] - data["labels"]) ** 2)
+    assert (records[0]["loss"], records[0]["lr"]) == pytest.approx((expected, 0.5))
 
 
 def test_images(run, tmp_path):
@@ -148,6 +213,8 @@ def test_finding_a_model(run, hub):
     for name in ("a", "b", "a.tuned"):
         onnx.save(mlp(), f"two/{name}.onnx")
     assert find_model("two", "b.onnx") == Path("two/b.onnx")
+    assert run("transform", "owner/encoder", "--head", "2")[0] == 0 and Path("encoder.train.onnx").exists()
+    assert run("check", "two", "--model-file", "b.onnx")[0] == 0
     for name, message in {
         "two": "several models: 'a.onnx', .*--model-file",
         "two/c": "no such file",
