@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
@@ -36,6 +36,8 @@ class Fused:
     state: dict[str, Array] = field(default_factory=dict)
     # More of those, each a 16-bit copy of the float32 state that it names.
     mirrors: dict[str, str] = field(default_factory=dict)
+    # The initializers that the runtime has no reason to change, and so need not copy.
+    read_in_place: Container[ir.Value] = ()
     # Lives as long as the session.
     held: object = None
 
@@ -73,6 +75,8 @@ class Backend:
     defers_reports: ClassVar[bool] = True
     # Whether it runs nodes as they are written, so that the graph's order makes an update in place safe.
     in_place: ClassVar[bool] = True
+    # Whether it takes initializers from the caller's memory.
+    borrows_weights: ClassVar[bool] = False
     # Whether a run can return while the device still works.
     queues: ClassVar[bool] = False
     can_capture: ClassVar[bool] = False

@@ -11,7 +11,10 @@ from ortclip.backends.backend import Backend, Fused, Request, warn_once
 from ortclip.backends.cpu.long_sums import widen_long_sums
 from ortclip.backends.cpu.masks import hash_masks
 from ortclip.errors import Error
+from ortclip.fusion.patterns import is_a
+from ortclip.graph.functions import DOMAIN
 from ortclip.graph.tensor import HALF_TYPES
+from ortclip.graph.traits import SHAPE_READERS
 
 # Nodes run in the order written, and each buffer is freed after its last reader. The runtime's own plans put off the
 # weight gradients and hold buffers for reuse, which takes half as much memory again.
@@ -20,7 +23,7 @@ AS_WRITTEN = {"execution_order": "PRIORITY_BASED", "enable_mem_pattern": False, 
 
 class Cpu(Backend):
     name, runtime_name = "cpu", "CPUExecutionProvider"
-    defers_reports = False
+    defers_reports, borrows_weights = False, True
     emulated = HALF_TYPES
     # The default; but finding it unset costs the runtime a C++ exception in every run.
     run_options: ClassVar[Mapping[str, str]] = {"gpu_graph_id": "0"}
@@ -38,7 +41,16 @@ class Cpu(Backend):
             return Fused()
         state = hash_masks(model) if request.carries_state else {}
         has_kernels = kernels.fuse_passes(model, request.threads or os.cpu_count() or 1)
-        return Fused(library._name if has_kernels else None, state)
+        return Fused(library._name if has_kernels else None, state, read_in_place=_read_as_they_are(model.graph))
 
     def session_options(self, fused: Fused) -> Mapping[str, object]:
         return AS_WRITTEN
+
+
+def _read_as_they_are(graph: ir.Graph) -> set[ir.Value]:
+    """For most operators, the runtime may give an initializer other elements under the same name."""
+    return {
+        value
+        for value in graph.initializers.values()
+        if all(node.domain == DOMAIN or is_a(node, "Gather", *SHAPE_READERS) for node in value.consumers())
+    }

@@ -28,6 +28,7 @@ _MOST_INLINE_BYTES = 1800 * 2**20
 _LEAST_STREAMED_BYTES = 64 * 2**20
 # Shape inference cannot read an external tensor, so small ones stay inside.
 _MOST_SMALL_BYTES = 1024
+_LEAST_WEIGHT_BYTES = 2**16
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 
 
@@ -86,8 +87,20 @@ def _own_copy(data: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.serde.deserialize_tensor(ir.serde.serialize_tensor(data))
 
 
+def is_plain_weight(data: ir.TensorProtocol) -> bool:
+    """Whether it is large, and holds numbers of a type that NumPy itself has."""
+    dtype = data.dtype.numpy()
+    return dtype.isbuiltin == 1 and dtype.kind in "fiub" and data.nbytes >= _LEAST_WEIGHT_BYTES
+
+
+def _as_array(data: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.Tensor(data.numpy(), name=data.name, doc_string=data.doc_string, metadata_props=dict(data.metadata_props))
+
+
 def _open_tensors(model: ir.Model, path: Path | None) -> None:
     files = DataFiles(path)
+    # Each look at a tensor in a parsed file copies it, and one such tensor keeps the whole file in memory.
+    detaches = path is not None and path.stat().st_size >= _LEAST_STREAMED_BYTES
     for graph in _all_graphs(model):
         for value in graph.initializers.values():
             data = _checked_data(value)
@@ -95,11 +108,13 @@ def _open_tensors(model: ir.Model, path: Path | None) -> None:
                 value.const_value = files.tensor(data)
             elif path is None and data.dtype != ir.DataType.STRING:
                 value.const_value = aliased(data)
+            elif detaches:
+                value.const_value = _as_array(data) if is_plain_weight(data) else _own_copy(data)
         for node in graph:
             for name, attribute in list(node.attributes.items()):
                 if isinstance(attribute.value, ir.ExternalTensor):
                     node.attributes[name] = ir.AttrTensor(name, files.tensor(attribute.value))
-                elif path is None and attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
+                elif (detaches or not path) and attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                     node.attributes[name] = ir.AttrTensor(name, _own_copy(attribute.value))
     model.meta[FILES] = [*([path.absolute()] if path else files_of(model)), *files.contents]
 

@@ -24,6 +24,7 @@ from ortclip.runtime.extent import ExtentGuard, Shapes
 from ortclip.runtime.graph_optimizers import unsafe_optimizers
 from ortclip.runtime.memory import Buffer, GpuMemory, Memory, OpaqueMemory
 from ortclip.runtime.providers import did_not_start, onnxruntime, plugin_device, runtime_version, stream_of
+from ortclip.runtime.weights import lend_weights, without_data
 
 _FATAL_ONLY = 4  # errors arrive as exceptions, and the log would print them a second time
 _REGISTERING = threading.Lock()
@@ -160,7 +161,7 @@ class Session:
         try:
             start = functools.partial(
                 onnxruntime().InferenceSession,
-                sess_options=self._session_options(),
+                sess_options=(options := self._session_options()),
                 providers=None if provider.plugin else [(provider.runtime_name, settings)],
                 enable_fallback=0,
                 disabled_optimizers=[*unsafe_optimizers(model), *provider.disabled_optimizers],
@@ -170,7 +171,9 @@ class Session:
                     write_model(model, Path(folder, "model.onnx"))
                     runtime = start(str(Path(folder, "model.onnx")))
             else:
-                runtime = start(to_proto(model).SerializeToString())
+                lent = lend_weights(model, options, self.added.read_in_place) if provider.borrows_weights else {}
+                runtime = start(to_proto(without_data(model, lent)).SerializeToString())
+                runtime.lent = lent  # it reads their memory for as long as it lives
         except Exception as error:  # the runtime's exceptions share no base
             kept = any(node.domain == "com.microsoft" and "Grad" in node.op_type for node in model.graph)
             problem = first_line(error) + (_KEPT_BACKWARD if kept else "")

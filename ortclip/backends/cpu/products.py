@@ -1,6 +1,7 @@
 """One kernel for a matrix product and what surrounds it: transposes, scalar factors, a bias and Relu.
 
-The runtime is only fast on weights that it can pack once, and it copies an operand to move its heads.
+The runtime is only fast on weights that it packs, which takes one copy of a frozen weight for each pass. And it copies
+an operand to move its heads.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -34,18 +35,18 @@ def find_products(graph: ir.Graph, found: Sequence[Kernel], *, threads: int) -> 
     stored = {value for region in found for value in region.outputs}
     needed = {value for region in found for value in region.inputs}
     for node in graph:
-        if is_a(node, "MatMul", "Gemm") and _suits(node, stored):
+        if is_a(node, "MatMul", "Gemm") and _suits(node):
             yield (region := _around(node, stored, needed, threads))
             stored.update(region.outputs)
 
 
-def _suits(node: ir.Node, stored: Container[ir.Value]) -> bool:
+def _suits(node: ir.Node) -> bool:
     (a, b, *rest), y = node.inputs, node.outputs[0]
     if b is None or not (is_unscaled(node) and all(is_float32(x) and 2 <= rank_of(x) <= MOST_AXES for x in (a, b, y))):
         return False
     if rank_of(b) > 2:
         return all(size is None or size >= NARROWEST for size in (dims_of(y) or ())[-2:])
-    return not source_view(b, stored).stored.is_initializer() and all(c is None or is_bias(c, y) for c in rest)
+    return all(c is None or is_bias(c, y) for c in rest)
 
 
 def is_unscaled(product: ir.Node) -> bool:

@@ -18,10 +18,10 @@ def spare_shapes(edit: Editor, unstored: Collection[ir.Value]) -> None:
 
     @functools.cache
     def sizes(x: ir.Value) -> ir.Value:
-        if (node := x.producer()) is None or x not in unstored or not _has_formula(node):
-            return edit.view("Shape", x)
         if (dims := dims_of(x)) and None not in dims:
             return edit.view("Identity", edit.initializer("fused/sizes", np.array(dims, np.int64)))
+        if (node := x.producer()) is None or x not in unstored or not _has_formula(node):
+            return edit.view("Shape", x)
         operands = [(sizes(y), rank_of(y)) for y in _shaping(node)]
         with edit.after(node):
             return _formula(edit, node, operands)

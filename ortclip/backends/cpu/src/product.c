@@ -1,4 +1,4 @@
-// Matrix products whose operands both change at every step: y = bias + factors * a b, and then perhaps Relu.
+// Matrix products: y = bias + factors * a b, and then perhaps Relu.
 //
 // Inputs: the settings, a, b, the scalar factors and an optional bias. Leading axes broadcast, as in MatMul.
 // Each of a, b and y may be stored with its axes in another order, so no transposed copy is made.
