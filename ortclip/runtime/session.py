@@ -16,12 +16,12 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.backends.backend import Backend, Fused, Request
+from ortclip.backends.graph_optimizers import unsafe_optimizers
 from ortclip.backends.host import Cpu
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
 from ortclip.graph.io import is_large, to_proto, write_model
 from ortclip.runtime.extent import ExtentGuard, Shapes
-from ortclip.runtime.graph_optimizers import unsafe_optimizers
 from ortclip.runtime.memory import Buffer, GpuMemory, Memory, OpaqueMemory
 from ortclip.runtime.providers import did_not_start, onnxruntime, plugin_device, runtime_version, stream_of
 from ortclip.runtime.weights import lend_weights, without_data

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ortclip.autodiff import backward, differentiable_ancestors
 from ortclip.autodiff.recompute import recompute_activations
 from ortclip.autodiff.stops import remove_stops
+from ortclip.backends.graph_optimizers import suit_unsafe_optimizers
 from ortclip.backends.registry import BACKENDS
 from ortclip.backends.rewrites.fixed_sizes import fold_sizes
 from ortclip.format.signature import NEXT, PREFIX, REPORTS, Signature
@@ -169,6 +170,7 @@ def finished_step(
     }
     if settings.target is not None:
         state.initial |= BACKENDS[settings.target].adapt_step(model, signature.notes, fixed=bool(settings.shapes))
+        suit_unsafe_optimizers(model)
     elif settings.precision not in ("fp32", None):
         signature.notes.append(_BARE_CPU)
     return Step(model, state.initial, signature)

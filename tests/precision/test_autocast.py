@@ -134,3 +134,5 @@ def test_a_product_with_a_cast_of_moved_batch_axes_loads(fused):
     expected = np.mean((scores / scores.sum(0) @ weights["v"] - batch["labels"]) ** 2)
     trainer = ortclip.Trainer(ortclip.transform(model, loss="mse", precision="fp16"), "cpu", fused=fused)
     assert trainer.step(batch).loss == pytest.approx(expected, rel=2e-3)
+    bare = ortclip.transform(model, loss="mse", precision="fp16", target="cpu")
+    assert infer(ir.to_proto(bare.model), **bare.state, **batch)["loss"] == pytest.approx(expected, rel=2e-3)

@@ -1,8 +1,9 @@
-"""Names the runtime's graph optimizers that a model must do without."""
+"""Keeps a model from the runtime's graph optimizers that would break it."""
 
 import onnx_ir as ir
 
 from ortclip.fusion.patterns import dims_of, made_by, order_of
+from ortclip.graph.editor import Editor
 
 
 def unsafe_optimizers(model: ir.Model) -> list[str]:
@@ -10,6 +11,19 @@ def unsafe_optimizers(model: ir.Model) -> list[str]:
     nodes = list(model.graph.all_nodes())
     at_risk = any(map(_moves_batch_axes, nodes)) and any(map(_is_uneven_product_of_casts, nodes))
     return ["MatmulTransposeFusion"] if at_risk else []
+
+
+def suit_unsafe_optimizers(model: ir.Model) -> None:
+    """For a host that does not know to turn them off: both sides of a product get the same rank, which is free."""
+    edit = Editor(model)
+    for node in list(filter(_is_uneven_product_of_casts, model.graph.all_nodes())) if unsafe_optimizers(model) else ():
+        ranks = [len(dims_of(x) or ()) for x in node.inputs]
+        if min(ranks) > 1 and (x := node.inputs[side := ranks.index(min(ranks))]) is not None:
+            added = max(ranks) - min(ranks)
+            with edit.before(node):
+                raised = edit.along("Unsqueeze", x, list(range(added)))
+            raised.type, raised.shape = x.type, ir.Shape([*[1] * added, *(x.shape or ())])
+            node.replace_input_with(side, raised)
 
 
 def _moves_batch_axes(node: ir.Node) -> bool:
