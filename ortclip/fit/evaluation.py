@@ -28,7 +28,7 @@ from ortclip.transforms.objective import trace_objective
 from ortclip.transforms.settings import Settings
 from ortclip.transforms.step import Step, trained_model
 
-_OUTPUT = PREFIX + "output/"
+_OUTPUT, _READ = PREFIX + "output/", PREFIX + "read/"
 _LOSS, _COUNT, _SCORED = (PREFIX + name for name in ("loss", "count", "scored"))
 
 
@@ -70,7 +70,8 @@ class Inference:
                 totals |= {f"{_LOSS}{number}": term.mean, f"{_COUNT}{number}": term.count}
             self._scores = Scores(op, attached.compared, len(objective.terms))
             totals |= {f"{_SCORED}{number}": tensor for number, tensor in enumerate(self._scores.tensors)}
-            for name, tensor in (results | totals).items():
+            self._readings = {f"{_READ}{number}": reading for number, reading in enumerate(attached.readings)}
+            for name, tensor in (results | totals | {name: x.output for name, x in self._readings.items()}).items():
                 op.output(name, op.Identity(tensor))
         self._model = finished_model(op, op.graph.opset_imports)
         self._totals = tuple(totals)
@@ -91,6 +92,12 @@ class Inference:
         needed = set().union(*(self._needs[name] for name in names))
         results = self._run(names, self._checked(batch, needed))
         return {name.removeprefix(_OUTPUT): result for name, result in zip(names, results, strict=True)}
+
+    def misreadings(self, arrays: Mapping[str, Array], *, only_in_doubt: bool) -> list[str]:
+        """Where a batch, checked already, shows that an output is not what its loss takes it for."""
+        readings = {name: x for name, x in self._readings.items() if x.is_in_doubt or not only_in_doubt}
+        pairs = zip(readings.values(), self._run(tuple(readings), arrays) if readings else (), strict=True)
+        return [found for reading, values in pairs if (found := reading.contradiction(values))]
 
     def sums(self, batches: Iterable[Mapping[str, Any]]) -> Array:
         """What `evaluation` takes. Sums of several ranks can be added."""

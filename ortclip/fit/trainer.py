@@ -101,6 +101,7 @@ class Trainer:
         self._inputs = describe_inputs(batch, step.signature.classes, step.signature.ignored_labels())
         self._indices = ComputedIndices(step.model, self._inputs)
         self._may_lack_length = PREFIX + TOTAL in self._keys
+        self._in_doubt = bool(step.signature.evaluation.get("in_doubt"))
         self._threads, self._stalled, self._turn = threads, 0, Turns()
         _log.info("Training on %s.", self.provider)
 
@@ -122,7 +123,7 @@ class Trainer:
         """Runs one batch. A batch that is refused, or on which the model fails, changes nothing."""
         self._require_length()
         arrays = self._bound.checked(batch, self._inputs)
-        self._indices.check(arrays)
+        self._admit(arrays)
         self._bound.run(arrays)
         return self._report()
 
@@ -257,6 +258,13 @@ class Trainer:
         signature = self._step.signature
         averages = (served_key(key, self._keys) for key in signature.parameters)
         return {key: self._bound.read(key) for key in {*signature.parameters, *signature.statistics, *averages}}
+
+    def _admit(self, arrays: Mapping[str, Any]) -> None:
+        """Looks at what the model makes of a checked batch, where the graph alone does not say that it is sound."""
+        self._indices.check(arrays)
+        if self._in_doubt and (found := self._inference.misreadings(arrays, only_in_doubt=True)):
+            raise Error(found[0])
+        self._in_doubt = False
 
     def _require_length(self) -> None:
         if self._may_lack_length and not self._bound.read(PREFIX + TOTAL):

@@ -62,6 +62,7 @@ class Signature:
     # "gradients" (float32, still scaled) and "statistics". A loss with several counts has "terms" too.
     cut: dict[str, Any] = field(default_factory=dict)
     # What evaluation rebuilds from the original graph: its "outputs" other than gradients, and the "losses".
+    # "in_doubt" is true if the first batch must confirm what a loss takes an output for.
     evaluation: dict[str, Any] = field(default_factory=dict)
     # Whether the model came with its own backward pass.
     own_gradients: bool = False

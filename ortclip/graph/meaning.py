@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import product
 from ortclip.graph.tensor import Call, Tensor
-from ortclip.graph.traits import ELEMENTWISE, REDUCTIONS, RESHAPES, SELECTIONS, VIEWS
+from ortclip.graph.traits import ELEMENTWISE, PRODUCTS, REDUCTIONS, RESHAPES, SELECTIONS, VIEWS
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = KINDS = ("logits", "probabilities", "log_probabilities")
 MOVES = VIEWS | SELECTIONS
@@ -14,7 +14,7 @@ MOVES = VIEWS | SELECTIONS
 _Bounds = tuple[float, float]
 _ANY = (-math.inf, math.inf)
 # Models add an epsilon to their probabilities.
-_SLACK = 1e-3
+SLACK = 1e-3
 _FIXED_BOUNDS: dict[str, _Bounds] = {
     **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax"), (0, 1)),
     "LogSoftmax": (-math.inf, 0),
@@ -24,6 +24,8 @@ _FIXED_BOUNDS: dict[str, _Bounds] = {
 _POOLS = {"AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"}
 # The result lies between the least and the greatest element of the first input.
 _WITHIN_FIRST = MOVES | _POOLS | {"ReduceMean", "ReduceMax", "ReduceMin", "Resize", "Dropout"}
+# With these, a model can make probabilities in a way that the bounds miss.
+_SQUASHES = {"Exp", "Erf", "Atan", "Reciprocal", "LpNormalization", "Hardmax", "If", "Loop", "Scan"}
 _KEEP_AXES = _POOLS | {"Resize", "Pad", "Slice", "Split", "Concat", "Dropout", "PRelu", "HardSwish"}
 
 
@@ -36,17 +38,23 @@ class Meanings:
         self._axes: dict[Tensor | None, int] = {}
         # Those that come of a normalisation over an axis, with no layer in between.
         self._normalized: set[Tensor | None] = set()
+        self._after_layers: set[Tensor | None] = set()
+        self._squashed: set[Tensor | None] = set()
         self._visit(op.calls)
 
     def kind(self, x: Tensor) -> str:
         low, high = self._of(x)
-        if x.constant is None and low >= -_SLACK and high <= 1 + _SLACK:
+        if x.constant is None and low >= -SLACK and high <= 1 + SLACK:
             return PROBABILITIES
         x = source_of(x)
         if (inner := operand(x, "Log")) is not None and self.kind(inner) == PROBABILITIES:
             return LOG_PROBABILITIES
         logits = operand(x, "LogSoftmax"), operand(operand(x, "Neg"), "Softplus")
         return LOGITS if logits == (None, None) else LOG_PROBABILITIES
+
+    def is_unbounded(self, x: Tensor) -> bool:
+        """Whether nothing since the last layer could have made probabilities of it."""
+        return self.kind(x) == LOGITS and x not in self._squashed
 
     def are_exclusive(self, x: Tensor) -> bool:
         """Whether probabilities are those of classes that exclude one another, as a softmax's and no sigmoid's are."""
@@ -63,12 +71,24 @@ class Meanings:
 
     def _visit(self, calls: Iterable[Call]) -> None:
         for call in calls:
+            floats = [y for y in call.outputs if y.is_float]
+            self._squashed.update(floats if self._may_squash(call) else ())
+            if call.operator in PRODUCTS or not self._after_layers.isdisjoint(call.operands):
+                self._after_layers.update(floats)
             if call.operator == "If":
                 self._visit_branches(call)
             elif call.inputs and (x := call.inputs[0]) is not None:
                 for y in call.outputs if call.operator == "Split" else call.outputs[:1]:
                     if y.is_float and not y.is_sequence:
                         self._visit_result(call, x, y)
+
+    def _may_squash(self, call: Call) -> bool:
+        if call.operator in PRODUCTS:  # a mixture of probabilities, or else a layer
+            return any(x in self._normalized and self._of(x) == (0, 1) for x in call.inputs)
+        if call.operator == "Div" and call.inputs[1] in self._after_layers:  # not a mean's count
+            return True
+        is_known = not call.node.domain and call.operator not in _SQUASHES
+        return not is_known or not self._squashed.isdisjoint(call.inputs)
 
     def _visit_branches(self, call: Call) -> None:
         first, second = call.attributes["then_branch"], call.attributes["else_branch"]

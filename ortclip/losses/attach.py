@@ -21,6 +21,7 @@ from ortclip.losses.decoders import is_decoder
 from ortclip.losses.formulas import FORMULAS, Total, class_axis
 from ortclip.losses.logits import binary_logits, class_logits
 from ortclip.losses.loss import BUILT_IN, Loss
+from ortclip.losses.reading import Reading
 from ortclip.losses.terms import Term, as_term, totals_in
 
 
@@ -39,6 +40,7 @@ class Attached:
     notes: list[str] = field(default_factory=list)
     # Each built-in loss, with the output and the labels that it compares.
     compared: list[tuple[Loss, Tensor, Tensor]] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
 
     @cached_property
     def meanings(self) -> Meanings:
@@ -96,6 +98,15 @@ def _kind(model: Attached, loss: Loss, output: Tensor) -> str:
     return PROBABILITIES if call is not None and origin(call.node)[0] == activation else LOGITS
 
 
+def _read(model: Attached, loss: Loss, name: str, output: Tensor) -> str:
+    """What the output holds. The choice is kept, so that a batch can confirm it."""
+    kind, is_unbounded = _kind(model, loss, output), model.meanings.is_unbounded(output)
+    in_doubt = not (is_unbounded or loss.reads) if kind == LOGITS else kind != model.meanings.kind(output)
+    axis = None if loss.name == "bce_with_logits" else class_axis(output, loss)
+    model.readings.append(Reading(name, output, kind, axis, is_unbounded, in_doubt))
+    return kind
+
+
 def _attach(model: Attached, loss: Loss) -> list[Total]:
     if not isinstance(loss.name, str):
         return _scalar(model.op, _call_function(model, loss), f"The loss function {loss.title!r} returns")
@@ -134,7 +145,7 @@ def _built_in(model: Attached, loss: Loss) -> Total:
         usual, loss = class_axis(output, loss), _with_class_axis(model, loss, output)
         if class_axis(output, loss) != usual:
             model.notes.append(f"The classes of {name!r} lie along axis {loss.class_axis}. If not, set class_axis.")
-    if "reads" in BUILT_IN[loss.name] and (kind := _kind(model, loss, output)) != LOGITS:
+    if "reads" in BUILT_IN[loss.name] and (kind := _read(model, loss, name, output)) != LOGITS:
         model.notes.append(f"{name!r} holds {kind.replace('_', '-')}, so the loss reads the logits behind them.")
         output = (binary_logits if loss.name == "bce_with_logits" else class_logits)(op, output, kind)
     if loss.name in ("cross_entropy", "causal_lm"):

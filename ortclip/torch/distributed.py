@@ -133,7 +133,7 @@ class DistributedTrainer(Trainer):
         try:
             if batch is not None:
                 arrays = checked_batch(batch, self._inputs)
-                self._indices.check(arrays)
+                self._admit(arrays)
                 own = work(arrays, row_count(arrays, self._inputs))
         except Error as error:
             refusal = error

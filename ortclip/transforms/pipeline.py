@@ -76,6 +76,7 @@ def build_step(source: Source, settings: Settings) -> Step:
         evaluation={
             "outputs": [x.name for x in original.graph.outputs if x.name not in source.gradients.values()],
             "losses": [stored_loss(loss) for loss in losses],
+            "in_doubt": any(reading.is_in_doubt for reading in objective.attached.readings),
         },
         own_gradients=bool(source.gradients) and source.forward is None,
         notes=notes,

@@ -168,3 +168,49 @@ def test_a_new_head_goes_on_features_and_not_on_probabilities(body, x, y):
     step = ortclip.transform(model_of(f"f = Tanh(x) {body}", x, y, w=normal(4, 3), k=normal(1, 4, 1)), head=5)
     assert any("4 features of 'f'" in note for note in step.notes)
     assert ortclip.Trainer(step).predict({"x": normal(2, 4, 6) if "t" in x else normal(2, 4)})["logits"].shape == (2, 5)
+
+
+def after_a_layer(body, x="n, 4"):
+    return model_of(f"h = MatMul(x, w) {body}", x, x, w=normal(4, 4, seed=1))
+
+
+@pytest.mark.parametrize(
+    ("body", "loss", "labels", "reference"),
+    [
+        (
+            "a = Softplus(h) y = LpNormalization<p = 1>(a)",
+            "cross_entropy",
+            classes(3),
+            lambda h, labels: F.nll_loss(F.normalize(F.softplus(h), 1).log(), labels),
+        ),
+        (
+            "e = Exp(h) s = Add(e, one) y = Div(e, s)",
+            "bce_with_logits",
+            PROBABILITIES,
+            F.binary_cross_entropy_with_logits,
+        ),
+    ],
+)
+def test_the_first_batch_shows_probabilities_that_the_graph_does_not_prove(body, loss, labels, reference):
+    model, batch = after_a_layer(body), {"x": normal(3, 4), "labels": labels}
+    trainer = ortclip.Trainer(ortclip.transform(model, loss=loss), "cpu")
+    for _ in range(2):
+        with pytest.raises(ortclip.Error, match='reads to "probabilities"'):
+            trainer.step(batch)
+    assert trainer.state()["ortclip/updates"] == 0
+    told = ortclip.Trainer(ortclip.transform(model, loss=Loss(loss, reads="probabilities")), "cpu")
+    expected = reference(torch.tensor(batch["x"] @ normal(4, 4, seed=1)), torch.tensor(labels))
+    assert told.step(batch).loss == pytest.approx(expected.item(), rel=1e-4)
+    assert ortclip.Trainer(ortclip.transform(model, loss=Loss(loss, reads="logits")), "cpu").step(batch).updated
+
+
+def test_the_first_batch_shows_the_axis_of_the_classes():
+    model = after_a_layer("a = Softplus(h) y = LpNormalization<p = 1, axis = 1>(a)", "n, 4, 4")
+    trainer = ortclip.Trainer(ortclip.transform(model, loss=Loss("cross_entropy", reads="probabilities")), "cpu")
+    with pytest.raises(ortclip.Error, match=r"along axis 2, but .* along axis 1"):
+        trainer.step({"x": normal(3, 4, 4), "labels": np.zeros((3, 4), np.int64)})
+
+
+def test_small_logits_of_a_layer_are_not_taken_for_probabilities():
+    step = ortclip.transform(after_a_layer("y = Add(h, half)"), loss="bce_with_logits")
+    assert ortclip.Trainer(step, "cpu").step({"x": normal(3, 4, scale=0.01), "labels": PROBABILITIES}).updated
