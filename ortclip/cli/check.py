@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def check(
     model: Annotated[str, typer.Argument(help="A model or a training graph, its folder, or its name on the hub.")],
     data: Annotated[
-        Path | None, typer.Option(help="Arrays as `ortclip train` takes them. Compares the gradients on one batch.")
+        Path | None, typer.Option(help="Arrays as `ortclip train` takes them. Tries the step on one batch.")
     ] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Rows in that batch. Default: 8.")] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of transform's options. Flags win over it.")] = None,
@@ -59,8 +59,11 @@ def _describe(model: str, findings: "Findings") -> Iterator[str]:
         where = f"{obstacle.operator}: {obstacle.reason}. Nodes: {listing(obstacle.nodes)}. {obstacle.remedy}"
         yield f"Obstacle: {where if obstacle.operator else obstacle.reason}"
     yield from _describe_gradients(findings)
+    yield from (f"Fault: {fault}" for fault in findings.faults)
     if findings.obstacles:
         yield f"{model} cannot train."
+    elif findings.faults:
+        yield f"{model} would train wrongly."
     else:
         yield f"{model} can train." if findings.passed else f"{model} would train with wrong gradients."
 

@@ -19,18 +19,24 @@ def restore_attention_dropout(editor: Editor, notes: Report) -> None:
     if editor.model.producer_name != "pytorch" or editor.opset < 12:
         return
     for node in list(editor.graph.all_nodes()):
-        if node.op_type == "Dropout" and len(node.inputs) == 2 and _is_softmax(node.inputs[0]):
-            if node.inputs[1] is not None and scalar_of(node.inputs[1]) != 0:
-                node.resize_inputs(3)
-                with editor.before(node), for_training(editor):
-                    node.replace_input_with(2, editor.constant(np.True_))
-                notes.add(report.ATTENTION_DROPS, label(node))
+        if is_idle_attention_dropout(node):
+            node.resize_inputs(3)
+            with editor.before(node), for_training(editor):
+                node.replace_input_with(2, editor.constant(np.True_))
+            notes.add(report.ATTENTION_DROPS, label(node))
         elif node.op_type == "MatMul" and _is_softmax(node.inputs[0]) and (ratio := _recorded_ratio(node)):
             with editor.before(node), for_training(editor):  # the exporter's optimizer has deleted it
                 node.replace_input_with(0, editor.Dropout(node.inputs[0], np.float32(ratio), np.True_))
             notes.add(report.ATTENTION_DROPS, label(node))
         elif node.op_type == "Attention" and _recorded_ratio(node):
             notes.add(report.ATTENTION_CANNOT_DROP, label(node))
+
+
+def is_idle_attention_dropout(node: ir.Node) -> bool:
+    """It has a ratio, and no `training_mode`."""
+    if node.op_type != "Dropout" or len(node.inputs) != 2 or node.inputs[1] is None:
+        return False
+    return _is_softmax(node.inputs[0]) and scalar_of(node.inputs[1]) != 0
 
 
 def _is_softmax(value: ir.Value | None) -> bool:

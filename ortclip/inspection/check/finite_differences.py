@@ -10,26 +10,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
-from ortclip.autodiff.stops import STOPPED
-from ortclip.backends.host import Cpu
-from ortclip.data.epochs import Arrays, Batching
-from ortclip.errors import Error, listing
-from ortclip.files import Array, PathLike
-from ortclip.format.signature import LOSS_SCALE
-from ortclip.graph.parts import part
-from ortclip.graph.traits import GENERATORS
-from ortclip.runtime.batch import describe_inputs
-from ortclip.runtime.ranks import Ranks
-from ortclip.runtime.session import Session
-from ortclip.transforms.step import Step
+from ortclip.files import Array
+from ortclip.inspection.check.trial import SMALLEST_SCALE, Trial, signs
 
 TOLERANCE = 0.01
-_ROWS = 8
 # Relative to the size of a parameter's elements, in the order in which they are tried.
 _STEPS = tuple(1e-2 * 4.0**power for power in (0, -1, 1, -2, -3, 2, -4, -5))
-_SMALLEST_SCALE = 0.02
 
 
 @dataclass(frozen=True)
@@ -62,53 +49,15 @@ class _Probe:
         return max(abs(self.measured), abs(self.predicted), self.typical)
 
 
-class _Part:
-    """Computes some of a model's inner values."""
-
-    def __init__(self, model: ir.Model, outputs: Sequence[str], given: Iterable[str] = ()) -> None:
-        cut = part(model, inputs=list(given), outputs=outputs)
-        self._session = Session(cut, Cpu(), threads=None, fused=False, failing="The step fails on the data")
-
-    def __call__(self, values: Mapping[str, Array]) -> list[Array]:
-        return self._session.run({name: np.asarray(values[name], order="C") for name in self._session.inputs})
-
-
-def first_batch(step: Step, data: PathLike, size: int | None) -> dict[str, Array]:
-    values = (value for value in step.model.graph.inputs if value.name in step.signature.batch)
-    inputs = describe_inputs(values, step.signature.classes, step.signature.ignored_labels())
-    fixed = any(x.dims and isinstance(x.dims[x.row_axis], int) for x in inputs.values())
-    batching = Batching(inputs, {}, Ranks(), size or (None if fixed else _ROWS), seed=0, shuffle=True)
-    # Only the first epoch warns of rows that are left over.
-    return next(batch for batch in Arrays(data, batching).epoch(1) if batch is not None)
-
-
 def compare_gradients(
-    step: Step, batch: Mapping[str, Array], notes: list[str], progress: Callable[[Sequence[str]], Iterable[str]]
+    trial: Trial, notes: list[str], progress: Callable[[Sequence[str]], Iterable[str]]
 ) -> list[Comparison]:
-    cut, random = step.signature.cut, np.random.default_rng(0)
-    point = {**step.state, **batch} | ({LOSS_SCALE: np.ones((), np.float32)} if LOSS_SCALE in step.state else {})
-    for name in step.parameters:
-        # Zeros put a ReLU right on its kink, and hide the gradients of what they multiply, as LoRA's B does A's.
-        if not point[name].any():
-            shape = point[name].shape
-            point[name] = _SMALLEST_SCALE * _signs(shape, random) * (0.5 + random.random(shape, np.float32))
-    draws = _random_values(step.model)
-    if draws:
-        point |= dict(zip(draws, _Part(step.model, draws)(point), strict=True))
-    pairs = step.signature.gradients()
-    value, *arrays = _Part(step.model, [cut["loss"], *(name for _, name in pairs)], draws)(point)
-    gradients: dict[str, Array] = {}
-    for (key, _), array in zip(pairs, arrays, strict=True):
-        gradients[key] = gradients[key] + array if key in gradients else array
-    if not np.isfinite(value):
-        raise Error(f"The loss is {value} on the data. Look for a division by zero or an overflow in the model.")
-    if broken := [name for name, gradient in gradients.items() if not np.isfinite(gradient).all()]:
-        raise Error(f"The gradients of {listing(broken)} are not finite on the data, so every step would be skipped.")
+    step, point, gradients, random = trial.step, trial.point, trial.gradients, np.random.default_rng(0)
     if step.signature.own_gradients and not step.signature.evaluation.get("losses"):
         notes.append("The gradients were not compared: the graph outputs no loss.")
         return []
 
-    forward = _Part(step.model, [cut["loss"]], draws)
+    forward = trial.computing([step.signature.cut["loss"]])
 
     def loss(changes: Mapping[str, Array]) -> float:
         return float(forward({**point, **changes})[0])
@@ -118,19 +67,10 @@ def compare_gradients(
         notes.append("The gradients were not compared: the loss differs from run to run on the same batch.")
         return []
     noise = _rounding_noise(loss, centre, point, gradients, random)
-    scale = 1.0 if LOSS_SCALE in point else step.signature.settings["loss_scale"] or 1.0
     return [
-        _compare(name, loss, centre, noise, point[name], gradients[name].astype(np.float64) / scale, random)
+        _compare(name, loss, centre, noise, point[name], gradients[name].astype(np.float64), random)
         for name in progress(step.parameters)
     ]
-
-
-def _random_values(model: ir.Model) -> list[str]:
-    """Dropout's masks, other draws and detached values, which are made once and then held."""
-    nodes = [node for node in model.graph if not node.domain]
-    values = [node.outputs[0] for node in nodes if node.op_type in GENERATORS or STOPPED in node.metadata_props]
-    values += [value for node in nodes if node.op_type == "Dropout" for value in node.outputs[1:]]
-    return [value.name for value in values if value.name]
 
 
 def _rounding_noise(
@@ -143,13 +83,9 @@ def _rounding_noise(
     """How far the loss jumps when the parameters move by their last bits."""
     jumps = [float(np.spacing(np.float32(abs(centre))))]
     for _ in range(4):
-        shaken = {n: point[n] * (1 + 2.0**-22 * _signs(point[n].shape, random)) for n in names}
+        shaken = {n: point[n] * (1 + 2.0**-22 * signs(point[n].shape, random)) for n in names}
         jumps.append(abs(loss(shaken) - centre))
     return 4 * max(jumps)
-
-
-def _signs(shape: tuple[int, ...], random: np.random.Generator) -> Array:
-    return np.asarray(2 * random.integers(0, 2, shape, np.int8) - 1, np.float32)
 
 
 def _compare(
@@ -162,7 +98,7 @@ def _compare(
     random: np.random.Generator,
 ) -> Comparison:
     """The gradient's own direction shows a wrong size best, and a random one shows what the gradient leaves out."""
-    scale = max(float(np.linalg.norm(weight)) / weight.size**0.5, _SMALLEST_SCALE)
+    scale = max(float(np.linalg.norm(weight)) / weight.size**0.5, SMALLEST_SCALE)
     norm = float(np.linalg.norm(gradient))
 
     def probe(direction: Array, step: float) -> _Probe:

@@ -20,7 +20,9 @@ from ortclip.graph.io import ModelLike
 from ortclip.graph.replay import label, origin
 from ortclip.graph.tensor import qualified_name
 from ortclip.graph.traits import SHAPE_READERS
-from ortclip.inspection.check.finite_differences import Comparison, compare_gradients, first_batch
+from ortclip.inspection.check import faults
+from ortclip.inspection.check.finite_differences import Comparison, compare_gradients
+from ortclip.inspection.check.trial import Trial, first_batch
 from ortclip.runtime.providers import onnxruntime
 from ortclip.runtime.session import Session
 from ortclip.transforms.objective import trace_objective
@@ -52,10 +54,12 @@ class Findings:
     blocked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     gradients: list[Comparison] = field(default_factory=list)
+    # What would train without an error, but wrongly.
+    faults: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
-        return not self.obstacles and all(comparison.verdict != "differs" for comparison in self.gradients)
+        return not (self.obstacles or self.faults or any(found.verdict == "differs" for found in self.gradients))
 
 
 def check(
@@ -84,13 +88,19 @@ def check(
     if data is not None and (step is None or findings.obstacles):
         findings.notes.append("The gradients were not compared, because the model cannot train yet.")
     elif data is not None and step is not None:
-        # Finite differences need all of float32's digits.
-        exact = options | Options(precision="fp32", target=None, accumulate=1)
-        if (settings.precision, settings.target, settings.accumulate) != ("fp32", None, 1):
-            step = transform(model, **exact)
         batch = first_batch(step, data, batch_size)
+        plain = options | Options(target=None, accumulate=1)
+        if (settings.target, settings.accumulate) != (None, 1):
+            step = transform(model, **plain)
+        # Finite differences need all of float32's digits.
+        exact = step if settings.precision == "fp32" else transform(model, **plain | Options(precision="fp32"))
         try:
-            findings.gradients = compare_gradients(step, batch, findings.notes, progress)
+            trial = Trial(exact, batch)
+            findings.gradients = compare_gradients(trial, findings.notes, progress)
+            findings.faults += faults.in_readings(exact, batch)
+            findings.faults += faults.in_modes(source.model, exact, findings.notes)
+            findings.faults += faults.in_sums(trial)
+            findings.faults += () if exact is step else faults.in_precision(trial, step)
         except Error as error:
             findings.obstacles.append(Obstacle(str(error)))
     return findings
