@@ -100,6 +100,8 @@ def _reshapes_into_groups(node: ir.Node | None) -> bool:
 def _by_structure(value: ir.Value, model: ir.Model) -> str | None:
     name, operators = value.name or "", {node.op_type for node, _ in readers(value)}
     from_pytorch = model.producer_name == "pytorch"
+    if operators == {"PRelu"}:  # a fixed slope would be LeakyRelu's
+        return None
     if not evidence.dims(value):
         # TorchScript writes literals as Constant nodes, and the dynamo exporter's names for them have no dot.
         named = from_pytorch and not evidence.is_generated(name) and ("." in name or _is_torchscript(value))

@@ -20,7 +20,7 @@ def cases(expected, exporter, *recipes, marks=slow):
     ("recipe", "exporter", "expected"),
     [
         *cases("exact", "dynamo", "padded detach-self straight-through masked detached-weight pruned", marks=()),
-        *cases("exact", "torchscript", "padded log-std", marks=()),
+        *cases("exact", "torchscript", "padded log-std PReLU", marks=()),
         *cases("warned", "torchscript", "rows pruned", "sequences pruned", "rows snake", "rows equalized", marks=()),
         *cases("traceless", "torchscript", "rows detach", marks=()),
         *cases("exact", "dynamo", "rows detach detach-scale reversal triangular chunks log-std"),

@@ -96,7 +96,7 @@ FIXED_BATCH = (
     "Warning: the first axis of {names} is fixed, so every batch must have that size. "
     "To free it, export with dynamic_shapes, or with dynamic_axes if dynamo=False."
 )
-QUANTIZED = "Warning: quantized weights do not train: {names}. To train them, start from the float model."
+QUANTIZED = "Quantized weights stay as they are: {names}. Adapt them with lora, or start from the float model."
 
 
 class Report:

@@ -141,7 +141,7 @@ def _restore_padding(editor: Editor, notes: Report, node: ir.Node, table: ir.Val
         row, note = _only_zero_row(node, table), report.PADDING_BY_GUESS
     if row is None or (indices := node.inputs[1]) is None:
         return
-    rows, uses = node.outputs[0], list(node.outputs[0].uses())
+    rows, uses = node.outputs[0], list[Use](node.outputs[0].uses())
     if rows.is_graph_output() and table.is_initializer():  # its node must stay, so the whole table takes the detour
         rows, uses, indices = table, [(node, 0)], None
     with editor.after(node) if rows is not table else editor.before(node), for_training(editor):

@@ -126,4 +126,4 @@ def test_quantized_layers_stay_as_they_are(layer):
     )
     step = ortclip.transform(model, loss="mse")
     assert step.frozen == {"c": "a quantization scale"}
-    assert "quantized weights do not train: 'q'" in step.notes[0]
+    assert "Quantized weights stay as they are: 'q'" in step.notes[0]
