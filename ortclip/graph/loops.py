@@ -127,7 +127,7 @@ def copied(op: Builder, node: ir.Node, inputs: Sequence[Tensor | None], make_bod
         body.discard()
         dims = common
 
-    steps = symbol()
+    steps: Dim = symbol()
     if rows and rows[0].known_dims is not None:
         steps = rows[0].dims[layout.along("input", 0)[0]]
     types = [Inferred(y.value.type, lasting(dims[i], given[i])) for i, y in zip(dims, results, strict=False)]

@@ -92,7 +92,7 @@ def _derived(wanted: Input, batch: Mapping[str, Array]) -> Array:
     feeding = wanted.feeding
     if (tokens := batch.get(feeding.tokens or "")) is None:
         raise Error(f"The batch lacks {wanted.name!r}.")
-    array = seen = batch[feeding.mask] != 0 if feeding.mask in batch else np.ones(tokens.shape, bool)
+    array = seen = batch.get(feeding.mask or "", np.ones(tokens.shape, bool)) != 0
     if seen.shape != tokens.shape:
         raise Error(f"{feeding.mask!r} has the shape {list(seen.shape)}, but {feeding.tokens!r} {list(tokens.shape)}.")
     if feeding.default == "positions":

@@ -29,7 +29,8 @@ def check_adapter_path(step: Step, path: PathLike) -> None:
         raise Error("adapter: the step has no adapters. Transform the model with lora, or export it whole.")
     if path.suffix == SUFFIX:
         check_writable(path, *inputs_of(step, path))
-        check_writable(base := base_path(path), *inputs_of(step, base), claim=_claim_of_base(path))
+        base = base_path(path)
+        check_writable(base, *inputs_of(step, base), claim=_claim_of_base(path))
         return
     if path.is_dir():
         check_writable(path / FACTORS, *inputs_of(step, path / FACTORS))

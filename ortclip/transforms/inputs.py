@@ -61,7 +61,7 @@ def note_decoder(model: Attached, has_cache: bool) -> None:
     if tokens is None or not (shifted or has_cache):
         return
     mask = mask_of(tokens) if mask_of(tokens) in sequences else None
-    defaults = {mask: "ones", _POSITIONS: "positions", **dict.fromkeys(shifted, "tokens")}
+    defaults = {mask_of(tokens): "ones", _POSITIONS: "positions", **dict.fromkeys(shifted, "tokens")}
     for name in (optional := [name for name in sequences if name in defaults and name != tokens]):
         note_feeding(sequences[name].value, default=defaults[name], tokens=tokens, mask=mask)
     if mask and any(origin(call.node)[0] == "com.microsoft::GroupQueryAttention" for call in model.op.calls):
