@@ -19,14 +19,6 @@ def one_after(op: Builder, after: Tensor) -> Tensor:
     return op.Max(op.cast(gate(op, after), FLOAT), 1)
 
 
-def once_needed(op: Builder, x: Tensor, after: Tensor) -> Tensor:
-    """A weight of any type, as a view that waits for `after`."""
-    if x.producer is not None or not x.static_dims:
-        return x
-    sizes = op.constant(x.static_dims)
-    return op.assume(op.Reshape(x, sizes * op.cast(one_after(op, after), sizes.dtype)), x.dims)
-
-
 def dequantized_again(op: Builder, x: Tensor, after: Tensor) -> Tensor:
     """If `x` is a dequantized weight, a new copy, so that the one of the forward pass need not be kept."""
     call = x.producer

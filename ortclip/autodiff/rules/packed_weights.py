@@ -1,10 +1,11 @@
 """ONNX Runtime's operators on weights of a few bits each, which are packed into bytes and scaled in blocks."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ortclip.autodiff.late import once_needed, one_after
+from ortclip.autodiff.late import one_after
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
@@ -13,6 +14,8 @@ from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import FLOAT, Call, Tensor, Unsupported
 
 _PRODUCT, _LOOKUP = "com.microsoft::MatMulNBits", "com.microsoft::GatherBlockQuantized"
+# An output layer may be a good part of the whole model, so a large matrix is unpacked in pieces.
+_MOST_UNPACKED, _MOST_PIECES = 2**22, 8
 
 
 def _stated(op: Builder, y: Tensor, *parts: Tensor | list[int]) -> Tensor:
@@ -45,12 +48,16 @@ def packed_matmul_with_shape(op: Builder, x: Tensor, *packed: Tensor | None, **a
     return y + packed[4] if len(packed) > 4 else y
 
 
-def _fields(op: Builder, packed: Tensor, bits: int) -> list[Tensor]:
-    """The numbers in each byte, from its lowest bits up."""
+def _fields(op: Builder, packed: Tensor, bits: int, one: Tensor) -> list[Tensor]:
+    """The numbers in each byte, from its lowest bits up. They are not computed before `one` is."""
+
+    def late(number: int) -> Tensor:
+        return op.cast(one * number, packed.dtype)
+
     fields = []
     for shift in range(0, 8, bits):
-        field = op.BitShift(packed, np.uint8(shift), direction="RIGHT") if shift else packed
-        fields.append(op.BitwiseAnd(field, np.uint8(2**bits - 1)) if shift + bits < 8 else field)
+        field = op.BitShift(packed, late(shift), direction="RIGHT") if shift else packed
+        fields.append(op.BitwiseAnd(field, late(2**bits - 1)) if shift + bits < 8 else field)
     return fields
 
 
@@ -93,10 +100,28 @@ def packed_matmul(
         return shapes.reshape_like(op, op.Gemm(rows, weights, transB=1), x)
     blocks = -(-K // block_size)
     if zero_points is None:
-        zero_points = shapes.full(op, op.constant([N * blocks]), 2 ** (bits - 1), packed.dtype)
+        zero_points = op.constant(2 ** (bits - 1), packed.dtype)
     else:
-        zero_points = op.Reshape(_interleaved(op, _fields(op, op.Reshape(zero_points, [N, -1]), bits), blocks), [-1])
-    # Each field of the bytes is a matrix of its own: interleaving their products moves less than interleaving them.
-    fields = _fields(op, op.Reshape(once_needed(op, packed, dy), [N * blocks, -1]), bits)
-    matrices = (op.DequantizeLinear(field, op.Reshape(scales, [-1]), zero_points, axis=0) for field in fields)
-    return shapes.reshape_like(op, _interleaved(op, [op.Gemm(rows, op.Reshape(w, [N, -1])) for w in matrices], K), x)
+        zero_points = _interleaved(op, _fields(op, op.Reshape(zero_points, [N, -1]), bits, op.constant(1.0)), blocks)
+    totals: list[Tensor] = []
+    pieces = min(-(-N * K // _MOST_UNPACKED), _MOST_PIECES)
+    for first, end in pairwise(np.linspace(0, N, pieces + 1).astype(int).tolist()):
+        piece, steps, zeros, own = op.Reshape(packed, [N, -1]), op.Reshape(scales, [N, blocks]), zero_points, rows
+        if pieces > 1:
+            piece, steps, zeros = (op.Slice(t, [first], [end], [0]) if t.rank else t for t in (piece, steps, zeros))
+            own = op.Slice(rows, [first], [end], [1])
+        parts = _times_fields(op, own, piece, steps, zeros, bits, one_after(op, totals[-1] if totals else dy))
+        totals = list(map(op.Add, totals, parts)) if totals else parts
+    return shapes.reshape_like(op, _interleaved(op, totals, K), x)
+
+
+def _times_fields(
+    op: Builder, rows: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, bits: int, one: Tensor
+) -> list[Tensor]:
+    """Each field of the bytes is a matrix of its own. Interleaving their products moves less than interleaving them."""
+    outputs, blocks = scales.static_dims or ()
+    zeros = op.Reshape(zeros, [-1]) if zeros.rank else op.Expand(zeros, [outputs * blocks])
+    fields = _fields(op, op.Reshape(packed, [outputs * blocks, -1]), bits, one)
+    scales = op.Reshape(scales, [-1]) * one
+    matrices = (op.DequantizeLinear(field, scales, zeros, axis=0) for field in fields)
+    return [op.Gemm(rows, op.Reshape(matrix, [outputs, -1])) for matrix in matrices]

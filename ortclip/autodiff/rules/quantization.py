@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from ortclip.autodiff.late import once_needed
+from ortclip.autodiff.late import one_after
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.autodiff.walk import through
 from ortclip.graph import shapes
@@ -55,7 +55,7 @@ def quantize_dynamically(op: Builder, dys: tuple[Tensor | None, ...], ys: tuple[
 
 def _levels(op: Builder, x: Tensor, zero_point: Tensor | None, axis: int, dy: Tensor) -> Tensor:
     """The integers as floats. A vector of zero points lies along `axis`."""
-    levels = op.cast(once_needed(op, x, dy), FLOAT)
+    levels = op.DequantizeLinear(x, one_after(op, dy))
     if zero_point is None:
         return levels
     return levels - (op.cast(zero_point, FLOAT) if zero_point.rank > 1 else _per_element(op, zero_point, x, axis, 0))
