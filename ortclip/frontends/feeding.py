@@ -23,6 +23,8 @@ class Feeding(msgspec.Struct, frozen=True, omit_defaults=True):
     padding: int | None = None
     # A class that no label may be.
     blank: int | None = None
+    # If set, each row holds at least this many examples, along a second axis that the model itself lacks.
+    members: int | None = None
 
 
 def feeding_of(value: ir.Value) -> Feeding:

@@ -27,13 +27,18 @@ def class_axis(output: Tensor, loss: Loss) -> int:
     return axis % output.rank
 
 
-def cross_entropy(op: Builder, logits: Tensor, labels: Tensor, loss: Loss) -> Total:
-    axis = class_axis(logits, loss)
+def beside_classes(op: Builder, labels: Tensor, logits: Tensor, axis: int) -> Tensor:
+    """The labels in the shape of the logits, with 1 in place of the classes."""
     # The reshape fails on a wrong count, where broadcasting would hide it. Were its sizes a Concat, the runtime would
     # put -1 in place of the rows.
     is_class_axis = op.constant(np.arange(logits.rank) == axis)
     labels = op.Reshape(labels, op.Where(is_class_axis, 1, shapes.shape(op, logits)))
-    op.assume(labels, [1 if other == axis else dim for other, dim in enumerate(logits.dims)])
+    return op.assume(labels, [1 if other == axis else dim for other, dim in enumerate(logits.dims)])
+
+
+def cross_entropy(op: Builder, logits: Tensor, labels: Tensor, loss: Loss) -> Total:
+    axis = class_axis(logits, loss)
+    labels = beside_classes(op, labels, logits, axis)
     counted = (labels >= 0) & (labels < shapes.size(op, logits, axis))
     safe = op.Where(counted, labels, 0)
     log_p = op.LogSoftmax(logits, axis=axis)
@@ -84,9 +89,10 @@ def kl_div(op: Builder, logits: Tensor, probabilities: Tensor, loss: Loss) -> To
 
 
 def distillation(op: Builder, logits: Tensor, teacher: Tensor, loss: Loss) -> Total:
-    log_target = op.LogSoftmax(teacher / loss.temperature, axis=class_axis(logits, loss))
-    total, count = _divergence(op, logits / loss.temperature, op.Exp(log_target), log_target, loss)
-    return Total(total * loss.temperature**2, count)
+    temperature = loss.temperature or 1.0
+    log_target = op.LogSoftmax(teacher / temperature, axis=class_axis(logits, loss))
+    total, count = _divergence(op, logits / temperature, op.Exp(log_target), log_target, loss)
+    return Total(total * temperature**2, count)
 
 
 def _divergence(op: Builder, logits: Tensor, target: Tensor, log_target: Tensor, loss: Loss) -> Total:

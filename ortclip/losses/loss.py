@@ -22,7 +22,11 @@ BUILT_IN = {
     "bce_with_logits": ("reads", "pos_weight"),
     "kl_div": ("reads", "class_axis"),
     "distillation": ("reads", "class_axis", "temperature"),
+    "ctc": ("reads", "class_axis", "blank", "lengths", "label_lengths", "zero_infinity"),
+    "contrastive": ("temperature", "pooling"),
+    "dice": ("reads", "class_axis", "ignore_index", "exclusive", "smooth"),
 }
+POOLINGS = ("mean", "first", "last")
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,19 @@ class Loss:
     ignore_index: int = IGNORED_LABEL
     pos_weight: Sequence[float] | None = None
     delta: float = 1.0
-    temperature: float = 1.0
+    # By default 0.05 for the contrastive loss, else 1.
+    temperature: float | None = None
     # What the output holds: "logits", "probabilities" or "log_probabilities".
     reads: str | None = None
+    # CTC's blank class, which may count from the end, and the tensors that count each row's frames and labels.
+    blank: int = 0
+    lengths: str | None = None
+    label_lengths: str | None = None
+    zero_infinity: bool = False
+    pooling: str = "mean"
+    # Whether Dice's classes exclude one another. Its labels are then classes, and else a mask for each.
+    exclusive: bool | None = None
+    smooth: float = 1e-5
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str | None) and not hasattr(self.name, "to_model_proto"):
@@ -60,7 +74,17 @@ class Loss:
         validate.number("label_smoothing", self.label_smoothing, least=0, most=1)
         validate.integer("ignore_index", self.ignore_index)
         validate.number("delta", self.delta, above=0)
+        if self.temperature is None:
+            object.__setattr__(self, "temperature", 0.05 if self.name == "contrastive" else 1.0)
         validate.number("temperature", self.temperature, above=0)
+        validate.integer("blank", self.blank)
+        for setting in ("lengths", "label_lengths"):
+            if (name := getattr(self, setting)) is not None and not (isinstance(name, str) and name):
+                raise Error(f"loss {setting} must be the name of an input or an output, not {name!r}.")
+        validate.instance("zero_infinity", self.zero_infinity, bool)
+        validate.choice("loss pooling", self.pooling, POOLINGS)
+        validate.instance("exclusive", False if self.exclusive is None else self.exclusive, bool)
+        validate.number("smooth", self.smooth, above=0)
         for setting in ("class_weights", "pos_weight"):
             if (given := getattr(self, setting)) is not None:
                 numbers = np.array(given, object, ndmin=1).tolist()
@@ -73,7 +97,8 @@ class Loss:
         if isinstance(self.name, str) and self.name in BUILT_IN:
             read += ["labels", *BUILT_IN[self.name]]
         for field in fields(self):
-            if field.name not in read and getattr(self, field.name) != field.default:
+            unset = 1.0 if field.name == "temperature" else field.default
+            if field.name not in read and getattr(self, field.name) != unset:
                 raise Error(f"The loss {self.title!r} has no setting {field.name}.")
 
     @property

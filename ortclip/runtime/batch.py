@@ -178,7 +178,14 @@ def converted(array: Array, wanted: Input, first_row: int) -> Array:
 
 
 def _shaped(array: Array, wanted: Input, dims: tuple[int | str | None, ...]) -> Array:
-    given = array.shape
+    given, members = array.shape, wanted.feeding.members
+    if members == 1 and array.ndim == len(dims) - 1:
+        array = array[:, None]
+    elif members and (array.ndim != len(dims) or given[1] < members):
+        raise Error(
+            f"{wanted.name!r} has the shape {list(given)}, but the step takes {wanted}. "
+            "Stack each anchor, its match and any hard negatives along a new second axis."
+        )
     if array.ndim == len(dims) + 1 and given[-1] == 1:  # labels as a column, or the reverse
         array = array[..., 0]
     elif array.ndim == len(dims) - 1 and dims[-1] == 1:

@@ -1,14 +1,20 @@
 """Works out how each input of a step is fed: where its rows lie, and what stands for it if the data lacks it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
+import onnx_ir as ir
+
+from ortclip.backends.rewrites.fixed_sizes import Shapes
 from ortclip.frontends.caches import TOKENS, mask_of
 from ortclip.frontends.feeding import note_feeding
 from ortclip.graph.dims import Dim, Symbol
 from ortclip.graph.replay import origin
 from ortclip.graph.tensor import Tensor
 from ortclip.losses import Attached
+from ortclip.transforms.independence import RECURRENT
 
+# The name of the axis that a model of one row gets.
+BATCH = "batch"
 _POSITIONS = "position_ids"
 
 
@@ -17,7 +23,7 @@ def usual_row_axis(x: Tensor) -> int:
     return next((axis for axis, dim in enumerate(x.dims) if "batch" in str(dim).lower()), 0)
 
 
-def row_axes(inputs: Mapping[str, Tensor]) -> dict[str, int]:
+def row_axes(inputs: Mapping[str, Tensor], graph: ir.Graph) -> dict[str, int]:
     """For each of a model's inputs that has rows, their axis. One that leads gives the size of the batch."""
     shaped = {name: x for name, x in inputs.items() if x.known_dims}
     if not shaped:
@@ -27,7 +33,31 @@ def row_axes(inputs: Mapping[str, Tensor]) -> dict[str, int]:
     leader = next(iter(named or free or [x for x in shaped.values() if x.rank > 1] or shaped.values()))
     rows = leader.dims[usual_row_axis(leader)]
     lengths = {dim for x in free for dim in x.dims} - {rows}
-    return {name: axis for name, x in shaped.items() if (axis := _row_axis(x, rows, lengths)) is not None}
+    axes = {name: axis for name, x in shaped.items() if (axis := _row_axis(x, rows, lengths)) is not None}
+    return axes | {name: 1 for name in _read_with_rows_second(graph) if name in shaped and shaped[name].rank == 3}
+
+
+def _read_with_rows_second(graph: ir.Graph) -> Iterator[str]:
+    """The sequences and first states that go straight into a recurrent layer."""
+    for node in graph:
+        if node.op_type in RECURRENT and not node.attributes.get_int("layout"):
+            yield from (value.name or "" for value in (node.inputs[0], *node.inputs[5:7]) if value is not None)
+
+
+def rows_of_one(inputs: Mapping[str, Tensor], axes: Mapping[str, int]) -> dict[str, int]:
+    """If the model is fixed at one row, the axes that hold it. Inputs of other fixed sizes are shared by all rows."""
+    sizes = {name: inputs[name].dims[axis] for name, axis in axes.items()}
+    is_fixed = all(isinstance(size, int) for size in sizes.values()) and next(iter(sizes.values()), None) == 1
+    return {name: axis for name, axis in axes.items() if is_fixed and sizes[name] == 1}
+
+
+def sizes_of_the_model(model: ir.Model, shapes: Shapes | None) -> Shapes | None:
+    """Without the size of the batch, if that is for the step to give to a model of one row."""
+    inputs = [value.shape for value in model.graph.inputs if value.shape and not value.is_initializer()]
+    is_named = any(dim == BATCH for shape in inputs for dim in shape if not isinstance(dim, int))
+    if not shapes or is_named or not inputs or inputs[0][0] != 1:
+        return shapes
+    return {name: size for name, size in shapes.items() if name != BATCH}
 
 
 def _row_axis(x: Tensor, rows: Dim, lengths: Collection[Dim]) -> int | None:

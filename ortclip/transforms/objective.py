@@ -1,12 +1,13 @@
 """Joins a model and its loss into one float32 graph of primitives, ready to be differentiated."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from ortclip.autodiff import Lower, differentiable_ancestors
 from ortclip.autodiff.lower import widened
+from ortclip.backends.registry import BACKENDS
 from ortclip.errors import Error, listing
 from ortclip.format.signature import LOSS_SCALE, PREFIX
 from ortclip.frontends.caches import empty_caches
@@ -16,14 +17,18 @@ from ortclip.frontends.source import Source
 from ortclip.globs import matching
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder, declared_dims
+from ortclip.graph.dims import Dim, symbol
 from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.modes import batch_norm_notes, for_training, normalizes_by_batch
 from ortclip.graph.replay import Inputs, label
-from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, qualified_name
+from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, Unsupported, qualified_name
 from ortclip.graph.traits import PRODUCTS, SHAPE_READERS
 from ortclip.losses import Attached, Loss, attach_losses
+from ortclip.losses.loss import BUILT_IN
 from ortclip.losses.terms import Term, joined, total
-from ortclip.transforms.inputs import note_decoder, note_rows, row_axes
+from ortclip.transforms.any_batch import with_any_batch
+from ortclip.transforms.forward import Forward, in_groups
+from ortclip.transforms.inputs import BATCH, note_decoder, note_rows, row_axes, rows_of_one
 from ortclip.transforms.settings import Settings
 
 
@@ -60,9 +65,12 @@ class Objective:
 class _Model(Lower):
     """Lowers the model, threading the running statistics and scaling the seed of its own backward pass."""
 
-    def __init__(self, op: Builder, graph: ir.Graph, trainable: Sequence[str]) -> None:
-        super().__init__(op, {})
-        self.graph = graph
+    def __init__(self, model: ir.Model, trainable: Sequence[str]) -> None:
+        super().__init__(Builder("objective", model.opset_imports[""]), {})
+        self.op.graph.opset_imports.update(model.opset_imports)
+        self.graph = graph = model.graph
+        # Until the rows are there, batch statistics cannot be spelt out.
+        self.keeps_batch_norm = False
         self.backward_nodes: set[ir.Node] = set()
         self.seed: ir.Value | None = None
         self.scale: Tensor | None = None
@@ -70,7 +78,17 @@ class _Model(Lower):
         self.statistics = {value.name or "": value for value in running if value is not None and value.is_initializer()}
         self.weights = {name: self._weight(graph.initializers[name]) for name in (*trainable, *self.statistics)}
 
-    def bind_batch(self) -> dict[str, Tensor]:
+    def traced(self, *, for_any_batch: bool = False) -> Forward:
+        batch, graph = self._bind_batch(), self.graph
+        axes = row_axes(batch, graph)
+        if for_any_batch and (ones := rows_of_one(batch, axes)):
+            axes, self.keeps_batch_norm = ones, True
+        outputs = dict(zip((value.name or "" for value in graph.outputs), self.inline(graph), strict=True))
+        inner = {v.name: self[v] for node in graph for v in node.outputs if v.name and v in self.bound}
+        statistics = {name: self.op.cast(self[value], FLOAT) for name, value in self.statistics.items()}
+        return Forward(self.op, batch, axes, self.weights, statistics, outputs, inner)
+
+    def _bind_batch(self) -> dict[str, Tensor]:
         batch = {}
         for value in self.graph.inputs:
             name, dims = value.name or "", declared_dims(value)
@@ -94,8 +112,9 @@ class _Model(Lower):
         return namespace.replace("forward", "backward", 1) if node in self.backward_nodes else namespace
 
     def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
-        results = super().apply(node, inputs)
-        if normalizes_by_batch(node) and node.graph is self.graph:
+        by_batch = normalizes_by_batch(node) and node.graph is self.graph
+        results = self.copy(node, inputs) if by_batch and self.keeps_batch_norm else super().apply(node, inputs)
+        if by_batch:
             if len(results) < 3 or inputs[0] is None or inputs[0].known_dims is None:
                 raise Error(f"BatchNormalization {label(node)!r} needs an input of known rank. Declare input shapes.")
             for running, updated in zip(node.inputs[3:], results[1:], strict=True):
@@ -128,11 +147,10 @@ def trace_objective(
     modern = for_training(source.model, settings.batch_norm)
     caches = [] if source.gradients else empty_caches(modern, fed)
     class_notes = expose_probabilities(modern)
-    graph, op = modern.graph, Builder("objective", modern.opset_imports[""])
-    op.graph.opset_imports.update(modern.opset_imports)
+    graph, notes = modern.graph, list[str]()
     for node in filter(normalizes_by_batch, graph) if source.biased_variance else ():
         node.attributes["biased"] = ir.AttrInt64("biased", 1)
-    model = _Model(op, graph, trainable)
+    model = _Model(modern, trainable)
     gradients = {name: source.gradients[name] for name in trainable if name in source.gradients}
     if source.gradients and len(gradients) < len(trainable):
         raise Error(f"train: the graph has no gradient for {listing(n for n in trainable if n not in gradients)}.")
@@ -145,13 +163,21 @@ def trace_objective(
         known_seed = graph.initializers.get(source.seed or "")
         model.seed = known_seed or find_seed(graph, list(gradients.values()), loss_output, settings.seed)
         model.backward_nodes = set(graph) - ancestors(v for v in graph.outputs if v.name == loss_output)
-    batch = model.bind_batch()
-    note_rows(batch, axes := row_axes(batch))
-    outputs = dict(zip((value.name or "" for value in graph.outputs), model.inline(graph), strict=True))
-    inner = {
-        value.name: model[value] for node in graph for value in node.outputs if value.name and value in model.bound
-    }
-    attached = Attached(op, batch, outputs, _LossFunction, inner)
+    size = None if source.gradients else _size_of_freed_batch(settings)
+    forward = model.traced(for_any_batch=size is not None)
+    if size is not None and model.keeps_batch_norm:
+        try:
+            forward = _freed(forward, size, losses, notes)
+        except Unsupported as reason:
+            notes.append(f"Warning: every batch must have one row, as the model does: {reason}. Use accumulate.")
+            forward = (model := _Model(modern, trainable)).traced()
+    if any(loss.name == "contrastive" and loss.labels not in forward.outputs for loss in losses):
+        forward = in_groups(forward)
+    op, batch, axes, outputs = forward.op, forward.batch, forward.axes, forward.outputs
+    note_rows(batch, axes)
+    attached = Attached(
+        op, batch, outputs, _LossFunction, forward.inner, forward.rows, forward.members, forward.parts, notes=notes
+    )
     means = attach_losses(attached, losses) if losses else [Term(op.constant(0.0), op.constant(1.0))]
     if caches:
         attached.notes.append(f"The step reads whole sequences, so it needs no {listing(caches, most=2)}.")
@@ -175,8 +201,8 @@ def trace_objective(
         loss,
         terms,
         batch,
-        model.weights,
-        {name: op.cast(model[value], FLOAT) for name, value in model.statistics.items()},
+        forward.weights,
+        forward.new_statistics,
         {"loss"} | _kept_wide(model, settings.keep_fp32) | _without_parameters(model, source),
         attached.classes,
         attached.notes,
@@ -185,6 +211,28 @@ def trace_objective(
         {name: _checked_gradient(op, name, outputs[output], model.weights[name]) for name, output in gradients.items()},
         model.scale,
     )
+
+
+def _size_of_freed_batch(settings: Settings) -> Dim | None:
+    """For a model that is fixed at one row. None if it is to stay so."""
+    if settings.shapes:
+        return size if isinstance(size := settings.shapes.get(BATCH), int) and size > 1 else None
+    return None if settings.target and BACKENDS[settings.target].compiles else symbol(BATCH)
+
+
+def _freed(one: Forward, size: Dim, losses: Sequence[Loss], notes: list[str]) -> Forward:
+    named = {name for loss in losses for name in (loss.output, loss.lengths, loss.label_lengths)}
+    inner = {name: x for name, x in one.inner.items() if name in named - one.outputs.keys()}
+    single = {name: x for name, x in one.outputs.items() if x.is_float and x.known_dims is not None}
+    single = {name: x for name, x in single.items() if set(x.dims) <= {1}}
+    # A scalar that a built-in loss compares with labels is a prediction. Any other is taken for a loss.
+    may_read_any = any(loss.title not in BUILT_IN for loss in losses)
+    averaged = [
+        name
+        for name, x in single.items()
+        if any(loss.name == name for loss in losses) or (may_read_any and not x.rank and name not in named)
+    ]
+    return with_any_batch(replace(one, inner=inner), size, averaged, notes)
 
 
 def _rows(op: Builder, batch: Mapping[str, Tensor], axes: Mapping[str, int]) -> Tensor:

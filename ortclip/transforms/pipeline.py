@@ -29,6 +29,7 @@ from ortclip.optim.state import State
 from ortclip.optim.update import append_update
 from ortclip.optim.wrapping import Gradients
 from ortclip.transforms.assembly import finished_model, finished_step, forward_and_backward, replay_objective, state_key
+from ortclip.transforms.inputs import sizes_of_the_model
 from ortclip.transforms.objective import trace_objective
 from ortclip.transforms.precision import own_precision
 from ortclip.transforms.settings import Globs, LossLike, Options, Settings, parse_options, source_settings
@@ -49,7 +50,8 @@ def transform(model: ModelLike, **options: Unpack[Options]) -> Step:
 def build_step(source: Source, settings: Settings) -> Step:
     """From a model that `prepare` has read."""
     candidates, frozen = choose_trainable(source, settings.train, settings.freeze)
-    objective = trace_objective(replace(source, model=with_sizes(source.model, settings.shapes)), candidates, settings)
+    sized = with_sizes(source.model, sizes_of_the_model(source.model, settings.shapes))
+    objective = trace_objective(replace(source, model=sized), candidates, settings)
     trainable = objective.reached()
     if not trainable:
         raise Error(f"Nothing would train: the loss has no gradient for {listing(candidates)}.")
