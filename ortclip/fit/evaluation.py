@@ -21,7 +21,7 @@ from ortclip.graph.parts import keep_only, part
 from ortclip.graph.tensor import Tensor
 from ortclip.losses.stored import restored_loss
 from ortclip.optim.averaging import served_key
-from ortclip.runtime.batch import checked_batch, describe_inputs, row_count
+from ortclip.runtime.batch import Input, checked_batch, describe_inputs, row_count
 from ortclip.runtime.bound import BoundStep
 from ortclip.transforms.assembly import finished_model
 from ortclip.transforms.objective import trace_objective
@@ -90,7 +90,8 @@ class Inference:
         given |= batch.keys() if isinstance(batch, Mapping) else set()
         names = tuple(name for name, needs in self._needs.items() if needs <= given) or tuple(self._needs)[:1]
         needed = set().union(*(self._needs[name] for name in names))
-        results = self._run(names, self._checked(batch, needed))
+        inputs = {name: wanted.also_single() for name, wanted in self._inputs.items() if name in needed}
+        results = self._run(names, self._checked(batch, inputs))
         return {name.removeprefix(_OUTPUT): result for name, result in zip(names, results, strict=True)}
 
     def misreadings(self, arrays: Mapping[str, Array], *, only_in_doubt: bool) -> list[str]:
@@ -105,7 +106,7 @@ class Inference:
             raise Error("This graph has no loss to evaluate.")
         sums = np.zeros(2 * len(self._counts_labels) + len(self._scores) + 1)
         for batch in batches:
-            arrays = self._checked(batch, self._inputs.keys())
+            arrays = self._checked(batch, self._inputs)
             results = iter(self._run(self._totals, arrays))
             rows, terms = row_count(arrays, self._inputs), []
             for counts_labels in self._counts_labels:
@@ -124,8 +125,7 @@ class Inference:
         loss = sum(means) if means else math.nan
         return Evaluation(loss, scores.accuracy(counts), int(rows), scores.f1(counts), scores.perplexity(loss))
 
-    def _checked(self, batch: Mapping[str, Any], needed: Iterable[str]) -> dict[str, Array]:
-        inputs = {name: wanted for name, wanted in self._inputs.items() if name in needed}
+    def _checked(self, batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[str, Array]:
         if isinstance(batch, Mapping):
             batch = {name: array for name, array in batch.items() if name in inputs or name not in self._batch}
         return checked_batch(batch, inputs)

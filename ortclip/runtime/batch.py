@@ -1,9 +1,10 @@
 """Checks a batch against the step's inputs, so that a mistake is named before anything runs."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx_ir as ir
 
@@ -45,6 +46,10 @@ class Input:
         if self.feeding.row_axis is not None:
             return self.feeding.row_axis
         return next((i for i, dim in enumerate(self.dims or ()) if isinstance(dim, str) and "batch" in dim.lower()), 0)
+
+    def also_single(self) -> "Input":
+        """Where each row holds a group of examples, this one takes single examples too."""
+        return replace(self, feeding=msgspec.structs.replace(self.feeding, members=1)) if self.feeding.members else self
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join('?' if d is None else str(d) for d in self.dims or ())}]"
