@@ -31,11 +31,11 @@ class _Cost:
 class Storage:
     def __init__(self, trace: Trace, arithmetic: Collection[str]) -> None:
         self.trace = trace
-        self.calls = _needed(trace, trace.outputs)
+        self.calls = needed_for(trace, trace.outputs)
         passes = [call for call in self.calls if not is_update(call.node.metadata_props[NAMESPACE])]
         # What neither pass waits for.
         self.update = set(self.calls) - set(
-            _needed(trace, [y for call in passes for y in call.outputs if not _ends_a_sum(y)])
+            needed_for(trace, [y for call in passes for y in call.outputs if not _ends_a_sum(y)])
         )
         found = ((call, data_inputs(trace, call, arithmetic)) for call in self.calls)
         # For each call that a kernel can do, the inputs whose elements it reads.
@@ -167,7 +167,7 @@ def _chain(last: Tensor, first: Tensor) -> Iterator[Tensor]:
         yield (last := operand(last))
 
 
-def _needed(trace: Trace, values: Sequence[Tensor]) -> list[Call]:
+def needed_for(trace: Trace, values: Sequence[Tensor]) -> list[Call]:
     """With the nodes that measure their sizes."""
     found: set[Call] = set()
     pending = list(values)

@@ -1,6 +1,7 @@
 """The graph that is planned: every value has symbolic sizes, and equal computations are one value."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
@@ -15,6 +16,14 @@ from ortclip.graph.tensor import Call, Operand, Tensor
 _TYPICAL_SIZE = 64
 
 
+@dataclass(frozen=True)
+class Share:
+    """An unknown size: that of each part, where another is cut into so many."""
+
+    whole: Dim
+    parts: int
+
+
 def atoms_of(dims: Iterable[object]) -> list[Hashable]:
     return [atom for dim in dims if isinstance(dim, Symbol) for atom, _ in dim.powers]
 
@@ -24,7 +33,8 @@ def value_of(dim: Dim, atoms: Mapping[Hashable, int]) -> int:
         return dim
     result = dim.coefficient
     for atom, power in dim.powers:
-        result *= atoms.get(atom, _TYPICAL_SIZE) ** power
+        guess = -(-value_of(atom.whole, atoms) // atom.parts) if isinstance(atom, Share) else _TYPICAL_SIZE
+        result *= atoms.get(atom, guess) ** power
     return result
 
 

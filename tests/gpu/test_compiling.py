@@ -6,6 +6,7 @@ import pytest
 
 import ortclip
 from tests.gpu.models import NAMES, small
+from tests.gpu.test_classifier import head
 from tests.support import ROOT
 from tests.targets import wheels
 
@@ -21,6 +22,7 @@ def steps(tmp_path_factory):
             optimizer = "lamb" if name == "cnn" else "adamw"
             step = ortclip.transform(model, loss="cross_entropy", precision=precision, optimizer=optimizer)
             step.save(folder / f"{name}-{precision}.onnx")
+    ortclip.transform(head(), loss="causal_lm", precision="fp16").save(folder / "classifier-fp16.onnx")
     return folder
 
 

@@ -14,14 +14,12 @@ from ortclip.backends.cpu.kernel import Kernel
 from ortclip.backends.cpu.likelihood import LogLikelihood, LogLikelihoodGradient, find_likelihoods
 from ortclip.backends.cpu.products import is_bias, is_unscaled
 from ortclip.backends.cpu.views import View, destination_view, plain_view, source_view
+from ortclip.fusion.chunks import FEWEST_CLASSES
 from ortclip.fusion.patterns import dims_of, integers_of, is_a, is_float32, made_by, operands_of, rank_of
 from ortclip.graph.editor import Editor
 from ortclip.graph.flow import ancestors
 from ortclip.graph.tensor import FLOAT
 from ortclip.graph.traits import ELEMENTWISE, SHAPE_READERS
-
-# With fewer, the logits are no larger than other activations.
-_FEWEST_CLASSES = 1024
 
 
 @dataclass(eq=False, kw_only=True)
@@ -111,7 +109,7 @@ def _layer_of(logits: ir.Value) -> _Layer | None:
     x, weight, *own = operands_of(node)
     bias, classes = bias + own, (dims_of(logits) or [0])[-1] or 0
     fits = rank_of(x) >= 2 and rank_of(weight) == 2 and len(bias) <= 1 and all(is_bias(b, logits) for b in bias)
-    if not fits or classes < _FEWEST_CLASSES or dims_of(y) != dims_of(logits) or not is_float32(x):
+    if not fits or classes < FEWEST_CLASSES or dims_of(y) != dims_of(logits) or not is_float32(x):
         return None
     if any(len(_readers_of(value)) > 1 for value in (y, logits)):
         return None

@@ -10,6 +10,7 @@ from ortclip.backends.backend import Fused, Request, warn_once
 from ortclip.backends.gpu.arithmetic import ARITHMETIC
 from ortclip.backends.rewrites.adapt import every_node
 from ortclip.errors import Error, first_line, printable
+from ortclip.fusion.chunks import chunk_classifiers
 from ortclip.fusion.intrinsics import mask_state, spell_out
 from ortclip.fusion.plan import plan
 from ortclip.fusion.primitives import Primitives, as_primitives
@@ -32,6 +33,7 @@ class _Refused(Error):
 def planned(model: ir.Model, *, carries_state: bool) -> tuple[Primitives, list[LoopRegion]]:
     """The model in the planner's forms, and its regions. This needs neither a GPU nor Triton."""
     primitives = as_primitives(model, carries_state=carries_state)
+    chunk_classifiers(primitives.trace)
     return primitives, plan(primitives.model.graph, [lambda *_: find_loops(primitives.trace, ARITHMETIC)])
 
 
