@@ -21,6 +21,7 @@ from ortclip.backends.cpu.replayed_layers import drop_replayed_layers
 from ortclip.backends.cpu.scalars import find_scalars
 from ortclip.backends.cpu.scatter import find_scatters
 from ortclip.backends.cpu.sizes import spare_shapes
+from ortclip.fusion.bodies import loops_in
 from ortclip.fusion.plan import Finder, plan
 from ortclip.graph.editor import Editor
 from ortclip.graph.flow import remove_dead_nodes
@@ -47,7 +48,17 @@ def fuse_passes(model: ir.Model, threads: int) -> bool:
         model.graph.sort()
     _fuse_attention(edit, threads)
     _fuse_classifiers(edit, threads)
-    # Each round is planned on what the last has left: a reader that is gone no longer keeps a value stored.
+    _fuse_products_and_chains(edit, model.graph, threads)
+    # Late, because replacing one input of a node costs time in proportion to all of them.
+    install(edit, plan(model.graph, [partial(find_many_tensors, bodies=bodies_in(model))]))
+    model.graph.sort()
+    install(edit, plan(model.graph, [find_scalars]))
+    inline(model)  # a call inside a subgraph has no region
+    return any(node.domain == DOMAIN for node in model.graph.all_nodes())
+
+
+def _fuse_products_and_chains(edit: Editor, graph: ir.Graph, threads: int) -> None:
+    """Each round is planned on what the last has left: a reader that is gone no longer keeps a value stored."""
     templates: list[Finder[Kernel]] = [
         find_convolutions,
         partial(find_products, threads=threads),
@@ -56,14 +67,10 @@ def fuse_passes(model: ir.Model, threads: int) -> bool:
         find_masks,
         partial(find_recurrences, threads=threads),
     ]
-    install(edit, plan(model.graph, templates))
-    install(edit, plan(model.graph, [find_chains]))
-    # Late, because replacing one input of a node costs time in proportion to all of them.
-    install(edit, plan(model.graph, [partial(find_many_tensors, bodies=bodies_in(model))]))
-    model.graph.sort()
-    install(edit, plan(model.graph, [find_scalars]))
-    inline(model)  # a call inside a subgraph has no region
-    return any(node.domain == DOMAIN for node in model.graph)
+    install(edit, plan(graph, templates))
+    install(edit, plan(graph, [find_chains]))
+    for loop in list(loops_in(graph)):
+        _fuse_products_and_chains(edit, loop.attributes["body"].as_graph(), threads)
 
 
 def _fuse_attention(edit: Editor, threads: int) -> None:

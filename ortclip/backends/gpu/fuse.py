@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -10,6 +11,7 @@ from ortclip.backends.backend import Fused, Request, warn_once
 from ortclip.backends.gpu.arithmetic import ARITHMETIC
 from ortclip.backends.rewrites.adapt import every_node
 from ortclip.errors import Error, first_line, printable
+from ortclip.fusion.bodies import Detached, loops_in
 from ortclip.fusion.chunks import chunk_classifiers
 from ortclip.fusion.intrinsics import mask_state, spell_out
 from ortclip.fusion.plan import plan
@@ -74,6 +76,11 @@ def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> F
     remove_dead_nodes(edit.graph)
     edit.graph.sort()
     spell_out(edit.model)
+    for loop in list(loops_in(edit.graph)):
+        body = Detached(loop, edit.model)
+        _fuse(body.model, provider, device_id, replace(request, carries_state=False))
+        edit.model.opset_imports.update(body.model.opset_imports)
+        body.put_back()
     model.graph = edit.graph
     model.functions.clear()
     return Fused(library, mask_state() if primitives.draws_masks else {}, primitives.mirrors)
