@@ -24,7 +24,7 @@ _TABLES = {
     "loss_scale": {"scale_init": "init", "scale_floor": "floor", "scale_ceiling": "ceiling"}
     | {name: name for name in ("growth_interval", "growth_factor", "backoff_factor", "hysteresis")},
     "schedule": {"schedule": "decay", "warmup": "warmup", "total": "total", "lr_end": "end", "power": "power"},
-    "lora": {"lora": "targets"} | {f"lora_{name}": name for name in ("rank", "alpha", "dropout", "seed")},
+    "lora": {"lora": "targets"} | {f"lora_{name}": name for name in ("rank", "alpha", "dropout", "seed", "start")},
     "head": {"head": "classes"}
     | {f"head_{name}": name for name in ("on", "pooling", "mask", "axis", "features", "seed")},
     "loss": {"loss": "name", "loss_output": "output"}
@@ -32,7 +32,8 @@ _TABLES = {
         name: name
         for name in ("labels", "class_axis", "label_smoothing", "class_weights", "pos_weight", "delta", "temperature")
     }
-    | {"ignore_index": "ignore_index", "loss_reads": "reads"},
+    | {name: name for name in ("ignore_index", "blank", "lengths", "label_lengths", "zero_infinity")}
+    | {"exclusive": "exclusive", "smooth": "smooth", "loss_reads": "reads", "loss_pooling": "pooling"},
 }
 # Flags whose text is a number, a truth value, a word such as "none", or several numbers with commas.
 _LITERALS = (
@@ -51,6 +52,8 @@ def read_config(path: Path) -> dict[str, Any]:
     for name in ("weights", "checkpoint"):
         if isinstance(options.get(name), str):
             options[name] = path.parent / options[name]
+    if isinstance(lora := options.get("lora"), dict) and isinstance(lora.get("start"), str):
+        lora["start"] = path.parent / lora["start"]
     return options
 
 
