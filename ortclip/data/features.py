@@ -44,9 +44,9 @@ def choose_columns(
 
 
 class Features(Examples):
-    def __init__(self, table: Table, columns: Mapping[str, Sequence[str]], model: Consumer, decimal: str | None):
+    def __init__(self, table: Table, columns: Mapping[str, Sequence[str]], model: Consumer, numbers: Numbers):
         super().__init__()
-        self._rows = {name: numbers_of(table, own, model.inputs[name], decimal) for name, own in columns.items()}
+        self._rows = {name: numbers_of(table, own, model.inputs[name], numbers) for name, own in columns.items()}
         self.checksum = sum(rows.checksum for rows in self._rows.values())
         self.notes = [
             f"The input {name!r} takes the columns {listing(own)} as they are, in this order."
@@ -61,7 +61,7 @@ class Features(Examples):
         return {name: spool.take(rows) for name, spool in self._rows.items()}
 
 
-def numbers_of(table: Table, names: Sequence[str], wanted: Input, decimal: str | None) -> EvenRows:
+def numbers_of(table: Table, names: Sequence[str], wanted: Input, numbers: Numbers) -> EvenRows:
     """The columns side by side, in the shape of one row of `wanted` where that is fixed."""
     if not names:
         raise Error(f"has no column left for the input {wanted.name!r}.")
@@ -70,7 +70,7 @@ def numbers_of(table: Table, names: Sequence[str], wanted: Input, decimal: str |
     of_lists = {column.name for column in next(table.read(names)) if holds_lists(column)}
     if not of_lists:
         _check_width(len(names), names, wanted)
-    numbers, spool = Numbers(table, [name for name in names if name not in of_lists], decimal), EvenRows(wanted.dtype)
+    spool = EvenRows(wanted.dtype)
     shapes: dict[str, tuple[int, ...]] = {}
     for piece in table.read(names):
         parts = [_even(c, wanted.dtype, shapes) if c.name in of_lists else numbers.of(c, wanted.dtype) for c in piece]

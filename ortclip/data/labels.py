@@ -161,6 +161,10 @@ def _merged(spellings: Mapping[str, _Spelling]) -> tuple[list[str], list[str]]:
             raise spellings[others[0]].cell.refusal(0, f"Other rows have {usual!r}: write them alike. {_NAME_THEM}")
         names.append(key if _WHOLE.fullmatch(key) and not usual.isdecimal() else " ".join(usual.split()))
         notes += [f"The labels {listing([usual, *others])} are taken for one class."] if others else []
+    counts = [sum(spellings[text].count for text in by_key[_key(name)]) for name in names]
+    few = min(2, max(counts, default=0) // 10)
+    if rare := [name for name, count in zip(names, counts, strict=True) if count <= few]:
+        notes.append(f"Only a row or two have the labels {listing(rare)}. If those are misspelt, correct them.")
     return names, notes
 
 

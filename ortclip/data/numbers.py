@@ -28,9 +28,10 @@ class Numbers:
     """1,5 shows a decimal comma and 1.5 a point. 1,234 shows neither: its column decides, or else the other columns."""
 
     def __init__(self, table: Table, names: Sequence[str], decimal: str | None) -> None:
-        self._given = decimal
+        self._given, self._doubtful = decimal, "," if table.points_are_decimal else ".,"
         self._shown: dict[str, str] = {}
-        texts = [column.name for column in next(table.read(names)) if is_text(column.cells)] if names else []
+        first = next(table.read(names)) if names else []
+        texts = [column.name for column in first if is_text(column.cells) and not holds_lists(column)]
         for piece in table.read(texts) if texts and decimal is None else ():
             for column in (column for column in piece if column.name not in self._shown):
                 point, comma = (np.asarray(_fits(column, mark)) for mark in ".,")
@@ -58,8 +59,8 @@ class Numbers:
         column.require(pc.or_(truths, pc.or_(_fits(column, "."), _fits(column, ","))), "That is no number.")
         if mark is None:
             column.require(
-                pc.invert(pc.match_substring(cells, ",")),
-                "Its comma could be decimal, or group thousands. Give --decimal , or --decimal . to say which.",
+                pc.invert(pc.match_substring_regex(cells, f"[{self._doubtful}]")),
+                "Its mark could be decimal, or group thousands. Give --decimal , or --decimal . to say which.",
             )
         mark = mark or "."
         column.require(pc.or_(truths, _fits(column, mark)), f"Other numbers have the decimal mark {mark!r}.")

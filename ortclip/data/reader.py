@@ -1,6 +1,8 @@
 """Decides what a table or a folder holds, and reads it for a model."""
 
+import itertools
 import os
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +16,7 @@ from ortclip.data import texts
 from ortclip.data.examples import Batch, Consumer, Examples
 from ortclip.data.features import Features, choose_columns, numbers_of
 from ortclip.data.labels import Task, find_task
-from ortclip.data.numbers import holds_lists, lists
+from ortclip.data.numbers import Numbers, holds_lists, lists
 from ortclip.data.options import Reading, data_extra
 from ortclip.data.spool import EvenRows, RaggedRows
 from ortclip.data.tables import ArrowTable, Column, Records, Table
@@ -86,7 +88,9 @@ class Reader:
             self.columns = self.columns or choose_columns(
                 table, model, reading.features, _needed(table, label), self._arrays
             )
-            return self._labelled(Features(table, self.columns, model, reading.decimal), table, label)
+            used = [*itertools.chain(*self.columns.values()), _needed(table, label)]
+            numbers = Numbers(table, list(dict.fromkeys(used)), reading.decimal)
+            return self._labelled(Features(table, self.columns, model, numbers), table, label, numbers)
         if not (reading.text or reading.messages) and (ready := table.find(self._arrays.get(tokens, tokens))):
             return self._ready_tokens(table, ready, label)
         if chat := self._chat_columns(table):
@@ -141,8 +145,11 @@ class Reader:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self._model, self._reading)
 
-    def _labelled(self, examples: Examples, table: Table, label: str | None) -> Examples:
+    def _labelled(
+        self, examples: Examples, table: Table, label: str | None, numbers: Numbers | None = None
+    ) -> Examples:
         name, model = _needed(table, label), self._model
+        _refuse_lists_of_names(table.first(name))
         if not self._reading.classes and _holds_numbers_in_lists(table.first(name)):
             self.task = self.task or Task(model.loss or "mse")
         self.task = self.task or find_task((piece for (piece,) in table.read([name])), model, self._reading.classes)
@@ -157,7 +164,7 @@ class Reader:
                 labels.extend([row.ravel() for row in lists(column, np.dtype(np.int64))])
         else:
             anything = Input(model.labels, np.dtype(np.float32), None, holds_labels=False, classes=None)
-            labels = numbers_of(table, [name], anything, self._reading.decimal)
+            labels = numbers_of(table, [name], anything, numbers or Numbers(table, [name], self._reading.decimal))
         return _Labelled(examples, model.labels, labels)
 
 
@@ -173,6 +180,15 @@ class _Labelled(Examples):
 
     def batch(self, rows: Array) -> Batch:
         return self._inputs.batch(rows) | {self._name: self._labels.take(rows)}
+
+
+def _refuse_lists_of_names(column: Column) -> None:
+    """Each combination would become a class."""
+    column.require(
+        [not re.match(r"""\s*\[\s*["']""", str(cell)) for cell in column.cells.to_pylist()],
+        "For several classes in a row, write a list of 0 or 1 for each class, and give --loss bce_with_logits "
+        "and --head with their number.",
+    )
 
 
 def _holds_numbers_in_lists(column: Column) -> bool:

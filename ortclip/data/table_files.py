@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -80,19 +80,21 @@ class SeparatedFile(Table):
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self._path = _as_utf8(self, path, reading.encoding)
-        wanted = {folded(name) for name in reading.columns}
+        wanted, self._failure = {folded(name) for name in reading.columns}, Error("is empty.")
         readings = [(dialect, *_header(self._top(dialect), wanted)) for dialect in self._dialects(reading.separator)]
         self._dialect, self._above, self._header = max(
             readings, key=lambda found: (len(wanted & set(map(folded, found[2]))), sum(map(bool, found[2])) > 1)
         )
+        if not any(self._header):
+            raise self._failure
         super().__init__(self._header, [path])
+        self.points_are_decimal = self._dialect["delim"] == ","
         if self._above:
             self.notes.append(f"The header of {path} is its row {self._above + 1}. What is above it is left out.")
 
     def _dialects(self, separator: str | None) -> list[dict[str, Any]]:
         given = {} if separator is None else {"delim": "\t" if separator in ("tab", r"\t") else separator}
         found: list[dict[str, Any]] = []
-        failure = Error("is empty.")
         for way in _SNIFFING:
             options = f"header=false, all_varchar=true, comment='', max_line_size={MOST_ROW_BYTES}{way}"
             options += ", delim=$delim" if given else ""
@@ -100,14 +102,14 @@ class SeparatedFile(Table):
             try:
                 (piece,) = _query(sql, {"path": self._path, **given})
             except Error as error:
-                failure = error
+                self._failure = error
                 continue
             delimiter, quote, escape, width = (cells[0].as_py() for cells in piece)
             quote = "" if delimiter == "\t" and quote != '"' and self._has_bare_quotes() else '"'
             escape = escape if quote and escape == "\\" else quote
             found.append({"delim": delimiter, "quote": quote, "escape": escape, "width": width + _SPARE_COLUMNS})
         if not found:
-            raise failure
+            raise self._failure
         return found
 
     def _has_bare_quotes(self) -> bool:
@@ -127,9 +129,11 @@ class SeparatedFile(Table):
     def _top(self, dialect: dict[str, Any]) -> list[list[str]]:
         """As many of the first rows as can be read in this dialect."""
         rows: list[list[str]] = []
-        with suppress(Error):
+        try:
             for piece in self._rows(dialect, f"limit {_ROWS_TO_HEADER}"):
                 rows += [[(cell or "").strip() for cell in row] for row in zip(*(c.to_pylist() for c in piece))]  # noqa: B905
+        except Error as error:
+            self._failure = error
         return rows
 
     def _pieces(self, places: Sequence[int]) -> Iterator[tuple[Array, Sequence[pa.Array]]]:
@@ -145,7 +149,19 @@ class SeparatedFile(Table):
                     f"row {numbers[excess.argmax()]:,} has more cells than the header's {width}. "
                     f"Put a cell that holds {self._dialect['delim']!r} in double quotes, or give --separator."
                 )
+            for column in piece[:width] if self._dialect["delim"] == "\t" and width > 1 else ():
+                _refuse_swallowed_rows(column, numbers, width)
             yield numbers[kept], [piece[place].filter(kept) for place in places]
+
+
+def _refuse_swallowed_rows(cells: pa.Array, numbers: Array, width: int) -> None:
+    """Two stray quotes in TSV make one cell of all that lies between them."""
+    lines, tabs = (np.asarray(pc.count_substring(pc.fill_null(cells, ""), mark)) for mark in "\n\t")
+    if (swallows := (lines > 0) & (tabs == lines * (width - 1))).any():
+        raise Error(
+            f"row {numbers[swallows.argmax()]:,} has a quote that is closed only in a later row. "
+            "Remove it, or save the table as CSV."
+        )
 
 
 def _header(rows: Sequence[Sequence[str]], wanted: set[str]) -> tuple[int, Sequence[str]]:
@@ -171,6 +187,8 @@ def _as_utf8(owner: object, path: Path, encoding: str | None) -> str:
         ) from error
     except (OSError, EOFError, LookupError) as error:
         raise Error(f"cannot be read ({first_line(error)}).") from error
+    if not copy.stat().st_size:
+        raise Error("is empty.")
     return str(copy)
 
 
@@ -205,6 +223,11 @@ def _explained() -> Iterator[None]:
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         if re.search("Maximum line size|maximum_object_size", str(error)):
             raise Error(f"has a row of more than {MOST_ROW_BYTES >> 20} MiB, or a quote that is not closed.") from error
+        if quoted := re.search(r"Error on Line: (\d+).*unterminated quote", str(error), re.DOTALL):
+            raise Error(
+                f"line {quoted[1]} has a cell that begins with a quote and does not end with it. "
+                'Put the whole cell in quotes, and write "" for each one inside.'
+            ) from error
         lines = re.split(r"\n\s*(?:Possible|Try |LINE )", str(error))[0].splitlines()
         gist = " ".join(line[:200] for line in lines[:3] if line)
         raise Error(f"cannot be read: {re.sub(r' in file .[^ ]*ortclip-[^ ]*', '', gist)}") from error

@@ -74,6 +74,9 @@ class Column:
 
 
 class Table(ABC):
+    # Whether 1.234 is sure to be less than 2.
+    points_are_decimal = True
+
     def __init__(self, names: Sequence[str], files: Sequence[Path] = ()) -> None:
         self._names, self.files = [name.strip() for name in names], list(files)
         self.columns = [name for name in self._names if name and not name.startswith(_INDEX_NAMES)]

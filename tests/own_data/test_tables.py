@@ -109,7 +109,10 @@ def test_a_hugging_face_dataset_gives_its_order_and_its_class_names(model):
         ("id,a,b,c,price\n1,2,3,4,5.5\n", "4 values a row in 'id', 'a', 'b', 'c', but .* takes 3.*--feature"),
         ("a,b,c,Price,PRICE\n1,2,3,4,5\n", "several columns that 'price' could mean"),
         ("a,b,c,price\n", "has no rows"),
-        ("", "is empty|has no column"),
+        ("", "is empty"),
+        ("a;b;c;price\n1;2;3;250.000\n", "row 1 of the column 'price' holds '250.000'.*--decimal"),
+        ('a,b,c,price\n"1" inch,2,3,4.5\n', "line 2 has a cell that begins with a quote"),
+        ('a\tb\tc\tprice\n"1\t2\t3\t4.5\n2"\t3\t4\t5.5\n', "row 1 has a quote that is closed only in a later row"),
         pytest.param(CLEAN + "1,2,3," + "4" * 2**22 + "\n", "more than 2 MiB", id="long row"),
     ],
 )
@@ -124,6 +127,11 @@ def test_the_options_settle_what_is_ambiguous(model, tmp_path):
     for decimal, value in ((",", 2.5), (".", 2500)):
         batch = read(model, tmp_path / "t.csv", label="price", features=["c", "B", "a"], decimal=decimal)[0]
         assert_array_equal(batch["x"], [[3, value, 1]])
+
+
+def test_the_features_show_the_decimal_mark_of_the_labels(model, tmp_path):
+    (tmp_path / "t.csv").write_text("a;b;c;price\n1,5;2;3;250.000\n2;3;4;99.500\n")
+    assert_array_equal(read(model, tmp_path / "t.csv", label="price", loss="mse")[0]["labels"], [250_000, 99_500])
 
 
 def test_columns_go_to_the_inputs_of_their_names(tmp_path):
@@ -182,12 +190,17 @@ def test_a_model_keeps_its_head_and_its_order_for_classes_that_it_knows(tmp_path
         (["yes", "no", "N/A"], "row 3 .* missing label"),
         (["yes", "YES"], "only the class 'yes'"),
         ([f"name {n}" for n in range(50)], "too many for classes"),
+        (['["a", "b"]', '["b"]'], "row 1 .* several classes in a row"),
         (["$5", "$7.50", "$9"], "row 1 .* write the number alone"),
     ],
 )
 def test_doubtful_labels_are_refused(labels, message, tmp_path):
     with pytest.raises(ortclip.Error, match=message):
         labelled(labels, 2, tmp_path)
+
+
+def test_a_label_that_may_be_misspelt_is_named(tmp_path):
+    assert "two have the labels 'postive'" in labelled(["positive", "negative"] * 10 + ["postive"], 3, tmp_path)[2]
 
 
 def test_named_classes_stay_apart_and_in_order(tmp_path):
