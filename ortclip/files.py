@@ -5,6 +5,7 @@ A failure leaves the old files whole.
 """
 
 import filecmp
+import json
 import mmap
 import os
 import shutil
@@ -14,8 +15,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -38,6 +40,16 @@ _PROMISES = {
     ".py": "a program",
 }
 _CHUNK_BYTES = 2**24
+_SAFETENSORS_TYPES = {
+    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "fiu" for size in (2, 4, 8)},
+    "BOOL": "?",
+    "I8": "i1",
+    "U8": "u1",
+    "C64": "<c8",
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
 
 
 @dataclass(frozen=True)
@@ -227,6 +239,28 @@ def read_tensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
     with _opened(path) as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+class Place(NamedTuple):
+    """Of a tensor in its file."""
+
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+def tensor_places(path: Path) -> dict[str, Place]:
+    """The library checks the header of a safetensors file. It cannot map a tensor, so the offsets are read here."""
+    with safetensors.safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header, names = json.loads(file.read(length)), sorted(checked.keys())
+    places = {}
+    for name in names:
+        entry = header[name]
+        if (dtype := _SAFETENSORS_TYPES.get(entry["dtype"])) is None:
+            raise ValueError(f"NumPy has no type {entry['dtype']}")
+        places[name] = Place(8 + length + entry["data_offsets"][0], np.dtype(dtype), tuple(entry["shape"]))
+    return places
 
 
 def read_metadata(path: PathLike) -> dict[str, str]:

@@ -1,26 +1,17 @@
 """Opens named arrays on disk. Only those that are asked for are read, and all but .npz are mapped."""
 
 import functools
-import json
 import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 
 from ortclip.errors import Error, first_line
-from ortclip.files import Array, existing_file
-
-_SAFETENSORS_TYPES = {"BOOL": np.dtype(bool), "BF16": np.dtype(ml_dtypes.bfloat16)} | {
-    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
-    for kind in "fiu"
-    for size in (1, 2, 4, 8)
-    if (kind, size) != ("f", 1)
-}
+from ortclip.files import Array, existing_file, tensor_places
 
 
 class ArrayFiles:
@@ -72,7 +63,7 @@ def _readers(path: Path) -> dict[str, Callable[[], Array]]:
         if start.startswith(np.lib.format.MAGIC_PREFIX):
             raise Error("holds one array without a name. Give its folder, with a file NAME.npy for each input.")
         if not start.startswith((b"PK\3\4", b"PK\5\6")):
-            return _safetensors_readers(path, file, int.from_bytes(start, "little"))
+            return _safetensors_readers(path)
     with zipfile.ZipFile(path) as archive:
         members = [name for name in archive.namelist() if name.endswith(".npy")]
     return {member.removesuffix(".npy"): functools.partial(_read_member, path, member) for member in members}
@@ -97,17 +88,6 @@ def _refuse_excess(size: int) -> None:
         raise ValueError(f"{size:,} bytes follow the array. Join the pieces with numpy.concatenate, and save them once")
 
 
-def _safetensors_readers(path: Path, file: IO[bytes], header_size: int) -> dict[str, Callable[[], Array]]:
-    """The library checks the header. It cannot map a tensor, so the offsets are read here."""
-    with safetensors.safe_open(path, framework="numpy") as checked:
-        names = checked.keys()
-    header = json.loads(file.read(header_size))
-
-    def mapped(name: str) -> Array:
-        entry = header[name]
-        if entry["dtype"] not in _SAFETENSORS_TYPES:
-            raise ValueError(f"NumPy has no type {entry['dtype']}")
-        offset = 8 + header_size + entry["data_offsets"][0]
-        return np.memmap(path, _SAFETENSORS_TYPES[entry["dtype"]], "r", offset, tuple(entry["shape"]))
-
-    return {name: functools.partial(mapped, name) for name in names}
+def _safetensors_readers(path: Path) -> dict[str, Callable[[], Array]]:
+    places = tensor_places(path).items()
+    return {name: functools.partial(np.memmap, path, at.dtype, "r", at.offset, at.shape) for name, at in places}

@@ -1,7 +1,6 @@
 """Compares tensors piece by piece, so that weights in a file never have to fit in memory."""
 
 import hashlib
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,21 +13,10 @@ import onnx_ir as ir
 import safetensors
 
 from ortclip.errors import Error, first_line
-from ortclip.files import Array
+from ortclip.files import Array, read_metadata, tensor_places
 
 _PIECE = 2**18
 _MOST_SHOWN = 8
-_SAFETENSORS_TYPES = {
-    **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("INT", "UINT") for bits in (8, 16, 32, 64)},
-    "F16": "FLOAT16",
-    "BF16": "BFLOAT16",
-    "F32": "FLOAT",
-    "F64": "DOUBLE",
-    "BOOL": "BOOL",
-    "C64": "COMPLEX64",
-    "F8_E4M3": "FLOAT8E4M3FN",
-    "F8_E5M2": "FLOAT8E5M2",
-}
 
 
 def type_name(dtype: ir.DataType | None) -> str:
@@ -116,16 +104,11 @@ def open_tensors(path: Path) -> tuple[dict[str, ir.TensorProtocol], dict[str, st
     """The tensors of a safetensors file, still on disk, and its metadata."""
     path = path.resolve()
     try:
-        with safetensors.safe_open(path, framework="numpy") as checked, path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header, tensors = json.loads(file.read(length)), dict[str, ir.TensorProtocol]()
-            for name in sorted(checked.keys()):
-                entry = header[name]
-                (start, end), dtype = entry["data_offsets"], ir.DataType[_SAFETENSORS_TYPES[entry["dtype"]]]
-                place = (path.name, 8 + length + start, end - start, dtype)
-                tensors[name] = ir.ExternalTensor(
-                    *place, shape=ir.Shape(entry["shape"]), name=name, base_dir=path.parent
-                )
-            return tensors, checked.metadata() or {}
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+        places = tensor_places(path)
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise Error(f"{path}: is not a whole safetensors file ({first_line(error)}).") from error
+    tensors = dict[str, ir.TensorProtocol]()
+    for name, (offset, dtype, shape) in places.items():
+        place = path.name, offset, math.prod(shape) * dtype.itemsize, ir.DataType.from_numpy(dtype)
+        tensors[name] = ir.ExternalTensor(*place, shape=ir.Shape(shape), name=name, base_dir=path.parent)
+    return tensors, read_metadata(path)
