@@ -56,6 +56,8 @@ def tables() -> str:
         supported[f"{place}: {how}"].append(op_type)
     for name in standard - {*GRADIENTS, *LOWERINGS}:
         (refused[REFUSALS[name]] if name in REFUSALS else needless[reason_without_rule(name)]).append(name)
+    for name in REFUSALS.keys() - standard:
+        refused[REFUSALS[name]].append(name)
     return (
         f"\n## Operators with a gradient\n\nThis covers the standard up to opset {OPSET}.\n\n{_table('How', supported)}"
         f"\n## Operators that are refused\n\nThey run, but no gradient passes them.\n\n{_table('Why', refused)}"

@@ -73,6 +73,16 @@ ZERO_GRADIENT = frozenset(
 )
 
 _INTEGERS = "it computes on quantized integers; quantize the model in the QDQ format, or dynamically"
+_OF_INTEGERS = (
+    *("QGemm", "QLinearAdd", "QLinearAveragePool", "QLinearConcat", "QLinearConv", "QLinearGlobalAveragePool"),
+    *("QLinearLeakyRelu", "QLinearMul", "QLinearSigmoid", "QLinearSoftmax", "QLinearWhere"),
+)
+_UNFUSED = "it is fused for inference; export the model from PyTorch, with torch.onnx.export or Optimum"
+_ONLY_FOR_INFERENCE = (
+    *("DecoderMaskedMultiHeadAttention", "GatedDeltaNet", "GatedRMSNorm", "LinearAttention", "LinearAttentionGate"),
+    *("MRotaryEmbedding", "SparseAttention"),
+)
+_SEARCH = "it searches for whole sequences; train the decoder that it was converted from"
 # Why operators that a gradient could pass have no rule.
 REFUSALS = {
     "SequenceMap": "the length of its sequence is not fixed; export it as a Loop",
@@ -81,6 +91,14 @@ REFUSALS = {
     "OptionalGetElement": "its value does not come straight from Optional",
     "BitCast": "it reads the bits of a number, which have no derivative",
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), _INTEGERS),
+    **dict.fromkeys((f"com.microsoft::{name}" for name in _OF_INTEGERS), _INTEGERS),
+    **dict.fromkeys((f"com.microsoft::{name}" for name in _ONLY_FOR_INFERENCE), _UNFUSED),
+    **dict.fromkeys(
+        (f"com.microsoft::{name}" for name in ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")), _SEARCH
+    ),
+    "com.microsoft::DynamicQuantizeLSTM": "its weights are quantized; quantize only MatMul, with op_types_to_quantize",
+    "com.microsoft::QMoE": "its experts are quantized; build the model with -p fp32",
+    "com.microsoft::PagedAttention": "it reads a paged cache; build the model without use_paged_attention",
 }
 
 

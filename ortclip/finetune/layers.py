@@ -13,7 +13,7 @@ from ortclip.graph.replay import label
 from ortclip.graph.traits import constant_of
 
 # What quantizers add to a weight's name.
-_QUANTIZED = re.compile(r"(_quantized|(_DQ)?_Q\d|\.qweight)$")
+_QUANTIZED = re.compile(r"(_quantized|(_DQ)?_Q\d|_Bnb4|\.qweight)$")
 # onnxruntime-genai's builder names a weight after its node, and packs three of transformers' layers into one.
 _BUILT, _PACKED = ".MatMul", "qkv_proj"
 

@@ -41,7 +41,7 @@ def as_product(node: ir.Node) -> Product | None:
     match qualified_name(node):
         case operator if operator in _OF_FLOATS:
             return _of_floats(node, x, weight, 1) or _of_floats(node, weight, x, 0)
-        case "com.microsoft::MatMulNBits" if weight.is_initializer():
+        case "com.microsoft::MatMulNBits" | "com.microsoft::MatMulBnb4" if weight.is_initializer():
             sizes = node.attributes.get_int("K", 0), node.attributes.get_int("N", 0)
             return Product(node, x, weight, sizes, _type_of_scale(node, 2))
         case "com.microsoft::DynamicQuantizeMatMul":

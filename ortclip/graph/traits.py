@@ -76,6 +76,8 @@ SETTINGS = {
     "QLinearConv": dict.fromkeys((1, 4, 6), SCALE),
     "QLinearMatMul": dict.fromkeys((1, 4, 6), SCALE),
     "MatMulNBits": {2: SCALE, 3: SCALE},
+    "MatMulBnb4": {2: SCALE},
+    "QAttention": {3: SCALE, 4: SCALE},
     "DynamicQuantizeMatMul": {2: SCALE},
     "MatMulIntegerToFloat": {2: SCALE, 3: SCALE},
     "GatherBlockQuantized": {2: SCALE},

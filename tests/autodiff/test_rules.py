@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from ortclip.autodiff.registry import GRADIENTS, LOWERINGS
 from ortclip.graph.io import load_model
 from ortclip.graph.tensor import qualified_name
-from tests.autodiff.cases import CASES, group_query
+from tests.autodiff.cases import CASES, experts, group_query
 from tests.autodiff.harness import NEWEST_OPSET_OF_THE_RUNTIME, REFUSALS, differentiated, run, session_of
 
 # The cases that may be skipped in float64, by operator.
@@ -21,6 +21,7 @@ NO_KERNEL = """
     GridSample HardSigmoid HardSwish InstanceNormalization LRN LSTM LeakyRelu LpPool Mean MeanVarianceNormalization Mish
     OneHot PRelu QuantizeLinear RNN Resize RotaryEmbedding Selu Sinh Softplus Softsign SwiGLU Tan ThresholdedRelu
     DequantizeLinear DynamicQuantizeLinear DynamicQuantizeMatMul GatherBlockQuantized MatMulNBits
+    GatedAdd MatMulBnb4 MoE
 """
 # and some cases of these have a part that stays float32.
 PARTLY_FLOAT32 = "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss SequenceEmpty SequenceMap"
@@ -93,7 +94,9 @@ def test_rule_in_float64(case):
     check(case, True, np.float64, rtol=1e-6, atol=1e-6)  # attributes are float32
 
 
-@pytest.mark.parametrize("case", [case for case in group_query.CASES if "q_norm" not in case.inputs], ids=name_of)
+@pytest.mark.parametrize(
+    "case", [case for case in group_query.CASES + experts.CASES if "q_norm" not in case.inputs], ids=name_of
+)
 def test_pytorch_formula_is_what_the_runtime_computes(case):
     """The CPU's kernel does not take the weights that normalise queries and keys."""
     model, feeds = case.model()

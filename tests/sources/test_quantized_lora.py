@@ -4,26 +4,34 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime import quantization
+from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import ortclip
+from ortclip.autodiff.rules import packed_weights
 from tests.support import infer, normal, parse, relative_error
 
 BATCH = {"x": normal(16, 32), "labels": np.arange(16)}
 LORA = ortclip.LoRA(["up", "down"], rank=4, alpha=8, dropout=0.05)
 
 
-def floats():
+def floats(opset=21):
     return parse(
         """m (float[batch,32] x) => (float[batch,16] y) {
             h = MatMul(x, "up.weight")  r = Tanh(h)  y = MatMul(r, "down.weight") }""",
-        21,
+        opset,
         **{"up.weight": normal(32, 32, seed=1) / 6, "down.weight": normal(32, 16, seed=2) / 6},
     )
 
 
 def in_blocks(path, **options):
     quantizer = MatMulNBitsQuantizer(floats(), block_size=16, **options)
+    quantizer.process()
+    onnx.save(quantizer.model.model, path)
+
+
+def as_bitsandbytes(path):
+    quantizer = MatMulBnb4Quantizer(floats(), MatMulBnb4Quantizer.NF4, 16)
     quantizer.process()
     onnx.save(quantizer.model.model, path)
 
@@ -39,6 +47,14 @@ class Calibration(quantization.CalibrationDataReader):
 FORMS = {
     "MatMulNBits": in_blocks,
     "QDQ weights": lambda path: in_blocks(path, quant_format=quantization.QuantFormat.QDQ),
+    "MatMulBnb4": as_bitsandbytes,
+    "QDQ in 16 bits": lambda path: quantization.quantize_static(
+        floats(20),
+        path,
+        Calibration(),
+        activation_type=quantization.QuantType.QInt16,
+        extra_options={"UseQDQContribOps": True},
+    ),
     "dynamic": lambda path: quantization.quantize_dynamic(floats(), path, per_channel=True, reduce_range=True),
     "QDQ": lambda path: quantization.quantize_static(floats(), path, Calibration(), reduce_range=True),
 }
@@ -71,3 +87,12 @@ def test_the_export_keeps_the_base_and_computes_what_trained(quantized, tmp_path
     assert arrays[0].items() <= arrays[1].items()
     assert "Dropout" not in {node.op_type for node in tuned.graph.node}
     assert relative_error(infer(tuned, x=BATCH["x"])["y"], trainer.predict(BATCH)["y"]) < 0.02
+
+
+def test_a_large_matrix_is_unpacked_in_pieces_with_the_same_result(monkeypatch, tmp_path):
+    in_blocks(path := tmp_path / "model.onnx")
+    whole = ortclip.gradients(path, loss="cross_entropy", wrt="x")
+    monkeypatch.setattr(packed_weights, "_MOST_UNPACKED", 400)
+    pieces = ortclip.gradients(path, loss="cross_entropy", wrt="x")
+    assert len(pieces.graph.node) > len(whole.graph.node)
+    assert relative_error(infer(pieces, **BATCH)["x_grad"], infer(whole, **BATCH)["x_grad"]) < 1e-6

@@ -4,7 +4,9 @@ from typing import Any
 
 from ortclip.autodiff.registry import lowering
 from ortclip.autodiff.rules.attention import attention, join_heads, rotary_embedding, split_heads
+from ortclip.autodiff.rules.convolution import causal_conv
 from ortclip.autodiff.rules.normalization import rms_norm
+from ortclip.autodiff.rules.quantization import scaled_integer_matmul
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import find_schema
@@ -46,6 +48,26 @@ def split_gelu(op: Builder, x: Tensor, bias: Tensor) -> Tensor:
 @lowering("com.microsoft::BiasAdd")
 def bias_add(op: Builder, x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
     return x + bias + skip
+
+
+@lowering("com.microsoft::GatedAdd")
+def gated_add(op: Builder, x: Tensor, y: Tensor, gate: Tensor, projection: Tensor | None = None) -> Tensor:
+    return x + y * (gate if projection is None else op.Sigmoid(op.MatMul(gate, projection)))
+
+
+@lowering("com.microsoft::CausalConvWithState")
+def convolution_with_state(
+    op: Builder,
+    *inputs: Tensor | None,
+    activation: str = "none",
+    dilation: int = 1,
+    ndim: int = 1,
+    channels_last: int = 0,
+) -> tuple[Tensor, ...]:
+    x, w, *rest = inputs
+    if x is None or w is None or ndim != 1 or channels_last:
+        raise Unsupported("it is not over a sequence with the channels first; export the model from PyTorch")
+    return causal_conv(op, x, w, *rest, activation=activation, dilation=dilation)
 
 
 @lowering("com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul")
@@ -211,6 +233,40 @@ def projected_attention(
     attention_bias: Tensor | None = None,
     *shared_cache: Tensor | None,
     outputs: int,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    projected = _plus(op.MatMul(x, w), bias)
+    return _self_attention(op, projected, mask, past, attention_bias, *shared_cache, outputs=outputs, **attributes)
+
+
+@lowering("com.microsoft::QAttention")
+def quantized_attention(
+    op: Builder,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    outputs: int,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    projected = scaled_integer_matmul(op, x, w, x_scale, w_scale, x_zero, w_zero, bias)
+    return _self_attention(op, projected, mask, past, None, outputs=outputs, **attributes)
+
+
+def _self_attention(
+    op: Builder,
+    projected: Tensor,
+    mask: Tensor | None,
+    past: Tensor | None,
+    attention_bias: Tensor | None,
+    *shared_cache: Tensor | None,
+    outputs: int,
     qkv_hidden_sizes: list[int] | None = None,
     do_rotary: int = 0,
     **attributes: Any,
@@ -219,7 +275,6 @@ def projected_attention(
         raise Unsupported(
             "it has a cache of fixed size or rotary embeddings; train the model as it was before it was optimized"
         )
-    projected = _plus(op.MatMul(x, w), bias)
     if qkv_hidden_sizes:
         query, key, value = op.emit("Split", [projected, list(qkv_hidden_sizes)], {"axis": 2}, 3)
     else:

@@ -14,6 +14,7 @@ from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import FLOAT, Call, Tensor, Unsupported
 
 _PRODUCT, _LOOKUP = "com.microsoft::MatMulNBits", "com.microsoft::GatherBlockQuantized"
+_OF_BITSANDBYTES = "com.microsoft::MatMulBnb4"
 # An output layer may be a good part of the whole model, so a large matrix is unpacked in pieces.
 _MOST_UNPACKED, _MOST_PIECES = 2**22, 8
 
@@ -40,10 +41,12 @@ def lookup_with_shape(
     return _stated(op, y, sizes[:axis], shapes.shape(op, indices), sizes[axis + 1 :])
 
 
-@lowering(_PRODUCT)
-def packed_matmul_with_shape(op: Builder, x: Tensor, *packed: Tensor | None, **attributes: Any) -> Tensor:
+@lowering(_PRODUCT, _OF_BITSANDBYTES)
+def packed_matmul_with_shape(
+    op: Builder, x: Tensor, *packed: Tensor | None, operator: str, **attributes: Any
+) -> Tensor:
     """The bias is added apart, so that it trains."""
-    [y] = op.emit(_PRODUCT, [x, *packed[:4]], attributes, [Inferred(x.value.type, None)])
+    [y] = op.emit(operator, [x, *packed[:4]], attributes, [Inferred(x.value.type, None)])
     y = _stated(op, y, shapes.shape(op, x, 0, -1), [attributes["N"]])
     return y + packed[4] if len(packed) > 4 else y
 
@@ -67,6 +70,19 @@ def _interleaved(op: Builder, matrices: list[Tensor], columns: int) -> Tensor:
     return joined if joined.dims[1] == columns else op.Slice(joined, [0], [columns], [1])
 
 
+@gradient(_OF_BITSANDBYTES, settings=(1, 2))
+def any_packed_matmul(
+    op: Builder, dy: Tensor, y: Tensor, x: Tensor, *_: Any, call: Call, K: int, N: int, **__: Any
+) -> Tensor:
+    """Multiplying an identity matrix unpacks any format, but takes as long as K rows of the batch would."""
+    if not call.attributes.get("transB", 1):
+        raise Unsupported("its weight is not transposed; quantize the model with MatMulNBits")
+    unit = op.cast(shapes.identity(op, op.constant([K])), FLOAT) * one_after(op, dy)
+    operands, kind = [op.cast(unit, x.dtype), *call.inputs[1:]], Inferred(x.value.type, (K, N))
+    [weights] = op.emit(call.operator, operands, call.attributes | {"accuracy_level": None}, [kind])
+    return shapes.reshape_like(op, op.Gemm(shapes.as_matrix(op, dy), weights, transB=1), x)
+
+
 @gradient(_PRODUCT, settings=(1, 2, 3, 4))
 def packed_matmul(
     op: Builder,
@@ -86,19 +102,14 @@ def packed_matmul(
     **_: Any,
 ) -> Tensor:
     """The weights are unpacked when the gradient arrives, and dropped again."""
-    rows = shapes.as_matrix(op, dy)
     if (
         groups is not None
         or 8 % bits
         or call.attributes.get("weight_prepacked")
         or (zero_points is not None and zero_points.is_float)
     ):
-        # Multiplying an identity matrix unpacks any format, but takes as long as K rows of the batch would.
-        unit = op.cast(shapes.identity(op, op.constant([K])), FLOAT) * one_after(op, dy)
-        operands, kind = [op.cast(unit, x.dtype), *call.inputs[1:]], Inferred(x.value.type, (K, N))
-        [weights] = op.emit(_PRODUCT, operands, call.attributes | {"accuracy_level": None}, [kind])
-        return shapes.reshape_like(op, op.Gemm(rows, weights, transB=1), x)
-    blocks = -(-K // block_size)
+        return any_packed_matmul(op, dy, y, x, call=call, K=K, N=N)
+    rows, blocks = shapes.as_matrix(op, dy), -(-K // block_size)
     if zero_points is None:
         zero_points = op.constant(2 ** (bits - 1), packed.dtype)
     else:

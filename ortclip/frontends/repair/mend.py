@@ -63,7 +63,9 @@ def _blind_spots(model: ir.Model, is_recorded: bool) -> str:
 
 def _warn_of_fixed_batch(editor: Editor, notes: Report) -> None:
     inputs = [value for value in editor.graph.inputs if not value.is_initializer() and value.shape]
-    if editor.model.producer_name == "pytorch" and all(value.shape and value.shape.is_static() for value in inputs):
+    shapes = [value.shape for value in inputs if value.shape]
+    is_fixed = all(shape.is_static() for shape in shapes) and any(shape[0] != 1 for shape in shapes[:1])
+    if editor.model.producer_name == "pytorch" and is_fixed:  # a step frees a batch of one
         for value in inputs:
             notes.add(report.FIXED_BATCH, value.name)
 

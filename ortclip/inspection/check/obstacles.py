@@ -138,7 +138,8 @@ def _explain(findings: Findings, source: Source, settings: Settings, error: Erro
         nodes = [] if source.gradients else _without_rule(source.model, [weights[name] for name in candidates])
         before = ancestors(value for node in nodes for value in reads(node)).union(nodes)
         findings.blocked = [name for name in candidates if before.intersection(weights[name].consumers())]
-        reasons = ((qualified_name(n), REFUSALS.get(n.op_type, "it has no gradient rule"), label(n)) for n in nodes)
+        named = [(qualified_name(node), label(node)) for node in nodes]
+        reasons = ((kind, REFUSALS.get(kind, "it has no gradient rule"), name) for kind, name in named)
         findings.obstacles += [Obstacle(str(error)), *_grouped(reasons, _NO_GRADIENT)]
     blocked = set(findings.blocked)
     tensors = {name: weights[name].const_value for name in candidates if name not in blocked}

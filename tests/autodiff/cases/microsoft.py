@@ -1,6 +1,7 @@
 """The runtime's kernels define these operators, so most are checked against those."""
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 
 from tests.autodiff.case import Case, ints
@@ -29,6 +30,13 @@ CASES = [
     ),
     fused("BiasSplitGelu(x, b)", {"x": X, "b": (4,)}, lambda x, b: (x + b)[..., :2] * F.gelu((x + b)[..., 2:])),
     fused("BiasAdd(x, b, s)", {"x": X, "b": (4,), "s": X}, lambda x, b, s: x + b + s),
+    fused("GatedAdd(x, s, g)", {"x": X, "s": X, "g": (2, 3, 1)}, lambda x, s, g: x + s * g),
+    fused(
+        'CausalConvWithState<activation="swish", dilation=2>(x, w, b, past)',
+        {"x": X, "w": (3, 1, 2), "b": (3,), "past": (2, 3, 2)},
+        lambda x, w, b, past: F.silu(F.conv1d(torch.cat([past, x], 2), w, b, dilation=2, groups=3)),
+        fixed=("w",),
+    ),
     fused("FusedMatMul<alpha=0.5, transB=1>(a, b)", {"a": X, "b": (5, 4)}),
     fused("FusedMatMul<transA=1, transBatchA=1, transBatchB=1>(a, b)", {"a": (3, 2, 1, 4), "b": (3, 2, 1, 2)}),
     fused("TransposeMatMul<transA=1>(a, b)", {"a": X, "b": (2, 3, 2)}),

@@ -1,5 +1,6 @@
 import numpy as np
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from tests.autodiff.case import Case
 
@@ -7,9 +8,10 @@ PAIR = "q = QuantizeLinear<axis=0>(x, s, z) \n y = DequantizeLinear<axis=0>(q, s
 SCALES = np.float32([2**-7, 2**-3])
 
 
-def per_channel(x):
-    scales, zero_points = torch.tensor(SCALES), torch.tensor([3, -1], dtype=torch.int32)
-    return torch.fake_quantize_per_channel_affine(x.float(), scales, zero_points, 0, -128, 127).double()
+def per_channel(x, bits=8):
+    half = 2 ** (bits - 1)
+    scales, zero_points = torch.tensor(SCALES * 128 / half), torch.tensor([3, -1], dtype=torch.int32)
+    return torch.fake_quantize_per_channel_affine(x.float(), scales, zero_points, 0, -half, half - 1).double()
 
 
 def packed_bytes(levels, bits):
@@ -34,6 +36,7 @@ def n_bits(bits, width, zero_points=None, regrouped=False):
         inputs["g"] = groups = random.permutation(groups)
     weights = torch.tensor((levels[:, :width] - zeros[:, groups]) * np.float64(scales[:, groups]))
     text = f"y = com.microsoft.MatMulNBits<K={width}, N=3, bits={bits}, block_size=16>({', '.join(inputs)})"
+    # With groups, the CPU's kernel departs from this formula, and the gradient must be that of what runs.
     return Case(text, inputs, None if regrouped else lambda x: x @ weights.T, constants=("s", "z"))
 
 
@@ -56,6 +59,7 @@ DYNAMIC = """
     q, qs, qz = DynamicQuantizeLinear(x) \n p = {}(q, w, qz, z) \n f = Cast<to=1>(p) \n t = Mul(qs, s) \n y = Mul(f, t)
 """
 TABLE = np.random.default_rng(2).integers(16, size=(5, 16))
+SIGNS, THREE = TABLE[:3] % 3 - 1, np.float32([0.5, 2, 3])
 
 CASES = [
     n_bits(4, 48, int),
@@ -95,10 +99,36 @@ CASES = [
         lambda x: torch.fake_quantize_per_tensor_affine(x.float(), 2**-7, 100, 0, 255).double(),
         constants=("s",),
     ),
+    Case(
+        PAIR.replace("= ", "= com.microsoft."),
+        {"x": (2, 9), "s": SCALES / 256, "z": np.int16([3, -1])},
+        lambda x: per_channel(x, 16),
+        constants=("s",),
+    ),
+    Case(
+        "q, qs, qz = DynamicQuantizeLinear(x) \n y = com.microsoft.QAttention<num_heads=1>(q, w, b, qs, s, , qz)",
+        {"x": (2, 4, 3), "w": np.tile(INTEGERS, 3), "b": (6,), "s": SCALES[0]},
+        lambda x, b: scaled_dot_product_attention(
+            *(dynamically(x) @ torch.tensor(np.tile(INTEGERS, 3) / 128) + b).chunk(3, -1)
+        ),
+        constants=("s",),
+    ),
+    Case(
+        "y = com.microsoft.MatMulBnb4<K=16, N=3, block_size=16, quant_type=1>(x, w, s)",
+        # In NormalFloat4, the codes 0, 7 and 15 stand for -1, 0 and 1. The first of a byte is in its high bits.
+        {
+            "x": (2, 16),
+            "w": packed_bytes(np.choose(SIGNS + 1, [0, 7, 15]).reshape(-1, 2)[:, ::-1], 4).ravel(),
+            "s": THREE,
+        },
+        lambda x: x @ torch.tensor(SIGNS.T * THREE),
+        constants=("s",),
+    ),
     Case(PAIR, {"x": (2, 9), "s": SCALES, "z": np.int8([3, -1])}, per_channel, constants=("s",)),
     Case(
         "y = com.microsoft.MatMulNBits<K=16, N=3, bits=4, block_size=16>(x, w, s, , , b)",
-        {"x": (1, 2, 16), "w": np.arange(24, dtype=np.uint8).reshape(3, 1, 8) * 9, "s": SCALES[[0, 1, 1]], "b": (3,)},
+        {"x": (1, 2, 16), "w": packed_bytes(TABLE[:3], 4).reshape(3, 1, 8), "s": THREE, "b": (3,)},
+        lambda x, b: x @ torch.tensor((TABLE[:3].T - 8) * THREE) + b,
         constants=("s",),
     ),
 ]
