@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "tile.h"
+#include "transpose.h"
 
 // A panel of DEPTH rows stays in the first-level cache.
 enum { DEPTH = 256, MOST_ROWS = 64 * TILE_ROWS, FEWEST_TASKS = 8 };
@@ -13,19 +14,40 @@ typedef struct {
     size_t block_rows, row_blocks, panels;
 } Plan;
 
+// Whether the next four of so many offsets are neighbours. Those move as one vector.
+static int run_of_four(const ptrdiff_t *offsets, size_t count) {
+    return count >= 4 && offsets[1] == offsets[0] + 1 && offsets[2] == offsets[0] + 2 && offsets[3] == offsets[0] + 3;
+}
+
 static void pack(const float *b, const Gathered *of, size_t first, size_t depth, const ptrdiff_t *columns,
                  size_t count, size_t width, float *panel) {
     const ptrdiff_t *rows = of->rows + first;
-    size_t j = 0;
-    for (; j + 4 <= count; j += 4) {
-        const float *b0 = b + columns[j], *b1 = b + columns[j + 1], *b2 = b + columns[j + 2], *b3 = b + columns[j + 3];
-        for (size_t k = 0; k < depth; k++) {
-            float four[4] = {b0[rows[k]], b1[rows[k]], b2[rows[k]], b3[rows[k]]};
-            memcpy(panel + k * width + j, four, sizeof four);
-        }
+    for (size_t k = 0, height; k < depth; k += height, panel += height * width) {
+        const float *x = b + rows[k];
+        size_t j = 0;
+        height = run_of_four(rows + k, depth - k) ? 4 : 1;
+        for (float *y = panel; height == 4 && j + 4 <= count; j += 4, y += 4)
+            transpose_four((const float *[]){x + columns[j], x + columns[j + 1], x + columns[j + 2], x + columns[j + 3]},
+                           (float *[]){y, y + width, y + 2 * width, y + 3 * width});
+        for (size_t i = 0; i < height; i++)
+            for (size_t rest = j; rest < count; rest++) panel[i * width + rest] = x[i + columns[rest]];
     }
-    for (; j < count; j++)
-        for (size_t k = 0; k < depth; k++) panel[k * width + j] = b[columns[j] + rows[k]];
+}
+
+// Of the columns from one on, four if there are as many. Returns their number.
+static size_t store(const float *sums, size_t width, const ptrdiff_t *rows, size_t row_count, float *c,
+                    const ptrdiff_t *columns, size_t count) {
+    count = count < 4 ? 1 : 4;
+    for (size_t i = 0, height; i < row_count; i += height, sums += height * width) {
+        float *y = c + rows[i];
+        height = count == 4 && run_of_four(rows + i, row_count - i) ? 4 : 1;
+        if (height == 4)
+            transpose_four((const float *[]){sums, sums + width, sums + 2 * width, sums + 3 * width},
+                           (float *[]){y + columns[0], y + columns[1], y + columns[2], y + columns[3]});
+        else
+            for (size_t j = 0; j < count; j++) y[columns[j]] = sums[j];
+    }
+    return count;
 }
 
 static void multiply_block(void *work, size_t task) {
@@ -48,11 +70,10 @@ static void multiply_block(void *work, size_t task) {
         for (size_t i = 0; i < rows; i += TILE_ROWS)
             plan->tile.add(a + i, p->a.columns + k, depth, panel, sums + i * width, width);
     }
-    for (size_t j = 0; j < columns; j++) {
-        float *c = p->c.data + group * p->c.group_step + p->c.columns[column + j];
-        float bias = p->bias ? p->bias[group * p->columns + column + j] : 0;
-        for (size_t i = 0; i < rows; i++) c[p->c.rows[row + i]] = sums[i * width + j] + bias;
-    }
+    for (size_t i = 0; p->bias && i < rows; i++)
+        for (size_t j = 0; j < columns; j++) sums[i * width + j] += p->bias[group * p->columns + column + j];
+    float *c = p->c.data + group * p->c.group_step;
+    for (size_t j = 0; j < columns;) j += store(sums + j, width, p->c.rows + row, rows, c, p->c.columns + column + j, columns - j);
 }
 
 Status *multiply(Context *context, const Product *p) {
