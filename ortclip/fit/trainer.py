@@ -1,13 +1,11 @@
 """Runs a step, batch after batch."""
 
 import functools
-import gc
 import json
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +20,7 @@ from ortclip.fit.turns import Turns, in_turn
 from ortclip.fit.window import closed_window
 from ortclip.format.integrity import checksum, model_mark
 from ortclip.format.signature import PREFIX
+from ortclip.graph.collector import without_collecting
 from ortclip.graph.io import files_of
 from ortclip.optim.accumulate import POSITION
 from ortclip.optim.averaging import served_key
@@ -41,18 +40,6 @@ PATIENCE = 100
 _log = logging.getLogger("ortclip")
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """While a large graph is copied, the collector would walk all of it again and again, and free nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Trainer:
     """Trains a step on one provider. The state stays in that provider's memory; only batches and scalars cross.
 
@@ -65,7 +52,7 @@ class Trainer:
 
     _ranks = Ranks()
 
-    @_without_collecting()
+    @without_collecting()
     def __init__(
         self,
         step: Step | PathLike,

@@ -22,6 +22,7 @@ from ortclip.frontends.reader import read_source
 from ortclip.frontends.source import Source
 from ortclip.globs import matching
 from ortclip.graph.builder import Builder
+from ortclip.graph.collector import without_collecting
 from ortclip.graph.io import FILES, ModelLike, files_of, to_proto
 from ortclip.graph.tensor import FLOAT
 from ortclip.losses.stored import stored_loss
@@ -47,6 +48,7 @@ def transform(model: ModelLike, **options: Unpack[Options]) -> Step:
     return build_step(*prepare(model, options))
 
 
+@without_collecting()
 def build_step(source: Source, settings: Settings) -> Step:
     """From a model that `prepare` has read."""
     candidates, frozen = choose_trainable(source, settings.train, settings.freeze)

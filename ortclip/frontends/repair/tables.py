@@ -18,16 +18,15 @@ _ACTIVATION_NUMBERS = (0.5, 2**0.5, 0.5**0.5, (2 / math.pi) ** 0.5, 0.044715, 1.
 
 def is_fourier_basis(value: ir.Value) -> bool:
     """Whether the filters are cosines or sines of evenly rising frequency, under any window, as in an STFT or a DCT."""
-    tolerance = 1e-4 if evidence.elements(value).itemsize >= 4 else 2e-2
-    return any(_are_harmonics(rows[::step], tolerance) for rows in _as_matrices(value) for step in (1, 2))
+    return any(_are_harmonics(rows[::step]) for rows in _as_matrices(value) for step in (1, 2))
 
 
-def _are_harmonics(filters: Array, tolerance: float) -> bool:
+def _are_harmonics(filters: Array) -> bool:
     """f(k-1) + f(k+1) = 2 cos(w) f(k). The first filter may be scaled, and the second half may hold the sines."""
     rows = filters[1 : len(filters) // 2][:_SAMPLED_ROWS, :: max(1, filters.shape[1] // _SAMPLED_COLUMNS)]
     if len(rows) < 5 or not np.isfinite(rows := rows.astype(np.float64)).all():
         return False
-    largest = np.abs(rows).max()
+    largest, tolerance = np.abs(rows).max(), 1e-4 if filters.itemsize >= 4 else 2e-2
     rows = rows[:, np.abs(rows[1:-1]).max(axis=0) > 0.05 * largest]
     around, middle = rows[:-2] + rows[2:], rows[1:-1]
     factors = (around * middle).sum(axis=0) / (middle**2).sum(axis=0)
