@@ -5,7 +5,7 @@ import onnx_ir as ir
 from ortclip.autodiff.registry import gradient
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor, qualified_name
-from ortclip.graph.traits import STOP as STOP
+from ortclip.graph.traits import STOP
 
 # On the Identity that is left of one.
 STOPPED = "ortclip.stopped"

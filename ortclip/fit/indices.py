@@ -12,8 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.errors import Error, listing
+from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.flow import ancestors
-from ortclip.graph.lookups import Lookup, find_lookups, foreseen_shape, size_names
+from ortclip.graph.lookups import CONDITION, Lookup, find_lookups, foreseen_shape, size_names
 from ortclip.graph.parts import part
 from ortclip.runtime.batch import Input, outside
 from ortclip.runtime.providers import candidates
@@ -85,6 +86,8 @@ def _check(lookup: Lookup, indices: Any, sizes: Mapping[object, int]) -> None:
     for column, dim in zip(columns, lookup.sizes, strict=False):
         size = dim if isinstance(dim, int) else sizes.get(dim)
         if size is not None and (wrong := outside(column, lookup.allowed(size))) is not None:
+            if condition := lookup.node.metadata_props.get(NAMESPACE, "").partition(CONDITION)[2]:
+                raise Error(f"{CONDITION}{condition}, and this is not one.")
             origin = listing(sorted(lookup.sources)) if lookup.sources else "the sizes of this batch"
             raise Error(
                 f"From {origin} the model gets the index {np.asarray(column)[wrong].flat[0]}, "

@@ -9,6 +9,8 @@ from ortclip.graph.flow import reads, subgraphs
 from ortclip.graph.tensor import qualified_name
 from ortclip.graph.traits import GATHERS, PRODUCTS, SHAPE_READERS, VIEWS, behind, draws_random_numbers
 
+# Begins the name of a lookup that serves as an assertion, which ONNX lacks. The condition follows.
+CONDITION = "The module was traced for batches with "
 _GATHERS = GATHERS | {"com.microsoft::GatherBlockQuantized"}
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 # A larger float constant is a frozen weight, and what reads it is part of the network.

@@ -28,7 +28,7 @@ _SETTINGS = ("betas", "eps", "weight_decay", "amsgrad")
 _GRAPHS_KEPT = 16
 
 
-class _GraphOptimizer(torch.optim.Optimizer):
+class GraphOptimizer(torch.optim.Optimizer):
     _RECIPE: ClassVar[Callable[..., Optimizer]]
 
     def __init__(self, params: Parameters, max_norm: float | None, loss_scale: Scale, **defaults: Any) -> None:
@@ -192,7 +192,7 @@ def _master(state: dict[str, torch.Tensor], parameter: torch.Tensor) -> torch.Te
     return master if torch.equal(rounded, parameter) else master.copy_(master.where(rounded == parameter, parameter))
 
 
-class Adam(_GraphOptimizer):
+class Adam(GraphOptimizer):
     """torch.optim.Adam, after clipping to `max_norm`. `foreach` and `fused` are accepted and change nothing."""
 
     _RECIPE = update.Adam
@@ -216,7 +216,7 @@ class Adam(_GraphOptimizer):
         super().__init__(params, max_norm, loss_scale, lr=lr, maximize=maximize, **settings)
 
 
-class AdamW(_GraphOptimizer):
+class AdamW(GraphOptimizer):
     """torch.optim.AdamW, after clipping to `max_norm`. `foreach` and `fused` are accepted and change nothing."""
 
     _RECIPE = update.AdamW
@@ -240,7 +240,7 @@ class AdamW(_GraphOptimizer):
         super().__init__(params, max_norm, loss_scale, lr=lr, maximize=maximize, **settings)
 
 
-class Lamb(_GraphOptimizer):
+class Lamb(GraphOptimizer):
     """LAMB as in its paper: AdamW whose update is scaled, for each tensor, by the weight's norm over its own."""
 
     _RECIPE = update.Lamb

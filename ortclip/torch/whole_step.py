@@ -3,7 +3,6 @@
 import glob
 import inspect
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -17,9 +16,14 @@ from ortclip.fit.trainer import Trainer
 from ortclip.format.signature import PREFIX
 from ortclip.frontends.parameters import float_initializers
 from ortclip.graph.flow import remove_dead_nodes
+from ortclip.graph.traits import behind
+from ortclip.torch.module.interception import Assumption, FunctionCall
 from ortclip.torch.module.surroundings import Surroundings, readable
-from ortclip.torch.module.trace import Call, Export, export
+from ortclip.torch.module.trace import Call, Trace, exporting, trace
 from ortclip.torch.module.wrapper import ORTModule
+from ortclip.torch.operators.conversion import to_onnx
+from ortclip.torch.operators.expansion import OBSTACLE, name_of
+from ortclip.torch.size_checks import check_sizes
 from ortclip.transforms import pipeline
 from ortclip.transforms.settings import Options
 from ortclip.transforms.step import Step
@@ -36,8 +40,8 @@ def transform(module: torch.nn.Module, example_inputs: Any, **options: Unpack[Op
     try:
         with torch.enable_grad():
             call = Call(module, Surroundings(module), _arguments(module, example_inputs))
-            exported = export(call, writes_statistics=False)
-        model = _with_weights(call, exported)
+            traced = trace(call)
+        model = _with_weights(module, call, traced, _converted(traced))
     except Error as error:
         raise Error(f"{type(module).__name__} cannot be exported. {error}") from error
 
@@ -46,14 +50,11 @@ def transform(module: torch.nn.Module, example_inputs: Any, **options: Unpack[Op
     options["freeze"] = [*validate.strings("freeze", options.get("freeze")), *others]
     if not any(options.get(name) for name in ("train", "lora", "head")):
         options["train"] = wanted  # by name, since a scalar would otherwise pass for a constant
+    options.setdefault("repair", False)  # no exporter has damaged this model
+    checked = check_sizes(model, traced.sizes)
     source, settings = pipeline.prepare(model, options)
-    if limits := exported.sizes.limits(call.varying_shapes):
-        shapes = ", ".join(f"{value.name}{value.shape}" for value in model.graph.inputs)
-        note = (
-            f"The module's code looks at sizes, so the step is right only while {' and '.join(limits)}, for {shapes}."
-        )
-        source.notes.append(note)
-        warnings.warn(note, stacklevel=2)
+    if checked:
+        source.notes.append(f"The module's code looks at sizes, so the step takes only batches with {checked}.")
     return pipeline.build_step(source, settings)
 
 
@@ -83,21 +84,31 @@ def _arguments(module: torch.nn.Module, example: Any) -> dict[int | str, Any]:
     return dict(enumerate(example if isinstance(example, tuple | list) else (example,)))
 
 
-def _with_weights(call: Call, exported: Export) -> ir.Model:
+def _converted(traced: Trace) -> ir.Model:
+    for node in traced.module.graph.nodes:
+        if isinstance(node.target, Assumption):
+            raise Error(f"Its Python code depends on the values in a tensor{node.target.where}. Use torch.where.")
+        if isinstance(node.target, FunctionCall):
+            raise Error(f"It calls the autograd.Function {node.target.__name__!r}, which needs Python. Use ORTModule.")
+        if OBSTACLE in node.meta:
+            raise Error(f"A step cannot hold {name_of(node)}: {node.meta[OBSTACLE]}. Use ORTModule.")
+    with exporting():
+        return to_onnx(traced.module.graph, counts_faults=False)
+
+
+def _with_weights(module: torch.nn.Module, call: Call, traced: Trace, model: ir.Model) -> ir.Model:
     """Turns the module's tensors into initializers, and names everything as the module does."""
-    graph, names = exported.model.graph, call.names
-    if changed := [names[i] for i in exported.changed if not names[i].endswith("num_batches_tracked")]:
+    graph, names = model.graph, call.names
+    news = zip(traced.changed, graph.outputs[len(traced.names) :], strict=True)
+    changed = [names[index] for index, new in news if not _is_statistic(graph.inputs[index], new)]
+    if changed := [name for name in changed if not name.endswith("num_batches_tracked")]:
         raise Error(f"It changes {listing(changed)} in place, and a step carries only BatchNorm's. Use ORTModule.")
-    del graph.outputs[len(exported.names) :]
-    for value in graph.inputs:  # a running statistic would hide behind the copy that the trace ran on
-        for node in value.consumers():
-            if node.op_type == "Identity" and not node.outputs[0].is_graph_output():
-                node.outputs[0].replace_all_uses_with(value)
+    del graph.outputs[len(traced.names) :]
     remove_dead_nodes(graph)
 
     own, inputs = len(call.surroundings.tensors), list(graph.inputs)
-    public = [*map(readable, names[:own]), *(_argument_name(call.module, name) for name in names[own:])]
-    public += [f"output{'_' if name else ''}{name}" if name[:1] in "0123456789" else name for name in exported.names]
+    public = [*map(readable, names[:own]), *(_argument_name(module, name) for name in names[own:])]
+    public += [f"output{'_' if name else ''}{name}" if name[:1] in "0123456789" else name for name in traced.names]
     values = ir.convenience.create_value_mapping(graph)
     for name in values.keys() & set(public):
         values[name].name = f"inner/{name}"
@@ -108,7 +119,13 @@ def _with_weights(call: Call, exported: Export) -> ir.Model:
         if value.uses() or isinstance(tensor, torch.nn.Parameter):
             value.const_value = ir.tensor(tensor.detach().to("cpu", copy=True).contiguous(), name=value.name)
             graph.register_initializer(value)
-    return exported.model
+    return model
+
+
+def _is_statistic(old: ir.Value, new: ir.Value) -> bool:
+    """Whether a BatchNormalization makes the one of the other, as the step will by itself."""
+    node = behind(new, ("Identity",)).producer()
+    return node is not None and node.op_type == "BatchNormalization" and node in old.consumers()
 
 
 def _argument_name(module: torch.nn.Module, path: str) -> str:

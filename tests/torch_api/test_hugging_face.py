@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 
-from ortclip.torch import AdamW, ORTModule
+import ortclip
+from ortclip.torch import AdamW, ORTModule, transform
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +28,7 @@ def sentences(count, length, seed):
 def test_bert_follows_pytorch_for_50_steps(dropout):
     plain = bert(dropout)
     plain.config.problem_type = "single_label_classification"  # or the first call would set it, and so export twice
-    ours = ORTModule(copy.deepcopy(plain))
+    ours = ORTModule(copy.deepcopy(plain), fallback=False)
     optimizer, reference = AdamW(ours.parameters(), max_norm=1.0), torch.optim.AdamW(plain.parameters())
     losses = []
     for step in range(50):
@@ -45,7 +46,7 @@ def test_bert_follows_pytorch_for_50_steps(dropout):
         reference.zero_grad()
         losses.append((result.loss.item(), expected.loss.item()))
     assert type(result) is type(expected) and list(result) == list(expected)
-    assert ours._exports.count == 1
+    assert ours._engine.count == 1
     loss_gap = max(abs(a - b) for a, b in losses)
     weight_gap = max((a - b).abs().max().item() for a, b in zip(ours.parameters(), plain.parameters(), strict=True))
     print(f"loss {losses[0][0]:.3f} to {losses[-1][0]:.3f}; gaps: loss {loss_gap:.1e}, weights {weight_gap:.1e}")
@@ -77,13 +78,22 @@ def test_bert_trains_under_the_trainer_of_transformers(tmp_path):
     assert results[0][1] < 0.69
 
 
+def test_a_step_of_bert_takes_other_sizes():
+    model, example = bert(0.0), sentences(3, 6, 0)
+    del example["labels"]
+    trainer = ortclip.Trainer(transform(model, example, loss="cross_entropy"))
+    for batch in (sentences(1, 9, 1), sentences(7, 7, 2)):
+        loss = trainer.evaluate({name: x.numpy() for name, x in batch.items()}).loss
+        assert loss == pytest.approx(model(**batch).loss.item(), abs=1e-5)
+
+
 def test_a_decoder_returns_its_cache_and_hidden_states():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(vocab_size=8, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
     plain, batch = transformers.LlamaForCausalLM(config), sentences(3, 6, 0)
     found = []
-    for model in (ORTModule(copy.deepcopy(plain)), plain):
+    for model in (ORTModule(copy.deepcopy(plain), fallback=False), plain):
         result = model(**batch | {"labels": batch["input_ids"]}, output_hidden_states=True)
         result.loss.backward()
         keys = result.past_key_values.layers[0].keys

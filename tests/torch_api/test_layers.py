@@ -19,7 +19,6 @@ LAYERS = {
     "boolean_index": lambda: Function(lambda self, x: self.layer(x)[x[..., 0] > 0].sum(0)),
     "encoder": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True),
     "spectral_norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)),
-    "lstm": lambda: nn.LSTM(4, 3, batch_first=True),
     "batch_norm_without_statistics": lambda: nn.BatchNorm1d(3, track_running_stats=False),
 }
 
@@ -30,3 +29,12 @@ def test_agrees_with_pytorch(name):
     twins = Twins(LAYERS[name]())
     twins.agree(rows(2, 3, 4))
     twins.agree(rows(5, 3, 4))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_is_exported_once_for_all_lengths(kind):
+    torch.manual_seed(0)
+    twins = Twins(kind(4, 3, 2, batch_first=kind is nn.LSTM, bidirectional=kind is not nn.RNN))
+    for shape in ((2, 5), (3, 9), (7, 2)):
+        twins.agree(rows(*shape, 4))
+    assert twins.exports == 1

@@ -174,14 +174,40 @@ def test_debug_options_save_the_graphs_and_say_why_it_exports(tmp_path, capsys):
         (lambda: ORTModule("model.onnx"), "not a str"),
         (lambda: ORTModule(nn.ReLU(), {"save_onnx": True}), "debug_options"),
         (lambda: DebugOptions(save_onnx=True), "onnx_prefix"),
-        (lambda: ORTModule(nn.LazyLinear(2))(rows(3, 4)), "'weight' is not initialised"),
-        (lambda: ORTModule(nn.Linear(4, 2))(rows(3, 5)), "cannot run Linear"),
-        (lambda: ORTModule(nn.Linear(4, 2))(x for x in ()), "generator"),
     ],
 )
 def test_bad_input(make, message):
     with pytest.raises(ortclip.Error, match=message):
         make()
+
+
+def test_a_bad_call_raises_what_pytorch_raises_and_spoils_no_later_one():
+    wrapped = ORTModule(nn.Linear(4, 2))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        wrapped(rows(3, 5))
+    with pytest.raises(TypeError, match="not generator"):
+        wrapped(x for x in ())
+    assert wrapped(rows(3, 4)).grad_fn.name() == "ORTFunctionBackward"
+
+
+def test_methods_that_call_the_module_run_in_the_runtime_and_overrides_are_called():
+    class Stepping(nn.Linear):
+        def training_step(self, x):
+            return self(x), self.forward(x)
+
+        def train(self, mode=True):
+            self.modes.append(mode)
+            return super().train(mode)
+
+        def eval(self):
+            self.modes.append("eval")
+            return super().eval()
+
+    module = Stepping(4, 2)
+    module.modes, wrapped = [], ORTModule(module)
+    assert wrapped.eval().train() is wrapped and module.modes == ["eval", False, True]
+    assert [y.grad_fn.name() for y in wrapped.training_step(rows(3, 4))] == ["ORTFunctionBackward"] * 2
+    assert [y.grad_fn.name() for y in module.training_step(rows(3, 4))] == ["AddmmBackward0"] * 2
 
 
 def test_distributed_data_parallel(tmp_path):

@@ -1,17 +1,17 @@
-"""Whatever a trace bakes in or an exporter drops must come out right, or be refused."""
+"""Whatever a trace bakes in or an exporter drops must come out right."""
 
-import random
+import functools
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import ortclip
-from ortclip.torch import ORTModule
-from ortclip.torch.module import translations
+from ortclip.torch import DebugOptions, ORTModule
+from ortclip.torch.operators import translations
 from tests.torch_api.twins import Function, Twins, rows
 
 TEMPERATURE = 1.0
@@ -77,6 +77,46 @@ def test_class_attributes_and_imported_settings_that_a_helper_method_reads():
     assert twins.exports == 3
 
 
+@pytest.mark.parametrize("size", [4, pytest.param(20_000, marks=pytest.mark.slow)])
+def test_a_numpy_array_that_changes_in_place(size):
+    def forward(self, x):
+        return self.layer(x) * torch.from_numpy(self.gains[-4:]) + float(self.gains[0])
+
+    twins = Twins(Function(forward, gains=np.ones(size, np.float32)))
+    for index in (-1, 0, 1):
+        twins.agree(rows(3, 4))
+        for module in twins:
+            module.gains[index] += 2
+
+
+@pytest.mark.slow
+def test_an_attribute_far_down():
+    def forward(self, x):
+        return self.layer(x) * self.a.b.c.d.e.gain
+
+    last = types.SimpleNamespace(gain=1.0)
+    twins = Twins(
+        Function(forward, a=functools.reduce(lambda x, name: types.SimpleNamespace(**{name: x}), "edcb", last))
+    )
+    twins.agree(rows(3, 4))
+    for module in twins:
+        module.a.b.c.d.e.gain = 3.0
+    twins.agree(rows(3, 4))
+
+
+def test_an_attribute_costs_exports_only_once_it_is_read():
+    def forward(self, x, late=False):
+        return self.layer(x) * (len(self.losses) + vars(self)["steps"] if late else 1)
+
+    twins = Twins(Function(forward, steps=0, losses=[]))
+    for step, exports in enumerate((1, 2, 2, 2, 3, 4)):
+        twins.agree(rows(3, 4), late=step > 3)
+        assert twins.exports == exports
+        for module in twins:
+            module.steps += 1
+            module.losses.append(rows(step))
+
+
 def test_what_forward_and_its_hooks_assign():
     def forward(self, x):
         hidden = self.layer(x)
@@ -103,7 +143,7 @@ def test_every_way_to_stop_a_gradient():
         with torch.no_grad():
             target = self.teacher(hidden) @ self.layer.weight.T
         straight_through = hidden + (hidden.round() - hidden).detach()
-        return hidden * hidden.data, hidden * target, straight_through, self.table(ids), target
+        return hidden * hidden.data * hidden.sum().item(), hidden * target, straight_through, self.table(ids), target
 
     module = Function(forward, teacher=nn.Linear(4, 4), table=nn.Embedding(5, 3, padding_idx=2))
     Twins(module).agree(rows(3, 4), torch.tensor([[2, 1], [0, 2]]))
@@ -146,55 +186,9 @@ def test_checkpointing_inside_and_around():
     torch.testing.assert_close(*found)
 
 
-class Reverse(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x * 1)
-    backward = staticmethod(lambda ctx, dy: -dy)
-
-
-def clamps_its_weight(self, x):
-    self.layer.weight.data.clamp_(-0.1, 0.1)
-    return self.layer(x)
-
-
-def hooks_a_tensor(self, x):
-    hidden = self.layer(x)
-    hidden.register_hook(torch.neg)
-    return hidden
-
-
-def branches(self, x):
-    return self.layer(x) if x.sum() > 0 else -self.layer(x)
-
-
-@pytest.mark.parametrize(
-    ("forward", "message"),
-    [
-        (branches, r"depends on the values in a tensor.*test_tracing.py:\d+: return self.layer"),
-        (lambda self, x: Reverse.apply(self.layer(x)), "autograd.Function 'Reverse'"),
-        (lambda self, x: self.layer(x) * random.random(), "random numbers"),
-        (clamps_its_weight, "in place"),
-        (hooks_a_tensor, "hook"),
-    ],
-)
-def test_what_a_graph_cannot_do_is_refused(forward, message):
-    module = Function(forward)
-    weight = module.layer.weight
-    with pytest.raises(ortclip.Error, match=message):
-        Twins(module).ours(rows(3, 4))
-    assert module.layer.weight is weight
-
-
-def test_falling_back_is_announced_once():
-    twins = Twins(Function(branches), fallback=True)
-    with pytest.warns(UserWarning, match="run in PyTorch") as caught:
-        twins.agree(rows(3, 4))
-        twins.agree(-rows(3, 4))
-    assert len(caught) == 1
-
-
 @pytest.mark.parametrize(
     ("wrong", "message"),
-    [("Relu", "the result is off"), ("Identity", "the gradient of 'layer.weight' is off")],
+    [("Relu", "its result is off"), ("Identity", "the gradient of .* is off")],
 )
 def test_a_wrong_translation_is_caught(monkeypatch, wrong, message):
     # Adding round(0) changes no value, and no gradient either unless round is mistranslated.
@@ -202,7 +196,9 @@ def test_a_wrong_translation_is_caught(monkeypatch, wrong, message):
         hidden = F.dropout(self.layer(x), 0.5)
         return hidden.round() if wrong == "Relu" else hidden + (hidden - hidden.detach()).round()
 
-    entry = translations.registry().get_decomps(torch.ops.aten.round.default)[0]
-    monkeypatch.setattr(entry, "onnx_function", lambda self: getattr(translations.op, wrong)(self))
-    with pytest.raises(ortclip.Error, match=message):
-        ORTModule(Function(forward))(rows(3, 4))
+    monkeypatch.setitem(
+        translations.TRANSLATIONS, torch.ops.aten.round.default, lambda x: getattr(translations.op, wrong)(x)
+    )
+    twins = Twins(Function(forward), DebugOptions(), fallback=True)
+    with pytest.warns(UserWarning, match=f"aten.round: in ONNX Runtime {message}"):
+        twins.agree(rows(3, 4))

@@ -56,11 +56,27 @@ def test_a_step_trains_as_the_module_does_and_its_weights_go_back(tmp_path):
     torch.testing.assert_close(torch.tensor(exported), reference.eval()(ids, x)["logits"])
 
 
-def test_a_size_that_the_trace_depends_on_is_announced():
+def test_a_step_checks_the_sizes_that_its_trace_assumed():
     module = Function(lambda self, x: self.layer(x) * (2 if len(x[0]) == 4 and x.shape[0] > 4 else 3))
-    with pytest.warns(UserWarning, match="right only while"):
-        step = ortclip.torch.transform(module, rows(3, 4), loss="mse")
-    assert any("<= 4" in note for note in step.notes)
+    step = ortclip.torch.transform(module, rows(3, 4), loss="mse")
+    assert any("<= 4" in note for note in step.notes) and not any("cannot show" in note for note in step.notes)
+    trainer = ortclip.Trainer(step)
+    with pytest.raises(ortclip.Error, match=r"traced for .*shape\[0\] <= 4"):
+        trainer.step({"input_0": rows(5, 4).numpy(), "labels": rows(5, 4).numpy()})
+    report = trainer.step({"input_0": rows(4, 4).numpy(), "labels": rows(4, 4).numpy()})
+    assert report.loss == pytest.approx(F.mse_loss(module(rows(4, 4)), rows(4, 4)).item())
+
+
+def test_a_step_has_pytorchs_numbers_at_the_edges():
+    module, x = (
+        Function(lambda self, x: F.logsigmoid(self.layer(x)) + self.layer(x).max(1, True).values),
+        300 * rows(3, 4),
+    )
+    step = ortclip.torch.transform(module, rows(3, 4), loss="l1", max_norm=None)
+    report = ortclip.Trainer(step).step({"input_0": x.numpy(), "labels": 0 * x.numpy()})
+    (loss := module(x).abs().mean()).backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in module.parameters()])
+    assert (report.loss, report.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
 
 
 def test_weights_of_another_module_are_refused():

@@ -1,91 +1,64 @@
-"""Holds each new export to PyTorch, on the call that caused it.
+"""Holds each new segment to PyTorch, on the values of its first call.
 
-The exporter translates hundreds of operators, and some translations ignore an argument. This catches them all alike.
+The tests go through PyTorch's table of operators. This catches an argument or a size that they have not met.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import fx
+from torch.autograd.graph import saved_tensors_hooks
 
 from ortclip.errors import Error
-from ortclip.torch.module.program import Program
-from ortclip.torch.module.trace import Call
+from ortclip.torch.module.partition import NAME, VARIES
 
 # Rounding stays far below these shares of the norm, and a wrong formula seldom does.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-2, 0.25
 _NEGLIGIBLE = 1e-4
-_DRAWN = 0.01
 
+Function = Callable[..., Sequence[Any]]
 # Ours and PyTorch's, by what they are.
 _Pairs = dict[str, tuple[torch.Tensor, torch.Tensor]]
 
 
-class _FixedDraws(TorchDispatchMode):
-    """Makes every standard uniform or normal number the same, whatever the order and layout of the draws."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.saw_other_draws = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        if name in ("rand", "randn", "rand_like", "randn_like") or (name in ("uniform_", "normal_") and len(args) == 1):
-            result.fill_(_DRAWN)
-        elif name in ("bernoulli", "bernoulli_"):
-            chance = args[1] if len(args) > 1 else args[0] if name == "bernoulli" else 0.5
-            result.copy_(torch.as_tensor(chance > _DRAWN))
-        elif torch.Tag.nondeterministic_seeded in func.tags and not name.endswith("attention_for_cpu"):
-            self.saw_other_draws = True
-        return result
-
-
-def compare_with_pytorch(call: Call, program: Program) -> None:
-    if program.draws_by_itself:
-        return
-    narrow = call.autocast or any(x.is_floating_point() and x.element_size() < 4 for x in call.tensors)
-    with torch.random.fork_rng([call.device] if call.device.type == "cuda" else []):
-        for pairs in _evidence(call, program):
-            _compare(pairs, _TOLERANCE_IN_16_BITS if narrow else _TOLERANCE)
-
-
-def _evidence(call: Call, program: Program) -> list[_Pairs]:
+def compare(graph: fx.Graph, ours: Function, theirs: Function, inputs: Sequence[Any]) -> None:
     """Each result by itself, then all the gradients of a random projection of the results."""
-    ours, theirs = _leaves(call), _leaves(call)
-    # Copies, since the module may change them in place.
-    given = [x if isinstance(y, torch.nn.Parameter) else x.clone() for x, y in zip(theirs, call.tensors, strict=True)]
-    with _FixedDraws() as draws:
-        actual, numbered = program.outputs(call, ours), call.run_on(given)[1]
-    expected = [*numbered.found[len(given) :], *(given[index] for index in program.export.changed)]
-    if draws.saw_other_draws or len(actual) != len(expected):  # without a trace, two results may be one tensor
-        return []
-    names = [*program.export.names, *(call.names[index] for index in program.export.changed)]
-    results = list(zip(actual, expected, strict=True))
-    # A near tie may rightly turn an index or a comparison either way.
-    evidence: list[_Pairs] = [
-        {f"the result {name!r}" if name else "the result": pair}
-        for name, pair in zip(names, results, strict=True)
-        if pair[0].is_floating_point()
-    ]
-    # What the graph leaves alone, PyTorch must have left alone too.
-    untouched = (i for i, x in enumerate(given) if x is not theirs[i] and i not in program.export.changed)
-    evidence += [{repr(call.names[i]): (ours[i], given[i])} for i in untouched if given[i].is_floating_point()]
-    pairs = [(a, b) for a, b in results if a.requires_grad and b.requires_grad and a.shape == b.shape]
-    if not pairs or not program.sources:
-        return evidence
-    seeds = [torch.randn_like(a) for a, _ in pairs]
-    with draws, call.surroundings.standing_in(given):  # a checkpointed layer runs again
-        first = _gradients([a for a, _ in pairs], [ours[index] for index in program.sources], seeds)
-        second = _gradients([b for _, b in pairs], [theirs[index] for index in program.sources], seeds)
-    found = zip(program.sources, first, second, strict=True)
-    return [*evidence, {f"the gradient of {call.names[index]!r}": (a, b) for index, a, b in found}]
+    narrow = any(
+        getattr(node.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16) for node in graph.nodes
+    )
+    tolerance, nodes = _TOLERANCE_IN_16_BITS if narrow else _TOLERANCE, graph.find_nodes(op="placeholder")
+    # The same memory, without the hooks that watch the real tensors' gradients.
+    leaves = [_leaf(x, node.meta.get(VARIES, False)) for x, node in zip(inputs, nodes, strict=True)]
+    sources = {
+        node.meta.get(NAME, node.name): x for x, node in zip(leaves, nodes, strict=True) if node.meta.get(VARIES)
+    }
+    # Activation checkpointing around us must not count what these extra passes save.
+    with torch.enable_grad(), saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+        expected = theirs(*leaves)
+        results = [(a, b) for a, b in zip(ours(*leaves), expected, strict=True) if isinstance(b, torch.Tensor)]
+    for actual, wanted in results:
+        if (actual.shape, actual.dtype) != (wanted.shape, wanted.dtype):
+            _refuse(f"its result is {actual.dtype}{list(actual.shape)}, not {wanted.dtype}{list(wanted.shape)}")
+        if wanted.is_floating_point() or wanted.is_complex():  # a near tie may rightly turn an index either way
+            _compare({"its result": (actual, wanted)}, tolerance)
+    if pairs := [(a, b) for a, b in results if a.requires_grad and b.requires_grad]:
+        generator = torch.Generator().manual_seed(0)
+        seeds = [torch.randn(a.shape, dtype=a.dtype, generator=generator).to(a.device) for a, _ in pairs]
+        try:
+            second = _gradients([b for _, b in pairs], list(sources.values()), seeds)
+        except RuntimeError:  # PyTorch has none here, and the program may never ask for it
+            return
+        first = _gradients([a for a, _ in pairs], list(sources.values()), seeds)
+        found = zip(sources, first, second, strict=True)
+        _compare({f"the gradient of {name!r}": (a, b) for name, a, b in found}, tolerance)
 
 
-def _leaves(call: Call) -> list[torch.Tensor]:
-    """The same memory, without the hooks that watch the real tensors' gradients."""
-    return [x.detach().requires_grad_(call.differentiable and x.requires_grad) for x in call.tensors]
+def _leaf(x: Any, varies: bool) -> Any:
+    if not isinstance(x, torch.Tensor):
+        return x
+    return (x.clone() if x.is_inference() else x).detach().requires_grad_(varies)
 
 
 def _gradients(
@@ -99,22 +72,17 @@ def _compare(pairs: _Pairs, tolerance: float) -> None:
     """Judges the tensors as one vector, because a gradient that is 0 in theory is all rounding."""
     errors, size = {}, 0.0
     for name, (actual, expected) in pairs.items():
-        if actual.shape != expected.shape:
-            _refuse(f"{name} has the shape {list(actual.shape)}, not {list(expected.shape)}")
-        if not expected.isfinite().all():
+        if math.isinf(norm := _norm(expected)):
             return  # an overflow is for the optimizer to skip
-        errors[name], size = _norm(actual - expected), math.hypot(size, _norm(expected))
+        errors[name], size = _norm(actual - expected), math.hypot(size, norm)
     if (error := math.hypot(*errors.values())) > tolerance * size + _NEGLIGIBLE:
         _refuse(f"{max(errors, key=errors.__getitem__)} is off by {error / (size or 1):.2g} of its norm")
 
 
 def _norm(x: torch.Tensor) -> float:
-    norm = float(torch.linalg.vector_norm(x.detach(), dtype=torch.float64))
+    norm = float(torch.linalg.vector_norm(x.detach(), dtype=torch.promote_types(x.dtype, torch.float32)))
     return math.inf if math.isnan(norm) else norm
 
 
 def _refuse(difference: str) -> None:
-    raise Error(
-        f"The exported graph disagrees with PyTorch: {difference}. Keep the operator at fault outside the wrapped "
-        "module; or, if rounding or ties explain it, pass DebugOptions(compare=False)."
-    )
+    raise Error(f"in ONNX Runtime {difference}")

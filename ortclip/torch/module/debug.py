@@ -26,7 +26,7 @@ class LogLevel(enum.IntEnum):
 class DebugOptions:
     """`save_onnx` writes each graph, without weights, to `save_path` as `<onnx_prefix>_<graph>_<mode>.onnx`.
 
-    `compare` runs PyTorch beside each new export, once, and refuses an export that disagrees with it.
+    `compare` runs PyTorch beside each new export, once, and leaves to PyTorch the operators that disagree with it.
     """
 
     log_level: LogLevel = LogLevel.WARNING

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Sequence
 import onnx_ir as ir
 
 from ortclip.autodiff import Lower, backward, differentiable_ancestors
-from ortclip.autodiff.stops import STOP, remove_stops
+from ortclip.autodiff.stops import remove_stops
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.opset import modernized
 from ortclip.graph.parts import part
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor, qualified_name
-from ortclip.graph.traits import RESHAPES, SHAPE_READERS
-from ortclip.torch.module.noise import FX_NODE
+from ortclip.graph.traits import RESHAPES, SHAPE_READERS, STOP
+from ortclip.torch.operators.conversion import FX_NODE
 from ortclip.transforms.assembly import IR_VERSION
 from ortclip.transforms.precision import PRECISIONS, replay_lowered
 

@@ -1,186 +1,291 @@
-"""Keeps, while a module is traced, what PyTorch's ONNX exporter would drop in silence.
+"""Keeps, while a module is traced, what a list of its operators would lose.
 
-The exporter serves inference. It forgets where gradients stop, and how normalisation and losses behave in training.
+That is where gradients stop, the calls of autograd Functions, and which way the code went on a tensor's value.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
-import torch.nn.functional as F
+from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.graph import saved_tensors_hooks
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.nn.modules._functions import BackwardHookFunction
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import CheckpointFunction
 
-from ortclip.autodiff.registry import gradient
-from ortclip.autodiff.stops import STOP
 from ortclip.errors import Error
-from ortclip.graph.builder import Builder
-from ortclip.graph.tensor import Tensor
+from ortclip.torch.module import markers
+from ortclip.torch.module.nesting import PLAIN
 
-_DETACHING = frozenset({"detach", "tensor", "new_tensor", "item", "tolist"})
-# The autograd.Functions that stand for an operator of the graph, which has a gradient rule.
-_IN_GRAPH = ("GeneratedBackwardFor_onnx_symbolic", "CondAutogradOp")
+aten = torch.ops.aten
+
 _REFUSED = {
     "register_hook": "registers a hook on a tensor",
     "retain_grad": "retains the gradient of an inner tensor",
     "detach_": "detaches a tensor in place",
-    "grad": "differentiates by itself",
-    "backward": "differentiates by itself",
+    "grad": "reads or computes a gradient",
+    "backward": "reads or computes a gradient",
 }
+# One that no program picks, so that its own seeding shows.
+_SEED = 0x5EED_0F_7ACE
+_SCALED_DRAWS = (aten.bernoulli.default, aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
+_HIDDEN_CHANGE = "changes a parameter or an activation in place, hidden from autograd by no_grad, detach or .data"
+# Functions by which PyTorch gives one operator its gradient.
+_OF_OPERATORS = ("torch._library.", "torch._higher_order_ops.", markers.__name__)
 
 
-class Interception(torch.overrides.TorchFunctionMode):
-    """`writes_statistics` is false when the reader of the graph updates running statistics by itself."""
+class Diverged(Exception):
+    """A branch has not gone the way that it went in the trace."""
 
-    def __init__(self, *, writes_statistics: bool) -> None:
-        super().__init__()
-        self._writes_statistics = writes_statistics
-        self._stopped: list[torch.Tensor] = []
-        self._replacements: dict[Callable[..., Any], Callable[..., torch.Tensor | None]] = {
-            F.batch_norm: self._batch_norm,
-            F.instance_norm: _instance_norm,
-            F.embedding: self._embedding,
-            F.cross_entropy: _cross_entropy,
-        }
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name == "__get__":
-            name = func.__self__.__name__ if hasattr(func.__self__, "__name__") else ""
-            if name == "data":  # the tracer would lose sight of it
-                return self._stop(args[0]).detach()
-            if name not in ("T", "mT", "H", "mH"):
-                return func(*args, **kwargs)
-        elif name == "__set__" and func.__self__.__name__ == "data":
-            _refuse("assigns to a tensor's .data")
-        if name in _REFUSED and any(getattr(x, "requires_grad", False) for x in tree_leaves(args)):
-            _refuse(_REFUSED[name])
-        if name in _DETACHING or not torch.is_grad_enabled():
+class Assumption:
+    """A node that asks again what the module's code asked of a tensor."""
+
+    __name__ = "assumption"
+
+    def __init__(self, question: Any, answer: bool, where: str) -> None:
+        self._question, self._answer, self.where = question, answer, where
+
+    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self._question(*args, **kwargs) != self._answer:
+            raise Diverged(self.where)
+        return torch.empty(0)
+
+
+class FunctionCall:
+    """A node that calls an autograd Function, under the autocast that the module had set."""
+
+    def __init__(self, function: Any, device: str) -> None:
+        self.__name__, self._apply = function.__name__, function.apply
+        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(*self._autocast):
+            return self._apply(*args, **kwargs)
+
+
+class Answers(TorchDispatchMode):
+    """Notes, in a real run, the answers that Python code gets from tensors."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.given: list[bool] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if _is_question(func, args):
+            self.given.append(result)
+        return result
+
+
+class Unanswered(Exception):
+    """The code branches on a value, so it can be traced only with the answers of a real run."""
+
+
+class Interception(TorchDispatchMode):
+    """`effects` shows what the forward pass has changed so far, and `place` where the user's code stands."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, answers: Sequence[bool] | None, effects: Callable[[], object], place: Callable[[], str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._answers, self._effects, self._place = None if answers is None else iter(answers), effects, place
+        # By the id of a stopped tensor: itself, its source, and the version of that.
+        self._stopped: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
+        self._inside_an_operator = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        unsaved = saved_tensors_hooks(lambda _: None, lambda _: _refuse(_REFUSED["grad"]))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(_SEED)
+            with functions_intercepted(self._function), unsaved, _Refusals(), self:
+                yield
+            _check_seed()
+        if any(is_changed(stopped) for stopped, _, _ in self._stopped.values()):
+            _refuse(_HIDDEN_CHANGE)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "c10d" in func.namespace:
+            _refuse("talks to other processes")
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            _check_seed()
+        for x in args if self._stopped else ():
+            if (found := self._stopped.get(id(x))) and found[1]._version != found[2]:
+                _refuse(_HIDDEN_CHANGE)
+        if func is aten.detach.default and args[0].requires_grad and not self._inside_an_operator:
+            return self._stop(args[0])
+        if func is aten._linalg_check_errors.default:
+            markers.as_one_node(check_for_errors, _nothing, *args, **kwargs)
+            return None
+        if _is_question(func, args):
+            return self._assume(func, args, kwargs)
+        if func is aten._local_scalar_dense.default:  # a Python number has no gradient
+            return func(self._stop(args[0]))
+        if func in _SCALED_DRAWS and not kwargs:
+            return self._draw(func, *args)
+        if not torch.is_grad_enabled() and not self._inside_an_operator and func.namespace != "prim":
+            if torch.Tag.inplace in getattr(func, "tags", ()) and getattr(args[0], "requires_grad", False):
+                return self._change_unseen(func, args, kwargs)
             args, kwargs = tree_map_only(torch.Tensor, self._stop, (args, kwargs))
-        if func in self._replacements and (result := self._replacements[func](*args, **kwargs)) is not None:
-            return result
         return func(*args, **kwargs)
-
-    def check(self, results: Iterable[torch.Tensor]) -> None:
-        """Refuses a finished trace whose gradient ONNX cannot express."""
-        if any(tensor._version for tensor in self._stopped):
-            _refuse("changes a parameter or an activation in place, hidden from autograd by no_grad, detach or .data")
-        seen, pending = set(), [tensor.grad_fn for tensor in results]
-        while pending:
-            if (node := pending.pop()) is not None and node not in seen:
-                name = type(node).__name__
-                if isinstance(node, torch.autograd.function.BackwardCFunction) and not name.startswith(_IN_GRAPH):
-                    _refuse_function(name.removesuffix("Backward"))
-                seen.add(node)
-                pending.extend(earlier for earlier, _ in node.next_functions)
 
     def _stop(self, x: torch.Tensor) -> torch.Tensor:
         if not x.requires_grad:
             return x
-        stopped = torch.onnx.ops.symbolic(STOP, [x.detach()], dtype=x.dtype, shape=x.shape, version=1)
-        self._stopped.append(stopped)
+        with torch._C._AutoDispatchBelowAutograd():
+            stopped: torch.Tensor = markers.STOP(x)
+        self._stopped[id(stopped)] = stopped, x, x._version
         return stopped
 
-    def _batch_norm(
-        self,
-        input: torch.Tensor,
-        running_mean: torch.Tensor | None,
-        running_var: torch.Tensor | None,
-        weight: torch.Tensor | None = None,
-        bias: torch.Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> torch.Tensor | None:
-        if not training:
-            return None
-        F._verify_batch_size(input.size())  # type: ignore[attr-defined]
-        x = input.to(torch.promote_types(input.dtype, torch.float32))
-        scale = x.new_ones(x.shape[1]) if weight is None else weight.to(x.dtype)
-        shift = x.new_zeros(x.shape[1]) if bias is None else bias.to(x.dtype)
-        if running_mean is None or running_var is None:
-            axes, along = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
-            centred = x - x.mean(axes, keepdim=True)
-            y = centred / ((centred * centred).mean(axes, keepdim=True) + eps).sqrt()
-            return (y * scale.reshape(along) + shift.reshape(along)).to(input.dtype)
-        y, mean, variance = torch.onnx.ops.symbolic_multi_out(
-            "BatchNormalization",
-            [x, scale, shift, running_mean, running_var],
-            {"epsilon": float(eps), "momentum": 1.0 - momentum, "training_mode": 1},
-            dtypes=[x.dtype, running_mean.dtype, running_var.dtype],
-            shapes=[x.shape, running_mean.shape, running_var.shape],
-        )
-        if self._writes_statistics:
-            running_mean.copy_(mean.detach())
-            running_var.copy_(variance.detach())
-        return y.to(input.dtype)
+    def _change_unseen(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Under no_grad a tensor takes its new values, and its gradient still goes where it went."""
+        (x, *_), (old, *others) = args, tree_map_only(torch.Tensor, self._stop, args)
+        if x._is_view() or torch.Tag.inplace_view in func.tags:
+            _refuse(_HIDDEN_CHANGE)
+        new = func(old.clone(), *others, **tree_map_only(torch.Tensor, self._stop, kwargs))
+        return aten.copy_.default(x, new + torch.where(old.isfinite(), x - old, 0.0))
 
-    def _embedding(
-        self,
-        input: torch.Tensor,
-        weight: torch.Tensor,
-        padding_idx: int | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = False,
-    ) -> torch.Tensor | None:
-        if max_norm is not None or (scale_grad_by_freq and weight.requires_grad):
-            _refuse("has an embedding with max_norm or scale_grad_by_freq")
-        if padding_idx is None or not weight.requires_grad:
-            return None
-        rows, padding = F.embedding(input, weight), padding_idx % weight.shape[0]
-        return torch.where((input == padding).unsqueeze(-1), self._stop(rows), rows)
+    def _draw(self, func: Any, *args: Any) -> torch.Tensor:
+        """From standard numbers, as PyTorch's CPU kernels do. Those can be drawn before the graph runs."""
+        tensors = [x for x in args if isinstance(x, torch.Tensor)]
+        blank = tensors[0].new_empty(torch.broadcast_shapes(*(x.shape for x in tensors)))  # type: ignore[no-untyped-call]
+        if func is aten.bernoulli.default:
+            aten._assert_async(((args[0] >= 0) & (args[0] <= 1)).all())
+            drawn = (torch.rand_like(blank) < args[0]).to(blank.dtype)
+        else:
+            drawn = torch.randn_like(blank) * (*args, 1.0)[1] + args[0]
+        # The gradient is 0, and not None.
+        return sum((torch.where(x.isfinite(), x, 0.0) * 0 for x in tensors if x.requires_grad), markers.STOP(drawn))
+
+    def _assume(self, question: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        if self._answers is None:
+            raise Unanswered
+        if (answer := next(self._answers, None)) is None:
+            _refuse("depends on the values in a tensor")
+        assumption = Assumption(question, answer, self._place())
+        with torch.enable_grad():  # no gradient has to be stopped here
+            markers.as_one_node(assumption, _nothing, *args, **kwargs)
+        return answer
+
+    def _function(self, function: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if function.__module__.startswith(_OF_OPERATORS) or function.__name__.startswith("GeneratedBackwardFor"):
+            if not torch.is_grad_enabled() and function is not markers.Attached:
+                args = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+            outer, self._inside_an_operator = self._inside_an_operator, True
+            try:
+                return apply(*args, **kwargs)
+            finally:
+                self._inside_an_operator = outer
+        if self._inside_an_operator:
+            return apply(*args, **kwargs)
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if function is CheckpointFunction:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+                return args[0](*args[2:])
+        if function is BackwardHookFunction:
+            _refuse("calls a module that has a backward hook")
+        if not tensors or not all(
+            isinstance(x, (*PLAIN, torch.Tensor, torch.SymInt)) for x in tree_leaves((args, kwargs))
+        ):
+            _refuse(f"passes {function.__name__} an object")
+        call, before = FunctionCall(function, tensors[0].device.type), self._effects()
+        results = markers.as_one_node(call, functools.partial(_sizes_of, call), *args, **kwargs)
+        if self._effects() != before:
+            _refuse(f"calls {function.__name__}, which changes Python objects")
+        return results
 
 
-def _instance_norm(
-    input: torch.Tensor, running_mean: torch.Tensor | None = None, *others: Any, **settings: Any
-) -> None:
-    if running_mean is not None and settings.get("use_input_stats", True):
-        _refuse("trains an instance norm with track_running_stats")
+def check_for_errors(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Of linear algebra. The tracer takes no operator that has an effect and no result."""
+    aten._linalg_check_errors(*args, **kwargs)
+    return torch.empty(0)
 
 
-def _cross_entropy(
-    input: torch.Tensor,
-    target: torch.Tensor,
-    weight: torch.Tensor | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    **deprecated: Any,
-) -> torch.Tensor | None:
-    """ONNX's loss has neither label smoothing nor probabilities as targets."""
-    if not label_smoothing and not target.is_floating_point():
-        return None
-    axis = min(1, input.ndim - 1)
-    log_p = input.to(torch.promote_types(input.dtype, torch.float32)).log_softmax(axis)
-    weighted = log_p if weight is None else log_p * weight.reshape(-1, *[1] * (input.ndim - 2))
-    if target.is_floating_point():
-        hits, counts = -(weighted * target).sum(axis), torch.ones_like(weighted.sum(axis))
-        spread = -weighted.mean(axis)
-    else:
-        hits = F.nll_loss(log_p, target, weight, ignore_index=ignore_index, reduction="none")
-        kept = target != ignore_index
-        counts = kept if weight is None else kept * weight[target * kept]
-        spread = -weighted.mean(axis) * kept
-    losses = (1 - label_smoothing) * hits + label_smoothing * spread
-    return losses if reduction == "none" else losses.sum() / (counts.sum() if reduction == "mean" else 1)
+def _nothing(x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    return x.new_empty(0)
+
+
+def _sizes_of(call: FunctionCall, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(torch.Tensor, torch.empty_like, (args, kwargs))
+    with _Unchanging(call.__name__, tree_leaves((args, kwargs))):
+        results = call(*args, **kwargs)
+    found = results if isinstance(results, tuple) else (results,)
+    if not all(isinstance(y, torch.Tensor) and not has_free_unbacked_symbols(y) for y in found):
+        _refuse(f"calls {call.__name__}, whose results cannot be foreseen")
+    return results
+
+
+class _Unchanging(TorchDispatchMode):
+    def __init__(self, name: str, arguments: Sequence[Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._name, self._tensors = name, [x for x in arguments if isinstance(x, torch.Tensor)]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        written = tree_leaves((args[:1], (kwargs or {}).get("out"))) if func._schema.is_mutable else []
+        if any(torch._C._is_alias_of(x, own) for x in written if x is not None for own in self._tensors):  # type: ignore[attr-defined]
+            _refuse(f"calls {self._name}, which changes a tensor in place")
+        if any(map(is_traced, given)):
+            _refuse(f"calls {self._name}, which reads a tensor that is no argument of it")
+        return func(*args, **(kwargs or {}))
+
+
+class _Refusals(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            accessor, name = name, getattr(func.__self__, "__name__", "")
+            if (accessor, name) == ("__set__", "data"):
+                _refuse("assigns to a tensor's .data")
+        if name in _REFUSED and any(is_traced(x) and x.requires_grad for x in tree_leaves(args)):
+            _refuse(_REFUSED[name])
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def functions_intercepted(handler: Callable[..., Any]) -> Iterator[None]:
+    """This thread's autograd Functions go to `handler(function, apply, *args)`, even by an `apply` bound earlier."""
+    thread = threading.get_ident()
+
+    def intercepted(function: Any, *args: Any, **kwargs: Any) -> Any:
+        apply = super(_SingleLevelFunction, function).apply
+        return handler(function, apply, *args, **kwargs) if threading.get_ident() == thread else apply(*args, **kwargs)
+
+    _SingleLevelFunction.apply = classmethod(intercepted)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+
+
+def is_traced(x: Any) -> bool:
+    return isinstance(x, torch._subclasses.functional_tensor.FunctionalTensor)
+
+
+def is_changed(x: Any) -> bool:
+    """Whether the trace has written to this tensor's memory. Its version misses BatchNorm's statistics."""
+    return bool(torch._functionalize_has_data_mutation(x.elem))  # type: ignore[attr-defined]
+
+
+def _check_seed() -> None:
+    if torch.initial_seed() != _SEED:
+        _refuse("seeds PyTorch's random numbers")
+
+
+def _is_question(func: Any, args: Sequence[Any]) -> bool:
+    if func is aten._local_scalar_dense.default:
+        return bool(args[0].dtype == torch.bool)
+    return func in (aten.equal.default, aten.allclose.default)
 
 
 def _refuse(what: str) -> NoReturn:
-    raise Error(f"Its forward pass {what}, which the graph cannot do. Move that part outside the wrapped module.")
-
-
-def _refuse_function(name: str) -> NoReturn:
-    if name == "CheckpointFunction":
-        raise Error("It uses reentrant activation checkpointing. Pass use_reentrant=False, or turn checkpointing off.")
-    if name == "BackwardHookFunction":
-        raise Error("It has a module with a backward hook, which the graph cannot call. Remove the hook.")
-    _refuse(f"calls the autograd.Function {name!r}, and so needs a backward pass in Python")
-
-
-@gradient(STOP, settings=[0])
-def stop_gradient(op: Builder, dy: Tensor, y: Tensor, x: Tensor) -> None:
-    """Its one input counts as a setting, and no gradient flows to those."""
+    raise Error(f"Its forward pass {what}.")

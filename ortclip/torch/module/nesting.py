@@ -56,6 +56,8 @@ class Tensors:
             return _tensor, self.number(value, name)
         if isinstance(value, torch.SymInt):
             value = int(value)  # the trace then holds for this size alone
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            value = float(value) if isinstance(value, torch.SymFloat) else bool(value)
         if isinstance(value, PLAIN + _OPAQUE):
             return _constant, token(value)
         if depth > _DEEPEST:

@@ -1,75 +1,116 @@
-"""Moves the drawing of random numbers from the graph to PyTorch.
+"""Leaves the drawing of random numbers to PyTorch, without cutting the graph for it.
 
 So torch.manual_seed, a resumed run and activation checkpointing all work as they do without ORTModule.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx_ir as ir
 import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from ortclip.graph.editor import Editor
-from ortclip.graph.flow import is_read, remove_dead_nodes
-from ortclip.graph.tensor import FLOAT
-from ortclip.graph.traits import RANDOM, constant_of
-from ortclip.torch.module.size_conditions import Sizes
+from ortclip.torch.module.size_conditions import Values, example_of, formula_of
+from ortclip.torch.operators.attention import attention_with_noise
+from ortclip.torch.operators.expansion import OBSTACLE, is_random, named_arguments
 
-FX_NODE = "pkg.torch.onnx.fx_node"
+aten = torch.ops.aten
+
+# They read only the sizes and the type of their first argument.
+_FILLING = {
+    *(aten.bernoulli.p, aten.uniform.default, aten.normal_functional.default, aten.exponential.default),
+    *(aten.rand_like.default, aten.randn_like.default, aten.randint_like.default, aten.randint_like.low_dtype),
+    *(aten.cauchy.default, aten.log_normal.default, aten.geometric.default),
+}
 
 
 @dataclass(frozen=True)
-class Noise:
-    """One more float32 input of the graph. `shape` holds numbers and formulas of the inputs' sizes."""
-
-    operator: str
-    shape: tuple[Any, ...]
-    keep: float = 1.0
-
-    def draw(self, shape: Sequence[int], device: torch.device) -> torch.Tensor:
-        empty = torch.empty(shape, dtype=torch.float32, device=device)
-        if self.operator == "Dropout":
-            return empty.bernoulli_(self.keep).div_(self.keep or 1)
-        return empty.normal_() if "Normal" in self.operator else empty.uniform_()
+class _Size:
+    formula: Any
 
 
-def hoist_noise(model: ir.Model, sizes: Sizes) -> list[Noise]:
-    """Draws whose shape depends on data, or is unknown, stay in the graph."""
-    op, graph, found = Editor(model), model.graph, list[Noise]()
-    # The exporter gives a shape only to the last of the nodes that stand for one PyTorch operator.
-    results = {node.metadata_props.get(FX_NODE): node.outputs[0] for node in graph}
-    for node in [node for node in graph if node.op_type in RANDOM]:
-        result, keep = node.outputs[0], _kept_share(node)
-        like = result if node.op_type == "Dropout" else results[node.metadata_props.get(FX_NODE)]
-        if keep is None or like.shape is None or like.dtype is None:
-            continue
-        shape = tuple(dim if isinstance(dim, int) else sizes.formula(dim.value) for dim in like.shape)
-        if any(dim is None for dim in shape):
-            continue
-        given = op.input(f"noise/{len(found)}", FLOAT, like.shape)
-        found.append(Noise(node.op_type, shape, keep))
-        with op.before(node, f"{node.name}/noise"):
-            op.substitute(result, _reading(op, node, given))
-    remove_dead_nodes(graph)
-    return found
+@dataclass(frozen=True)
+class _Blank:
+    """A tensor of which only the layout counts. A draw fills it in the order of its memory."""
+
+    formulas: tuple[Any, ...]
+    order: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def like(cls, x: torch.Tensor) -> "_Blank":
+        order = sorted(range(x.ndim), key=lambda axis: -example_of(x.stride(axis)))
+        return cls(tuple(map(formula_of, x.shape)), tuple(order), x.dtype, x.device)
 
 
-def _kept_share(node: ir.Node) -> float | None:
-    """None for a node that draws nothing, or that draws in a way of its own."""
-    if node.op_type != "Dropout":
-        usual = {"low": 0.0, "high": 1.0, "mean": 0.0, "scale": 1.0}
-        standard = all(node.attributes.get_float(name, value) == value for name, value in usual.items())
-        return 1.0 if standard and node.op_type.endswith("Like") else None
-    settings = [constant_of(value) for value in node.inputs[1:]]
-    if len(settings) < 2 or any(map(is_read, node.outputs[1:])):
-        return None
-    ratio, training = (0 if setting is None else setting[()] for setting in settings)
-    return 1 - float(str(ratio)) if ratio and training else None  # through text, 0.1 is Python's 0.1 again
+class Draw:
+    """A node that needs only the sizes of the call, and so can run before the part of the graph that it stood in."""
+
+    __name__ = "draw"
+
+    def __init__(self, function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> None:
+        self._function, self._arguments = function, (args, kwargs)
+
+    def __call__(self, sizes: Values) -> torch.Tensor:
+        def filled(x: Any) -> Any:
+            if isinstance(x, _Blank):
+                return torch.empty_permuted([sizes[f] for f in x.formulas], x.order, dtype=x.dtype, device=x.device)
+            return sizes[x.formula] if isinstance(x, _Size) else x
+
+        args, kwargs = fx.node.map_aggregate(self._arguments, filled)
+        return self._function(*args, **kwargs)
 
 
-def _reading(op: Editor, node: ir.Node, noise: ir.Value) -> ir.Value:
-    if "dtype" in node.attributes:
-        return op.Cast(noise, to=node.attributes["dtype"].as_int())
-    cast = op.CastLike(noise, node.inputs[0])
-    return op.Mul(node.inputs[0], cast) if node.op_type == "Dropout" else cast
+def hoist_noise(graph: fx.Graph, sizes: fx.Node) -> None:
+    """A draw that depends on data becomes an obstacle, and so runs in PyTorch where it stands."""
+    for node in [node for node in graph.nodes if is_random(node)]:
+        with graph.inserting_before(node):
+            if has_free_unbacked_symbols(node.meta["val"]) or not _hoist(graph, node, sizes):
+                node.meta[OBSTACLE] = "it draws random numbers that depend on data"
+
+
+def _hoist(graph: fx.Graph, node: fx.Node, sizes: fx.Node) -> bool:
+    def draw(like: torch.Tensor, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        drawn = graph.call_function(Draw(function, *args, **kwargs), (sizes,))
+        drawn.meta["val"] = like
+        return drawn
+
+    if node.target is aten.scaled_dot_product_attention.default:
+        given = named_arguments(node)
+        query, key, result = given["query"].meta["val"], given["key"].meta["val"], node.meta["val"]
+        with query.fake_mode:
+            scores = query.new_empty((*result.shape[:-1], key.shape[-2]))
+        node.args, node.kwargs = (), given | {"noise": draw(scores, _mask, _Blank.like(scores), given["dropout_p"])}
+        node.target = attention_with_noise
+        return True
+    if node.target is aten.native_dropout.default:
+        x, share = node.args[0], node.args[1]
+        if not isinstance(x, fx.Node) or any(
+            user.target is not operator.getitem or user.args[1] for user in node.users
+        ):
+            return False
+        mask = draw(x.meta["val"], _mask, _Blank.like(x.meta["val"]), share)
+        new, replaced = graph.call_function(aten.mul.Tensor, (x, mask)), list(node.users)
+        new.meta["val"] = node.meta["val"][0]
+    else:
+        blank: Sequence[Any] = node.args[:1] if node.target in _FILLING else ()
+        others = [x for x in node.all_input_nodes if x not in blank]
+        if not all(isinstance(x.meta.get("val"), torch.SymInt) for x in others):
+            return False
+        args, kwargs = fx.map_arg(
+            (node.args, node.kwargs),
+            lambda x: _Blank.like(x.meta["val"]) if x in blank else _Size(formula_of(x.meta["val"])),  # type: ignore[arg-type, return-value]
+        )
+        new, replaced = draw(node.meta["val"], node.target, *args, **kwargs), [node]
+    for old in dict.fromkeys((*replaced, node)):
+        old.replace_all_uses_with(new)
+        graph.erase_node(old)
+    return True
+
+
+def _mask(blank: torch.Tensor, share: float) -> torch.Tensor:
+    """As PyTorch's dropout draws it on the CPU."""
+    return blank.zero_() if share == 1 else blank.bernoulli_(1 - share).div_(1 - share)

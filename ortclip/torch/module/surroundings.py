@@ -5,29 +5,39 @@ Tensors among them become inputs of the graph. All else is baked into it, so an 
 that, and what the trace assigned is assigned again after each run.
 """
 
+import collections
 import dis
 import functools
 import itertools
 import logging
 import operator
+import os
+import pickle
+import random
 import sys
 import types
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
+from ortclip.errors import Error
+from ortclip.torch.module.attributes import Attribute
+from ortclip.torch.module.diversion import Diversion
 from ortclip.torch.module.nesting import PLAIN, Same, Tensors, token
 
 # By the path of a holder, its new values by key.
 Assignments = dict[str, dict[Any, Any]]
 
-_MOST_ENTRIES = 10_000
-_DEEPEST_OBJECT = 3
+# What lies beyond these is watched only if the code names it.
+_MOST_ENTRIES, _DEEPEST_OBJECT = 10_000, 3
 # Their globals are no switches of the user's, and walking them would reach half the interpreter.
 _LIBRARIES = {"torch", "transformers", "accelerate", "ortclip", "numpy", *sys.stdlib_module_names}
-_UNWATCHED = (types.ModuleType, logging.Logger, torch.optim.Optimizer, torch.utils.data.DataLoader)
+# Objects whose state changes with every step, and which a module seldom reads.
+_RESTLESS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.utils.data.DataLoader)
+_TRAINERS = ("lightning", "pytorch_lightning", "lightning_fabric")
 # Caches that recurrent layers rebuild by themselves, and what only saving and loading read.
 _IGNORED = frozenset(
     {
@@ -35,11 +45,58 @@ _IGNORED = frozenset(
         *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
     }
 )
+_CONTAINERS = (dict, list, tuple, set, collections.deque)
+_OF_EVERY_MODULE = frozenset({"forward", *vars(torch.nn.Module())})
+_LOGGED = "<logs>"
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 class Absent:
     """Stands for an entry that does not exist."""
+
+
+class _Log:
+    """Stands in for a list that the code only appends to. Any other use of it raises."""
+
+    __slots__ = ("_items",)
+    __bool__ = __eq__ = __repr__ = None  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        self._items: list[Any] = []
+
+    def append(self, item: Any) -> None:
+        self._items.append(item)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        self._items.extend(items)
+
+
+class _Sealed:
+    """An object with a state that no assignment shows. A graph may read it, and must not change it."""
+
+    def __init__(self, read: Callable[[], Hashable], write: Callable[[Any], object]) -> None:
+        self.read, self.write, self.state = read, write, read()
+
+    @classmethod
+    def of(cls, x: Any) -> "_Sealed | None":
+        if isinstance(x, np.ndarray) and not x.dtype.hasobject:
+            return cls(lambda: (x.dtype, x.shape, x.tobytes()), lambda s: np.copyto(x, np.ndarray(s[1], s[0], s[2])))
+        if isinstance(x, set):
+            return cls(lambda: frozenset(x), lambda s: (x.clear(), x.update(s)))  # type: ignore[func-returns-value]
+        if isinstance(x, bytearray):
+            return cls(lambda: bytes(x), functools.partial(x.__setitem__, slice(None)))
+        if isinstance(x, collections.deque):
+            return cls(lambda: tuple(map(Same, x)), lambda s: (x.clear(), x.extend(y.value for y in s)))  # type: ignore[func-returns-value]
+        if isinstance(x, random.Random) and not isinstance(x, random.SystemRandom):
+            return cls(x.getstate, x.setstate)
+        if isinstance(x, np.random.Generator):
+            return cls(
+                lambda: pickle.dumps(x.bit_generator.state),
+                lambda s: setattr(x.bit_generator, "state", pickle.loads(s)),
+            )
+        if isinstance(x, np.random.RandomState):
+            return cls(lambda: pickle.dumps(x.get_state()), lambda s: x.set_state(pickle.loads(s)))
+        return None
 
 
 class _Holder:
@@ -75,8 +132,15 @@ class _Holder:
 class Surroundings:
     """A snapshot. `description` is equal for two of them if one graph serves both."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(
+        self, module: torch.nn.Module, logs: Sequence[list[Any]] = (), ignored: Collection[Attribute] = ()
+    ) -> None:
+        """`logs` are lists that the code only appends to, and `ignored` attributes that it does not read."""
+        self._ignored, self._modules = frozenset(ignored), dict[str, torch.nn.Module]()
         self.description: dict[str, Hashable] = {}
+        self._logs, self._log_places = list(logs), list[tuple[_Holder, Any, int]]()
+        self._grown: list[list[Any]] = []
+        self._sealed: dict[str, _Sealed] = {}
         self._tensors = Tensors()
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             self._tensors.number(tensor, name)
@@ -86,12 +150,17 @@ class Surroundings:
         self._places: list[tuple[_Holder, Any, int]] = []
         self._views: list[Iterable[Any]] = []
         self._seen: dict[int, str] = {}
-        # The user's classes and Python modules, and the names that the code found so far could read from them.
-        self._namespaces: dict[Any, set[str]] = {}
+        # Classes, Python modules and far objects, with the names that the code found so far could read from them.
+        self._namespaces: dict[Same, tuple[str, set[str]]] = {}
+        # Large containers and arrays, by the name that would lead the code to them.
+        self._large: list[tuple[Any, Any, str]] = []
         self._mentioned = {"forward", "__call__"}
         self._visit(module, "module", 0)
         while self._enter_namespaces():
             pass
+        if self._mentioned & {"environ", "getenv"}:
+            self._sealed["os.environ"] = sealed = _Sealed(lambda: frozenset(os.environ.items()), os.environ.update)
+            self.description["os.environ"] = sealed.state
         self._held = list(itertools.chain.from_iterable(self._views))
 
     @property
@@ -105,11 +174,35 @@ class Surroundings:
     def unchanged(self) -> bool:
         """Runs before every forward pass, so it compares identities and stays out of Python's interpreter loop."""
         now = list(itertools.chain.from_iterable(self._views))
-        return len(now) == len(self._held) and all(map(operator.is_, now, self._held))
+        same = len(now) == len(self._held) and all(map(operator.is_, now, self._held))
+        return same and all(sealed.read() == sealed.state for sealed in self._sealed.values())
+
+    def effects(self) -> object:
+        """Equal at two times of a run if it changed nothing between them."""
+        values = list(itertools.chain.from_iterable(self._views))
+        logged = [len(x._items) for x in values if isinstance(x, _Log)]
+        return list(map(Same, values)), logged, [sealed.read() for sealed in self._sealed.values()]
+
+    def owners(self, paths: Iterable[str]) -> Iterator[Attribute]:
+        """The attribute of a module under which each path of a description lies."""
+        for path in paths:
+            inner, _, name = path.rpartition(".")
+            while inner and inner not in self._modules:
+                inner, _, name = inner.rpartition(".")
+            if inner and name not in _OF_EVERY_MODULE:
+                yield Same(self._modules[inner]), name
+
+    def grown(self) -> list[list[Any]]:
+        """The lists that the last run made longer, and changed in no other way."""
+        return self._grown
 
     def assign(self, assignments: Assignments) -> None:
         for path, changes in assignments.items():
-            self._holders[path].assign(changes)
+            if path == _LOGGED:
+                for number, items in changes.items():
+                    self._logs[number].extend(items)
+            else:
+                self._holders[path].assign(changes)
 
     @contextmanager
     def standing_in(self, tensors: Sequence[torch.Tensor]) -> Iterator[Assignments]:
@@ -117,15 +210,27 @@ class Surroundings:
         original, assigned = self._contents(), Assignments()
         for holder, key, number in self._places:
             holder.assign({key: tensors[number]})
-        before = self._contents()
+        logs = [_Log() for _ in self._logs]
+        for holder, key, number in self._log_places:
+            holder.assign({key: logs[number]})
+        before, self._grown = self._contents(), []
         try:
             yield assigned
         finally:
+            if logs:
+                assigned[_LOGGED] = {number: log._items for number, log in enumerate(logs)}
             for path, now in self._contents().items():
                 changes = _differences(before[path], now)
                 if changes := {key: value for key, value in changes.items() if key not in _IGNORED}:
                     assigned[path] = changes
+                    if type(target := self._holders[path].target) is list and min(changes) == len(before[path]):
+                        self._grown.append(target)
                 self._holders[path].assign(_differences(now, original[path]))
+            changed = {path: sealed for path, sealed in self._sealed.items() if sealed.read() != sealed.state}
+            for sealed in changed.values():
+                sealed.write(sealed.state)
+            for path in changed:
+                raise Error(f"Its forward pass changes {readable(path)!r} in place.")
 
     def _contents(self) -> dict[str, dict[Any, Any]]:
         return {path: holder.contents() for path, holder in self._holders.items()}
@@ -137,17 +242,27 @@ class Surroundings:
         self._views.append(holder.live_values())
         for key, value in holder.contents().items():
             inner = f"{path}.{key}"
+            if self._ignored and (Same(self._modules.get(path)), key) in self._ignored:
+                continue
             if isinstance(value, torch.Tensor):
                 number = self._tensors.number(value, inner)
                 self._places.append((holder, key, number))
                 self.description[inner] = (torch.Tensor, number)
+            elif isinstance(value, Diversion):
+                self._visit(value.shadowed, inner, depth) if value.shadowed else None
+            elif (log := next((i for i, log in enumerate(self._logs) if log is value), None)) is not None:
+                self._log_places.append((holder, key, log))
+                self.description[inner] = (_Log, log)
+            elif _is_large(value) and isinstance(key, str) and holder.keys is None:
+                self.description[inner] = Same(value)
+                self._large.append((key, value, inner))
             elif key not in _IGNORED:
                 self._visit(value, inner, depth)
 
     def _visit(self, value: Any, path: str, depth: int) -> None:
         if isinstance(value, (*PLAIN, torch.Tensor)):
             self.description[path] = token(value)
-        elif isinstance(value, tuple) and len(value) <= _MOST_ENTRIES:
+        elif isinstance(value, tuple):
             self.description[path] = type(value)
             for index, item in enumerate(value):
                 self._visit(item, f"{path}.{index}", depth)
@@ -159,16 +274,20 @@ class Surroundings:
 
     def _enter(self, value: Any, path: str, depth: int) -> Any:
         """Returns None for a value that only its identity describes."""
-        if isinstance(value, dict | list | set):
-            if len(value) > _MOST_ENTRIES:
-                return None
-            if isinstance(value, set):
-                self._views.append(value)
-                return frozenset(map(token, value)), set
+        if sealed := _Sealed.of(value):
+            self._sealed[path] = sealed
+            if isinstance(value, collections.deque):
+                self._visit(tuple(value), f"{path}.items", depth)
+            return type(value), sealed.state
+        if isinstance(value, dict | list):
             self._watch(_Holder(value), path, depth)
             return type(value)
         if isinstance(value, types.MethodType):
             self._visit((value.__self__, value.__func__), path, depth)
+        elif isinstance(value, types.BuiltinMethodType) and isinstance(
+            value.__self__, list | dict | set | collections.deque
+        ):
+            self._visit(value.__self__, f"{path}.self", depth)
         elif isinstance(value, functools.partial):
             self._visit((value.func, value.args, value.keywords), path, depth)
         elif isinstance(value, types.FunctionType):
@@ -176,20 +295,26 @@ class Surroundings:
         elif isinstance(value, staticmethod | classmethod | property):
             self._visit(value.fget if isinstance(value, property) else value.__func__, path, depth)
         elif isinstance(value, type):
-            self._namespaces |= {
-                c: set() for c in value.__mro__ if c not in self._namespaces and _is_users(c.__module__)
-            }
-        elif isinstance(value, types.ModuleType) and _is_users(value.__name__):
-            self._namespaces.setdefault(value, set())
-        elif isinstance(value, torch.nn.Module) or (depth < _DEEPEST_OBJECT and _is_record(value)):
-            self._watch(_Holder(vars(value)), path, 0 if isinstance(value, torch.nn.Module) else depth + 1)
+            for base in (base for base in value.__mro__ if _is_users(base.__module__)):
+                self._namespaces.setdefault(Same(base), (base.__name__, set()))
+        elif isinstance(value, types.ModuleType):
+            if _is_users(value.__name__):
+                self._namespaces.setdefault(Same(value), (value.__name__, set()))
+        elif not isinstance(value, logging.Logger) and (hasattr(value, "__dict__") or _slots(value)):
             self._enter(type(value), path, depth)
+            is_near = depth < _DEEPEST_OBJECT and not _is_restless(value) and not _slots(value)
+            if not isinstance(value, torch.nn.Module) and not is_near:
+                self._namespaces[Same(value)] = (path, set())
+                return None
+            if isinstance(value, torch.nn.Module):
+                self._modules.setdefault(path, value)
+            self._watch(_Holder(vars(value)), path, 0 if isinstance(value, torch.nn.Module) else depth + 1)
             return type(value)
         return None
 
     def _enter_function(self, function: types.FunctionType, path: str, depth: int) -> None:
         if _is_users(function.__globals__.get("__name__")):
-            self._mentioned.update(_names_in(function.__code__, "LOAD_ATTR", "LOAD_METHOD"))
+            self._mentioned.update(_names_in(function.__code__, "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "LOAD_CONST"))
             if names := _names_in(function.__code__, "LOAD_GLOBAL", "STORE_GLOBAL"):
                 self._watch(_Holder(function.__globals__, names), f"{path}.globals", depth)
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -200,11 +325,16 @@ class Surroundings:
     def _enter_namespaces(self) -> bool:
         """Returns whether it found anything, which may mention more names."""
         found = False
-        for namespace, watched in list(self._namespaces.items()):
-            if names := sorted(self._mentioned.intersection(vars(namespace)) - watched):
+        for namespace, (path, watched) in list(self._namespaces.items()):
+            if names := sorted(self._mentioned.intersection(_attributes(namespace.value)) - watched):
                 watched.update(names)
-                self._watch(_Holder(namespace, names), namespace.__name__, 0)
+                is_code = isinstance(namespace.value, type | types.ModuleType)
+                self._watch(_Holder(namespace.value, names), path, 0 if is_code else _DEEPEST_OBJECT)
                 found = True
+        for name, value, path in [entry for entry in self._large if entry[0] in self._mentioned]:
+            self._large = [entry for entry in self._large if entry[0] != name]
+            self._visit(value, path, 0)
+            found = True
         return found
 
 
@@ -219,7 +349,8 @@ def _differences(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[Any, An
 
 def _attributes(target: Any) -> Mapping[str, Any]:
     if not isinstance(target, types.CellType):
-        return dict(vars(target))
+        slots = {name: getattr(target, name) for name in _slots(target) if hasattr(target, name)}
+        return {**getattr(target, "__dict__", {}), **slots}
     try:
         return {"cell_contents": target.cell_contents}
     except ValueError:  # not yet assigned
@@ -230,13 +361,32 @@ def _is_users(module_name: object) -> bool:
     return str(module_name).partition(".")[0] not in _LIBRARIES
 
 
-def _is_record(value: Any) -> bool:
-    return not isinstance(value, _UNWATCHED) and isinstance(getattr(value, "__dict__", None), dict)
+def _is_restless(value: Any) -> bool:
+    return isinstance(value, _RESTLESS) or type(value).__module__.partition(".")[0] in _TRAINERS
+
+
+def _is_large(value: Any) -> bool:
+    size = value.size if isinstance(value, np.ndarray) else len(value) if isinstance(value, _CONTAINERS) else 0
+    return size > _MOST_ENTRIES
+
+
+def _slots(value: object) -> list[str]:
+    return _slots_of(type(value))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _slots_of(kind: type) -> list[str]:
+    bases = (base for base in kind.__mro__ if _is_users(base.__module__))
+    return [name for base in bases for name, x in vars(base).items() if isinstance(x, types.MemberDescriptorType)]
 
 
 @functools.cache
 def _names_in(code: types.CodeType, *instructions: str) -> tuple[str, ...]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname in instructions]
+    names = [
+        step.argval
+        for step in dis.get_instructions(code)
+        if step.opname in instructions and isinstance(step.argval, str)
+    ]
     for inner in code.co_consts:
         names += _names_in(inner, *instructions) if isinstance(inner, types.CodeType) else ()
     return tuple(dict.fromkeys(names))

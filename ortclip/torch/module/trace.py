@@ -1,7 +1,11 @@
-"""Traces one call of a module into an ONNX graph whose inputs are all the tensors that the call reads."""
+"""Traces one call of a module into a graph of PyTorch's operators, whose inputs are all the tensors that it reads.
+
+The graph changes nothing in place and needs neither autocast nor a gradient mode, so it can be cut anywhere. It runs
+in PyTorch as it is, which is what each part of it is held to.
+"""
 
 import contextlib
-import io
+import gc
 import logging
 import random
 import threading
@@ -13,29 +17,46 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
+from torch._export.utils import _compiling_state_context
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.autograd.graph import saved_tensors_hooks
+from torch.export._trace import _ignore_backend_decomps
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from ortclip.autodiff.stops import STOP
 from ortclip.errors import Error, first_line
-from ortclip.graph.editor import Editor
-from ortclip.graph.flow import remove_dead_nodes
-from ortclip.graph.tensor import qualified_name
-from ortclip.torch.module.interception import Interception
+from ortclip.torch.module import markers
+from ortclip.torch.module.composites import composites_kept
+from ortclip.torch.module.diversion import undiverted
+from ortclip.torch.module.interception import Answers, Interception, Unanswered, functions_intercepted, is_changed
 from ortclip.torch.module.nesting import Plan, Tensors, rebuild
 from ortclip.torch.module.size_conditions import Sizes
 from ortclip.torch.module.surroundings import Surroundings
-from ortclip.torch.module.translations import to_onnx
+from ortclip.torch.operators.expansion import expand, is_random
 
-# The exporter keeps its state in globals.
+aten = torch.ops.aten
+
+# The tracer keeps its state in globals.
 _EXPORTING = threading.RLock()
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<", contextlib.__file__)
+_UNCHECKED = (
+    aten._assert_scalar.default,
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range_for_size.default,
+)
 
 
 class Call:
     """A call of a module, taken apart. Its tensors are those of the surroundings, then those of the arguments."""
 
-    def __init__(self, module: torch.nn.Module, surroundings: Surroundings, arguments: dict[int | str, Any]) -> None:
-        self.module, self.surroundings, self.arguments = module, surroundings, arguments
+    def __init__(self, function: Callable[..., Any], surroundings: Surroundings, arguments: dict[Any, Any]) -> None:
+        self.function, self.surroundings, self.arguments = function, surroundings, arguments
         numbered = Tensors(surroundings.tensors)
         self.plan = numbered.plan(arguments)
         self.tensors, self.argument_names = numbered.found, numbered.names
@@ -61,9 +82,9 @@ class Call:
         before = {key: Tensors(tensors).plan(value) for key, value in arguments.items()}
         positional = [value for key, value in arguments.items() if isinstance(key, int)]
         named = {key: value for key, value in arguments.items() if isinstance(key, str)}
-        autocast = torch.autocast(self.device.type, self.autocast, cache_enabled=False) if self.autocast else None
-        with self.surroundings.standing_in(tensors) as assigned, autocast or contextlib.nullcontext():
-            result = self.module(*positional, **named)
+        autocast = torch.autocast(self.device.type, self.autocast, self.autocast is not None, cache_enabled=False)
+        with self.surroundings.standing_in(tensors) as assigned, autocast, undiverted(), _python_generators_kept():
+            result = self.function(*positional, **named)
         changed = {key: value for key, value in arguments.items() if Tensors(tensors).plan(value) != before[key]}
         for key, value in changed.items():
             if not isinstance(value, dict | list):
@@ -72,12 +93,26 @@ class Call:
         numbered.plan(result)  # first, to name the tensors after their places in it
         return numbered.plan((result, assigned, changed)), numbered
 
+    def rehearse(self) -> tuple[Plan, Tensors]:
+        """Runs it on copies of the real tensors."""
+
+        def refuse(function: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if not function.__module__.startswith("torch."):
+                raise Error(f"Its forward pass depends on the values in a tensor, and calls {function.__name__}.")
+            return apply(*args, **kwargs)
+
+        copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in self.tensors]
+        unsaved = saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+        devices = [self.device] if self.device.type == "cuda" else []
+        with exporting(), torch.random.fork_rng(devices), functions_intercepted(refuse), unsaved:
+            return self.run_on([x.clone() if x.requires_grad else x for x in copies])
+
 
 @dataclass
-class Export:
+class Trace:
     """The graph's inputs are the call's tensors. Its outputs are the new tensors, then the inputs that it changes."""
 
-    model: ir.Model = field(init=False)
+    module: fx.GraphModule = field(init=False)
     sizes: Sizes = field(init=False)
     # The plan from `Call.run_on`, over the call's tensors followed by the new ones.
     plan: Plan = ()
@@ -88,125 +123,156 @@ class Export:
     constants: list[tuple[torch.Tensor, int]] = field(default_factory=list)
 
 
-class _Function(torch.nn.Module):
-    """Hides the real module from the exporter, which would take its parameters for constants."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, tensors: Sequence[torch.Tensor]) -> Any:
-        return self.function(tensors)
-
-
-def export(call: Call, *, writes_statistics: bool = True) -> Export:
+def trace(call: Call) -> Trace:
     _check_tensors(call)
-    result, traced = Export(), list[torch.Tensor]()
-    fixed = call.surroundings.registered
-
-    def function(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        traced[:] = tensors
-        with torch.set_grad_enabled(call.differentiable):
-            return _trace(call, tensors, result, Interception(writes_statistics=writes_statistics))
-
-    with _EXPORTING, _quietly(), torch.inference_mode(False), torch.autocast(call.device.type, enabled=False):
-        examples = [_example(tensor, call.differentiable) for tensor in call.tensors]
-        dynamic = [
-            None if index < fixed else dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO)
-            for index, tensor in enumerate(examples)
-        ]
+    with exporting(), torch.set_grad_enabled(call.differentiable), _compiling_state_context():
         try:
-            with torch.set_grad_enabled(call.differentiable):
-                program = torch.export.export(_Function(function), (examples,), dynamic_shapes=(dynamic,), strict=False)
-            converted = to_onnx(program)
+            try:
+                return _traced(call, None)
+            except Unanswered:
+                with Answers() as answers:
+                    call.rehearse()
+                return _traced(call, answers.given)
         except Error:
             raise
         except Exception as error:  # the module's own code ran, and may raise anything
             raise Error(_explained(error)) from error
-    constants = [value for value in program.constants.values() if isinstance(value, torch.Tensor)]
-    if call.differentiable and any(tensor.requires_grad for tensor in constants):
-        raise Error("It reads a tensor that requires a gradient and is no argument. Register that as a parameter.")
+        finally:
+            markers.forget()
+
+
+def _traced(call: Call, answers: Sequence[bool] | None) -> Trace:
+    result, fixed = Trace(), call.surroundings.registered
+    mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True, export=True)
+    inputs = [_stand_in(mode, call, index) for index in range(len(call.tensors))]
+
+    def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        return _run(call, tensors, result, Interception(answers, call.surroundings.effects, _place))
+
+    with mode, enable_python_dispatcher():
+        with composites_kept(), _ignore_backend_decomps():
+            result.module = make_fx(dispatch_functionalize(function, FunctionalTensorMode()))(*inputs)
+        _tidy(result.module.graph)
+        expand(result.module)
+    result.sizes = Sizes(inputs[fixed:])  # only now, since an expansion may look at sizes too
+    constants = [x for x in (*vars(result.module).values(), *result.module.buffers()) if isinstance(x, torch.Tensor)]
+    if call.differentiable and any(x.requires_grad for x in (*constants, *result.module.parameters())):
+        raise Error("It reads a tensor that requires a gradient and is neither an argument nor an attribute.")
     result.constants = [(tensor, tensor._version) for tensor in constants if not tensor.is_inference()]
-    result.model, result.sizes = converted.model, Sizes(traced[fixed:], converted.exported_program)
-    _tidy(result.model)
     return result
 
 
-def _trace(
-    call: Call, inputs: Sequence[torch.Tensor], result: Export, interception: Interception
-) -> list[torch.Tensor]:
-    # Changes in place land on a copy, which then becomes an output.
+def _stand_in(mode: FakeTensorMode, call: Call, index: int) -> torch.Tensor:
+    tensor = call.tensors[index]
+    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    kind = DimDynamic.STATIC if index < call.surroundings.registered else DimDynamic.DYNAMIC
+    context: Any = StatelessSymbolicContext(dynamic_sizes=[kind] * tensor.ndim)
+    fake = mode.from_tensor(blank, source=ConstantSource(f"input{index}"), symbolic_context=context)
+    return fake.requires_grad_(call.differentiable and tensor.requires_grad)
+
+
+def _run(call: Call, inputs: Sequence[torch.Tensor], result: Trace, interception: Interception) -> list[torch.Tensor]:
     is_parameter = [isinstance(tensor, torch.nn.Parameter) for tensor in call.tensors]
-    tensors = [x if parameter else x.clone() for x, parameter in zip(inputs, is_parameter, strict=True)]
-    versions, generators = [x._version for x in tensors], _python_generators()
-    with interception:
+    # Autograd lets nothing change a leaf in place.
+    tensors = [
+        x.clone() if x.requires_grad and not given.is_leaf else x for x, given in zip(inputs, call.tensors, strict=True)
+    ]
+    for x, parameter in zip(tensors, is_parameter, strict=True):
+        x._is_param = parameter
+    with _NonStrictTorchFunctionHandler(), interception.watching():
         result.plan, numbered = call.run_on(tensors)
-    if _python_generators() != generators:
-        raise Error("It draws from Python's or NumPy's random numbers, which a graph would freeze. Use torch.rand.")
-    result.changed = [index for index, x in enumerate(tensors) if x._version != versions[index]]
-    for index in (index for index in result.changed if is_parameter[index]):
-        raise Error(f"Its forward pass changes the parameter {call.names[index]!r} in place. Do that outside it.")
-    if not numbered.names:
-        numbered.number(torch.zeros(()), "")  # a graph needs an output, though the module only passed its input on
+    result.changed = [index for index, x in enumerate(tensors) if is_changed(x)]
+    if any(torch._functionalize_has_metadata_mutation(x.elem) for x in tensors):  # type: ignore[attr-defined]
+        raise Error("Its forward pass changes the shape of an argument or a buffer in place.")
     outputs = [*numbered.found[len(tensors) :], *(tensors[index] for index in result.changed)]
-    interception.check(outputs)
     result.names, result.requires_grad = list(numbered.names.values()), [x.requires_grad for x in outputs]
     return outputs
+
+
+def _tidy(graph: fx.Graph) -> None:
+    markers.resolve(graph)
+
+    def has_effects(node: fx.Node) -> bool:
+        if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in ("aten", "prims"):
+            return is_random(node) or (not node.target._schema.returns and node.target not in _UNCHECKED)
+        is_arithmetic = getattr(node.target, "__module__", None) in ("_operator", "math", "torch")
+        return node.op != "get_attr" and not is_arithmetic and getattr(node.target, "namespace", "") != "profiler"
+
+    for node in reversed(graph.nodes):
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default  # what comes out of the runtime is laid out its own way
+        elif node.target is aten.as_strided.default and not _is_whole_and_in_order(node.args[0]):
+            raise Error("Its forward pass reads a tensor's memory by strides.")
+        elif node.target is aten.alias.default and all(user.op != "output" for user in node.users):
+            node.replace_all_uses_with(node.args[0])
+        if not node.users and not has_effects(node):
+            graph.erase_node(node)
+
+
+def _is_whole_and_in_order(node: fx.Node) -> bool:
+    """Whether its strides mean the same for the copy that the runtime makes."""
+    x = node.meta["val"]
+    return bool(
+        x.is_contiguous() and x.storage_offset() == 0 and x.untyped_storage().nbytes() == x.numel() * x.itemsize
+    )
 
 
 def _check_tensors(call: Call) -> None:
     for name, tensor in zip(call.names, call.tensors, strict=True):
         if torch.nn.parameter.is_lazy(tensor):
-            raise Error(f"{name!r} is not initialised yet. Run the module once before wrapping it.")
-        if tensor.layout != torch.strided or tensor.is_complex() or tensor.is_nested or tensor.is_meta:
-            raise Error(f"{name!r} is sparse, nested, complex or without data, and ONNX Runtime takes none of those.")
+            raise Error(f"{name!r} is not initialised yet.")
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
+            raise Error(f"{name!r} is sparse, nested, quantized or without data, and ONNX Runtime takes none of those.")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise Error(f"{name!r} is a {type(tensor).__name__}, which computes in its own way.")
         if tensor.device != call.device and not tensor.is_cpu:
             raise Error(f"{name!r} is on {tensor.device}, but other tensors are on {call.device}.")
 
 
-def _example(tensor: torch.Tensor, differentiable: bool) -> torch.Tensor:
-    plain = tensor.clone() if tensor.is_inference() else tensor
-    return plain.detach().contiguous().requires_grad_(differentiable and tensor.requires_grad)
+@contextlib.contextmanager
+def _python_generators_kept() -> Iterator[None]:
+    def states() -> Any:
+        numpys: Any = np.random.get_state()
+        return random.getstate(), (numpys[0], numpys[1].tolist(), *numpys[2:])
 
-
-def _python_generators() -> object:
-    numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
-
-
-def _tidy(model: ir.Model) -> None:
-    op = Editor(model)
-    for node in list(model.graph.all_nodes()):
-        if qualified_name(node) == STOP:
-            # Nothing knows this operator's type or shape. It takes the type of its input, and Reshape says the rest.
-            stopped = node.outputs[0]
-            with op.after(node, node.name):
-                op.interpose(stopped, op.Reshape(stopped, op.Shape(node.inputs[0]), allowzero=1))
-            stopped.type = stopped.shape = None
-    remove_dead_nodes(model.graph)
+    before = states()
+    try:
+        yield
+    finally:
+        if states() != before:
+            random.setstate(before[0])
+            np.random.set_state(before[1])
+            raise Error("Its forward pass draws from Python's or NumPy's random numbers.")
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter warns of our wrapper, logs its progress, and prints partial graphs when it fails."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(disabled)
+def exporting() -> Iterator[None]:
+    """The tracer warns of its own affairs, and makes so many objects that collecting them would take a third of it."""
+    with _EXPORTING, warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+        stack.enter_context(torch._C._DisableAutocast())
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+def _place(frames: Sequence[traceback.FrameSummary] | None = None) -> str:
+    """The last line of the module's own code, as the end of a sentence."""
+    frames = traceback.extract_stack() if frames is None else frames
+    inside = frames[next((i for i, frame in enumerate(frames) if frame.name == "run_on"), len(frames)) :]
+    own = [frame for frame in inside if not frame.filename.startswith(_LIBRARIES)]
+    return f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
 
 
 def _explained(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<", contextlib.__file__)
-    frames = traceback.extract_tb(error.__traceback__)
-    frames_in_forward = frames[next((i for i, f in enumerate(frames) if f.name == "run_on"), len(frames)) :]
-    own = [frame for frame in frames_in_forward if not frame.filename.startswith(libraries)]
-    where = f" At {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
-    if "DataDependent" in type(error).__name__:
-        return f"Its Python code depends on the values in a tensor. Use torch.where or torch.cond instead.{where}"
-    return f"{type(error).__name__}: {first_line(error)}{where}"
+    where = _place(traceback.extract_tb(error.__traceback__))
+    if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
+        return f"Its Python code depends on the values in a tensor{where}."
+    return f"Tracing it failed{where}. {type(error).__name__}: {first_line(error)}"

@@ -1,7 +1,9 @@
 """ORTModule: a wrapper that is its module in every way, but for where forward and backward run."""
 
+import dis
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,19 +11,21 @@ import torch
 
 from ortclip import validate
 from ortclip.errors import Error
-from ortclip.torch.module.cache import Exports
 from ortclip.torch.module.debug import DebugOptions
+from ortclip.torch.module.engine import Engine
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+# Decoding changes a cache in every layer, so each would be exported to no gain.
+_IN_PYTORCH = ("generate",)
 
 
 class ORTModule(torch.nn.Module):
     """Runs a module's forward and backward passes in ONNX Runtime, on the module's own parameters.
 
-    A call that cannot be exported raises `ortclip.Error`; with `fallback`, it warns and runs in PyTorch.
+    What no graph can hold runs in PyTorch, with one warning. Without `fallback`, it raises `ortclip.Error`.
     """
 
-    _exports: Exports
+    _engine: Engine
 
     def __new__(cls, module: Any = None, *args: Any, **kwargs: Any) -> Self:
         mirrored = cls is ORTModule and isinstance(module, torch.nn.Module)
@@ -30,7 +34,7 @@ class ORTModule(torch.nn.Module):
         return instance
 
     def __init__(
-        self, module: torch.nn.Module, debug_options: DebugOptions | None = None, *, fallback: bool = False
+        self, module: torch.nn.Module, debug_options: DebugOptions | None = None, *, fallback: bool = True
     ) -> None:
         if not isinstance(module, torch.nn.Module):
             raise Error(f"ORTModule wraps a torch.nn.Module, not a {type(module).__name__}.")
@@ -42,26 +46,30 @@ class ORTModule(torch.nn.Module):
         module = module.module if isinstance(module, ORTModule) else module
         # With the registries shared, every parameter and layer has its original name, at any depth of nesting.
         vars(self).update({name: vars(module)[name] for name in _SHARED})
-        vars(self)["_exports"] = Exports(module, debug_options or DebugOptions(), fallback)
+        vars(self)["_engine"] = Engine(module, debug_options or DebugOptions(), fallback)
         del vars(self)["training"]
 
     @property
     def module(self) -> torch.nn.Module:
         """The original, which still runs in PyTorch."""
-        return self._exports.module
+        return self._engine.module
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:
         """So isinstance holds for the module's class too, by which transformers decides how to save it."""
-        return type(self.module) if "_exports" in vars(self) else type(self)
+        return type(self.module) if "_engine" in vars(self) else type(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting():  # an outer ORTModule or an exporter is tracing us
             return self.module(*args, **kwargs)
-        return self._exports.run(args, kwargs)
+        return self._engine.call(args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        self.module.eval()
         return self
 
     def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
@@ -82,9 +90,13 @@ class ORTModule(torch.nn.Module):
         return self
 
     def __getattr__(self, name: str) -> Any:
-        if "_exports" not in vars(self) or name.startswith("__"):
+        if "_engine" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.module, name)
+        value = getattr(self.module, name)
+        is_method = isinstance(value, types.MethodType) and value.__self__ is self.module
+        if is_method and name not in _IN_PYTORCH and _calls_anything(value.__func__):
+            return functools.wraps(value)(functools.partial(self._engine.run, value))
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_own(name):
@@ -100,13 +112,13 @@ class ORTModule(torch.nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy exports afresh."""
-        return functools.partial(ORTModule, fallback=self._exports.fallback), (self.module, self._exports.options)
+        return functools.partial(ORTModule, fallback=self._engine.fallback), (self.module, self._engine.options)
 
     def __repr__(self) -> str:
         return f"ORTModule({self.module!r})"
 
     def _is_own(self, name: str) -> bool:
-        return "_exports" not in vars(self) or name in vars(self) or hasattr(type(self), name)
+        return "_engine" not in vars(self) or name in vars(self) or hasattr(type(self), name)
 
 
 @functools.cache
@@ -118,4 +130,27 @@ def _mirror(kind: Any) -> type[Any]:
 
     if inspect.isfunction(original := inspect.getattr_static(kind, "forward")):
         forward.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
-    return type("ORTModule", (ORTModule,), {"forward": forward, "__module__": __name__})
+    overridden = {
+        name: _delegated(name, method)
+        for name, inherited in vars(torch.nn.Module).items()
+        if inspect.isfunction(inherited) and not name.startswith("_")
+        if name not in vars(ORTModule) and (method := inspect.getattr_static(kind, name)) is not inherited
+    }
+    return type("ORTModule", (ORTModule,), {**overridden, "forward": forward, "__module__": __name__})
+
+
+def _delegated(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """For a method of torch.nn.Module that the module's class overrides."""
+
+    @functools.wraps(original)
+    def method(self: ORTModule, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.module, name)(*args, **kwargs)
+        return self if result is self.module else result
+
+    return method
+
+
+@functools.lru_cache(1024)
+def _calls_anything(function: Any) -> bool:
+    """Lightning calls dozens of empty methods in each step, and diverting the layers for those would be wasted."""
+    return not inspect.isfunction(function) or any("CALL" in step.opname for step in dis.get_instructions(function))

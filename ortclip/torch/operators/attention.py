@@ -1,28 +1,25 @@
-"""ONNX forms of the PyTorch operators whose usual translation is slow or wrong in training."""
+"""Scaled dot-product attention, with its dropout."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from onnxscript import opset20
-from torch.onnx._internal.exporter import _core, _registration
-
-from ortclip.graph.builder import OPSET
 
 op: Any = opset20
 
 
-def linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    """One Gemm that reads the weight where it lies. The usual MatMul transposes it, and its gradient, every step."""
-    if len(weight.shape) == 1:
-        return op.MatMul(input, weight) if bias is None else op.Add(op.MatMul(input, weight), bias)
-    if len(input.shape) == 2:
-        return op.Gemm(input, weight, bias, transB=1)
-    rows = op.Gemm(op.Flatten(input, axis=len(input.shape) - 1), weight, bias, transB=1)
-    return op.Reshape(rows, op.Concat(op.Shape(input, end=-1), op.Shape(weight, end=1), axis=0), allowzero=1)
+def attention_with_noise(*, noise: torch.Tensor, value: torch.Tensor, dropout_p: float, **others: Any) -> torch.Tensor:
+    """In PyTorch, for a dropout whose mask has been drawn already."""
+    if others["attn_mask"] is not None and others["attn_mask"].dtype == torch.bool:
+        others["attn_mask"] = torch.zeros_like(others["attn_mask"], dtype=value.dtype).where(
+            others["attn_mask"], -math.inf
+        )
+    weights: torch.Tensor = torch.ops.aten._scaled_dot_product_attention_math(value=value, **others)[1]
+    return (weights * noise) @ (
+        value.repeat_interleave(weights.shape[-3] // value.shape[-3], -3) if others["enable_gqa"] else value
+    )
 
 
 def attention(
@@ -34,6 +31,7 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    noise: Any = None,
 ) -> Any:
     """The usual translation never applies its dropout."""
 
@@ -61,7 +59,9 @@ def attention(
         sees = op.Greater(op.ReduceMax(attn_mask, [-1], keepdims=1), number(-math.inf))
         scores = op.Add(scores, op.Where(sees, attn_mask, number(0.0)))
     weights = op.Softmax(scores, axis=-1)
-    if dropout_p:
+    if noise is not None:
+        weights = op.Mul(weights, noise)
+    elif dropout_p:
         weights, _ = op.Dropout(weights, op.Constant(value_float=dropout_p), op.Constant(value=ir.tensor(True)))
         weights.dtype, weights.shape = query.dtype, scores_shape if same_batch else None
     result = op.MatMul(weights, value)
@@ -72,23 +72,3 @@ def _repeated(x: Any, query: Any) -> Any:
     """Each head of `x` as often as it takes to match the query's."""
     shared, heads = (op.Squeeze(op.Shape(y, start=-3, end=-2)) for y in (x, query))
     return op.Gather(x, op.Div(op.Mul(op.Range(0, heads, 1), shared), heads), axis=-3)
-
-
-TRANSLATIONS: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten.linear.default: linear,
-    torch.ops.aten.scaled_dot_product_attention.default: attention,
-}
-
-
-@functools.cache
-def registry() -> _registration.ONNXRegistry:
-    """torch.onnx.export builds this anew for each export, which takes longer than exporting a small module."""
-    found = _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
-    for operator, translation in TRANSLATIONS.items():
-        found.register_op(operator, translation, is_complex=False)
-    return found
-
-
-def to_onnx(program: torch.export.ExportedProgram) -> Any:
-    """Unoptimized, since the optimizer merges, folds and rounds."""
-    return _core.export(program, registry=registry(), verbose=False, optimize=False, opset_version=OPSET)

@@ -1,0 +1,54 @@
+"""Learns which attributes a forward pass reads, so that a step counter or a list of losses costs no exports."""
+
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ortclip.torch.module.nesting import Same
+
+Attribute = tuple[Same, str]
+
+
+class Needed(BaseException):
+    """The code has come to an attribute that was ignored, and must be traced again. No `except Exception` stops it."""
+
+
+class Attributes:
+    def __init__(self) -> None:
+        self.ignored: set[Attribute] = set()
+        self._read: set[Attribute] = set()
+
+    def ignore_unread(self, attributes: Iterable[Attribute]) -> bool:
+        """Returns whether there were any."""
+        new = set(attributes) - self._read - self.ignored
+        self.ignored |= new
+        return bool(new)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def read(module: torch.nn.Module, name: str) -> Any:
+            if threading.get_ident() == thread:
+                # PyTorch and we use the whole dict only to find the registries.
+                reader = sys._getframe(1).f_globals.get("__name__", "") if name == "__dict__" else "torch"
+                is_whole = reader.partition(".")[0] not in ("torch", "ortclip") or name == "__reduce_ex__"
+                for key in object.__getattribute__(module, "__dict__") if is_whole else (name,):
+                    self._note((Same(module), key))
+            return object.__getattribute__(module, name)
+
+        torch.nn.Module.__getattribute__ = read  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            del torch.nn.Module.__getattribute__
+
+    def _note(self, attribute: Attribute) -> None:
+        self._read.add(attribute)
+        if attribute in self.ignored:
+            self.ignored.remove(attribute)
+            raise Needed

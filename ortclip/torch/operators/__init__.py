@@ -1,0 +1,1 @@
+"""From PyTorch's operators to ONNX's, with PyTorch's numbers and PyTorch's gradients."""

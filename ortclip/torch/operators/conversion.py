@@ -1,0 +1,101 @@
+"""Turns a traced and expanded graph into an ONNX model, with the machinery of PyTorch's exporter."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import version_converter
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch.onnx._internal.exporter import _constants, _core, _ir_passes
+from torch.onnx._internal.fx.passes import type_promotion
+
+from ortclip.errors import Error, first_line
+from ortclip.graph.builder import OPSET
+from ortclip.graph.flow import remove_dead_nodes
+from ortclip.torch.operators.expansion import EXPANSION, FAULT_COUNT, HELD
+from ortclip.torch.operators.translations import registry
+
+# The metadata by which an ONNX node names the operator that it came from.
+FX_NODE = "pkg.torch.onnx.fx_node"
+
+
+def to_onnx(graph: fx.Graph, *, counts_faults: bool) -> ir.Model:
+    """With `counts_faults`, a graph that could meet values which PyTorch refuses has their count as a last output."""
+    empty = ir.Graph([], [], nodes=[], name="main_graph")
+    model = ir.Model(empty, ir_version=_constants.ONNX_IR_VERSION, producer_name="pytorch")
+    try:
+        _translate(_expanded(graph, counts_faults), model, model.graph)
+        _ir_passes.add_opset_imports(model)
+        version_converter.convert_version(model, OPSET, fallback=True)
+    except Exception as error:  # the translations raise anything
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise Error(f"its translation to ONNX fails ({first_line(cause)})") from error
+    remove_dead_nodes(model.graph)
+    return model
+
+
+def _translate(graph: fx.Graph, model: ir.Model, into: ir.Graph | ir.Function) -> None:
+    functions = {}
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(held := node.meta[HELD], fx.GraphModule):
+            name, body = f"subgraph{len(model.functions)}", ir.Graph([], [], nodes=[])
+            functions[node.target] = function = ir.Function(
+                _constants.LOCAL_FUNCTION_DOMAIN, name, graph=body, attributes=()
+            )
+            model.functions[function.identifier()] = function
+            _translate(_expanded(held.graph, counts_faults=False), model, function)
+        else:
+            node.meta["val"] = held
+    _core._translate_fx_graph(
+        graph, model, graph_like=into, owned_graphs=functions, lower="at_conversion", registry=registry()
+    )
+
+
+def _expanded(graph: fx.Graph, counts_faults: bool) -> fx.Graph:
+    """A copy in which every node has a translation, and operands of one type."""
+    flat, copies, faults = fx.Graph(), dict[fx.Node, Any](), None
+
+    def inlined(inner: fx.Graph, node: fx.Node) -> Any:
+        given = (copies[x] for x in node.all_input_nodes)
+        return flat.graph_copy(inner, dict(zip(inner.find_nodes(op="placeholder"), given, strict=True)))
+
+    def add(target: Any, *args: fx.Node) -> fx.Node:
+        node = flat.call_function(target, args)
+        node.meta["val"] = args[0].meta["val"]
+        return node
+
+    for node in graph.nodes:
+        if counts_faults and FAULT_COUNT in node.meta:
+            count = inlined(node.meta[FAULT_COUNT], node)
+            faults = count if faults is None else add(torch.ops.aten.add.Tensor, faults, count)
+        if node.op == "output":
+            results = torch.utils._pytree.tree_leaves(fx.map_arg(node.args[0], copies.__getitem__))
+            # A translation may hand its input on, and one value cannot be two outputs.
+            flat.output([add(torch.ops.aten.clone.default, y) for y in (*results, faults) if y is not None])
+        elif EXPANSION in node.meta:
+            copies[node] = inlined(node.meta[EXPANSION], node)
+        elif node.args and isinstance(node.args[0], fx.Node) and isinstance(copies[node.args[0]], Sequence):
+            copies[node] = copies[node.args[0]][node.args[1]]  # one result of an expansion
+        elif node.op != "call_function" or node.meta.get("val") is not None:
+            copies[node] = flat.node_copy(node, copies.__getitem__)
+    flat.eliminate_dead_code(lambda x: x.op in ("placeholder", "output"))
+    with detect_fake_mode([node.meta.get("val") for node in flat.nodes]) or torch.no_grad():
+        _Promotion(flat).run()
+    return flat
+
+
+class _Promotion(type_promotion._TypePromotionInterpreter):
+    """The exporter's pass, without its running every node again to learn the types that the trace has noted."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        fx.Interpreter.__init__(self, torch.nn.Module(), garbage_collect_values=False, graph=graph)
+        self.type_promotion_table = type_promotion.TypePromotionTable()
+
+    def run_node(self, n: fx.Node) -> Any:
+        if rule := type_promotion.get_type_promotion_rule(n, self.type_promotion_table):
+            self._maybe_promote_node(n, rule)
+        return n.meta.get("val")

@@ -1,0 +1,75 @@
+"""The values that PyTorch refuses and ONNX would take, and the NaN that the runtime would lose.
+
+Each function counts them, from the operator's arguments. ORTModule leaves a call that has any to PyTorch.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
+
+
+def _outside(index: Tensor, size: int) -> Tensor:
+    return (index < 0) | (index >= size)
+
+
+def _rows(weight: Tensor, index: Tensor, *_: Any, **__: Any) -> Tensor:
+    return _outside(index, weight.shape[0]).sum()
+
+
+def _along(x: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) -> Tensor:
+    return _outside(index, x.shape[dim] if x.ndim else 1).sum()
+
+
+def _labels(x: Tensor, labels: Tensor, weight: Any = None, reduction: int = 1, ignored: int = -100, *_: Any) -> Tensor:
+    return (_outside(labels, x.shape[min(1, x.ndim - 1)]) & (labels != ignored)).sum()
+
+
+def _probabilities(x: Tensor, target: Tensor, *_: Any) -> Tensor:
+    return functools.reduce(torch.add, ((~((p >= 0) & (p <= 1))).sum() for p in (x, target)))
+
+
+def _nan(*args: Any, **_: Any) -> Tensor | None:
+    floats = [x.sum().isnan().sum() for x in args if isinstance(x, Tensor) and x.is_floating_point()]
+    return functools.reduce(torch.add, floats) if floats else None
+
+
+def _not_finite(first: Tensor, second: Tensor, *_: Any) -> Tensor:
+    return (~(first.sum() + second.sum()).isfinite()).sum()
+
+
+def _scattered(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, **_: Any) -> Tensor:
+    return _along(x, dim, index) + (_not_finite(x, new) if how in ("amax", "amin") and x.is_floating_point() else 0)
+
+
+_LOSING_NAN: tuple[Any, ...] = (
+    *(aten.max, aten.min, aten.amax, aten.amin, aten.aminmax, aten.argmax, aten.argmin, aten.sort, aten.topk),
+    *(aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices),
+    *(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, aten.angle, aten.sign, aten.sgn),
+    *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.renorm),
+)
+
+FAULTS: dict[Any, Callable[..., Tensor | None]] = {
+    **{getattr(packet, overload): _nan for packet in _LOSING_NAN for overload in packet.overloads()},
+    aten.linalg_vector_norm.default: lambda x, order=2, *_, **__: _nan(x) if math.isinf(order) else None,
+    aten._log_softmax.default: lambda x, *_: _nan(x) if x.dtype == torch.float64 else None,
+    aten._linalg_slogdet.default: lambda x: (~(aten._linalg_det(x)[0].abs().log().abs() < 80)).sum(),  # float32's range
+    aten.grid_sampler_2d.default: _not_finite,
+    aten.polar.default: lambda size, angle: (size <= 0).sum(),
+    aten.scatter_reduce.two: _scattered,
+    aten.embedding.default: _rows,
+    **dict.fromkeys((aten.index_select.default, aten.index_add.default, aten.index_copy.default), _along),
+    **dict.fromkeys((aten.gather.default, aten.scatter_add.default), _along),
+    **dict.fromkeys((aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce), _along),
+    **dict.fromkeys((aten.cross_entropy_loss.default, aten.nll_loss_forward.default), _labels),
+    aten.nll_loss2d_forward.default: _labels,
+    aten.binary_cross_entropy.default: _probabilities,
+    **dict.fromkeys(ASSERTIONS, lambda x, *_: (x == 0).sum()),
+}

@@ -1,0 +1,160 @@
+"""Normalisations, embeddings, pooling, resizing and losses."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._meta_registrations import pooling_output_shape
+
+from ortclip.torch.operators.elementwise import softplus
+from ortclip.torch.operators.formulas import Untranslatable, fixed, formula, reduced
+
+aten = torch.ops.aten
+
+
+@formula(aten._native_batch_norm_legit_functional.default)
+def batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, training: bool, momentum: float, eps: float
+) -> Any:
+    if not training:
+        return (
+            *aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps),
+            mean,
+            variance,
+        )
+    if weight is not None and bias is not None and x.dtype == mean.dtype:
+        return NotImplemented
+    weight, bias = torch.ones_like(mean) if weight is None else weight, torch.zeros_like(mean) if bias is None else bias
+    y, *rest = aten._native_batch_norm_legit_functional(
+        x.to(mean.dtype), weight, bias, mean, variance, True, momentum, eps
+    )
+    return y.to(x.dtype), *rest
+
+
+@formula(aten._native_batch_norm_legit.no_stats)
+def batch_norm_without_statistics(
+    x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    axes, along = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
+    centred = wide - (mean := wide.mean(axes, keepdim=True))
+    y = centred * (factor := ((centred * centred).mean(axes, keepdim=True) + eps).rsqrt())
+    y = y if weight is None else y * weight.reshape(along)
+    y = y if bias is None else y + bias.reshape(along)
+    return y.to(x.dtype), mean.flatten(), factor.flatten()
+
+
+@formula(aten.embedding.default)
+def embedding(weight: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Any:
+    if sparse or by_frequency:
+        raise Untranslatable("its gradient is sparse" if sparse else "it scales its gradient by frequency")
+    if padding < 0:
+        return NotImplemented
+    rows = aten.embedding(weight, ids)
+    return torch.where((ids == padding).unsqueeze(-1), fixed(rows), rows)
+
+
+@formula(aten.binary_cross_entropy_with_logits.default)
+def binary_cross_entropy_with_logits(
+    x: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, reduction: int = 1
+) -> Tensor:
+    emphasis = 1 if pos_weight is None else (pos_weight - 1) * target + 1
+    losses = (1 - target) * x + emphasis * softplus(-x)
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+@formula(aten.binary_cross_entropy.default)
+def binary_cross_entropy(p: Tensor, target: Tensor, weight: Any = None, reduction: int = 1) -> Tensor:
+    """PyTorch bounds the logarithms, and the gradient in another way."""
+    known = fixed(p)
+    slope = fixed((p - target) / ((1 - p) * p).clamp_min(1e-12))
+    losses = (
+        (target - 1) * (-known).log1p().clamp_min(-100) - target * known.log().clamp_min(-100) + slope * (p - known)
+    )
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+class _Hinged(torch.overrides.TorchFunctionMode):
+    """A margin that is just met has no gradient, where the clamp in PyTorch's decomposition would pass one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        is_hinge = func in (torch.clamp_min, Tensor.clamp_min)
+        return args[0].relu() if is_hinge else func(*args, **(kwargs or {}))
+
+
+for _margin in (aten.multi_margin_loss.default, aten.multilabel_margin_loss_forward.default):
+
+    @formula(_margin)
+    def margin_loss(*args: Any, _parts: Any = decomposition_table[_margin], **kwargs: Any) -> Any:
+        with _Hinged():
+            return _parts(*args, **kwargs)
+
+
+def _average_pooling(operator: Any, rank: int) -> None:
+    @formula(operator)
+    def pool(
+        x: Tensor,
+        window: Sequence[int],
+        stride: Sequence[int] = (),
+        padding: Sequence[int] = (0,),
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor: int | None = None,
+    ) -> Any:
+        if divisor is None:
+            return NotImplemented
+        window, stride, padding = (list(y) * (rank // len(y)) for y in (window, stride or window, padding))
+        pads: list[Any] = []
+        for size, k, s, p in zip(x.shape[-rank:], window, stride, padding, strict=True):
+            count = pooling_output_shape(size, k, p, s, 1, ceil_mode)  # type: ignore[no-untyped-call]
+            pads = [p, (count - 1) * s + k - size - p, *pads]
+        return operator(aten.constant_pad_nd(x, pads), window, stride, [0] * rank) * (math.prod(window) / divisor)
+
+
+_average_pooling(aten.avg_pool2d.default, 2)
+_average_pooling(aten.avg_pool3d.default, 3)
+
+
+@formula(aten._adaptive_avg_pool3d.default)
+def adaptive_average_pool(x: Tensor, size: Sequence[int]) -> Tensor:
+    planes = torch.nn.functional.adaptive_avg_pool2d(x.flatten(0, -4), (size[1], size[2])).flatten(-2)
+    return torch.nn.functional.adaptive_avg_pool2d(planes, (size[0], size[1] * size[2])).reshape(*x.shape[:-3], *size)
+
+
+@formula(aten.nll_loss2d_forward.default)
+def likelihood_of_pixels(x: Tensor, labels: Tensor, weight: Any, reduction: int, ignored: int) -> Any:
+    loss, total = aten.nll_loss_forward(x.movedim(1, -1).flatten(0, -2), labels.flatten(), weight, reduction, ignored)
+    return loss if reduction else loss.reshape(labels.shape), total
+
+
+@formula(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(x: Tensor, size: Sequence[int]) -> Any:
+    rank = len(size)
+    if all(count == 1 for count in size):
+        return tuple(y.reshape(*x.shape[:-rank], *size) for y in x.flatten(-rank).max(-1))
+    if any(old % new for old, new in zip(x.shape[-rank:], size, strict=True)):
+        raise Untranslatable("its windows differ in size")
+    window = [int(old // new) for old, new in zip(x.shape[-rank:], size, strict=True)]
+    return (aten.max_pool2d_with_indices if rank == 2 else aten.max_pool3d_with_indices)(x, window, window)
+
+
+@formula(aten.upsample_linear1d.vec)
+def upsample_linear(x: Tensor, size: Any, align_corners: bool, scales: Any) -> Any:
+    lifted = aten.upsample_bilinear2d.vec(x.unsqueeze(2), size and [1, *size], align_corners, scales and [1.0, *scales])
+    return lifted.squeeze(2)
+
+
+@formula(aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)
+def antialiased(x: Tensor, size: Sequence[int], align_corners: bool, *scales: float | None) -> Any:
+    rounded = any(scale and old * scale != new for scale, old, new in zip(scales, x.shape[2:], size, strict=False))
+    if align_corners or rounded:
+        raise Untranslatable("ONNX places its samples differently, with aligned corners or a scale that rounds")
+    return NotImplemented
+
+
+@formula(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag(*args: Any, **kwargs: Any) -> Any:
+    raise Untranslatable("its ONNX form is a loop, and a slow one")

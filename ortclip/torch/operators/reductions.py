@@ -1,0 +1,229 @@
+"""Reductions, and picking and placing elements."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+from ortclip.torch.operators.formulas import Untranslatable, fixed, formula
+
+aten = torch.ops.aten
+
+_LARGEST_DETERMINANT = 32
+
+
+@formula(aten.max.dim)
+def largest(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """Unlike amax, it gives all of the gradient to the first of tied elements."""
+    return _picked(x, x.argmax(dim, keepdim=True), dim, keepdim)
+
+
+@formula(aten.min.dim)
+def smallest(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _picked(x, x.argmin(dim, keepdim=True), dim, keepdim)
+
+
+def _picked(x: Tensor, index: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    values = x.gather(dim, index) if x.ndim else x.clone()
+    return (values, index) if keepdim or not x.ndim else (values.squeeze(dim), index.squeeze(dim))
+
+
+def _over_named_axes(operator: Any) -> None:
+    @formula(operator)
+    def reduce(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
+        if not x.ndim:
+            return x.clone()
+        return NotImplemented if dim else operator(x, list(range(x.ndim)), keepdim)
+
+
+_over_named_axes(aten.amax.default)
+_over_named_axes(aten.amin.default)
+
+
+@formula(aten.mean.dim)
+def mean(x: Tensor, dim: Any, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    return NotImplemented if dim and x.ndim else x.mean(dtype=dtype).reshape([1] * x.ndim if keepdim else [])
+
+
+@formula(aten.aminmax.default)
+def extremes(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    axes = [] if dim is None else [dim]
+    return x.amin(axes, keepdim), x.amax(axes, keepdim)
+
+
+@formula(aten.var_mean.correction)
+def variance_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    return aten.var.correction(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
+
+
+@formula(aten.std_mean.correction)
+def deviation_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    return aten.std.correction(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
+
+
+@formula(aten._is_all_true.default)
+def is_all_true(x: Tensor) -> Tensor:
+    return x.all()
+
+
+@formula(aten.prod.dim_int)
+def product(x: Tensor, dim: int, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    return NotImplemented if x.ndim else x.prod(dtype=dtype)
+
+
+@formula(aten.logcumsumexp.default)
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """In strides that double. One shift by the maximum, as in the usual translation, loses all that comes before it."""
+    stride, count = 1, x.shape[dim] if x.ndim else 1
+    while stride < count:
+        head, earlier, later = x.narrow(dim, 0, stride), *(x.narrow(dim, i, count - stride) for i in (0, stride))
+        x, stride = torch.cat([head, torch.logaddexp(earlier, later)], dim), 2 * stride
+    return x.clone()
+
+
+@formula(aten.linalg_vector_norm.default)
+def vector_norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if x.is_complex():
+        x = x.abs()
+    elif x.ndim and dim and dtype is None:
+        return NotImplemented
+    x = x if dtype is None else x.to(dtype.to_real())
+    if not x.ndim:
+        return x.abs() if order else (x != 0).to(x.dtype)
+    return aten.linalg_vector_norm(x, order, dim or list(range(x.ndim)), keepdim)
+
+
+@formula(aten.cosine_similarity.default)
+def cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """PyTorch raises a norm to eps, and differentiates as if it had not."""
+
+    def unit(x: Tensor) -> Tensor:
+        norm: Tensor = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        return x / torch.where(norm < eps, eps + (norm - fixed(norm)), norm)
+
+    a, b = torch.broadcast_tensors(a, b)  # type: ignore[no-untyped-call]
+    return (unit(a) * unit(b)).sum(dim)
+
+
+@formula(aten._safe_softmax.default)
+def safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    blind = (x == -math.inf).all(dim, keepdim=True)
+    return torch.where(blind, 0.0, torch.where(blind, 0.0, x).softmax(dim, dtype=dtype))
+
+
+@formula(aten.sort.stable)
+def stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
+    """ONNX's TopK keeps the order of ties."""
+    return aten.sort.default(x, dim, descending)
+
+
+@formula(aten.squeeze.dims)
+def squeeze(x: Tensor, dims: Sequence[int]) -> Tensor:
+    dropped = {dim % max(x.ndim, 1) for dim in dims}
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped or size != 1])
+
+
+@formula(aten.squeeze.dim)
+def squeeze_one(x: Tensor, dim: int) -> Any:
+    return NotImplemented if x.ndim and guard_or_true(x.shape[dim] == 1) else x.clone()
+
+
+@formula(aten.constant_pad_nd.default)
+def pad(x: Tensor, pads: Sequence[int], value: Any = 0) -> Any:
+    if not x.is_complex() or value:
+        return NotImplemented
+    return torch.view_as_complex(aten.constant_pad_nd(torch.view_as_real(x), [0, 0, *pads]))
+
+
+def _diagonal_places(x: Tensor, offset: int, first: int, second: int) -> tuple[Tensor, Tensor]:
+    """`x` with the two axes last, and the diagonal's positions among the elements of those."""
+    x = x.movedim((first, second), (-2, -1))
+    (rows, columns), row, column = x.shape[-2:], max(-offset, 0), max(offset, 0)
+    count = torch.sym_max(torch.sym_min(rows - row, columns - column), 0)  # type: ignore[no-untyped-call]
+    return x, torch.arange(count, device=x.device) * (columns + 1) + (row * columns + column)
+
+
+@formula(aten.diagonal.default, aten.diagonal_copy.default)
+def diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
+    """The usual translation multiplies by a mask, so an infinity anywhere spoils it."""
+    x, places = _diagonal_places(x, offset, first, second)
+    return x.flatten(-2).index_select(-1, places)
+
+
+@formula(aten.diagonal_scatter.default)
+def diagonal_scatter(x: Tensor, new: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
+    x, places = _diagonal_places(x, offset, first, second)
+    return x.flatten(-2).scatter(-1, places.expand_as(new), new).reshape(x.shape).movedim((-2, -1), (first, second))
+
+
+@formula(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """An index that repeats counts once in the value's gradient."""
+    rows, index = x.shape[dim] if x.ndim else 1, index.reshape(-1)
+    hit = index.new_zeros(rows).index_put([index], torch.ones_like(index)) > 0
+    along = hit.reshape([rows if axis == dim % x.ndim else 1 for axis in range(x.ndim)])
+    return torch.where(along, value, x).to(x.dtype)
+
+
+@formula(aten.scatter_reduce.two)
+def scatter_reduce(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, *, include_self: bool = True) -> Any:
+    if not x.ndim:
+        x, index, new = (y.reshape(1) for y in (x, index, new))
+        return x.scatter_reduce(0, index, new, how, include_self=include_self).reshape(())
+    if new.shape != index.shape:
+        return x.scatter_reduce(dim, index, _cut_to(new, index), how, include_self=include_self)
+    if how != "mean" and (include_self or how in ("sum", "prod") or not x.is_floating_point()):
+        return NotImplemented
+    counts = torch.zeros_like(x).scatter_add(dim, index, torch.ones_like(new))
+    if how == "mean":
+        total = (x if include_self else torch.where(counts > 0, 0, x)).scatter_add(dim, index, new)
+        counts = counts + 1 if include_self else counts.clamp_min(1)
+        return total.div(counts, rounding_mode=None if x.is_floating_point() else "floor")
+    # An old element that is left out, but equals the result, still takes a share of the gradient, which is lost.
+    start = torch.where(counts > 0, math.inf if how == "amin" else -math.inf, x)
+    tied = (counts > 0) & (x == start.scatter_reduce(dim, index, new, how))
+    return torch.where(tied, fixed(x), start).scatter_reduce(dim, index, new, how)
+
+
+def _with_a_larger_source(operator: Any) -> None:
+    @formula(operator)
+    def scatter(x: Tensor, dim: int, index: Tensor, new: Tensor) -> Any:
+        if not x.ndim:
+            return operator(x.reshape(1), 0, index.reshape(-1), new.reshape(-1)).reshape(())
+        return (
+            NotImplemented if new.shape == index.shape or not new.ndim else operator(x, dim, index, _cut_to(new, index))
+        )
+
+
+_with_a_larger_source(aten.scatter.src)
+_with_a_larger_source(aten.scatter_add.default)
+
+
+def _cut_to(x: Tensor, like: Tensor) -> Tensor:
+    return x[tuple(map(slice, like.shape))]
+
+
+@formula(aten.take.default)
+def take(x: Tensor, index: Tensor) -> Tensor:
+    return x.reshape(-1)[index.reshape(-1)].reshape(index.shape)
+
+
+@formula(aten._linalg_det.default)
+def determinant(x: Tensor) -> Any:
+    if x.shape[-1] > _LARGEST_DETERMINANT:
+        raise Untranslatable("ONNX has no inverse, so the gradient of an n by n matrix would take n⁴ numbers")
+    return NotImplemented
+
+
+@formula(aten._linalg_slogdet.default)
+def log_determinant(x: Tensor) -> tuple[Tensor, ...]:
+    value, *factors = aten._linalg_det(x)
+    return fixed(value.sign()), value.abs().log(), *factors
+
+
+@formula(aten.scatter.value)
+def scatter_value(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    return NotImplemented if x.ndim else torch.where(x.new_full((), bool(index.numel()), dtype=torch.bool), value, x)
