@@ -1,10 +1,13 @@
 """What `generate_artifacts` writes: a training model, with its checkpoint and its optimizer model beside it."""
 
+import base64
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from ortclip.errors import Error, listing
@@ -18,18 +21,20 @@ from ortclip.frontends.ort_training.own_backward import with_gradients_as_output
 from ortclip.frontends.parameters import find_constants, float_initializers
 from ortclip.frontends.source import Source
 from ortclip.frontends.weights import bind_weights
-from ortclip.graph.io import FILES, files_of
+from ortclip.graph.io import FILES, files_of, load_model, to_proto
 from ortclip.graph.parts import keep_only
 
-_ACCUMULATOR = "InPlaceAccumulatorV2"
-_BUFFER = "_grad.accumulation.buffer"
+ACCUMULATOR = "InPlaceAccumulatorV2"
+BUFFER = "_grad.accumulation.buffer"
+# The metadata in which ortclip's own training models keep the forward pass that they were made from.
+_FORWARD = "ortclip.forward"
 _FOUND = "Found a training model from onnxruntime-training's generate_artifacts."
 _REBUILT = "Its backward pass is built again from standard operators, so the step runs on stock onnxruntime."
 _KEPT = "Its own gradient operators stay, so the step runs only on onnxruntime-training."
 
 
 def is_training_model(model: ir.Model) -> bool:
-    return any(node.op_type == _ACCUMULATOR for node in model.graph)
+    return any(node.op_type == ACCUMULATOR for node in model.graph)
 
 
 def read_artifacts(
@@ -37,21 +42,21 @@ def read_artifacts(
 ) -> Source:
     """`weights` replace the checkpoint's. `path` is None for a model that was given in memory."""
     graph, trainable = model.graph, list(_gradients(model, path))
+    keep_backward &= _FORWARD not in model.metadata_props  # that backward pass is ortclip's either way
     saved = _checkpoint(path, checkpoint, needed=not weights)
     values = _values(model, saved, weights, trainable)
     bind_weights(model, values)
-    state = {} if saved is None else optimizer_state(saved, (graph.initializers[name] for name in trainable))
+    state = (
+        {} if saved is None else optimizer_state(saved, {name: graph.initializers[name].shape for name in trainable})
+    )
     defaults, optimizer_note = _optimizer(path, saved)
     notes = [f"{_FOUND} {_KEPT if keep_backward else _REBUILT}", *_describe(saved, weights), optimizer_note]
     files = [*files_of(model), *([saved.path] if saved else [])]
     files += [beside(path, name) for name in ("optimizer_model.onnx", "eval_model.onnx")] if path else []
 
-    forward = model.clone()
-    results = [x for x in forward.graph.outputs if (node := x.producer()) is None or node.op_type != _ACCUMULATOR]
-    if not results or results[0] is not forward.graph.outputs[0]:
-        raise Error(f"{path or 'The model'}: its first output is not a loss. Generate the artifacts again.")
-    keep_only(forward, results)
-    forward = standardized(forward)
+    forward = forward_pass(model, path)
+    if _FORWARD in model.metadata_props:
+        bind_weights(forward, {x.name: values[x.name] for x in forward.graph.inputs if x.name in values})
     loss = detach_loss(forward, set(values))
 
     constants = {name: why for name, why in find_constants(forward).items() if name not in trainable}
@@ -73,15 +78,48 @@ def read_artifacts(
     return source
 
 
+def forward_pass(model: ir.Model, path: Path | None) -> ir.Model:
+    """Of a training model, in standard operators. Its first output is the loss."""
+    if _FORWARD in model.metadata_props:
+        try:
+            return load_model(onnx.load_from_string(base64.b64decode(model.metadata_props[_FORWARD])))
+        except Exception as error:  # the decoders raise many kinds, and all mean the same here
+            raise Error(f"{path or 'The model'}: its metadata is damaged. Generate the artifacts again.") from error
+    forward = model.clone()
+    results = [x for x in forward.graph.outputs if (node := x.producer()) is None or node.op_type != ACCUMULATOR]
+    if not results or results[0] is not forward.graph.outputs[0]:
+        raise Error(f"{path or 'The model'}: its first output is not a loss. Generate the artifacts again.")
+    keep_only(forward, results)
+    return standardized(forward)
+
+
+def attach_forward_pass(model: ir.Model, forward: ir.Model) -> None:
+    """For a training model whose own forward nodes are lowered, and so no longer the user's."""
+    model.metadata_props[_FORWARD] = base64.b64encode(to_proto(forward).SerializeToString()).decode()
+
+
+def batch_and_parameters(
+    model: ir.Model, path: Path, saved: Checkpoint
+) -> tuple[list[str], dict[str, ir.Value], list[str]]:
+    """Sorts a training model's inputs, and names those that train. It refuses the checkpoint of another model."""
+    trainable, inputs = list(_gradients(model, path)), {x.name or "": x for x in model.graph.inputs}
+    known = _values(model, saved, {}, trainable) if saved.parameters else {*trainable, *saved.frozen}
+    names = itertools.takewhile(lambda name: not name.endswith(BUFFER), inputs)
+    batch = [name for name in names if name not in known and not inputs[name].is_initializer()]
+    return batch, {name: x for name, x in inputs.items() if name in known}, trainable
+
+
 def _gradients(model: ir.Model, path: Path | None) -> dict[str, ir.Value]:
     """By trainable parameter."""
     inputs = {value.name for value in model.graph.inputs}
     gradients: dict[str, ir.Value] = {}
     for node in model.graph:
-        if node.op_type == _ACCUMULATOR:
+        if node.op_type == ACCUMULATOR:
             buffer, gradient, *_ = (*node.inputs, None, None)
-            name = "" if buffer is None else (buffer.name or "").removesuffix(_BUFFER)
-            if gradient is None or f"{name}{_BUFFER}" not in inputs or name not in {*inputs, *model.graph.initializers}:
+            if _FORWARD in model.metadata_props and buffer is not None and not (buffer.name or "").endswith(BUFFER):
+                continue  # it writes a running statistic
+            name = "" if buffer is None else (buffer.name or "").removesuffix(BUFFER)
+            if gradient is None or f"{name}{BUFFER}" not in inputs or name not in {*inputs, *model.graph.initializers}:
                 raise Error(f"{path or 'The model'}: the node {node.name!r} accumulates no parameter's gradient.")
             gradients[name] = gradient
     return gradients
@@ -111,7 +149,7 @@ def _values(
     # The inputs are the batch, then the parameters, frozen or not, then the accumulators' buffers.
     names = list(inputs)
     first = min((index for index, name in enumerate(names) if name in values or name in trainable), default=0)
-    last = min(index for index, name in enumerate(names) if name.endswith(_BUFFER))
+    last = min(index for index, name in enumerate(names) if name.endswith(BUFFER))
     if missing := [name for name in dict.fromkeys((*names[first:last], *trainable)) if name not in values]:
         owner = "weights" if saved is None else saved.path
         nominal = " It is a nominal checkpoint, which has only names." if saved and not saved.parameters else ""

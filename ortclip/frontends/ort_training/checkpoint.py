@@ -15,7 +15,7 @@ from ortclip.files import Array, PathLike, as_path, existing_file
 from ortclip.frontends.ort_training.flatbuffer import Buffer, Damaged, Table
 
 _T = TypeVar("_T")
-_IDENTIFIER = b"ODTC"
+IDENTIFIER = b"ODTC"
 _VERSIONS = (1, 2)
 _MOST_AXES = 32
 _TYPES = {
@@ -43,6 +43,8 @@ class Checkpoint:
     parameters: dict[str, Array]
     progress: Progress | None = None
     properties: dict[str, int | float | str] = field(default_factory=dict)
+    # The names of the parameters that do not train.
+    frozen: set[str] = field(default_factory=set)
 
 
 def read_checkpoint(given: PathLike) -> Checkpoint:
@@ -51,7 +53,7 @@ def read_checkpoint(given: PathLike) -> Checkpoint:
     path = existing_file(given)
     try:
         with path.open("rb") as file:
-            if file.read(8)[4:] != _IDENTIFIER:
+            if file.read(8)[4:] != IDENTIFIER:
                 raise Error(
                     f"{path}: is not a checkpoint of onnxruntime-training. Give a safetensors or .npz file as weights, "
                     "and one of ortclip's checkpoints to Trainer.load."
@@ -70,6 +72,7 @@ def _checkpoint(path: Path, root: Table) -> Checkpoint:
         raise Damaged("it has no parameters")
     nominal = module.number(2, "B")
     checkpoint = Checkpoint(path, {} if nominal else _tensors(path, module.tables(0) + module.tables(1)))
+    checkpoint.frozen = {table.text(0) for table in module.tables(1)}
     groups = root.tables(2)
     if len(groups) > 1:
         raise Damaged(f"it has {len(groups)} optimizer groups, where the runtime writes one")

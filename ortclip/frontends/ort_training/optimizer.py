@@ -1,6 +1,6 @@
 """Reads optimizer_model.onnx as options of the transform, and a checkpoint's moments as a step's state."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from ortclip.format.signature import UPDATES, slot_key
 from ortclip.frontends.ort_training.checkpoint import Checkpoint
 from ortclip.graph.io import load_model
 
-_SLOTS = {"momentum0": "m", "momentum1": "v"}
+SLOTS = {"momentum0": "m", "momentum1": "v"}
 
 
 def read_optimizer(path: Path) -> dict[str, Any]:
@@ -61,19 +61,19 @@ def as_written(number: float) -> float:
     return float(str(np.float32(number)))
 
 
-def optimizer_state(checkpoint: Checkpoint, trainable: Iterable[ir.Value]) -> dict[str, Array]:
+def optimizer_state(checkpoint: Checkpoint, shapes: Mapping[str, Any]) -> dict[str, Array]:
+    """`shapes` are those of the trainable parameters."""
     if (progress := checkpoint.progress) is None:
         return {}
     state: dict[str, Array] = {UPDATES: np.array(progress.updates, np.int64)}
     if not any("momentum1" in moments for moments in progress.moments.values()):  # SGD saves one, and never uses it
         return state
-    for value in trainable:
-        name = value.name or ""
-        for theirs, ours in _SLOTS.items():
+    for name, shape in shapes.items():
+        for theirs, ours in SLOTS.items():
             moment = progress.moments.get(name, {}).get(theirs)
-            if moment is None or value.shape != moment.shape:
+            if moment is None or shape != moment.shape:
                 raise Error(
-                    f"{checkpoint.path}: has no {theirs} of shape {value.shape} for {name!r}. "
+                    f"{checkpoint.path}: has no {theirs} of shape {shape} for {name!r}. "
                     "Use a checkpoint of this graph, or one without optimizer state."
                 )
             if not np.isfinite(moment).all() or (ours == "v" and (moment < 0).any()):

@@ -1,6 +1,8 @@
 """The files under graphs/ort-training, and what onnxruntime-training computed from them."""
 
 import shutil
+import types
+from pathlib import Path
 
 import numpy as np
 
@@ -27,6 +29,13 @@ def artifacts(model="mlp"):
 
 def copied(folder, model="mlp"):
     return shutil.copytree(artifacts(model), folder / "artifacts")
+
+
+def ported_script():
+    """old_script.py, with its import changed."""
+    module, text = types.ModuleType("ported"), Path(__file__).with_name("old_script.py").read_text()
+    exec(text.replace("from onnxruntime.training import", "from ortclip.training import"), vars(module))
+    return module
 
 
 def largest_difference(actual, expected):

@@ -1,6 +1,6 @@
 """Runs on onnxruntime-training. For each case in a folder, it generates artifacts and trains with that runtime's API.
 
-Then it runs ortclip's two kinds of step on the same runtime. The test compares what it records.
+Then it runs ortclip's artifacts and two kinds of step on the same runtime. The test compares what it records.
 """
 
 import json
@@ -9,63 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnxruntime.training import api, artifacts, onnxblock
+from old_script import STEPS, generate, train, use_the_rest
 
 import ortclip
 
 onnx.IR_VERSION = 10  # the newest that this runtime loads
-STEPS = 5
-
-
-class Penalized(onnxblock.Block):
-    """A loss that also reads a parameter."""
-
-    def build(self, output):
-        blocks = onnxblock.blocks
-        penalty = blocks.ReduceMean(keepdims=False)(blocks.Pow(2.0)("head.weight"))
-        return blocks.Add()(onnxblock.loss.CrossEntropyLoss()(output), penalty)
-
-
-LOSSES = {
-    **{kind.name: lambda kind=kind: kind for kind in artifacts.LossType},
-    "ignoring_zero": lambda: onnxblock.loss.CrossEntropyLoss(ignore_index=0),
-    "summed": lambda: onnxblock.loss.CrossEntropyLoss(reduction="sum"),
-    "penalized": Penalized,
-    "own": lambda: None,
-}
-OPTIMIZERS = {
-    "adamw": lambda: artifacts.OptimType.AdamW,
-    "sgd": lambda: artifacts.OptimType.SGD,
-    "tuned": lambda: onnxblock.optim.AdamW(
-        betas=(0.8, 0.9), eps=1e-3, weight_decay=0.5, clip_grad=onnxblock.optim.ClipGradNorm(0.1)
-    ),
-    "uncorrected": lambda: onnxblock.optim.AdamW(bias_correction=False, eps=1e-3),
-}
-
-
-def with_training_api(folder, case, batch):
-    artifacts.generate_artifacts(
-        onnx.load(folder / "forward.onnx"),
-        requires_grad=case["trainable"],
-        frozen_params=case["frozen"],
-        loss=LOSSES[case["loss"]](),
-        optimizer=OPTIMIZERS[case["optimizer"]](),
-        artifact_directory=folder,
-        prefix="my_",
-        nominal_checkpoint=True,
-    )
-    state = api.CheckpointState.load_checkpoint(folder / "my_checkpoint")
-    module = api.Module(folder / "my_training_model.onnx", state)
-    optimizer, results, losses = api.Optimizer(folder / "my_optimizer_model.onnx", module), {}, []
-    for index in range(STEPS):
-        losses.append(module(*(batch[name] for name in module.input_names())))
-        if index == 0:
-            results |= {f"grad/{name}": state.parameters[name].grad.copy() for name in case["trainable"]}
-        optimizer.step()
-        module.lazy_reset_grad()
-        if index == 1:
-            api.CheckpointState.save_checkpoint(state, folder / "after_two", include_optimizer_state=True)
-    return results | {"losses": losses} | {f"final/{name}": state.parameters[name].data for name, _ in state.parameters}
 
 
 def with_ortclip(folder, batch, **options):
@@ -92,7 +40,10 @@ def in_two_parts(folder, batch):
 for folder in sorted(Path(sys.argv[1]).iterdir()):
     print(folder.name, flush=True)
     case, batch = json.loads((folder / "case.json").read_text()), dict(np.load(folder / "batch.npz"))
-    np.savez(folder / "theirs.npz", **with_training_api(folder, case, batch))
+    generate(folder, case)
+    np.savez(folder / "theirs.npz", **train(folder, batch), **use_the_rest(folder, batch))
+    np.savez(folder / "ported" / "resumed.npz", **train(folder / "ported", batch, "after_two", STEPS - 2))
+    np.savez(folder / "ported" / "nominal.npz", **use_the_rest(folder / "ported", batch))
     np.savez(folder / "ordinary.npz", **with_ortclip(folder, batch))
     np.savez(folder / "kept.npz", **with_ortclip(folder, batch, keep_backward=True))
     if case["in_float16"]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -15,8 +16,9 @@ import torch
 from torch import nn
 
 import ortclip
-from tests.sources.ort_training.fixtures import largest_difference, section
+from tests.sources.ort_training.fixtures import GRAPHS, largest_difference, ported_script, section
 from tests.support import ROOT, export_torch, infer, normal
+from tests.test_docs import blocks
 
 pytestmark = [
     pytest.mark.slow,
@@ -108,6 +110,9 @@ def write_case(folder, make, x, labels, loss, optimizer):
     case = {"trainable": [n for n in names if n not in frozen], "frozen": frozen, "loss": loss, "optimizer": optimizer}
     case |= {"in_float16": folder.name in IN_FLOAT16, "in_parts": folder.name in IN_PARTS}
     (folder / "case.json").write_text(json.dumps(case))
+    ported, script = shutil.copytree(folder, folder / "ported"), ported_script()
+    script.generate(ported, case)
+    np.savez(ported / "ours.npz", **script.train(ported, batch), **script.use_the_rest(ported, batch))
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +175,39 @@ def test_both_kinds_of_step_run_on_the_training_runtime(folder, kind):
     assert largest_difference(section(ours, "final"), moved(folder)) < 1e-5
     assert section(ours, "scale") == 65536
     assert np.load(ours).get("survives_nan", True)
+
+
+def test_their_script_gives_their_numbers_by_change_of_import(folder, record_property):
+    ours, theirs = (dict(np.load(file)) for file in (folder / "ported" / "ours.npz", folder / "theirs.npz"))
+    assert ours.keys() == theirs.keys() and ours.pop("properties") == theirs.pop("properties")
+    record_property("difference", difference := largest_difference(ours, theirs))
+    assert difference < 1e-5
+
+
+def test_the_script_in_the_manual_gives_their_losses(python, tmp_path, record_property):
+    script = blocks(ROOT / "docs/migration.md", "python")[0].replace(
+        "    optimizer.step()", "    optimizer.step(); print(loss)"
+    )
+    shutil.copytree(GRAPHS, tmp_path / "graphs" / GRAPHS.name)
+    losses = []
+    for runner, package in ((sys.executable, "ortclip"), (python, "onnxruntime")):
+        command = [runner, "-c", script.replace("ortclip", package)]
+        losses.append(np.float64(subprocess.check_output(command, cwd=tmp_path, text=True).split()))
+    record_property("difference", difference := np.abs(losses[0] - losses[1]).max())
+    assert len(losses[0]) == 51 and difference < 1e-5
+
+
+def test_the_training_runtime_resumes_from_our_artifacts_and_checkpoints(folder):
+    theirs, resumed = folder / "theirs.npz", folder / "ported" / "resumed.npz"
+    np.testing.assert_allclose(section(resumed, "losses"), section(theirs, "losses")[2:], rtol=0, atol=1e-5)
+    assert largest_difference(section(resumed, "final"), moved(folder)) < 1e-5
+    assert section(resumed, "properties") == section(theirs, "properties")
+    nominal = folder / "ported" / "nominal.npz"
+    np.testing.assert_allclose(section(nominal, "numbers"), section(theirs, "numbers"), rtol=0, atol=1e-5)
+
+
+def test_our_artifacts_transform_like_theirs(folder):
+    np.testing.assert_allclose(trained(folder / "ported", 5)[1], section(folder / "theirs.npz", "losses"), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", IN_PARTS)
