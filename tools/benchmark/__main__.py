@@ -88,7 +88,8 @@ def measure(workload, options, folder):
             f"{ratio:.2f} ({low:.2f}–{high:.2f})",
             f"{np.median(c.seconds / floors):.2f}",
         ]
-        cells += [f"{c.rounds[-1]['memory']:.0f}", f"{c.start['first']:.1f}", f"{errors[0]:.0e}, {errors[-1]:.0e}"]
+        cells += [f"{c.rounds[-1]['memory']:.0f} ({c.start['idle']:.0f})", f"{c.start['first']:.1f}"]
+        cells += [f"{errors[0]:.0e}, {errors[-1]:.0e}"]
         print(f"| {workload} | {c.name} | {' | '.join(cells)} |", flush=True)
     return agreed
 
@@ -104,7 +105,8 @@ def main():
     if not set(PYTORCH) & set(options.contenders):
         parser.error("--with needs eager or compile to compare against")
     torch.set_num_threads(options.threads)
-    print("| Work | Contender | ms | ÷ PyTorch (quartiles) | ÷ floor | Peak MiB | First step, s | Error, steps 1, 3 |")
+    columns = "ms | ÷ PyTorch (quartiles) | ÷ floor | Peak MiB (before any step) | First step, s | Error, steps 1, 3"
+    print(f"| Work | Contender | {columns} |")
     print("| --- " * 8 + "|")
     agreed = True
     for workload in options.workloads:

@@ -62,6 +62,13 @@ def megabytes(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def settled() -> float:
+    """The resident size, once all that is free has gone back to the system."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return megabytes("VmRSS")
+
+
 def timed(step: Callable[[], float]) -> tuple[float, float]:
     getattr(step, "prepare", lambda: None)()
     start = time.perf_counter()
@@ -76,14 +83,14 @@ def serve(stages: Iterator[Any]) -> None:
     next(stages)
     baseline, start = megabytes("VmRSS"), time.perf_counter()
     step = next(stages)
-    results = [timed(step)[1]]
-    first = time.perf_counter() - start
-    results += [timed(step)[1] for _ in range(2)]
+    setup = time.perf_counter() - start
+    idle = settled() - baseline
+    first, result = timed(step)
+    results = [result, *(timed(step)[1] for _ in range(2))]
     # The peak is that of training, not of setting up.
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    settled()
     Path("/proc/self/clear_refs").write_text("5")
-    print(json.dumps({"first": first, "results": results}), file=replies, flush=True)
+    print(json.dumps({"first": setup + first, "idle": idle, "results": results}), file=replies, flush=True)
     for _ in sys.stdin:
         times = [timed(step)[0]]
         while sum(times) < ROUND_SECONDS:
