@@ -15,7 +15,7 @@ def lend_weights(model: ir.Model, options: Any, in_place: Container[ir.Value]) -
     lent = {}
     for name, value in model.graph.initializers.items():
         if (data := value.const_value) is not None and is_plain_weight(data):
-            lent[name] = onnxruntime().OrtValue.ortvalue_from_numpy(np.require(data.numpy(), requirements="CA"))
+            lent[name] = onnxruntime().OrtValue.ortvalue_from_numpy(np.require(data.numpy(), requirements=["C", "A"]))
             options.add_external_initializers([name], [lent[name]])
             if value in in_place:
                 options.add_initializer(name, lent[name])
