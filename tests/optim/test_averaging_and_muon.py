@@ -71,7 +71,7 @@ def test_validation_and_export_use_the_average(fused, tmp_path):
 
 
 @pytest.mark.parametrize(("adjust_lr", "nesterov"), [("match_rms_adamw", True), ("original", False)])
-@pytest.mark.parametrize("exact", [True, False], ids=["float64", "bfloat16"])
+@pytest.mark.parametrize("exact", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["float64", "bfloat16"])
 def test_muon_follows_pytorch(fused, adjust_lr, nesterov, exact, monkeypatch):
     if exact:  # PyTorch iterates in bfloat16
         monkeypatch.setattr(torch.Tensor, "bfloat16", lambda self: self.clone())

@@ -1,6 +1,7 @@
 """From files to a model that plain onnxruntime loads, and that beats the untuned one on rows that it has not seen."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -56,6 +57,7 @@ def test_texts(run, hub, tmp_path):
     assert before < 0.7 and after > 0.95
 
 
+@pytest.mark.slow
 def test_a_run_on_texts_resumes_bit_for_bit_and_keeps_the_users_choices(run, hub):
     flags = ("--schedule", "cosine", "--total", "20", "--head-pooling", "first", "--group", "head.* lr=0.1")
     code, _, told = run("train", "cache", *TEXT, *flags, "--steps", "20", "-o", "whole.onnx")
@@ -65,6 +67,24 @@ def test_a_run_on_texts_resumes_bit_for_bit_and_keeps_the_users_choices(run, hub
     assert run("train", "cache", *TEXT, *flags, "--steps", "9", "-o", "parts.onnx")[0] == 0
     assert run("train", "cache", *TEXT, "--steps", "20", "--resume", "-o", "parts.onnx")[0] == 0
     assert onnx.load("whole.onnx") == onnx.load("parts.onnx")
+
+
+@pytest.mark.slow
+def test_texts_with_a_model_of_the_hub(run):
+    pd.DataFrame(reviews(100)).to_csv("reviews.csv", index=False)
+    name = "Xenova/all-MiniLM-L6-v2"
+    code, _, told = run("train", name, *TEXT, "--validation", "0.1", "-o", "tuned.onnx")
+    assert code == 0, told
+    held = {"the acting is wonderful": "positive", "a terrible, boring waste": "negative", "poor": "negative"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(find_model(name).parent.parent)
+    logits = infer("tuned.onnx", **tokenizer(list(held), padding=True, return_tensors="np"))["logits"]
+    assert [class_names("tuned.onnx")[index] for index in logits.argmax(1)] == list(held.values())
+
+
+@pytest.mark.slow
+def test_ten_times_the_rows_take_little_more_memory():
+    done = subprocess.run([sys.executable, ROOT / "tools/table_scaling.py", "60000"], capture_output=True, text=True)
+    assert float(re.findall(r"([\d.]+) times the memory", done.stdout)[0]) < 1.5, done.stdout
 
 
 def write_chats(count):
@@ -93,6 +113,7 @@ def test_chats(run, tmp_path):
     assert after == pytest.approx(before + config["lora_alpha"] / config["r"] * words[ids[0]] @ a.T @ b.T, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_checked_before_training_and_its_run_may_be_repeated(run, tmp_path):
     bigrams(tmp_path / "smollm")
     write_chats(16)
@@ -158,7 +179,7 @@ def test_a_table(run, tmp_path):
     x, held = normal(400, 3), normal(100, 3, seed=1)
     pd.DataFrame(x, columns=list("abc")).assign(price=x @ [3, -2, 1] + 5).to_parquet("table.parquet")
     regressor(tmp_path / "mlp.onnx")
-    code, _, told = run("train", "mlp.onnx", "--data", "table.parquet", "--label", "price", "--tensorboard", "board")
+    code, _, told = run("train", "mlp.onnx", "--data", "table.parquet", "--label", "price")
     assert code == 0, told
     before, after = (
         np.mean((infer(name, x=held)["y"][:, 0] - held @ [3, -2, 1] - 5) ** 2)
@@ -208,6 +229,7 @@ def test_arrays_keep_their_defaults(run):
     assert code == 2 and "'label' cannot apply" in told
 
 
+@pytest.mark.slow
 def test_finding_a_model(run, hub):
     Path("two").mkdir()
     for name in ("a", "b", "a.tuned"):
@@ -225,6 +247,7 @@ def test_finding_a_model(run, hub):
             find_model(name)
 
 
+@pytest.mark.slow
 def test_the_core_needs_none_of_the_libraries(tmp_path):
     program = f"""
 import sys

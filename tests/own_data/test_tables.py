@@ -113,7 +113,7 @@ def test_a_hugging_face_dataset_gives_its_order_and_its_class_names(model):
         ("a;b;c;price\n1;2;3;250.000\n", "row 1 of the column 'price' holds '250.000'.*--decimal"),
         ('a,b,c,price\n"1" inch,2,3,4.5\n', "line 2 has a cell that begins with a quote"),
         ('a\tb\tc\tprice\n"1\t2\t3\t4.5\n2"\t3\t4\t5.5\n', "row 1 has a quote that is closed only in a later row"),
-        pytest.param(CLEAN + "1,2,3," + "4" * 2**22 + "\n", "more than 2 MiB", id="long row"),
+        pytest.param(CLEAN + "1,2,3," + "4" * 2**22 + "\n", "more than 2 MiB", id="long row", marks=pytest.mark.slow),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_named(text, message, model, tmp_path):
@@ -228,7 +228,8 @@ def test_a_table_and_a_dataset_train_as_their_arrays_do(tmp_path, monkeypatch):
 def test_validation_data_follows_the_training_data(tmp_path):
     model, output = regressor(tmp_path / "m.onnx", 2, 2), tmp_path / "tuned.onnx"
     data = {"a": [1, -1] * 8, "b": [0, 0] * 8, "kind": ["up", "down"] * 8}
-    run = ortclip.train(model, data, label="kind", validation={"b": [0], "kind": ["Up"], "a": [1]}, output=output)
+    held = {"b": [0], "kind": ["Up"], "a": [1]}
+    run = ortclip.train(model, data, label="kind", validation=held, validate_every=1000, output=output)
     assert run.validation.accuracy == 1
     with pytest.raises(ortclip.Error, match=r"row 1 .* 'left'. That is none of the classes 'down', 'up'"):
         ortclip.train(model, data, label="kind", validation={"a": [0], "b": [0], "kind": ["left"]}, output=output)
