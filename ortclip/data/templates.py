@@ -60,7 +60,8 @@ class ChatTemplate:
             for loop in list(tree.find_all(nodes.For)):  # only a call looks at the clock
                 tick = nodes.Call(nodes.Name("_tick", "load"), [], [], None, None)
                 loop.body.insert(0, nodes.ExprStmt(tick).set_lineno(loop.lineno))
-            self._template = self._sandbox.from_string(tree.set_environment(self._sandbox), names)
+            tree.set_environment(self._sandbox)
+            self._template = self._sandbox.from_string(tree, names)
         except Exception as error:  # Jinja's, or Python's on the code that Jinja makes
             raise Error(f"holds chats, but the model's chat template is not valid ({first_line(error)}).") from error
 

@@ -60,6 +60,7 @@ def _last_layer(output: ir.Value | None) -> tuple[ir.Value, ...]:
     """Its weight and its bias, if the model ends in a linear layer that has both to itself."""
     if output is None or (node := behind(output, RESHAPES).producer()) is None:
         return ()
+    pairs: list[tuple[ir.Node | None, ir.Value | None]]
     if node.op_type == "Gemm" and len(node.inputs) == 3 and node.attributes.get_float("beta", 1) == 1:
         pairs = [(node, node.inputs[2])]
     else:
