@@ -10,8 +10,13 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def counts(tmp_path_factory):
-    output = wheels.python(wheels.install("cuda", tmp_path_factory.mktemp("cuda")), "tools/gpu_counts.py", "--json")
+def wheel(tmp_path_factory):
+    return wheels.install("cuda", tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture(scope="module")
+def counts(wheel):
+    output = wheels.python(wheel, "tools/gpu_counts.py", "--json")
     return {row["work"]: row for row in map(json.loads, output.splitlines())}
 
 
@@ -29,3 +34,8 @@ def test_waits(counts):
 def test_memory(counts):
     assert counts["bert"]["device MiB"] <= 1300
     assert 1 < counts["llama-4096"]["activations MiB"] / counts["llama-2048"]["activations MiB"] <= 2.2
+
+
+def test_a_scan_whose_rows_are_not_aligned_takes_fewer_launches(wheel):
+    portable, fused = json.loads(wheels.python(wheel, "tools/cuda_dry_run.py", "tests/gpu/count_scan.py"))
+    assert fused < portable

@@ -20,9 +20,10 @@ from ortclip.fusion.regions import stand_in
 from ortclip.fusion.schedule import LoopRegion, find_loops
 from ortclip.fusion.tracing import typical
 from ortclip.graph.builder import NAMESPACE
-from ortclip.graph.editor import Editor
+from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.functions import DOMAIN
+from ortclip.graph.loops import Layout
 from ortclip.graph.tensor import INT64
 
 _NO_TRITON = "Triton is not installed. On Linux, `pip install triton` brings it"
@@ -79,11 +80,29 @@ def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> F
     for loop in list(loops_in(edit.graph)):
         body = Detached(loop, edit.model)
         _fuse(body.model, provider, device_id, replace(request, carries_state=False))
+        _copy_rows(body.model, Layout(loop))
         edit.model.opset_imports.update(body.model.opset_imports)
         body.put_back()
     model.graph = edit.graph
     model.functions.clear()
     return Fused(library, mask_state() if primitives.draws_masks else {}, primitives.mirrors)
+
+
+def _copy_rows(body: ir.Model, layout: Layout) -> None:
+    """A Scan reads and writes its rows where they lie in the whole tensors, and a kernel's tensors must be aligned."""
+    edit, graph, states = Editor(body), body.graph, len(layout.node.inputs) - layout.scanned
+
+    def copied(x: ir.Value) -> ir.Value:
+        y = edit.Gather(edit.Unsqueeze(x, [0]), 0)  # the runtime would drop an Identity
+        y.type, y.shape = x.type, x.shape
+        return y
+
+    for row in graph.inputs[states : states + layout.scanned]:
+        with edit.before(graph[0], row.name):
+            redirect(list(row.uses()), copied(row))
+    for index in range(states, len(graph.outputs) if layout.scanned else 0):
+        with edit.before(None, graph.outputs[index].name, "output"):
+            graph.outputs[index] = copied(graph.outputs[index])
 
 
 def describe(region: LoopRegion) -> str:
