@@ -1,6 +1,8 @@
 """PyTorch optimizers whose step is ortclip's graph: unscale, global norm, skip, clip, update, next loss scale."""
 
+import functools
 import math
+import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -26,6 +28,7 @@ _SLOTS = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
 _MASTER = "master"
 _SETTINGS = ("betas", "eps", "weight_decay", "amsgrad")
 _GRAPHS_KEPT = 16
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class GraphOptimizer(torch.optim.Optimizer):
@@ -33,7 +36,7 @@ class GraphOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Parameters, max_norm: float | None, loss_scale: Scale, **defaults: Any) -> None:
         self._policy = parse_options({"max_norm": max_norm, "loss_scale": loss_scale}).loss_scale
-        self._recipe(defaults, 1)
+        self._recipe(defaults)
         # It may change between steps.
         self.max_norm = max_norm
         # What the last step said about itself.
@@ -71,7 +74,7 @@ class GraphOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            self._recipe(self.defaults | param_group, 1)
+            self._recipe(self.defaults | param_group)
             if "max_norm" in param_group or "loss_scale" in param_group:
                 raise Error("max_norm and loss_scale hold for all parameters together. Pass them to the optimizer.")
         super().add_param_group(param_group)
@@ -100,9 +103,8 @@ class GraphOptimizer(torch.optim.Optimizer):
         own = {name: getattr(self, name) for name in ("max_norm", "report", "_policy", "_scaling")}
         return super().__getstate__() | own | {"_losses": [], "_updates": {}}
 
-    def _recipe(self, group: dict[str, Any], step: float) -> Optimizer:
-        lr = group["lr"].item() if isinstance(group["lr"], torch.Tensor) else group["lr"]
-        return type(self)._RECIPE(lr=lr, step=step, **{name: group[name] for name in _SETTINGS})
+    def _recipe(self, group: dict[str, Any]) -> Optimizer:
+        return recipe_of(type(self)._RECIPE, group["lr"], **{name: group[name] for name in _SETTINGS})
 
     def _step(self) -> None:
         members: dict[tuple[int, float], list[torch.Tensor]] = defaultdict(list)
@@ -124,7 +126,7 @@ class GraphOptimizer(torch.optim.Optimizer):
             for parameter, weight in zip(parameters, weights, strict=True):
                 if weight is not parameter:
                     parameter.copy_(weight)
-            torch._foreach_add_([self.state[parameter]["step"] for parameter in parameters], 1)
+            torch._foreach_add_([self.state[parameter]["step"] for parameter in parameters], [_ONE] * len(parameters))
             torch.autograd.graph.increment_version(parameters)  # so that a graph that holds the old values objects
         elif self.loss_scale >= scale:
             warnings.warn("A step was skipped, because the loss or a gradient is not finite.", stacklevel=2)
@@ -142,7 +144,7 @@ class GraphOptimizer(torch.optim.Optimizer):
             raise Error("A parameter is in the optimizer twice. Pass each once, as module.parameters() does.")
 
     def _cohort(self, group: dict[str, Any], done: float, parameters: list[torch.Tensor]) -> update.Cohort:
-        cohort = update.Cohort(self._recipe(group, done + 1), [], [], [])
+        cohort = update.Cohort(self._recipe(group), done + 1, [], [], [])
         slots = [(slot, name) for slot, name in _SLOTS.items() if slot != "v_max" or group["amsgrad"]]
         for parameter in parameters:
             gradient = _gradient_of(parameter)
@@ -161,6 +163,16 @@ class GraphOptimizer(torch.optim.Optimizer):
         if len(self._updates) > _GRAPHS_KEPT:
             del self._updates[next(iter(self._updates))]
         return found
+
+
+def recipe_of(kind: Callable[..., Optimizer], lr: Any, betas: Any, **settings: Any) -> Optimizer:
+    """Checking the settings anew would take a tenth of a small model's update."""
+    lr, betas = lr.item() if isinstance(lr, torch.Tensor) else lr, tuple(validate.pair("betas", betas))
+    is_plain = all(type(x) in (float, int, bool, str) for x in (lr, *betas, *settings.values()))
+    return (_remembered if is_plain else operator.call)(kind, lr=lr, betas=betas, **settings)
+
+
+_remembered = functools.lru_cache(64, typed=True)(operator.call)
 
 
 def _gradient_of(parameter: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """ortclip's unscale, norm, clip and update graph, run on PyTorch's tensors in place."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, cast
@@ -16,7 +17,7 @@ from ortclip.optim.groups import Group
 from ortclip.optim.parameter import Formula, Parameter, Stage
 from ortclip.optim.scaling import LossScale
 from ortclip.runtime.in_place import updatable_in_place
-from ortclip.runtime.memory import Buffer, Scalars
+from ortclip.runtime.memory import Scalars
 from ortclip.runtime.report import Report, read_report
 from ortclip.torch import memory
 from ortclip.transforms.pipeline import update_step
@@ -77,6 +78,8 @@ class Cohort:
     """Parameters that share their settings and their count. Every tensor is float32 and contiguous."""
 
     recipe: recipes.Optimizer
+    # The number of this update, from 1.
+    step: float
     weights: list[torch.Tensor]
     gradients: list[torch.Tensor]
     # For each parameter, its tensors by slot.
@@ -118,39 +121,54 @@ class Update:
         # Binding copies these to the host, so they are bound for each run.
         on_host = session.inputs_on_host()
         self._copied = session.inputs if on_host is None else on_host
+        self._gradients = [f"{name}.grad" for name in weights]
+        self._written = [
+            key
+            for names, cohort in zip(self._names, cohorts, strict=True)
+            for key in (*names, *(slot_key(slot, name) for name in names for slot in cohort.slots[0]))
+        ]
+        self._scalars = {key: x for key, x in self._given.buffers.items() if key in self._copied}
+        # Of the tensors that stay bound from one run to the next.
         self._addresses: dict[str, int] = {}
 
     def run(self, cohorts: Sequence[Cohort], max_norm: float | None, loss: float, scaling: dict[str, float]) -> Report:
         """`scaling` holds the loss scale and its counters, and is updated too."""
         given = {"batch_loss": loss, PREFIX + "max_norm": max_norm, **scaling}
-        inputs, outputs, copies = {}, {}, []
-        for index, (names, cohort) in enumerate(zip(self._names, cohorts, strict=True)):
-            given |= {f"{PREFIX}group{index}/{name}": x for name, x in cohort.recipe.hyperparameters().items()}
-            for name, weight, gradient, slots in zip(
-                names, cohort.weights, cohort.gradients, cohort.slots, strict=True
-            ):
-                inputs[f"{name}.grad"] = memory.laid_out(gradient)
-                for key, tensor in ((name, weight), *((slot_key(slot, name), x) for slot, x in slots.items())):
-                    inputs[key] = old = memory.laid_out(tensor)
-                    outputs[key + NEXT] = new = old if key in self._in_place else torch.empty_like(old)
-                    if new is not tensor:
-                        copies.append((tensor, new))
+        gradients, written = list[torch.Tensor](), list[torch.Tensor]()
+        for index, cohort in enumerate(cohorts):
+            given |= _hyperparameters(index, cohort.recipe)
+            given[f"{PREFIX}group{index}/step"] = cohort.step
+            gradients += cohort.gradients
+            written += (*cohort.weights, *(x for slots in cohort.slots for x in slots.values()))
         self._given.write(given)
-        scalars = {key: x for key, x in self._given.buffers.items() if key in self._copied}
-        # Only what has moved since the last run is bound again. The layout fixes all else about a tensor.
-        before, self._addresses = self._addresses, {}
-
-        def moved(tensors: Mapping[str, torch.Tensor]) -> dict[str, Buffer]:
-            return {key: memory.as_buffer(x) for key, x in tensors.items() if before.get(key) != x.data_ptr()}
-
-        self._binding.give(moved(outputs))
-        memory.run(self._binding, moved(inputs) | scalars, self._device)
-        self._addresses = {key: x.data_ptr() for key, x in (inputs | outputs).items() if key not in self._copied}
-        for tensor, new in copies:
-            tensor.copy_(new)
+        self._run(dict(zip(self._gradients, gradients, strict=True)), dict(zip(self._written, written, strict=True)))
         results = self._results.read()
         scaling |= _scaling_of(results)
         return read_report({name: results[name] for name in REPORTS})
+
+    def _run(self, gradients: Mapping[str, torch.Tensor], written: Mapping[str, torch.Tensor]) -> None:
+        """Binds only what has moved since the last run. The layout fixes all else about a tensor."""
+        before, self._addresses = self._addresses, {}
+        moved = {key: x for key, x in (*gradients.items(), *written.items()) if before.get(key) != x.data_ptr()}
+        inputs = {key: memory.laid_out(x) for key, x in moved.items()}
+        outputs = {
+            key: x if key in self._in_place else torch.empty_like(x) for key, x in inputs.items() if key in written
+        }
+        self._binding.give({key + NEXT: memory.as_buffer(x) for key, x in outputs.items()})
+        memory.run(self._binding, {key: memory.as_buffer(x) for key, x in inputs.items()} | self._scalars, self._device)
+        for key, x in moved.items():
+            if (new := outputs.get(key, inputs[key])) is x and key not in self._copied:
+                before[key] = x.data_ptr()
+            else:
+                before.pop(key, None)
+            if key in written and new is not x:
+                x.copy_(new)
+        self._addresses = before
+
+
+@functools.lru_cache(64)
+def _hyperparameters(index: int, recipe: recipes.Optimizer) -> dict[str, float]:
+    return {f"{PREFIX}group{index}/{name}": x for name, x in recipe.hyperparameters().items()}
 
 
 def _scaling_of(results: Mapping[str, Array]) -> dict[str, float]:

@@ -3,12 +3,10 @@
 import enum
 from typing import Any, TypeVar
 
-import torch
-
 from ortclip.errors import Error
 from ortclip.optim.recipes import Optimizer
 from ortclip.torch import update
-from ortclip.torch.optimizers import GraphOptimizer, Parameters
+from ortclip.torch.optimizers import GraphOptimizer, Parameters, recipe_of
 
 __all__ = ["AdamWMode", "FP16_Optimizer", "FusedAdam"]
 
@@ -50,14 +48,13 @@ class FusedAdam(GraphOptimizer):
         state = {key: {"step": counts[key]} | slots for key, slots in state_dict["state"].items()}
         super().load_state_dict(state_dict | {"state": state})
 
-    def _recipe(self, group: dict[str, Any], step: float) -> Optimizer:
-        lr = group["lr"].item() if isinstance(group["lr"], torch.Tensor) else group["lr"]
-        settings = {"lr": lr, "step": step, **{name: group[name] for name in ("betas", "eps", "weight_decay")}}
+    def _recipe(self, group: dict[str, Any]) -> Optimizer:
+        settings = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
         late = group["adam_w_mode"] == AdamWMode.ADAMW_TRANSFORMERS
         settings["bias_correction"] = ("step_size" if late else "moments") if group["bias_correction"] else "none"
         if group["adam_w_mode"] == AdamWMode.ADAM_L2_REGULARIZATION:
-            return update.Adam(**settings)
-        return update.AdamW(**settings, decay_order="after" if late else "before")
+            return recipe_of(update.Adam, **settings)
+        return recipe_of(update.AdamW, **settings, decay_order="after" if late else "before")
 
 
 def FP16_Optimizer(optimizer: _T, **options: Any) -> _T:

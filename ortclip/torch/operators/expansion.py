@@ -57,14 +57,15 @@ def expand(module: fx.GraphModule) -> None:
 def _expand(node: fx.Node) -> None:
     if node.target in FAULTS and (graph := _graph_of(FAULTS[node.target], node)):
         node.meta[FAULT_COUNT] = graph
-    rule = _nothing_like(node) or _decompositions().get(node.target)
-    if rule and (graph := _graph_of(rule, node)):
+    if (rule := _decompositions().get(node.target)) and (graph := _graph_of(rule, node)):
         node.meta[EXPANSION] = graph
         inner = [x for x in graph.nodes if x.op == "call_function"]
     else:
         inner = [] if node.target in ASSERTIONS else [node]
     if not all(registry().get_decomps(x.target) for x in inner):
         raise Untranslatable("ONNX has no such operator")
+    if rule := _nothing_like(node):
+        node.meta[EXPANSION] = _graph_of(rule, node)
     for x in _subgraph_nodes(node):
         if OBSTACLE in x.meta:
             raise Untranslatable(f"it holds {x.target}, and {x.meta[OBSTACLE]}")
