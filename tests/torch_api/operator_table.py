@@ -82,7 +82,7 @@ class Verdict:
     differences: list = field(default_factory=list)
 
 
-def judge(name, most=4, dynamic=False, values=VALUES):
+def judge(name, most, dynamic=False, values=VALUES):
     entry = OPERATORS[name]
     torch.manual_seed(0)
     samples = list(entry.sample_inputs("cpu", torch.float32, requires_grad=True, set_seed=False))
@@ -181,7 +181,7 @@ def place(verdict):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(OPERATORS))
-    parser.add_argument("--samples", type=int, default=4, help="the most for each operator")
+    parser.add_argument("--samples", type=int, default=6, help="the most for each operator")
     parser.add_argument("--dynamic", action="store_true", help="pass the samples as arguments, whose sizes are free")
     options, counts = parser.parse_args(), collections.Counter()
     for name in options.names:

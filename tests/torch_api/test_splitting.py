@@ -77,6 +77,21 @@ def differentiates(self, x):
     return torch.autograd.grad(self.layer(x).tanh().sum(), x, create_graph=True)[0]
 
 
+def catches(self, x):
+    try:
+        return x * torch.linalg.cholesky(x[:1, :1, :1] - self.layer.bias[0])
+    except RuntimeError:
+        return x
+
+
+def routes(self, x):
+    result = torch.zeros_like(x)
+    for number, expert in enumerate(self.experts):
+        if (chosen := x.argmax(-1) % 2 == number).any():
+            result[chosen] = expert(x[chosen])
+    return result
+
+
 def encoder():
     return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True), 1)
 
@@ -119,6 +134,8 @@ SLOW = {
     "changed_weight": (lambda: around(clamps_a_weight), "in place"),
     "reentrant": (lambda: around(lambda self, x: checkpoint(self.layer, x, use_reentrant=True)), ""),
     "inverse": (lambda: around(lambda self, x: torch.linalg.inv(x @ x.mT + torch.eye(3)) @ x), "linalg_inv"),
+    "list": (lambda: around(lambda self, x: x * torch.tensor(x[0, 0].tolist())), ""),
+    "experts": (lambda: around(routes, experts=nn.ModuleList(nn.Linear(4, 4) for _ in range(2))), "branch"),
     "inner_gradient": (lambda: around(differentiates), "gradient"),
 }
 
@@ -135,6 +152,14 @@ def test_a_module_is_split(make, message):
     lines = [line for w in caught if "ORTModule" in str(w.message) for line in str(w.message).splitlines()[1:]]
     assert len(set(lines)) == len(lines)
     assert re.search(message, "\n".join(lines))
+
+
+@pytest.mark.slow
+def test_an_error_that_the_module_catches():
+    twins = Twins(around(catches), fallback=True)
+    with pytest.warns(UserWarning, match="cholesky|LinAlgError"):
+        for sign in (1, -1):
+            twins.agree(sign * rows(4, 3, 4))
 
 
 def test_without_fallback_it_is_refused():

@@ -59,7 +59,8 @@ class Exports:
         mode = self._mode()
         if mode in self._refusals:
             raise Unfit(self._refusals[mode])
-        arguments, tried = dict((*enumerate(args), *kwargs.items())), list[_Entry]()
+        arguments: dict[Any, Any] = dict(enumerate(args), **kwargs)
+        tried: list[_Entry] = []
         while True:
             with self._lock:
                 try:

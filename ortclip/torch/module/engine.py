@@ -14,7 +14,8 @@ import torch
 from ortclip.errors import Error, printable
 from ortclip.torch.module.cache import Exports, Unfit
 from ortclip.torch.module.debug import DebugOptions, LogLevel, inform, save_graph
-from ortclip.torch.module.diversion import Diversion, diverted, own_forward
+from ortclip.torch.module.diversion import Diversion, diverted, own_forward, undiverted
+from ortclip.torch.module.program import Raised
 from ortclip.torch.module.segment import Context
 from ortclip.torch.module.trace import Call
 
@@ -57,7 +58,14 @@ class Engine:
         try:
             return exports.run(args, kwargs)
         except Unfit as unfit:
-            reason = str(unfit)
+            reason: str | None = str(unfit)
+        except Raised as raised:
+            reason, cause = None, raised.__cause__
+        if reason is None:
+            with undiverted():
+                result = own_forward(module)(*args, **kwargs)
+            self._tell(f"some calls of {type(module).__name__}: an operator raised {type(cause).__name__}")
+            return result
         note = f"The Python code of {type(module).__name__}. {reason}"
         try:
             if reason and not self.fallback:

@@ -128,8 +128,6 @@ class Interception(TorchDispatchMode):
             return None
         if _is_question(func, args):
             return self._assume(func, args, kwargs)
-        if func is aten._local_scalar_dense.default:  # a Python number has no gradient
-            return func(self._stop(args[0]))
         if func in _SCALED_DRAWS and not kwargs:
             return self._draw(func, *args)
         if not torch.is_grad_enabled() and not self._inside_an_operator and func.namespace != "prim":

@@ -19,6 +19,10 @@ from ortclip.torch.operators.expansion import OBSTACLE, is_random, name_of
 _SHAPES_REMEMBERED = 4096
 
 
+class Raised(Exception):
+    """An operator has refused its values. The module's own code may catch that, and will give the better traceback."""
+
+
 class Program:
     def __init__(self, call: Call, trace: Trace, context: Context) -> None:
         self.trace, graph = trace, trace.module.graph
@@ -46,7 +50,7 @@ class Program:
         return unchanged and self._sizes(call.varying_shapes) is not None
 
     def __call__(self, call: Call) -> Any:
-        """Returns what the module would, and leaves behind what it would. If it raises Diverged, it left nothing."""
+        """Returns what the module would, and leaves behind what it would. After Diverged or Raised, it left nothing."""
         trace, inputs = self.trace, list(call.tensors)
         for index in trace.changed:
             inputs[index] = inputs[index].clone()  # the backward pass wants the old value
@@ -71,10 +75,12 @@ class Program:
         try:
             with torch._C._DisableAutocast():  # the graph has its casts
                 return self._run(self._sizes(call.varying_shapes), *inputs)
-        except Diverged:
+        except (Diverged, RuntimeError, IndexError) as error:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
-            raise
+            if isinstance(error, Diverged):
+                raise
+            raise Raised from error
 
 
 def _obstacle(node: fx.Node) -> tuple[fx.Node, str] | None:

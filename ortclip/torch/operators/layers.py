@@ -136,7 +136,17 @@ def adaptive_max_pool(x: Tensor, size: Sequence[int]) -> Any:
     if all(count == 1 for count in size):
         return tuple(y.reshape(*x.shape[:-rank], *size) for y in x.flatten(-rank).max(-1))
     if any(old % new for old, new in zip(x.shape[-rank:], size, strict=True)):
-        raise Untranslatable("its windows differ in size")
+        places, step = torch.zeros_like(x, dtype=torch.int64), 1
+        for axis in range(-1, -rank - 1, -1):  # the last first, so that the first of tied elements wins
+            old, new = int(x.shape[axis]), size[axis]
+            starts, ends = (torch.arange(new, device=x.device) * old + more for more in (0, old + new - 1))
+            windows = starts[:, None] // new + torch.arange(old // new + 2, device=x.device)
+            windows = windows.minimum(ends[:, None] // new - 1)
+            places = places.movedim(axis, -1) + torch.arange(old, device=x.device) * step
+            x, chosen = x.movedim(axis, -1)[..., windows].max(-1)
+            places = places[..., windows].gather(-1, chosen.unsqueeze(-1)).squeeze(-1)
+            x, places, step = x.movedim(-1, axis), places.movedim(-1, axis), step * old
+        return x, places
     window = [int(old // new) for old, new in zip(x.shape[-rank:], size, strict=True)]
     return (aten.max_pool2d_with_indices if rank == 2 else aten.max_pool3d_with_indices)(x, window, window)
 

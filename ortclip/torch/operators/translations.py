@@ -49,6 +49,13 @@ def detach(x: Any) -> Any:
     return _node(STOP, [x], {}, 1)[0]
 
 
+def item(x: Any) -> Any:
+    """A Python number has no gradient."""
+    stopped = detach(x)
+    stopped.dtype, stopped.shape = x.dtype, x.shape
+    return ops.core.aten__local_scalar_dense(stopped if x.dtype.is_floating_point() else x)
+
+
 def batch_norm(
     x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
 ) -> Any:
@@ -88,6 +95,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: attention,
     attention_with_noise: attention,
     aten.detach.default: detach,
+    aten._local_scalar_dense.default: item,
     aten._linalg_det.default: determinant,
     aten.masked_select.default: masked_select,
     aten.repeat_interleave.Tensor: repeated_indices,
