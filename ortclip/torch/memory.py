@@ -1,5 +1,6 @@
 """Lets ONNX Runtime read and write PyTorch's tensors where they lie."""
 
+import ctypes
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +10,7 @@ import onnx_ir as ir
 import torch
 
 from ortclip.errors import Error
+from ortclip.files import Array
 from ortclip.runtime.memory import ALIGNMENT, Buffer
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.session import Binding, Session
@@ -45,8 +47,16 @@ def as_buffer(tensor: torch.Tensor) -> Buffer:
     return Buffer(tuple(tensor.shape), _NUMPY_TYPES[tensor.dtype], tensor.data_ptr(), tensor.is_cpu)
 
 
+def as_array(tensor: torch.Tensor) -> Array:
+    """As `as_buffer`, on the CPU. `Tensor.numpy` would forbid resizing the user's tensor ever after."""
+    raw = (ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr())
+    return np.ndarray(tensor.shape, _NUMPY_TYPES[tensor.dtype], raw)
+
+
 def as_tensor(value: Any, device: torch.device) -> torch.Tensor:
-    """Takes over an OrtValue's memory."""
+    """Takes over the memory of an array or an OrtValue."""
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value)
     if hasattr(value, "__dlpack__"):
         tensor = torch.from_dlpack(value.__dlpack__())  # type: ignore[attr-defined]
         is_bool = tensor.dtype == torch.uint8 and value.data_type() == "tensor(bool)"

@@ -181,8 +181,8 @@ def _gradient_of(parameter: torch.Tensor) -> torch.Tensor:
         raise Error(f"A parameter is {parameter.dtype}. The optimizer takes float32, float16 and bfloat16.")
     if gradient.layout != torch.strided or gradient.shape != parameter.shape:
         raise Error(f"The gradient of a parameter of shape {list(parameter.shape)} is sparse, or has another shape.")
-    dense: torch.Tensor = gradient.float().contiguous()
-    return dense
+    dense: torch.Tensor = gradient if gradient.dtype == torch.float32 else gradient.float()
+    return dense.contiguous()
 
 
 def _slot(state: dict[str, torch.Tensor], name: str, parameter: torch.Tensor) -> torch.Tensor:

@@ -42,6 +42,13 @@ def test_reads_the_parameters_where_they_lie(mlp):
     assert mlp.exports == 1
 
 
+def test_an_empty_batch_and_an_argument_that_is_resized_later():
+    twins, x = Twins(nn.Linear(4, 2)), rows(3, 4)
+    twins.agree(x)
+    twins.agree(x.resize_(50, 4).normal_())
+    twins.agree(rows(0, 4))
+
+
 def test_two_forward_passes_before_a_backward_and_a_retained_graph(mlp):
     for module in mlp:
         module.zero_grad()

@@ -115,16 +115,21 @@ def _reason(error: Error) -> str:
 class _Pass:
     """One model, which reads PyTorch's tensors and the runtime's own values by name."""
 
-    def __init__(self, what: str, model: ir.Model, device: torch.device, on_host: Sequence[str] = ()) -> None:
+    def __init__(
+        self, what: str, model: ir.Model, device: torch.device, as_arrays: bool, on_host: Sequence[str] = ()
+    ) -> None:
+        self._as_arrays = as_arrays
         self._session, self._device = memory.open_session(model, device, what), device
         self.inputs, self.outputs = self._session.inputs, list(self._session.outputs)
         self._places = [(host, list(names)) for host, names in itertools.groupby(self.outputs, on_host.__contains__)]
 
     def run(self, tensors: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> list[Any]:
+        held = {name: memory.laid_out(tensor) for name, tensor in tensors.items() if name in self.inputs}
+        if self._as_arrays:
+            return self._session.run({name: memory.as_array(x) for name, x in held.items()} | dict(values))
         binding = self._session.binding()
         for on_host, names in self._places:
             binding.leave(names, on_host=on_host)
-        held = {name: memory.laid_out(tensor) for name, tensor in tensors.items() if name in self.inputs}
         inputs = {name: memory.as_buffer(tensor) for name, tensor in held.items()}
         memory.run(binding, inputs | {name: x for name, x in values.items() if name in self.inputs}, self._device)
         return binding.values()
@@ -157,7 +162,12 @@ class Runtime:
         self.sources = self._sources_of(tuple(passes.seeds))
         context.observe("forward", model := passes.forward_model())
         sizes = [v.name or "" for v in passes.saved if v.dtype == INT64 and _is_vector(v)]
-        self._forward = _Pass("the forward pass", model, context.device, sizes)
+        # NumPy's arrays share memory as bindings do, and cost less for each call.
+        types = {
+            value.dtype for value in (*model.graph.inputs, *model.graph.outputs, *(x.value for x in passes.inputs))
+        }
+        self._as_arrays = context.device.type == "cpu" and ir.DataType.BFLOAT16 not in types
+        self._forward = _Pass("the forward pass", model, context.device, self._as_arrays, sizes)
         self._backward: dict[tuple[int, ...], tuple[_Pass, list[int]]] = {}
         self._building = threading.Lock()
         read = self._backward_for(tuple(passes.seeds))[0].inputs if passes.sources else set()
@@ -242,7 +252,7 @@ class Runtime:
         with self._building:
             if seeded not in self._backward:
                 self._context.observe("backward", model := self._passes.backward_model(seeded))
-                session = _Pass("the backward pass", model, self._context.device)
+                session = _Pass("the backward pass", model, self._context.device, self._as_arrays)
                 self._backward[seeded] = session, self._passes.reached(seeded)
         return self._backward[seeded]
 
