@@ -100,8 +100,9 @@ def add_head(source: Source, head: Head | None) -> None:
 
     source.added += [weight.name or "", bias.name or ""]
     pooled = "" if pooling == "none" else f", pooling {pooling}" + (f" where {mask.name!r} is set" if mask else "")
+    result = "one number" if head.classes == 1 else f"{head.classes} classes"
     source.notes.append(
-        f"A new head maps the {features} features of {name!r}{why}{pooled} to {head.classes} classes. "
+        f"A new head maps the {features} features of {name!r}{why}{pooled} to {result}. "
         f"Its {logits.name!r} is the only output."
     )
 
