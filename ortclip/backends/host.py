@@ -11,14 +11,14 @@ from ortclip.backends.backend import Backend, Fused, Request, warn_once
 from ortclip.backends.cpu.long_sums import widen_long_sums
 from ortclip.backends.cpu.masks import hash_masks
 from ortclip.errors import Error
-from ortclip.fusion.patterns import is_a
 from ortclip.graph.functions import DOMAIN
-from ortclip.graph.tensor import HALF_TYPES
-from ortclip.graph.traits import SHAPE_READERS
+from ortclip.graph.tensor import HALF_TYPES, qualified_name
+from ortclip.graph.traits import PACKED_PRODUCTS, SHAPE_READERS
 
 # Nodes run in the order written, and each buffer is freed after its last reader. The runtime's own plans put off the
 # weight gradients and hold buffers for reuse, which takes half as much memory again.
 AS_WRITTEN = {"execution_order": "PRIORITY_BASED", "enable_mem_pattern": False, "enable_mem_reuse": False}
+_READERS = SHAPE_READERS | PACKED_PRODUCTS | {"Gather", "BitwiseAnd"}
 
 
 class Cpu(Backend):
@@ -52,5 +52,5 @@ def _read_as_they_are(graph: ir.Graph) -> set[ir.Value]:
     return {
         value
         for value in graph.initializers.values()
-        if all(node.domain == DOMAIN or is_a(node, "Gather", *SHAPE_READERS) for node in value.consumers())
+        if all(node.domain == DOMAIN or qualified_name(node) in _READERS for node in value.consumers())
     }

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import product
 from ortclip.graph.tensor import Call, Tensor
-from ortclip.graph.traits import ELEMENTWISE, PRODUCTS, REDUCTIONS, RESHAPES, SELECTIONS, VIEWS
+from ortclip.graph.traits import ELEMENTWISE, PACKED_PRODUCTS, PRODUCTS, REDUCTIONS, RESHAPES, SELECTIONS, VIEWS
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = KINDS = ("logits", "probabilities", "log_probabilities")
 MOVES = VIEWS | SELECTIONS
@@ -26,6 +26,7 @@ _POOLS = {"AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"}
 _WITHIN_FIRST = MOVES | _POOLS | {"ReduceMean", "ReduceMax", "ReduceMin", "Resize", "Dropout"}
 # With these, a model can make probabilities in a way that the bounds miss.
 _SQUASHES = {"Exp", "Erf", "Atan", "Reciprocal", "LpNormalization", "Hardmax", "If", "Loop", "Scan"}
+_LAYERS = PRODUCTS | PACKED_PRODUCTS | {"MatMulInteger", "ConvInteger"}
 _KEEP_AXES = _POOLS | {"Resize", "Pad", "Slice", "Split", "Concat", "Dropout", "PRelu", "HardSwish"}
 
 
@@ -73,7 +74,7 @@ class Meanings:
         for call in calls:
             floats = [y for y in call.outputs if y.is_float]
             self._squashed.update(floats if self._may_squash(call) else ())
-            if call.operator in PRODUCTS or not self._after_layers.isdisjoint(call.operands):
+            if call.operator in _LAYERS or not self._after_layers.isdisjoint(call.operands):
                 self._after_layers.update(floats)
             if call.operator == "If":
                 self._visit_branches(call)
@@ -83,7 +84,7 @@ class Meanings:
                         self._visit_result(call, x, y)
 
     def _may_squash(self, call: Call) -> bool:
-        if call.operator in PRODUCTS:  # a mixture of probabilities, or else a layer
+        if call.operator in _LAYERS:  # a mixture of probabilities, or else a layer
             return any(x in self._normalized and self._of(x) == (0, 1) for x in call.inputs)
         if call.operator == "Div" and call.inputs[1] in self._after_layers:  # not a mean's count
             return True

@@ -12,6 +12,7 @@ from ortclip.graph import loops
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.dims import symbol
 from ortclip.graph.inference import Inferred, find_schema
+from ortclip.graph.runtime_operators import RESULTS, result_of
 from ortclip.graph.tensor import Tensor, Unsupported, qualified_name
 from ortclip.graph.traits import STOP
 
@@ -124,6 +125,8 @@ class Replay:
             outputs = [Inferred(ir.SequenceType(ir.TensorType(x.dtype)), None) for x in bodies["body"].outputs]
         elif operator == STOP:
             outputs = [Inferred(x.value.type, x.known_dims) for x in inputs if x is not None]
+        elif operator in RESULTS:
+            outputs = [result_of(node, inputs)]
         elif operator in _SIZED_BY_DECLARATION:
             outputs = [Inferred(node.outputs[0].type, declared_dims(node.outputs[0]))]
         elif bodies or find_schema(operator, self.op.opset) is None:

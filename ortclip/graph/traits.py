@@ -38,6 +38,8 @@ REDUCTIONS = frozenset(f"Reduce{kind}" for kind in _named("Sum Mean Max Min Prod
 
 # Sums of products. An input after the second, except in Einsum, is added to the result.
 PRODUCTS = _named("MatMul Gemm Conv ConvTranspose Einsum")
+# The runtime's own products of an activation and a matrix of a few bits for each weight.
+PACKED_PRODUCTS = _named("com.microsoft::MatMulNBits com.microsoft::MatMulBnb4")
 
 # The result is nothing but a draw.
 GENERATORS = _named("Bernoulli Multinomial RandomUniform RandomUniformLike RandomNormal RandomNormalLike")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ortclip.graph import shapes
 from ortclip.graph.tensor import Call, Tensor
-from ortclip.graph.traits import BROADCASTING, ELEMENTWISE, REDUCTIONS, STOP
+from ortclip.graph.traits import BROADCASTING, ELEMENTWISE, PACKED_PRODUCTS, REDUCTIONS, STOP
 
 RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 _OF_EACH_ELEMENT = {STOP, "Expand", "Dropout", "Bernoulli", "RandomUniformLike", "RandomNormalLike"}
@@ -42,6 +42,8 @@ def inputs_along(call: Call, axis: int) -> dict[int, int]:
             return {i: own for i, own in {0: 1, 4: 0, 5: 1, 6: 1}.items() if i in inputs and is_batch}
         case operator if operator in REDUCTIONS:
             return _reduced(x, y, axis, _constant(inputs.get(1)))
+        case operator if operator in PACKED_PRODUCTS:
+            return unless([-1])
         case "ArgMax" | "ArgMin":
             return _reduced(x, y, axis, [attributes.get("axis", 0)])
         case "BatchNormalization":  # which is meant to see the whole batch

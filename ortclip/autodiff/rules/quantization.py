@@ -3,17 +3,12 @@
 from functools import partial
 from typing import Any
 
-import onnx_ir as ir
-
 from ortclip.autodiff.late import one_after
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.autodiff.walk import through
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
-from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import FLOAT, Call, Tensor
-
-_OWN_QUANTIZE, _OWN_DEQUANTIZE = "com.microsoft::QuantizeLinear", "com.microsoft::DequantizeLinear"
 
 
 def _per_element(op: Builder, setting: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -23,18 +18,7 @@ def _per_element(op: Builder, setting: Tensor, x: Tensor, axis: int, block_size:
     return op.Reshape(setting, []) if setting.dims in ((), (1,)) else shapes.along(op, setting, axis, x.rank)
 
 
-@lowering(_OWN_QUANTIZE, _OWN_DEQUANTIZE)
-def with_type_and_shape(
-    op: Builder, x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, operator: str, axis: int = 1
-) -> Tensor:
-    """The runtime's twins of the standard operators, for types that the model's opset lacks."""
-    integers = ir.DataType.UINT8 if zero_point is None else zero_point.dtype
-    kind = Inferred(ir.TensorType(integers if operator == _OWN_QUANTIZE else scale.dtype), x.known_dims)
-    [y] = op.emit(operator, [x, scale, zero_point], {"axis": axis}, [kind])
-    return y if operator == _OWN_QUANTIZE else op.Reshape(y, shapes.shape(op, x), allowzero=1)
-
-
-@gradient("QuantizeLinear", _OWN_QUANTIZE, settings=(1, 2))
+@gradient("QuantizeLinear", "com.microsoft::QuantizeLinear", settings=(1, 2))
 def quantize(
     op: Builder,
     dy: Tensor,
@@ -43,7 +27,7 @@ def quantize(
     scale: Tensor,
     zero_point: Tensor | None = None,
     *,
-    axis: int,
+    axis: int = 1,
     block_size: int = 0,
     **_: Any,
 ) -> Tensor:
@@ -56,9 +40,17 @@ def quantize(
     return op.cast(op.Where(saturated, 0, dy / step), x.dtype)
 
 
-@gradient("DequantizeLinear", _OWN_DEQUANTIZE, settings=(1, 2))
+@gradient("DequantizeLinear", "com.microsoft::DequantizeLinear", settings=(1, 2))
 def dequantize(
-    op: Builder, dy: Tensor, y: Tensor, x: Tensor, scale: Tensor, *_: Tensor, axis: int, block_size: int = 0, **__: Any
+    op: Builder,
+    dy: Tensor,
+    y: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    *_: Tensor,
+    axis: int = 1,
+    block_size: int = 0,
+    **__: Any,
 ) -> Tensor:
     return op.cast(dy, FLOAT) * _per_element(op, scale, x, axis, block_size)
 
