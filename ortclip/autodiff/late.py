@@ -4,6 +4,9 @@ A float copy of a quantized weight depends on constants alone. The runtime would
 the start of the step, and either way the whole model would be in memory as floats.
 """
 
+import numpy as np
+
+from ortclip.files import Array
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import FLOAT, Tensor
 
@@ -14,9 +17,14 @@ def gate(op: Builder, after: Tensor) -> Tensor:
     return op.ReduceSum(op.cast(one_element, FLOAT), keepdims=0) > 0
 
 
+def constant_after(op: Builder, flag: Tensor, data: Array) -> Tensor:
+    """Known only once the flag is."""
+    return op.Where(flag, data, data)
+
+
 def one_after(op: Builder, after: Tensor) -> Tensor:
     """The float 1, known only once `after` is."""
-    return op.Max(op.cast(gate(op, after), FLOAT), 1)
+    return constant_after(op, gate(op, after), np.ones((), np.float32))
 
 
 def dequantized_again(op: Builder, x: Tensor, after: Tensor) -> Tensor:

@@ -20,11 +20,11 @@ from ortclip.backends.graph_optimizers import unsafe_optimizers
 from ortclip.backends.host import Cpu
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
-from ortclip.graph.io import is_large, to_proto, write_model
+from ortclip.graph.io import is_large, write_model
 from ortclip.runtime.extent import ExtentGuard, Shapes
 from ortclip.runtime.memory import Buffer, GpuMemory, Memory, OpaqueMemory
 from ortclip.runtime.providers import did_not_start, onnxruntime, plugin_device, runtime_version, stream_of
-from ortclip.runtime.weights import lend_weights, without_data
+from ortclip.runtime.weights import lend_weights, serialized_without
 
 _FATAL_ONLY = 4  # errors arrive as exceptions, and the log would print them a second time
 _REGISTERING = threading.Lock()
@@ -172,7 +172,7 @@ class Session:
                     runtime = start(str(Path(folder, "model.onnx")))
             else:
                 lent = lend_weights(model, options, self.added.read_in_place) if provider.borrows_weights else {}
-                runtime = start(to_proto(without_data(model, lent)).SerializeToString())
+                runtime = start(serialized_without(model, lent))
                 runtime.lent = lent  # it reads their memory for as long as it lives
         except Exception as error:  # the runtime's exceptions share no base
             kept = any(node.domain == "com.microsoft" and "Grad" in node.op_type for node in model.graph)

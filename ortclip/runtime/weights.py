@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.graph.io import is_plain_weight
+from ortclip.graph.io import is_plain_weight, to_proto
 from ortclip.runtime.providers import onnxruntime
 
 
@@ -22,14 +22,16 @@ def lend_weights(model: ir.Model, options: Any, in_place: Container[ir.Value]) -
     return lent
 
 
-def without_data(model: ir.Model, names: Collection[str]) -> ir.Model:
+def serialized_without(model: ir.Model, names: Collection[str]) -> bytes:
     """These initializers are declared as external, as the runtime wants for those that it is lent."""
-    skeleton = model.clone() if names else model
-    for name in names:
-        value = skeleton.graph.initializers[name]
-        data = value.const_value
-        assert data is not None
-        value.const_value = ir.ExternalTensor(
-            "lent", None, None, data.dtype, shape=ir.Shape(data.shape.numpy()), name=name
-        )
-    return skeleton
+    # They are put back afterwards. A clone of a large graph takes tens of megabytes, which the process then keeps.
+    own = {(value := model.graph.initializers[name]): value.const_value for name in names}
+    try:
+        for value, data in own.items():
+            assert data is not None
+            shape = ir.Shape(data.shape.numpy())
+            value.const_value = ir.ExternalTensor("lent", None, None, data.dtype, shape=shape, name=value.name or "")
+        return to_proto(model).SerializeToString()
+    finally:
+        for value, data in own.items():
+            value.const_value = data

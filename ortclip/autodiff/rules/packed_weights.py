@@ -1,13 +1,14 @@
 """ONNX Runtime's operators on weights of a few bits each, which are packed into bytes and scaled in blocks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortclip.autodiff.late import one_after
+from ortclip.autodiff.late import constant_after, gate, one_after
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.files import Array
 from ortclip.graph import shapes
@@ -20,6 +21,13 @@ _PRODUCT = "com.microsoft::MatMulNBits"
 _OF_BITSANDBYTES = "com.microsoft::MatMulBnb4"
 # An output layer may be a good part of the whole model, so a large matrix is unpacked in pieces.
 _MOST_UNPACKED, _MOST_PIECES = 2**22, 8
+
+
+class _Packed(NamedTuple):
+    levels: Tensor
+    scales: Tensor
+    # As floats, one for each block. None stands for the middle level.
+    zeros: Tensor | None
 
 
 @lowering(_PRODUCT)
@@ -70,41 +78,54 @@ def packed_matmul(
     ):
         return any_packed_matmul(op, dy, y, x, call=call, K=K, N=N)
     rows, blocks = shapes.as_matrix(op, dy), -(-K // block_size)
-    zeros = op.constant(2.0 ** (bits - 1)) if zero_points is None else _unpacked(op, zero_points, bits, N, blocks)
+    zeros = None if zero_points is None else _unpacked(op, zero_points, bits, N, blocks)
     total, pieces = None, min(-(-N * K // _MOST_UNPACKED), _MOST_PIECES)
     for first, end in pairwise(np.linspace(0, N, pieces + 1).astype(int).tolist()):
-        own, parts = rows, [packed, scales, zeros]
+        late = partial(constant_after, op, gate(op, dy if total is None else total))
+        own, weights = rows, _Packed(packed, scales, zeros)
         if pieces > 1:
-            own = op.Slice(rows, [first], [end], [1])
-            parts = [op.Slice(op.Reshape(t, [N, -1]), [first], [end], [0]) if t.rank else t for t in parts]
-        matrices = _fields(op, parts, bits, [end - first, blocks], one_after(op, dy if total is None else total))
-        total = op.MatMul(own, matrices) if total is None else total + op.MatMul(own, matrices)
+            own, start = op.Slice(rows, [first], [end], [1]), late(np.array([first]))
+            cut = partial(_piece, op, N, start, range(first, end))
+            weights = _Packed(cut(packed), cut(scales), None if zeros is None else cut(zeros))
+        product = op.MatMul(own, _fields(op, weights, bits, [end - first, blocks], late))
+        total = product if total is None else total + product
     # Interleaving the products moves less than interleaving the matrices would.
-    interleaved = op.Flatten(op.Transpose(total, perm=[1, 2, 0]), axis=1)
-    return shapes.reshape_like(op, op.Slice(interleaved, [0], [K], [1]) if K % block_size else interleaved, x)
+    interleaved = op.Transpose(total, perm=[1, 2, 0])
+    if K % block_size:
+        interleaved = op.Slice(op.Flatten(interleaved, axis=1), [0], [K], [1])
+    return shapes.reshape_like(op, interleaved, x)
+
+
+def _piece(op: Builder, count: int, start: Tensor, outputs: range, x: Tensor) -> Tensor:
+    """`start` is the first of the outputs, but known too late for the runtime to keep a copy of the piece."""
+    x = x if x.dims[0] == count else op.Reshape(x, [count, -1])
+    return op.Reshape(op.Slice(x, start, [outputs.stop], [0]), [len(outputs), *(x.static_dims or ())[1:]])
 
 
 def _places(bits: int, rank: int) -> Array:
     """What a 1 is worth in each field of a byte, along a new axis before those of a tensor of this rank."""
-    return (2 ** np.arange(0, 8, bits, dtype=np.float32)).reshape(-1, *[1] * rank)
+    return (2 ** np.arange(0, 8, bits, dtype=np.uint8)).reshape(-1, *[1] * rank)
 
 
 def _unpacked(op: Builder, zero_points: Tensor, bits: int, outputs: int, blocks: int) -> Tensor:
     places = _places(bits, 0)
-    masked = op.BitwiseAnd(op.Reshape(zero_points, [outputs, -1, 1]), (places * (2**bits - 1)).astype(np.uint8))
-    return op.Slice(op.Flatten(op.cast(masked, FLOAT) / places, axis=1), [0], [blocks], [1])
+    masked = op.BitwiseAnd(op.Reshape(zero_points, [outputs, -1, 1]), places * (2**bits - 1))
+    return op.Slice(op.Flatten(op.cast(masked, FLOAT) / places.astype(np.float32), axis=1), [0], [blocks], [1])
 
 
-def _fields(op: Builder, parts: Sequence[Tensor], bits: int, sizes: list[int], one: Tensor) -> Tensor:
-    """A float matrix for each field of the bytes. Nothing large is computed before `one` is.
+def _fields(op: Builder, weights: _Packed, bits: int, sizes: list[int], late: Callable[[Array], Tensor]) -> Tensor:
+    """A float matrix for each field of the bytes. `sizes` counts the outputs and the blocks.
 
-    A field stays in its place, and its scale and zero point make up for that. `sizes` counts the outputs and blocks.
+    A field stays in its place in the byte, and its scale and zero point make up for that.
     """
-    (packed, scales, zeros), fields = parts, 8 // bits
+    (levels, scales, zeros), fields = weights, 8 // bits
     if fields > 1:
-        packed = op.BitwiseAnd(packed, op.cast(one * (_places(bits, packed.rank) * (2**bits - 1)), packed.dtype))
-    zeros = op.Expand(op.cast(zeros * (one * _places(bits, 2)), packed.dtype), [fields, *sizes])
-    scales = scales * (one / _places(bits, scales.rank))
-    by_block = op.Reshape(packed, [fields * math.prod(sizes), -1])
-    weights = op.DequantizeLinear(by_block, op.Reshape(scales, [-1]), op.Reshape(zeros, [-1]), axis=0)
-    return op.Reshape(weights, [fields, sizes[0], -1])
+        levels = op.BitwiseAnd(levels, late(_places(bits, levels.rank) * (2**bits - 1)))
+    if zeros is None:
+        zeros = op.Expand(late(_places(bits, 2) * 2 ** (bits - 1)), [fields, *sizes])
+    else:
+        zeros = op.cast(zeros * late(_places(bits, 2).astype(np.float32)), levels.dtype)
+    scales *= late((1 / _places(bits, scales.rank)).astype(scales.dtype.numpy()))
+    by_block = op.Reshape(levels, [fields * math.prod(sizes), -1])
+    matrices = op.DequantizeLinear(by_block, op.Reshape(scales, [-1]), op.Reshape(zeros, [-1]), axis=0)
+    return op.Reshape(matrices, [fields, sizes[0], -1])
