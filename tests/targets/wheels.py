@@ -1,4 +1,4 @@
-"""Runs scripts on another of the runtime's wheels, which shadows the installed one and leaves it alone."""
+"""Runs scripts on a wheel in a folder of its own, which shadows what is installed and leaves it alone."""
 
 import os
 import subprocess
@@ -11,6 +11,8 @@ WHEELS = {
     "rocm": "onnxruntime-rocm==1.22.2.post3",
     "migraphx": "onnxruntime-migraphx==1.27.1",
     "web": "onnxruntime-ep-webgpu==0.4.0",
+    "genai": "onnxruntime-genai==0.18.0",
+    "ocr": "rapidocr_onnxruntime==1.4.4",
 }
 
 
