@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import Tensor, Unsupported, qualified_name
-from ortclip.graph.traits import PACKED_PRODUCTS
 
 
 def _product(x: Tensor, *_: Tensor | None, N: int = 0, **__: Any) -> Inferred:
@@ -33,7 +32,8 @@ def _dequantized(x: Tensor, scale: Tensor, *_: Tensor | None, **__: Any) -> Infe
 
 
 RESULTS: dict[str, Callable[..., Inferred]] = {
-    **dict.fromkeys(PACKED_PRODUCTS, _product),
+    "com.microsoft::MatMulNBits": _product,
+    "com.microsoft::MatMulBnb4": _product,
     "com.microsoft::GatherBlockQuantized": _lookup,
     "com.microsoft::QuantizeLinear": _quantized,
     "com.microsoft::DequantizeLinear": _dequantized,

@@ -31,7 +31,7 @@ def serialized_without(model: ir.Model, names: Collection[str]) -> bytes:
             assert data is not None
             shape = ir.Shape(data.shape.numpy())
             value.const_value = ir.ExternalTensor("lent", None, None, data.dtype, shape=shape, name=value.name or "")
-        return to_proto(model).SerializeToString()
+        return bytes(to_proto(model).SerializeToString())
     finally:
         for value, data in own.items():
             value.const_value = data
