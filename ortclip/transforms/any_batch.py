@@ -46,7 +46,7 @@ def with_any_batch(one: Forward, rows: Dim, averaged: Collection[str], notes: li
         forward = one.moved_to(op, lambda x: averages[x] if x in averages else batched.result(x))
     note = "The model is fixed at one row, and the step takes any number."
     if names := list(dict.fromkeys(origin(call.node)[1] for call in plan.unproved)):
-        note += f" It runs them in turn through {len(plan.looped)} nodes, because of {listing(names, most=3)}."
+        note += f" It runs them in turn through {listing(names, most=3)}, and any nodes between those."
     notes.append(note)
     return replace(forward, parts={averages[x]: own for x, own in parts.items()})
 

@@ -75,3 +75,15 @@ def test_wrong_labels_are_named_and_make_the_loss_nan_for_other_hosts():
     assert trainer.evaluate(halves).loss == pytest.approx(in_pytorch()[0], rel=1e-5)
     assert trainer.evaluate({"x": X[2:], "labels": LABELS[2:, :0]}).loss == trainer.evaluate(halves[1]).loss
     assert trainer.step({"x": X[:1, :4], "labels": LABELS[:1]}).skipped
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp16", "loss_scale": 8}, {"recompute": 2}], ids=str)
+def test_a_recogniser_of_one_row_with_time_first(options):
+    model = parse(
+        "m (float[1,7,5] x) => (float[7,1,5] y) { t = Transpose<perm=[1,0,2]>(x)  h = MatMul(t, w)  y = Softmax(h) }",
+        w=np.eye(5, dtype=np.float32),
+    )
+    report = ortclip.Trainer(ortclip.transform(model, loss="ctc", **options)).step({"x": X, "labels": LABELS})
+    loss, slope = in_pytorch()
+    norm = (torch.tensor(X).double().flatten(0, 1).T @ slope.flatten(0, 1)).norm().item()
+    assert (report.loss, report.grad_norm) == pytest.approx((loss, norm), rel=2e-3)

@@ -178,3 +178,25 @@ def test_batch_statistics_between_nodes_that_take_one_row_keep_it_at_one():
         **{name: 2 + normal(2, seed=seed) for seed, name in enumerate(("g", "b", "mu", "v"))},
     )
     assert any("every batch must have one row" in note for note in ortclip.transform(model, loss="mse").notes)
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp16", "loss_scale": 8}, {"recompute": 2}, {"lora": "w"}], ids=str)
+def test_rows_in_turn_combine_with_other_options(options):
+    batch, model = {"x": normal(4, 2, 4), "labels": normal(4, 2, 4, seed=1)}, LOOPED["a statistic of everything"]
+    whole = ortclip.Trainer(ortclip.transform(model, loss="mse", **options)).step(batch)
+    one = ortclip.Trainer(ortclip.transform(model, loss="mse", accumulate=4, shapes={"batch": 1}, **options))
+    reports = [one.step({name: x[[row]] for name, x in batch.items()}) for row in range(4)]
+    assert whole.grad_norm == pytest.approx(reports[-1].grad_norm, rel=2e-3 if "precision" in options else 1e-5)
+
+
+def test_train_cuts_states_along_their_rows_and_passes_shared_inputs_whole():
+    model = parse(
+        """m (float[n,4] x, float[2,n,4] state, float[4] scales, int64 rate) => (float[n,4] y) <int64 last = {1}> {
+            h = Gather(state, last)  r = Cast<to=1>(rate)  s = Mul(scales, r)  a = Add(x, h)  b = MatMul(a, w)
+            y = Mul(b, s) }""",
+        w=normal(4, 4),
+    )
+    data = {"x": normal(4, 4), "state": normal(2, 4, 4, seed=1), "scales": normal(4), "rate": np.array(2)}
+    trainer = ortclip.Trainer(ortclip.transform(model, loss="mse", optimizer=ortclip.AdamW(lr=0)))
+    result = ortclip.train(trainer, data | {"labels": infer(model, **data)["y"] + 1}, epochs=1, batch_size=2)
+    assert result.loss == pytest.approx(1, rel=1e-4)

@@ -72,3 +72,19 @@ def test_a_forecasters_past_is_no_cache():
     model = parse("m (int64[n,t] input_ids, float[n,t,4] past_values) => (float[n,t,4] y) {"
                   "h = Gather(table, input_ids)  y = Add(h, past_values) }", table=normal(9, 4))  # fmt: skip
     assert "past_values" in ortclip.transform(model, loss="mse").signature.batch
+
+
+def test_check_names_the_node_and_a_remedy_for_what_cannot_train(run, tmp_path):
+    model = parse(
+        """m (float[n,4] x, float[n,2] router) => (float[n,4] y) {
+            h = MatMul(x, w)  [experts] y = com.microsoft.QMoE<k=1>(h, router, levels, scales, , levels, scales) }""",
+        w=normal(4, 4),
+        levels=np.zeros((2, 4, 2), np.uint8),
+        scales=np.ones((2, 4), np.float32),
+    )
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    onnx.save(model, tmp_path / "model.onnx")
+    code, printed, *_ = run("check", "model.onnx")
+    assert code == 1
+    assert "'experts'" in printed
+    assert "build the model with -p fp32" in printed
