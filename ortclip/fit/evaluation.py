@@ -24,6 +24,7 @@ from ortclip.optim.averaging import served_key
 from ortclip.runtime.batch import Input, checked_batch, describe_inputs, row_count
 from ortclip.runtime.bound import BoundStep
 from ortclip.transforms.assembly import finished_model
+from ortclip.transforms.inputs import shapes_as_in
 from ortclip.transforms.objective import trace_objective
 from ortclip.transforms.settings import Settings
 from ortclip.transforms.step import Step, trained_model
@@ -61,7 +62,9 @@ class Inference:
         _keep_outputs(model, outputs)
         switch_to_inference(model)
         weights = [name for name in places if name in model.graph.initializers]
-        objective = trace_objective(Source(model), weights, Settings(loss=losses), signature.batch)
+        objective = trace_objective(
+            Source(model), weights, Settings(loss=losses, shapes=shapes_as_in(step.model, model)), signature.batch
+        )
         op, attached = objective.op, objective.attached
         with op.scope("evaluation"):
             results = {_OUTPUT + name: tensor for name, tensor in attached.outputs.items()}

@@ -60,6 +60,14 @@ def sizes_of_the_model(model: ir.Model, shapes: Shapes | None) -> Shapes | None:
     return {name: size for name, size in shapes.items() if name != BATCH}
 
 
+def shapes_as_in(step: ir.Model, model: ir.Model) -> Shapes | None:
+    """The option that keeps a model at one row, if its step was."""
+    sizes = {value.name: value.shape for value in step.graph.inputs}
+    ones = ((sizes.get(value.name), value.shape) for value in model.graph.inputs)
+    is_freed = any(b == 1 != a for new, old in ones for a, b in zip(new or (), old or (), strict=False))
+    return None if is_freed else {BATCH: 1}
+
+
 def _row_axis(x: Tensor, rows: Dim, lengths: Collection[Dim]) -> int | None:
     usual = usual_row_axis(x)
     if isinstance(x.dims[usual], Symbol):  # exporters often give each input's batch a name of its own
@@ -85,7 +93,7 @@ def note_rows(inputs: Mapping[str, Tensor], axes: Mapping[str, int]) -> None:
 def note_decoder(model: Attached, has_cache: bool) -> None:
     """A decoder needs only tokens. Its mask, its positions and the labels of `causal_lm` follow from them."""
     shifted = [loss.labels for loss, _, _ in model.compared if loss.name == "causal_lm"]
-    sequences = {n: x for n, x in model.inputs.items() if len(x.known_dims or ()) == 2}
+    sequences = {n: x for n, x in model.inputs.items() if len(x.known_dims or ()) == 2 + (model.members is not None)}
     others = [n for n, x in sequences.items() if not x.is_float and n not in (*shifted, _POSITIONS, mask_of(n))]
     tokens = next((name for name in TOKENS if name in sequences), others[0] if len(others) == 1 else None)
     if tokens is None or not (shifted or has_cache):

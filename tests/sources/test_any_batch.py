@@ -165,6 +165,13 @@ def test_states_shared_inputs_and_outputs_of_any_size(tmp_path):
     assert_allclose(infer(tmp_path / "tuned.onnx", x=x[:1], h=h[:, :1], scales=scales)["y"], rows[0]["y"])
 
 
+def test_a_step_that_stays_at_one_row_evaluates_with_its_own_shapes():
+    model, batch = model_of("h = MatMul(x, w)  y = Squeeze(h)", "2,4"), {"x": normal(1, 2, 4), "labels": normal(2, 4)}
+    trainer = ortclip.Trainer(ortclip.transform(model, loss="mse", shapes={"batch": 1}))
+    assert trainer.predict(batch)["y"].shape == (2, 4)
+    assert trainer.evaluate(batch).loss == pytest.approx(trainer.step(batch).loss)
+
+
 def test_the_freed_axis_can_be_fixed_at_another_size():
     step = ortclip.transform(FREED["a fixed reshape"], shapes={"batch": 5})
     assert [list(x.shape) for x in step.model.graph.inputs if x.name in step.signature.batch] == [[5, 2, 4], [5]]
@@ -197,6 +204,6 @@ def test_train_cuts_states_along_their_rows_and_passes_shared_inputs_whole():
         w=normal(4, 4),
     )
     data = {"x": normal(4, 4), "state": normal(2, 4, 4, seed=1), "scales": normal(4), "rate": np.array(2)}
-    trainer = ortclip.Trainer(ortclip.transform(model, loss="mse", optimizer=ortclip.AdamW(lr=0)))
+    trainer = ortclip.Trainer(ortclip.transform(model, loss="mse", optimizer=ortclip.AdamW(lr=1e-9)))
     result = ortclip.train(trainer, data | {"labels": infer(model, **data)["y"] + 1}, epochs=1, batch_size=2)
     assert result.loss == pytest.approx(1, rel=1e-4)
