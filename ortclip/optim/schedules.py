@@ -7,6 +7,7 @@ from typing import Self
 
 from ortclip import validate
 from ortclip.errors import Error
+from ortclip.format.signature import PREFIX
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
 from ortclip.optim.state import State
@@ -88,4 +89,6 @@ def lr_factor(op: Builder, state: State, schedule: Schedule, done: Tensor) -> Te
             left = op.Pow(left, op.constant(schedule.power, done.dtype))
         factor = schedule.end + (1 - schedule.end) * left
     rises = schedule.warmup if isinstance(warmup, Tensor) else warmup
-    return op.Where(done < warmup, done / warmup, factor) if rises else factor
+    factor = op.Where(done < warmup, done / warmup, factor) if rises else factor
+    # A host that sets no length must not have its rate fall to 0 after one update.
+    return op.Where(state[PREFIX + TOTAL] > 0, factor, op.constant(1, done.dtype)) if schedule.needs_length else factor

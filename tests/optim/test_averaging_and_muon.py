@@ -158,3 +158,13 @@ def test_a_schedule_without_a_length_is_refused_where_none_is_known():
         ortclip.train(trainer, iter([mlp_batch()]))
     trainer.set(schedule_total=10)
     assert trainer.step(mlp_batch()).updated
+
+
+def test_on_another_host_a_schedule_without_a_length_leaves_the_rate_alone(tmp_path):
+    results = []
+    for schedule in (None, {"decay": "linear", "warmup": 0.1}):
+        step = ortclip.transform(mlp(), loss="cross_entropy", schedule=schedule)
+        step.save(tmp_path / "step.onnx")
+        feeds = step.state | mlp_batch(8) | {"ortclip/updates": np.array(5)}
+        results.append(infer(tmp_path / "step.onnx", **feeds)["w1.next"])
+    assert_allclose(*results)
