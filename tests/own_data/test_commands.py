@@ -17,7 +17,18 @@ from PIL import Image
 
 import ortclip
 from ortclip.data.model_files import find_model
-from tests.own_data.small import BAD, GOOD, WORDS, bigrams, class_names, convolutional, encoder, regressor, reviews
+from tests.own_data.small import (
+    BAD,
+    GOOD,
+    OTHER,
+    WORDS,
+    bigrams,
+    class_names,
+    convolutional,
+    encoder,
+    regressor,
+    reviews,
+)
 from tests.support import ROOT, infer, mlp, mlp_batch, normal, parse
 
 TEXT = ("--data", "reviews.csv", "--text", "review", "--label", "mood")
@@ -85,6 +96,20 @@ def test_texts_with_a_model_of_the_hub(run):
 def test_ten_times_the_rows_take_little_more_memory():
     done = subprocess.run([sys.executable, ROOT / "tools/table_scaling.py", "60000"], capture_output=True, text=True)
     assert float(re.findall(r"([\d.]+) times the memory", done.stdout)[0]) < 1.5, done.stdout
+
+
+@pytest.mark.slow
+def test_pairs_teach_an_encoder_which_texts_belong_together(tmp_path):
+    model, pairs = encoder(tmp_path), {"query": GOOD + BAD, "passage": OTHER}
+    options = {"text": ["query", "passage"], "loss": "contrastive", "optimizer": "muon", "ema": 0.9}
+    ortclip.train(model, pairs, **options, output=tmp_path / "tuned.onnx")
+
+    def nearest(path):
+        ids = np.array([[WORDS.index(x) for x in ("[CLS]", word, "[SEP]")] for word in GOOD + BAD + OTHER])
+        (states,) = infer(path, input_ids=ids, attention_mask=ids * 0 + 1, token_type_ids=ids * 0).values()
+        return list(sklearn.metrics.pairwise.cosine_similarity(*np.split(states.mean(1), 2)).argmax(1))
+
+    assert nearest(model) != nearest(tmp_path / "tuned.onnx") == list(range(6))
 
 
 def write_chats(count):
