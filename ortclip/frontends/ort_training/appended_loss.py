@@ -95,6 +95,8 @@ def _built_in(loss: ir.Value) -> dict[str, Any] | None:
         if not labels.is_graph_input() or output.is_graph_input() or _APPENDED.fullmatch(output.name or ""):
             continue
         table = {"name": name, "output": output.name, "labels": labels.name}
+        if name in ("cross_entropy", "bce_with_logits"):
+            table["reads"] = "logits"  # the file's loss does, whatever the model ends in
         if name == "cross_entropy":
             ignored = attributes.get_int("ignore_index", RUNTIME_IGNORED_LABEL)
             if attributes.get_string("reduction", "mean") == "mean":
