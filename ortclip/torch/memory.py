@@ -49,7 +49,7 @@ def as_buffer(tensor: torch.Tensor) -> Buffer:
 
 def as_array(tensor: torch.Tensor) -> Array:
     """As `as_buffer`, on the CPU. `Tensor.numpy` would forbid resizing the user's tensor ever after."""
-    raw = (ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr())
+    raw: Any = (ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr())
     return np.ndarray(tensor.shape, _NUMPY_TYPES[tensor.dtype], raw)
 
 

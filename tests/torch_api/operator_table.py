@@ -50,6 +50,9 @@ UNDEFINED = {
     **dict.fromkeys(("topk", "sort", "msort"), ("ties", "bounds", "zeros", "-inf")),
     # The result is all rounding.
     "nn.functional.tanhshrink": ("tiny",),
+    **dict.fromkeys(("var_mean", "std_mean"), ("ties",)),
+    # Whether an infinite weight meets the zeros between strides is each kernel's affair.
+    **{f"nn.functional.conv_transpose{rank}d": ("-inf",) for rank in (1, 2, 3)},
     # LAPACK prints errors.
     **dict.fromkeys(("linalg.lstsq", "linalg.lstsq.grad_oriented"), ("nan", "-inf")),
 }

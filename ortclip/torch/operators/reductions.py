@@ -88,6 +88,9 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
 def vector_norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if x.is_complex():
         x = x.abs()
+    elif -math.inf < order < 1 and order and x.ndim and dtype is None:  # a zero gets no gradient, and not NaN
+        powers = torch.where(x == 0, 0.0 if order > 0 else math.inf, torch.where(x == 0, 1.0, x).abs() ** order)
+        return powers.sum(dim or list(range(x.ndim)), keepdim) ** (1 / order)
     elif x.ndim and dim and dtype is None:
         return NotImplemented
     x = x if dtype is None else x.to(dtype.to_real())
