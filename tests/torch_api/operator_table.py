@@ -53,6 +53,8 @@ UNDEFINED = {
     **dict.fromkeys(("var_mean", "std_mean"), ("ties",)),
     # Whether an infinite weight meets the zeros between strides is each kernel's affair.
     **{f"nn.functional.conv_transpose{rank}d": ("-inf",) for rank in (1, 2, 3)},
+    # PyTorch's own backward pass crashes.
+    "grid_sampler_2d": ("nan", "-inf"),
     # LAPACK prints errors.
     **dict.fromkeys(("linalg.lstsq", "linalg.lstsq.grad_oriented"), ("nan", "-inf")),
 }

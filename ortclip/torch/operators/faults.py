@@ -45,6 +45,11 @@ def _not_finite(first: Tensor, second: Tensor, *_: Any) -> Tensor:
     return (~(first.sum() + second.sum()).isfinite()).sum()
 
 
+def _sampled(x: Tensor, grid: Tensor, mode: int, padding: int, *_: Any) -> Tensor:
+    """For the nearest pixel, PyTorch reflects and then rounds. The runtime does it the other way round."""
+    return _not_finite(x, grid) + ((grid.abs() > 1).sum() if (mode, padding) == (1, 2) else 0)
+
+
 def _scattered(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, **_: Any) -> Tensor:
     return _along(x, dim, index) + (_not_finite(x, new) if how in ("amax", "amin") and x.is_floating_point() else 0)
 
@@ -61,7 +66,10 @@ FAULTS: dict[Any, Callable[..., Tensor | None]] = {
     aten.linalg_vector_norm.default: lambda x, order=2, *_, **__: _nan(x) if math.isinf(order) else None,
     aten._log_softmax.default: lambda x, *_: _nan(x) if x.dtype == torch.float64 else None,
     aten._linalg_slogdet.default: lambda x: (~(aten._linalg_det(x)[0].abs().log().abs() < 80)).sum(),  # float32's range
-    aten.grid_sampler_2d.default: _not_finite,
+    aten.grid_sampler_2d.default: _sampled,
+    # Whether a zero comes before the overflow depends on the order.
+    aten.prod.default: lambda x, **options: _nan(x.prod(**options)),
+    aten.prod.dim_int: lambda x, *args, **options: _nan(x.prod(*args, **options)),
     aten.polar.default: lambda size, angle: (size <= 0).sum(),
     aten.scatter_reduce.two: _scattered,
     aten.embedding.default: _rows,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from ortclip.torch.operators.formulas import Untranslatable, fixed, formula
 
@@ -72,6 +72,18 @@ def is_all_true(x: Tensor) -> Tensor:
 @formula(aten.prod.dim_int)
 def product(x: Tensor, dim: int, keepdim: bool = False, *, dtype: Any = None) -> Any:
     return NotImplemented if x.ndim else x.prod(dtype=dtype)
+
+
+@formula(aten.logsumexp.default)
+def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Any:
+    """The runtime's kernel shifts by 0 if the first element is -inf, as a mask makes it."""
+    if not x.ndim or not x.is_floating_point() or guard_or_false(x.numel() == 0):
+        return NotImplemented
+    dim, wide = dim or list(range(x.ndim)), x.to(torch.promote_types(x.dtype, torch.float32))
+    shift = fixed(wide).amax(dim, keepdim=True)
+    shift = torch.where(shift.isinf(), 0.0, shift)
+    result = ((wide - shift).exp().sum(dim, keepdim=True).log() + shift).to(x.dtype)
+    return result if keepdim else result.squeeze(dim)
 
 
 @formula(aten.logcumsumexp.default)
