@@ -75,6 +75,8 @@ def _read_config(path: Path) -> _Config:
             re.compile(pattern)
     except (OSError, ValueError, re.error, msgspec.ValidationError) as error:
         raise Error(f"{path}: is not PEFT's configuration of an adapter ({first_line(error)}).") from error
+    if not all(0 < alpha < np.inf for alpha in (config.lora_alpha, *(config.alpha_pattern or {}).values())):
+        raise Error(f"{path}: lora_alpha, and each value of alpha_pattern, must be a positive number.")
     unfit = [name for name in _VARIANTS if table.get(name)]
     unfit += ["peft_type"] if config.peft_type != "LORA" else []
     unfit += ["init_lora_weights"] if str(config.init_lora_weights).lower().startswith(_CHANGING_THE_BASE) else []

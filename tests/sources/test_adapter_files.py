@@ -50,6 +50,7 @@ def test_a_run_continues_from_a_folder(trainer, tmp_path):
 @pytest.mark.parametrize(
     ("config", "tensors", "complaint"),
     [
+        ({"lora_alpha": float("nan")}, {}, "must be a positive number"),
         ({"use_dora": True}, {}, "no plain LoRA"),
         ({"init_lora_weights": "pissa_niter_4"}, {}, "no plain LoRA"),
         ({"r": "two"}, {}, "not PEFT's configuration"),

@@ -30,7 +30,9 @@ def test_a_step_of_sgd_is_keras_own(exports):
         step = ortclip.transform(exports / f"{name}.onnx", optimizer=ortclip.SGD(lr=0.5), max_norm=None)
         trainer = ortclip.Trainer(step)
         report = trainer.step({"x": theirs["x"], "labels": theirs["labels"]})
-        assert (report.loss, report.grad_norm) == pytest.approx((theirs["loss"], theirs["norm"]), rel=1e-5), name
+        np.testing.assert_allclose(
+            [report.loss, report.grad_norm], [theirs["loss"], theirs["norm"]], 1e-5, err_msg=name
+        )
         trainer.export(tuned := exports / f"{name}.tuned.onnx")
         [after] = infer(tuned, x=theirs["x"]).values()
         np.testing.assert_allclose(after, theirs["after"], atol=1e-5, err_msg=name)
