@@ -69,10 +69,17 @@ class FunctionCall:
             return self._apply(*args, **kwargs)
 
 
-class Answers(TorchDispatchMode):
-    """Notes, in a real run, the answers that Python code gets from tensors."""
-
+class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or Dynamo would skip torch.cond's code from now on, which breaks that for plain modules too."""
+        return True
+
+
+class Answers(_Mode):
+    """Notes, in a real run, the answers that Python code gets from tensors."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -89,10 +96,8 @@ class Unanswered(Exception):
     """The code branches on a value, so it can be traced only with the answers of a real run."""
 
 
-class Interception(TorchDispatchMode):
+class Interception(_Mode):
     """`effects` shows what the forward pass has changed so far, and `place` where the user's code stands."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, answers: Sequence[bool] | None, effects: Callable[[], object], place: Callable[[], str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

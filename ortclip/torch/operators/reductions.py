@@ -75,8 +75,8 @@ def product(x: Tensor, dim: int, keepdim: bool = False, *, dtype: Any = None) ->
 
 
 @formula(aten.logsumexp.default)
-def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Any:
-    """The runtime's kernel shifts by 0 if the first element is -inf, as a mask makes it."""
+def logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Any:
+    """The runtime's kernel shifts by 0 if a row's first element is -inf, as a mask makes it."""
     if not x.ndim or not x.is_floating_point() or guard_or_false(x.numel() == 0):
         return NotImplemented
     dim, wide = dim or list(range(x.ndim)), x.to(torch.promote_types(x.dtype, torch.float32))
