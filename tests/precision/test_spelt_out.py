@@ -31,6 +31,15 @@ def test_far_from_zero_and_at_zero(body, reference):
     assert_allclose(results["x_grad"], torch.autograd.grad(expected, x)[0], atol=1e-6)
 
 
+def test_a_log_sum_exp_whose_first_element_is_masked():
+    model = parse("g (float[n, 3] x) => (float y) { l = ReduceLogSumExp(x, last) y = ReduceSum<keepdims = 0>(l) }",
+                  last=np.array([-1]))  # fmt: skip
+    x = torch.tensor([[-np.inf, -200, -201], [-np.inf, 300, 0]], dtype=torch.float64, requires_grad=True)
+    results, expected = infer(ortclip.gradients(model, wrt="x"), x=np.float32(x.detach())), x.logsumexp(-1).sum()
+    assert results["loss"] == pytest.approx(expected.item(), rel=1e-6)
+    assert_allclose(results["x_grad"], torch.autograd.grad(expected, x)[0], atol=1e-4)
+
+
 class LeftPadded(torch.nn.Linear):
     def forward(self, x):
         seen = (x[:, None, None, :, 0] != 0) & torch.ones(4, 4, dtype=torch.bool).tril()

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ortclip.autodiff.registry import gradient
+import numpy as np
+
+from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
@@ -95,6 +97,16 @@ def reduce_l2(op: Builder, dy: Tensor, y: Tensor, x: Tensor, over: Axes) -> Tens
 @_reduction("ReduceLogSum")
 def reduce_log_sum(op: Builder, dy: Tensor, y: Tensor, x: Tensor, over: Axes) -> Tensor:
     return dy / over.reduce("ReduceSum", x)
+
+
+@lowering("ReduceLogSumExp")
+def log_sum_exp_under_a_mask(op: Builder, x: Tensor, *axes: Tensor, **attributes: Any) -> Tensor | None:
+    """The CPU's kernel shifts a row by 0 if its first element is -inf, and the others then underflow."""
+    if not x.is_float:
+        return None
+    lowest = float(np.finfo(x.dtype.numpy()).min)
+    y = op.ReduceLogSumExp(op.Where(op.Equal(x, -np.inf), lowest, x), *axes, **attributes)
+    return op.Where(op.Equal(y, lowest), -np.inf, y)
 
 
 @_reduction("ReduceLogSumExp")
