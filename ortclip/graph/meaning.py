@@ -85,7 +85,8 @@ class Meanings:
 
     def _may_squash(self, call: Call) -> bool:
         if call.operator in _LAYERS:  # a mixture of probabilities, or else a layer
-            return any(x in self._normalized and self._of(x) == (0, 1) for x in call.inputs)
+            bounds = map(self._of, call.inputs) if self._normalized.intersection(call.inputs) else [_ANY]
+            return all(low >= 0 and high <= 1 for low, high in bounds)
         if call.operator == "Div" and call.inputs[1] in self._after_layers:  # not a mean's count
             return True
         is_known = not call.node.domain and call.operator not in _SQUASHES

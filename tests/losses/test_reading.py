@@ -211,6 +211,7 @@ def test_the_first_batch_shows_the_axis_of_the_classes():
         trainer.step({"x": normal(3, 4, 4), "labels": np.zeros((3, 4), np.int64)})
 
 
-def test_small_logits_of_a_layer_are_not_taken_for_probabilities():
-    step = ortclip.transform(after_a_layer("y = Add(h, half)"), loss="bce_with_logits")
+@pytest.mark.parametrize("body", ["y = Add(h, half)", "p = Softmax(h) a = Abs(w) g = MatMul(p, a) y = Mul(g, eps)"])
+def test_small_logits_of_a_layer_are_not_taken_for_probabilities(body):
+    step = ortclip.transform(after_a_layer(body), loss="bce_with_logits")
     assert ortclip.Trainer(step, "cpu").step({"x": normal(3, 4, scale=0.01), "labels": PROBABILITIES}).updated
