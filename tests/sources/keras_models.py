@@ -12,6 +12,7 @@ LAYERS = {
     "gru": lambda: [keras.layers.GRU(5)],
     "gru_reset_before": lambda: [keras.layers.GRU(5, reset_after=False, return_sequences=True), keras.layers.GRU(4)],
     "masked_bidirectional_gru": lambda: [keras.layers.Masking(), keras.layers.Bidirectional(keras.layers.GRU(5))],
+    "lstm": lambda: [keras.layers.LSTM(5)],
     "simple_rnn": lambda: [keras.layers.SimpleRNN(5, go_backwards=True)],
 }
 

@@ -25,7 +25,7 @@ def exports(tmp_path_factory):
 
 
 def test_a_step_of_sgd_is_keras_own(exports):
-    for name in ("gru", "gru_reset_before", "masked_bidirectional_gru", "simple_rnn"):
+    for name in ("gru", "gru_reset_before", "masked_bidirectional_gru", "lstm", "simple_rnn"):
         theirs = np.load(exports / f"{name}.npz")
         step = ortclip.transform(exports / f"{name}.onnx", optimizer=ortclip.SGD(lr=0.5), max_norm=None)
         trainer = ortclip.Trainer(step)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.files import Array
 from ortclip.frontends.parameters import VERDICT, why_constant
 from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.history import for_training
@@ -54,12 +55,27 @@ def is_masked(value: ir.Value, inventory: Inventory) -> bool:
 
 
 def restore_mask(editor: Editor, notes: Report, parameter: ir.Value) -> None:
-    data, uses = evidence.elements(parameter), list(parameter.uses())
-    mask = editor.initializer(f"{parameter.name}/mask", (data != 0).astype(data.dtype))
+    _keep_only(editor, parameter, evidence.elements(parameter) != 0)
+    notes.add(report.MASKED, parameter.name)
+
+
+def hold_padded_biases(editor: Editor, notes: Report) -> None:
+    """ONNX's recurrent layers have two biases. For Keras's one, tf2onnx fills the second with zeros."""
+    for node in list(editor.graph.all_nodes()) if editor.model.producer_name == "tf2onnx" else ():
+        has_one = node.op_type in evidence.RECURRENT and not node.attributes.get_int("linear_before_reset")
+        if has_one and node.inputs[3:] and (bias := node.inputs[3]) is not None and bias.is_initializer():
+            own, added = np.split(evidence.elements(bias), 2, axis=-1)
+            if not added.any():
+                _keep_only(editor, bias, np.concatenate([np.ones_like(own), added], axis=-1))
+                notes.add(report.ONE_BIAS, bias.name)
+
+
+def _keep_only(editor: Editor, parameter: ir.Value, kept: Array) -> None:
+    uses = list(parameter.uses())
+    mask = editor.initializer(f"{parameter.name}/mask", kept.astype(evidence.elements(parameter).dtype))
     mask.meta[VERDICT] = "a mask"
     with for_training(editor):
         redirect(uses, editor.view("Mul", parameter, mask))
-    notes.add(report.MASKED, parameter.name)
 
 
 def warn_of_unrecorded_folds(editor: Editor, notes: Report) -> None:

@@ -34,6 +34,7 @@ def repair(model: ir.Model) -> list[str]:
         if not had_aliases:
             unrecorded.separate_uniform(editor, notes)
         unrecorded.restore_biases(editor, notes)
+        folds.hold_padded_biases(editor, notes)
     join_repeats(editor, notes)
     restore_attention_dropout(editor, notes)
     restore_stops(editor, notes)

@@ -25,6 +25,7 @@ PADDING_BY_GUESS = (
     "If it is none, switch repair off."
 )
 MASKED = "Repaired: the exporter had folded a mask into {names}. Their zeros stay zero."
+ONE_BIAS = "Repaired: Keras has one bias where ONNX has two, so the second half of {names} stays zero."
 UNCLEAR_DETACH = (
     "Warning: the records do not show which values around {names} were detached, so the gradient may differ there. "
     "Export with optimize=False."
