@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 def branch(self, x):
-    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (self.layer(x),))
+    return torch.cond(x.sum() > 0, lambda y: self.layer(y), lambda y: self.layer(y).cos(), (self.layer(x),))
 
 
 LAYERS = {

@@ -136,6 +136,10 @@ SLOW = {
     "inverse": (lambda: around(lambda self, x: torch.linalg.inv(x @ x.mT + torch.eye(3)) @ x), "linalg_inv"),
     "list": (lambda: around(lambda self, x: x * torch.tensor(x[0, 0].tolist())), ""),
     "experts": (lambda: around(routes, experts=nn.ModuleList(nn.Linear(4, 4) for _ in range(2))), "branch"),
+    "stop_in_cond": (
+        lambda: around(lambda self, x: torch.cond(x.sum() > 0, lambda y: y * y.detach(), torch.cos, (x,))),
+        "inside torch.cond",
+    ),
     "inner_gradient": (lambda: around(differentiates), "gradient"),
 }
 

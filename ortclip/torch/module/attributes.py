@@ -20,16 +20,19 @@ class Needed(BaseException):
 class Attributes:
     def __init__(self) -> None:
         self.ignored: set[Attribute] = set()
-        self._read: set[Attribute] = set()
+        self._needed: set[Attribute] = set()
 
-    def ignore_unread(self, attributes: Iterable[Attribute]) -> bool:
-        """Returns whether there were any."""
-        new = set(attributes) - self._read - self.ignored
+    def ignore(self, attributes: Iterable[Attribute]) -> bool:
+        """Until a trace comes to them. Returns whether there were any that none has come to."""
+        new = set(attributes) - self._needed - self.ignored
         self.ignored |= new
         return bool(new)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        if not self.ignored:
+            yield
+            return
         thread = threading.get_ident()
 
         def read(module: torch.nn.Module, name: str) -> Any:
@@ -48,7 +51,7 @@ class Attributes:
             del torch.nn.Module.__getattribute__
 
     def _note(self, attribute: Attribute) -> None:
-        self._read.add(attribute)
         if attribute in self.ignored:
+            self._needed.add(attribute)
             self.ignored.remove(attribute)
             raise Needed

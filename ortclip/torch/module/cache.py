@@ -121,7 +121,7 @@ class Exports:
                 self._entries.insert(0, self._entries.pop(index))
                 return call, entry
         changed = _changed(self._entries[0].description, description) if self._entries else []
-        if self._attributes.ignore_unread(call.surroundings.owners(changed)):
+        if self._attributes.ignore(call.surroundings.owners(changed)):
             self._surroundings = None
             return self._entry_for(arguments, tried)
         self._announce(changed, key, bool(tried))
@@ -171,6 +171,7 @@ def _key(call: Call) -> dict[str, object]:
     return {
         "the gradient mode": call.differentiable,
         "autocast": call.autocast,
+        "an attribute": call.surroundings.ignored,
         "an argument that is no tensor": call.plan,
         "the type or rank of an argument": list(map(_VARYING, call.tensors[fixed:])),
         "a parameter or buffer": list(map(_FIXED, call.tensors[:fixed])),

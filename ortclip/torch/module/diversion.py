@@ -32,7 +32,7 @@ class Diversion:
         return self.shadowed or type(self._module).forward.__get__(self._module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _STATE.scope != _autograd_scope():
+        if torch.compiler.is_dynamo_compiling() or _STATE.scope != _autograd_scope():
             return self.__wrapped__(*args, **kwargs)
         return self._runner(args, kwargs)
 

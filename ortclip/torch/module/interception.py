@@ -4,12 +4,14 @@ That is where gradients stop, the calls of autograd Functions, and which way the
 """
 
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
+from torch import fx
 from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
@@ -69,7 +71,7 @@ class FunctionCall:
             return self._apply(*args, **kwargs)
 
 
-class _Mode(TorchDispatchMode):
+class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     supports_higher_order_operators = True
 
     @classmethod
@@ -121,6 +123,8 @@ class Interception(_Mode):
         kwargs = kwargs or {}
         if "c10d" in func.namespace:
             _refuse("talks to other processes")
+        if func.namespace == "higher_order" and any(map(_alters_gradients, tree_leaves(args))):
+            _refuse(f"stops or alters a gradient inside torch.{func.name()}")
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             _check_seed()
         for x in args if self._stopped else ():
@@ -282,6 +286,17 @@ def is_changed(x: Any) -> bool:
 def _check_seed() -> None:
     if torch.initial_seed() != _SEED:
         _refuse("seeds PyTorch's random numbers")
+
+
+def _alters_gradients(body: Any) -> bool:
+    """The bodies of torch.cond and its kind are traced out of our sight."""
+    parts = (
+        [part for part in body.modules() if isinstance(part, fx.GraphModule)]
+        if isinstance(body, fx.GraphModule)
+        else []
+    )
+    calls = (node for part in parts for node in part.graph.nodes if node.op.startswith("call"))
+    return any(re.search("detach|grad|data", str(node.target)) for node in calls)
 
 
 def _is_question(func: Any, args: Sequence[Any]) -> bool:

@@ -136,7 +136,7 @@ class Surroundings:
         self, module: torch.nn.Module, logs: Sequence[list[Any]] = (), ignored: Collection[Attribute] = ()
     ) -> None:
         """`logs` are lists that the code only appends to, and `ignored` attributes that it does not read."""
-        self._ignored, self._modules = frozenset(ignored), dict[str, torch.nn.Module]()
+        self.ignored, self._modules = frozenset(ignored), dict[str, torch.nn.Module]()
         self.description: dict[str, Hashable] = {}
         self._logs, self._log_places = list(logs), list[tuple[_Holder, Any, int]]()
         self._grown: list[list[Any]] = []
@@ -242,7 +242,7 @@ class Surroundings:
         self._views.append(holder.live_values())
         for key, value in holder.contents().items():
             inner = f"{path}.{key}"
-            if self._ignored and (Same(self._modules.get(path)), key) in self._ignored:
+            if self.ignored and (Same(self._modules.get(path)), key) in self.ignored:
                 continue
             if isinstance(value, torch.Tensor):
                 number = self._tensors.number(value, inner)

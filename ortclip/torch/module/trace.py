@@ -152,7 +152,10 @@ def _traced(call: Call, answers: Sequence[bool] | None) -> Trace:
     with mode, enable_python_dispatcher():
         with composites_kept(), _ignore_backend_decomps():
             result.module = make_fx(dispatch_functionalize(function, FunctionalTensorMode()))(*inputs)
-        _tidy(result.module.graph)
+        for part in result.module.modules():  # with the bodies of torch.cond and its kind
+            if isinstance(part, fx.GraphModule):
+                _tidy(part.graph)
+                part.recompile()
         expand(result.module)
     result.sizes = Sizes(inputs[fixed:])  # only now, since an expansion may look at sizes too
     constants = [x for x in (*vars(result.module).values(), *result.module.buffers()) if isinstance(x, torch.Tensor)]
