@@ -14,6 +14,7 @@ import safetensors.numpy
 import sklearn.metrics
 import transformers
 from PIL import Image
+from scipy.special import log_softmax
 
 import ortclip
 from ortclip.data.model_files import find_model
@@ -131,6 +132,16 @@ def test_chats(run, tmp_path):
     before, after = (infer(name, input_ids=ids)["logits"][0] for name in (model, "tuned.onnx"))
     answers, end = [WORDS.index("yes"), WORDS.index("no")], WORDS.index("<|end|>")
     assert after[0].argmax() in answers and list(after[1:].argmax(1)) == [end, end] != list(before[1:].argmax(1))
+    # Questions that no training row has. The loss is on the answer and its end.
+    chat = "<|start|> user the {} <|end|> <|start|> assistant {} <|end|>"
+    held = [chat.format(word, "yes" if word in GOOD else "no").split() for word in GOOD + BAD]
+    held = np.array([[WORDS.index(word) for word in row] for row in held])
+
+    def held_out_loss(name):
+        logits = infer(name, input_ids=held)["logits"][:, -3:-1]
+        return -np.take_along_axis(log_softmax(logits, -1), held[:, -2:, None], -1).mean()
+
+    assert held_out_loss("tuned.onnx") < 0.5 * held_out_loss(model)
     # The folder holds what the merged model gained.
     config = json.loads(Path("out/adapter_config.json").read_text())
     a, b = (x for _, x in sorted(safetensors.numpy.load_file("out/adapter_model.safetensors").items()))
