@@ -26,6 +26,9 @@ def modernized(model: ir.Model) -> ir.Model:
             f"The model has opset {opset}; ortclip reads {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}. "
             "Export it with one of those, or upgrade the onnx package."
         )
+    if opset == 8 and any(node.op_type == "Scan" for node in model.graph.all_nodes()):
+        # The converter would drop its batch axis, from the model's inputs too.
+        raise Error("The model has the first form of Scan, of opset 8. Export it with opset 9 or later.")
     try:
         if model.functions:
             for function in model.functions.values():

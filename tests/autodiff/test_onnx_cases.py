@@ -9,13 +9,15 @@ import numpy as np
 import onnx
 import pytest
 
+import ortclip
 from ortclip.autodiff.registry import GRADIENTS, LOWERINGS
 from tests.autodiff.harness import NEWEST_OPSET_OF_THE_RUNTIME, REFUSALS, differentiated, lowered, session_of
 
 pytestmark = pytest.mark.slow
 FLOATS = (np.float32, np.float64)
-# One is random, and the other a step function: any two different numbers normalise to -1 and 1.
-NO_DERIVATIVE = ("test_training_dropout", "test_mvn_zero_variance")
+# One is random, and one a step function: any two different numbers normalise to -1 and 1. The third's only float result
+# is a scale, which the straight-through estimator holds constant.
+NO_DERIVATIVE = ("test_training_dropout", "test_mvn_zero_variance", "test_dynamicquantizelinear")
 # The runtime may refuse only these: their operator or its form is too new, or it lacks the kernel.
 NOT_ON_THE_RUNTIME = re.compile(
     r"test_(expm1|geglu|groupedmatmul|log1p|logcumsumexp|swiglu|gemm_linear|gemm_high_rank|mvn_epsilon"
@@ -28,6 +30,7 @@ NOT_FINITE = re.compile(r"test_(cast|castlike|mod_float_edge_cases|logsoftmax_ti
 WITHOUT_CASES = """
     Cast CastLike ConcatFromSequence DequantizeLinear Expm1 GeGLU GroupedMatMul If Log1p LogCumSumExp MaxRoiPool
     QuantizeLinear SequenceAt SequenceConstruct SequenceErase SequenceInsert SequenceLength SplitToSequence SwiGLU Trilu
+    ConvInteger DynamicQuantizeLinear MatMulInteger
 """
 
 
@@ -104,6 +107,10 @@ def check(case):
     model, feeds, expected = ready
     if (running := on_the_runtime(model, feeds)) is None:
         assert NOT_ON_THE_RUNTIME.match(case.name), "the runtime refuses it"
+        return False
+    if case.name == "test_scan_sum":
+        with pytest.raises(ortclip.Error, match="first form of Scan"):
+            differentiated(model)
         return False
     forward, original = running
     both, random = session_of(differentiated(model)), np.random.default_rng(0)
