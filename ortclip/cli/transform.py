@@ -1,5 +1,7 @@
 """`ortclip transform`."""
 
+import atexit
+import gc
 import inspect
 import os
 from collections import defaultdict
@@ -12,6 +14,7 @@ import typer
 import ortclip
 from ortclip.cli.output import Json, show
 from ortclip.errors import listing
+from ortclip.graph.collector import without_collecting
 
 if TYPE_CHECKING:
     from ortclip.transforms.step import Step
@@ -28,6 +31,7 @@ _tuning = _panel("Fine-tuning")
 ModelFile = Annotated[str | None, typer.Option(help="Which of a folder's or a repository's models.")]
 
 
+@without_collecting()
 def transform(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A model or a training graph, its folder, or its name on the hub.")],
@@ -163,6 +167,7 @@ def transform(
     files = [check_writable(path, *inputs) for path in (output, state_path(output))]
     step = ortclip.transform(file, **options)
     write_step(step, output, named=named)
+    atexit.register(gc.freeze)  # or Python would take the graph apart, object by object, before it ends
     result = {
         "step": str(files[0]),
         "state": str(files[1]),
