@@ -1,7 +1,5 @@
 """`ortclip transform`."""
 
-import atexit
-import gc
 import inspect
 import os
 from collections import defaultdict
@@ -167,7 +165,6 @@ def transform(
     files = [check_writable(path, *inputs) for path in (output, state_path(output))]
     step = ortclip.transform(file, **options)
     write_step(step, output, named=named)
-    atexit.register(gc.freeze)  # or Python would take the graph apart, object by object, before it ends
     result = {
         "step": str(files[0]),
         "state": str(files[1]),
