@@ -190,8 +190,11 @@ class Records:
             if name in self.inventory.parameters and name not in found and name.rpartition(".")[0] not in layers
         ]
         was_read = bool(missing) and self._has_lost_operands()
+        # The weight of a layer that never runs is another name of a tied one, or of no use.
+        running = {f"{call.module}.weight" for call in self.calls.values()}
+        idle = {name for name in missing if name.endswith(".weight") and name not in running}
         for name in missing:
-            self.notes.add(report.OPTIMIZED_AWAY if was_read else report.MISSING, name)
+            self.notes.add(report.OPTIMIZED_AWAY if was_read and name not in idle else report.MISSING, name)
 
     def _operator(self, node: ir.Node) -> str:
         return self.calls[node].operator if node in self.calls else ""

@@ -27,12 +27,15 @@ def restore_stops(editor: Editor, notes: Report) -> None:
     if editor.model.producer_name != "pytorch" or editor.opset < 11:
         return
     calls = {node: call for node in editor.graph.all_nodes() if (call := read_call(node)) is not None}
+    lookups = [node for node in editor.graph.all_nodes() if node.op_type == "Gather"]
+    if not calls and all(_only_zero_row(node, x) is None for node in lookups if (x := node.inputs[0]) is not None):
+        return
     varying = _from_parameters(editor.model)
     _warn_of_replayed_blocks(notes, calls, varying)
     _warn_of_twins(notes, calls, varying)
     _restore_detaches(editor, notes, calls, varying)
-    for node in list(editor.graph.all_nodes()):
-        if node.op_type == "Gather" and (table := node.inputs[0]) in varying and table is not None:
+    for node in lookups:
+        if (table := node.inputs[0]) in varying and table is not None:
             _restore_padding(editor, notes, node, table, calls.get(node))
 
 
