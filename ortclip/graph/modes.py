@@ -10,7 +10,7 @@ from ortclip.graph.flow import is_read
 from ortclip.graph.masks import keep_everything
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import label
-from ortclip.graph.traits import GENERATORS
+from ortclip.graph.traits import GENERATORS, scalar_of
 
 BATCH_NORM_MODES = ("train", "eval")
 
@@ -79,7 +79,8 @@ def switch_to_inference(model: ir.Model) -> None:
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in list(graph.all_nodes()):
             if node.op_type == "Dropout" and not node.domain and len(node.inputs) > 2:
-                node.resize_inputs(2)
+                if scalar_of(node.inputs[1]) != 0:  # or else it is off, and may stay as the user has it
+                    node.resize_inputs(2)
             elif node.op_type in GENERATORS:
                 keep_everything(edit, node)
             elif normalizes_by_batch(node):

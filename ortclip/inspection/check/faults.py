@@ -16,7 +16,8 @@ from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.io import to_proto
 from ortclip.graph.parts import part
 from ortclip.graph.replay import label
-from ortclip.graph.traits import COMPARISONS, VIEWS, draws_random_numbers
+from ortclip.graph.tensor import qualified_name
+from ortclip.graph.traits import COMPARISONS, GENERATORS, VIEWS, draws_random_numbers
 from ortclip.inspection.check.trial import Trial
 from ortclip.inspection.step_stages import layer_of, stage_of
 from ortclip.runtime.device import bind
@@ -41,7 +42,7 @@ def in_modes(model: ir.Model, step: Step, notes: list[str]) -> Iterator[str]:
     if step.signature.own_gradients:
         return
     graph = trained_model(step, step.state).graph
-    draws = list(filter(draws_random_numbers, graph.all_nodes()))
+    draws = [node for node in graph.all_nodes() if qualified_name(node) in GENERATORS]
     stays = "stays random in evaluate, predict and the tuned model"
     if masks := [label(node) for node in draws if _makes_a_mask(node)]:
         yield f"The mask that {listing(masks)} draws {stays}. Export in eval() mode, or with ONNX's Dropout."
@@ -50,7 +51,7 @@ def in_modes(model: ir.Model, step: Step, notes: list[str]) -> Iterator[str]:
 
 
 def _makes_a_mask(node: ir.Node) -> bool:
-    if node.op_type in (*COMPARISONS, "Bernoulli", "Dropout", "Floor", "Round"):
+    if node.op_type in (*COMPARISONS, "Bernoulli", "Floor", "Round"):
         return True
     passes_on = node.op_type.startswith("RandomUniform") or node.op_type in (*VIEWS, "Add", "Sub")
     return passes_on and any(map(_makes_a_mask, node.successors()))
