@@ -26,7 +26,7 @@ def cases(expected, exporter, *recipes, marks=slow):
         *cases("exact", "dynamo", "rows detach detach-scale reversal triangular chunks log-std"),
         *cases("exact", "dynamo", "sequences cross-attention learned-start", "images conv-pruned channel-slopes"),
         *cases("exact", "dynamo-unoptimized", "padded detach-clone codebook snake cosine scaled mixture"),
-        *cases("warned", "dynamo", "rows snake", "rows mixture", "rows unit-scalar", "rows codebook", "rows no-grad"),
+        *cases("warned", "dynamo", "rows snake", "rows mixture", "rows unit-scalar", "rows no-grad"),
         *cases("warned", "dynamo", "sequences equalized", "sequences instance-statistics", "rows running-mean"),
     ],
 )
@@ -34,6 +34,13 @@ def test_an_idiom(recipe, exporter, expected):
     found, notes = verdict(recipe, exporter, exported(recipe, exporter))
     assert found == expected, notes
     assert expected != "exact" or not any(note.startswith("Warning") for note in notes)
+
+
+@slow
+def test_a_detached_value_that_was_merged_with_its_twin_is_named():
+    """The difference is too small to show in the outputs."""
+    _, notes = verdict(("rows", "codebook"), "dynamo", exported(("rows", "codebook"), "dynamo"))
+    assert any("which values around 'node_sub_8' were detached" in note for note in notes)
 
 
 @slow
