@@ -1,13 +1,14 @@
 """Refuses a batch that would make a tensor with more elements than the provider's own kernels can count."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
 import onnx_ir as ir
 
 from ortclip.errors import Error
+from ortclip.fusion.chunks import CHUNKS, FEWEST_CLASSES
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.dims import Dims
 from ortclip.graph.functions import DOMAIN
@@ -51,9 +52,18 @@ class ExtentGuard:
 
     def _sizes(self, shapes: Shapes) -> Shapes:
         """The source tells the sizes of what kernels write, and those the sizes of what was added between them."""
-        known = _Sizes(self._source, shapes).found
-        known |= _Sizes(self._running, known).found
-        return {name: tuple(n for n in known[name] if isinstance(n, int)) for name in known.keys() & self._watched}
+        source = _Sizes(self._source, shapes).found
+        known = source | _Sizes(self._running, source).found
+        watched = {name: _of_chunk(known[name], source.values()) for name in known.keys() & self._watched}
+        return {name: tuple(n for n in dims if isinstance(n, int)) for name, dims in watched.items()}
+
+
+def _of_chunk(dims: Dims, source: Iterable[Dims]) -> Dims:
+    """A chunk of logits is no value of the source, and kernels hide its rows. They are a share of the logits'."""
+    if len(dims) != 2 or isinstance(dims[0], int) or not isinstance(dims[1], int) or dims[1] < FEWEST_CLASSES:
+        return dims
+    rows = (math.prod(n for n in whole[:-1] if isinstance(n, int)) for whole in source if whole[-1:] == dims[1:])
+    return -(-max(rows, default=1) // CHUNKS), dims[1]
 
 
 class _Sizes(Replay):

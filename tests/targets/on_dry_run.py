@@ -206,8 +206,9 @@ def test_a_float16_convolution_may_use_tensor_cores_and_float32_stays_float32():
 def test_logits_of_2_to_the_31_elements_are_refused_before_anything_runs(fused):
     model = parse("m (float[b, n, 4] x) => (float[b, n, 151936] y) { y = MatMul(x, w) }", w=normal(4, 151936))
     wide = trainer_of(ortclip.transform(model, loss="cross_entropy"), fused=fused)
-    batch = {"x": np.zeros((2, 8192, 4), np.float32), "labels": np.zeros((2, 8192), np.int64)}
     for action in (wide.step, wide.evaluate, wide.predict):
+        rows = 8 if fused and action == wide.step else 2  # the kernels hold a quarter of the logits at a time
+        batch = {"x": np.zeros((rows, 8192, 4), np.float32), "labels": np.zeros((rows, 8192), np.int64)}
         with recorded() as calls, pytest.raises(ortclip.Error, match="2,489,319,424 elements"):
             action(batch)
         assert not calls.summary()["launches"] or (fused and action != wide.step)  # a new session tries its kernels
