@@ -1,6 +1,7 @@
 """Refuses senseless settings by name, before any work is done."""
 
 import math
+import operator
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -25,15 +26,14 @@ def number(
     given: Any = value
     if not (abs(given) <= FLOAT32_MAX or (infinite and given == math.inf)):
         raise Error(f"{name} must be a finite number that fits float32, not {value!r}.")
-    limits = {
-        f"greater than {above}": above is None or given > above,
-        f"at least {least}": least is None or given >= least,
-        f"less than {below}": below is None or given < below,
-        f"at most {most}": most is None or given <= most,
-    }
-    for limit, holds in limits.items():
-        if not holds:
-            raise Error(f"{name} must be {limit}, not {value!r}.")
+    for words, holds, limit in (
+        ("greater than", operator.gt, above),
+        ("at least", operator.ge, least),
+        ("less than", operator.lt, below),
+        ("at most", operator.le, most),
+    ):
+        if limit is not None and not holds(given, limit):
+            raise Error(f"{name} must be {words} {limit}, not {value!r}.")
     return float(given)
 
 

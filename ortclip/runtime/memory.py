@@ -162,8 +162,8 @@ class Scalars:
 
     def __init__(self, memory: Memory, initial: Mapping[str, Array]) -> None:
         offsets = dict(zip(initial, range(0, ALIGNMENT * len(initial), ALIGNMENT), strict=True))
-        self._memory, self._bytes = memory, np.zeros(ALIGNMENT * len(initial), np.uint8)
-        self._whole = whole = memory.allocate(self._bytes.shape, self._bytes.dtype)
+        self._memory, self._whole = memory, (whole := memory.allocate([ALIGNMENT * len(initial)], np.dtype(np.uint8)))
+        self._bytes = whole.as_array() if whole.on_host else np.zeros(whole.shape, whole.dtype)
         self._views: dict[str, Array] = {
             key: np.ndarray((), x.dtype, self._bytes, offsets[key]) for key, x in initial.items()
         }
@@ -174,11 +174,14 @@ class Scalars:
         self.write(initial)
 
     def write(self, values: Mapping[str, Any]) -> None:
-        for key in values.keys() & self._views.keys():
-            self._views[key][()] = values[key]
-        self._memory.write(self._whole, self._bytes)
-        self._memory.wait()
+        for key, value in values.items():
+            if key in self._views:
+                self._views[key][()] = value
+        if not self._whole.on_host:
+            self._memory.write(self._whole, self._bytes)
+            self._memory.wait()
 
     def read(self) -> Mapping[str, Array]:
-        self._bytes[:] = self._memory.read(self._whole)
+        if not self._whole.on_host:
+            self._bytes[:] = self._memory.read(self._whole)
         return self._views

@@ -6,7 +6,7 @@ import re
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -97,12 +97,7 @@ class Session:
         names = list(self.outputs if outputs is None else outputs)
         plain = not any(isinstance(x, Buffer) or x.dtype == _BFLOAT16.numpy() for x in feeds.values())
         if plain and all(self.outputs[name] != _BFLOAT16 for name in names):  # only this way has text and sequences
-            self._admit({name: x.shape for name, x in feeds.items()})
-            try:
-                with self.memory.selected():
-                    return list(self.runtime.run(names, feeds, self.run_options))
-            except Exception as error:  # the runtime's exceptions share no base
-                raise Failure(self.failing, error) from error
+            return self.run_plain(feeds, names)
         self.memory.wait()  # for whatever still writes a buffer
         binding = Binding(self)
         binding.take(feeds)
@@ -110,6 +105,12 @@ class Session:
         binding.run()
         arrays = dict(zip(dict.fromkeys(names), binding.arrays(), strict=True))
         return [arrays[name] for name in names]
+
+    def run_plain(self, feeds: Mapping[str, Any], outputs: list[str]) -> list[Any]:
+        """`run` for a caller that knows its feeds to be the model's inputs, as arrays, and all types to be NumPy's."""
+        if self._guard or self._largest:
+            self._admit({name: x.shape for name, x in feeds.items()})
+        return self._attempt(self.runtime.run, outputs, feeds, self.run_options)  # type: ignore[no-any-return]
 
     def beside(self, model: ir.Model) -> "Session":
         """Another model on the same device, with kernels if this one may have them."""
@@ -137,6 +138,15 @@ class Session:
         used = {value.name for value in self.model.graph.inputs if value.uses()}
         places = zip(self.runtime.get_inputs(), self.runtime.get_input_memory_infos(), strict=True)
         return {x.name for x, memory in places if x.name in used and (memory is None or memory.name.lower() == "cpu")}
+
+    def _attempt(self, run: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            if self._stream is None:
+                return run(*arguments)
+            with self.memory.selected():
+                return run(*arguments)
+        except Exception as error:  # the runtime's exceptions share no base
+            raise Failure(self.failing, error) from error
 
     def _admit(self, shapes: Shapes) -> bool:
         """Raises if the inputs are too large. Returns whether they have outgrown those of all earlier runs."""
@@ -258,13 +268,10 @@ class Binding:
             self._inner.bind_output(name, *(("cpu", 0) if on_host else self._device))
 
     def run(self) -> None:
-        if self._session._admit(self._shapes) and (arena := self._session.provider.arena):
+        session = self._session
+        if (session._guard or session._largest) and session._admit(self._shapes) and (arena := session.provider.arena):
             self._release(arena)
-        try:
-            with self._session.memory.selected():
-                self._session.runtime.run_with_iobinding(self._inner, self._options)
-        except Exception as error:  # the runtime's exceptions share no base
-            raise Failure(self._session.failing, error) from error
+        session._attempt(session.runtime.run_with_iobinding, self._inner, self._options)
 
     def values(self) -> list[Any]:
         """The runtime's own, in the order in which they were bound."""

@@ -5,6 +5,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from ortclip.errors import Error
+from ortclip.graph.collector import without_collecting
 
 if TYPE_CHECKING:
     from ortclip.torch.module.debug import DebugOptions, LogLevel
@@ -28,7 +29,8 @@ def __getattr__(name: str) -> Any:
         if name in names:
             if importlib.util.find_spec("torch") is None:
                 raise Error(f"ortclip.torch.{name} needs PyTorch. Install it with `pip install torch`.")
-            return getattr(importlib.import_module(f"ortclip.torch.{home}"), name)
+            with without_collecting():
+                return getattr(importlib.import_module(f"ortclip.torch.{home}"), name)
     raise AttributeError(f"module 'ortclip.torch' has no attribute {name!r}")
 
 

@@ -1,6 +1,7 @@
 """Lets ONNX Runtime read and write PyTorch's tensors where they lie."""
 
 import ctypes
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +16,7 @@ from ortclip.runtime.memory import ALIGNMENT, Buffer
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.session import Binding, Session
 
+_VIEWS_KEPT = 4096
 _NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
     **{
@@ -49,8 +51,14 @@ def as_buffer(tensor: torch.Tensor) -> Buffer:
 
 def as_array(tensor: torch.Tensor) -> Array:
     """As `as_buffer`, on the CPU. `Tensor.numpy` would forbid resizing the user's tensor ever after."""
-    raw: Any = (ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr())
-    return np.ndarray(tensor.shape, _NUMPY_TYPES[tensor.dtype], raw)
+    return _array_at(tensor.data_ptr(), tensor.shape, tensor.dtype)
+
+
+@functools.lru_cache(_VIEWS_KEPT)
+def _array_at(address: int, shape: torch.Size, dtype: torch.dtype) -> Array:
+    """It owns no memory, so it is right for any tensor that lies there later."""
+    raw: Any = (ctypes.c_byte * (shape.numel() * dtype.itemsize)).from_address(address)
+    return np.ndarray(shape, _NUMPY_TYPES[dtype], raw)
 
 
 def as_tensor(value: Any, device: torch.device) -> torch.Tensor:
@@ -74,5 +82,6 @@ def run(binding: Binding, inputs: dict[str, Any], device: torch.device) -> None:
     if device.type != "cpu":
         # The runtime works on another stream, and waits for that at the end.
         torch.cuda.current_stream(device).synchronize()
-    binding.take(inputs)
+    if inputs:
+        binding.take(inputs)
     binding.run()

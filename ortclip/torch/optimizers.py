@@ -1,12 +1,9 @@
 """PyTorch optimizers whose step is ortclip's graph: unscale, global norm, skip, clip, update, next loss scale."""
 
 import functools
-import math
 import operator
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -18,17 +15,14 @@ from ortclip.optim.recipes import Optimizer
 from ortclip.optim.scaling import SMALLEST_SCALE, DynamicLossScale
 from ortclip.runtime.report import Report
 from ortclip.torch import update
+from ortclip.torch.cohorts import MASTER, SLOTS, Cohort, cohorts_of
 from ortclip.transforms.settings import parse_options
 
 Parameters = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 Scale = DynamicLossScale | float | str | None
 
-# PyTorch's names for the slots, so that state dicts pass between its optimizers and ours.
-_SLOTS = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
-_MASTER = "master"
-_SETTINGS = ("betas", "eps", "weight_decay", "amsgrad")
 _GRAPHS_KEPT = 16
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_PLAIN = frozenset({float, int, bool, str})
 
 
 class GraphOptimizer(torch.optim.Optimizer):
@@ -62,14 +56,17 @@ class GraphOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._losses.clear()
-        super().zero_grad(set_to_none)
+        if not set_to_none:
+            super().zero_grad(False)
+            return
+        for group in self.param_groups:  # the base's marks for the profiler would take ten times as long
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient. If any gradient is not finite, only the loss scale moves."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        with torch.no_grad():
-            self._step()
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        self._step()
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -93,7 +90,7 @@ class GraphOptimizer(torch.optim.Optimizer):
                 for name, value in state_dict["state"].get(key, {}).items():
                     if name == "step":
                         self.state[parameter][name] = torch.tensor(float(value), dtype=torch.float32, device="cpu")
-                    elif name in (_MASTER, *_SLOTS.values()):
+                    elif name in (MASTER, *SLOTS.values()):
                         self.state[parameter][name] = value.to(parameter.device, torch.float32, copy=True)
             group.update(self.defaults | group)
         if isinstance(self._policy, DynamicLossScale) and scaling:
@@ -104,62 +101,36 @@ class GraphOptimizer(torch.optim.Optimizer):
         return super().__getstate__() | own | {"_losses": [], "_updates": {}}
 
     def _recipe(self, group: dict[str, Any]) -> Optimizer:
-        return recipe_of(type(self)._RECIPE, group["lr"], **{name: group[name] for name in _SETTINGS})
+        settings = {"eps": group["eps"], "weight_decay": group["weight_decay"], "amsgrad": group["amsgrad"]}
+        return recipe_of(type(self)._RECIPE, group["lr"], group["betas"], **settings)
 
     def _step(self) -> None:
-        members: dict[tuple[int, float], list[torch.Tensor]] = defaultdict(list)
-        for index, group in enumerate(self.param_groups):
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    state = self.state.get(parameter)
-                    members[index, float(state["step"]) if state else 0.0].append(parameter)
-        if not members:
-            self._losses.clear()
-            return
-        parameters = [parameter for cohort in members.values() for parameter in cohort]
-        self._check(parameters)
-        cohorts = [self._cohort(self.param_groups[index], done, found) for (index, done), found in members.items()]
-        loss, scale = sum(map(float, self._losses)), self.loss_scale
-        report = self._update_for(cohorts).run(cohorts, self.max_norm, loss, self._scaling)
-        if report.updated:
-            weights = (weight for cohort in cohorts for weight in cohort.weights)
-            for parameter, weight in zip(parameters, weights, strict=True):
-                if weight is not parameter:
-                    parameter.copy_(weight)
-            torch._foreach_add_([self.state[parameter]["step"] for parameter in parameters], [_ONE] * len(parameters))
-            torch.autograd.graph.increment_version(parameters)  # so that a graph that holds the old values objects
-        elif self.loss_scale >= scale:
-            warnings.warn("A step was skipped, because the loss or a gradient is not finite.", stacklevel=2)
-        self.report = report if self._losses else replace(report, loss=math.nan)
+        if cohorts := cohorts_of(self.param_groups, self.state):
+            self._check()
+            recipes = [self._recipe(cohort.group) for cohort in cohorts]
+            loss, scale = sum(map(float, self._losses)) if self._losses else None, self.loss_scale
+            for cohort in cohorts:
+                cohort.gather(self.state)
+            found = self._update_for(cohorts, recipes)
+            self.report = found.run(cohorts, recipes, self.max_norm, loss, self._scaling)
+            if self.report.updated:
+                for cohort in cohorts:
+                    cohort.finish()
+            elif self.loss_scale >= scale:
+                warnings.warn("A step was skipped, because the loss or a gradient is not finite.", stacklevel=2)
         self._losses.clear()
 
-    def _check(self, parameters: list[torch.Tensor]) -> None:
+    def _check(self) -> None:
         if self._policy is not None and not self._losses:
             raise Error("With a loss_scale, call optimizer.backward(loss) and not loss.backward(), before each step.")
         if self.max_norm is not None:
             validate.number("max_norm", self.max_norm, above=0, infinite=True)
-        if len({parameter.device for parameter in parameters}) > 1:
-            raise Error("The parameters are on several devices, and the global norm needs them on one.")
-        if len(set(map(id, parameters))) < len(parameters):
-            raise Error("A parameter is in the optimizer twice. Pass each once, as module.parameters() does.")
 
-    def _cohort(self, group: dict[str, Any], done: float, parameters: list[torch.Tensor]) -> update.Cohort:
-        cohort = update.Cohort(self._recipe(group), done + 1, [], [], [])
-        slots = [(slot, name) for slot, name in _SLOTS.items() if slot != "v_max" or group["amsgrad"]]
-        for parameter in parameters:
-            gradient = _gradient_of(parameter)
-            state = self.state[parameter]
-            if "step" not in state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-            cohort.gradients.append(-gradient if group["maximize"] else gradient)
-            cohort.slots.append({slot: _slot(state, name, parameter) for slot, name in slots})
-            cohort.weights.append(parameter.contiguous() if parameter.itemsize == 4 else _master(state, parameter))
-        return cohort
-
-    def _update_for(self, cohorts: list[update.Cohort]) -> update.Update:
+    def _update_for(self, cohorts: list[Cohort], recipes: list[Optimizer]) -> update.Update:
         clips = self.max_norm is not None
-        key = (clips, cohorts[0].weights[0].device, *(cohort.layout for cohort in cohorts))
-        self._updates[key] = found = self._updates.pop(key, None) or update.Update(cohorts, clips, self._policy)
+        key = (clips, *map(type, recipes), *[cohort.layout for cohort in cohorts])
+        found = self._updates.pop(key, None) or update.Update(cohorts, recipes, clips, self._policy)
+        self._updates[key] = found
         if len(self._updates) > _GRAPHS_KEPT:
             del self._updates[next(iter(self._updates))]
         return found
@@ -167,41 +138,13 @@ class GraphOptimizer(torch.optim.Optimizer):
 
 def recipe_of(kind: Callable[..., Optimizer], lr: Any, betas: Any, **settings: Any) -> Optimizer:
     """Checking the settings anew would take a tenth of a small model's update."""
-    lr, betas = lr.item() if isinstance(lr, torch.Tensor) else lr, tuple(validate.pair("betas", betas))
-    is_plain = all(type(x) in (float, int, bool, str) for x in (lr, *betas, *settings.values()))
+    lr = lr.item() if isinstance(lr, torch.Tensor) else lr
+    betas = betas if type(betas) is tuple else tuple(validate.pair("betas", betas))
+    is_plain = _PLAIN.issuperset(map(type, (lr, *betas, *settings.values())))
     return (_remembered if is_plain else operator.call)(kind, lr=lr, betas=betas, **settings)
 
 
 _remembered = functools.lru_cache(64, typed=True)(operator.call)
-
-
-def _gradient_of(parameter: torch.Tensor) -> torch.Tensor:
-    gradient: Any = parameter.grad
-    if parameter.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise Error(f"A parameter is {parameter.dtype}. The optimizer takes float32, float16 and bfloat16.")
-    if gradient.layout != torch.strided or gradient.shape != parameter.shape:
-        raise Error(f"The gradient of a parameter of shape {list(parameter.shape)} is sparse, or has another shape.")
-    dense: torch.Tensor = gradient if gradient.dtype == torch.float32 else gradient.float()
-    return dense.contiguous()
-
-
-def _slot(state: dict[str, torch.Tensor], name: str, parameter: torch.Tensor) -> torch.Tensor:
-    """The runtime gets a bare address, so all else about the tensor is checked here."""
-    tensor = state.get(name)
-    if tensor is None:
-        tensor = state[name] = torch.zeros(parameter.shape, dtype=torch.float32, device=parameter.device)
-    elif tensor.shape != parameter.shape:
-        raise Error(f"The state's {name} has the shape {list(tensor.shape)}, its parameter {list(parameter.shape)}.")
-    elif tensor.dtype != torch.float32 or tensor.device != parameter.device or not tensor.is_contiguous():
-        tensor = state[name] = tensor.to(parameter.device, torch.float32).contiguous()
-    return tensor
-
-
-def _master(state: dict[str, torch.Tensor], parameter: torch.Tensor) -> torch.Tensor:
-    """Where someone else has written to the 16-bit parameter, its master follows."""
-    master = _slot(state, _MASTER, parameter)
-    rounded = master.to(parameter.dtype)
-    return master if torch.equal(rounded, parameter) else master.copy_(master.where(rounded == parameter, parameter))
 
 
 class Adam(GraphOptimizer):

@@ -1,7 +1,7 @@
 """ortclip's unscale, norm, clip and update graph, run on PyTorch's tensors in place."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, cast
 
@@ -11,6 +11,7 @@ import torch
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT, PREFIX, REPORTS, slot_key
 from ortclip.graph.builder import Builder
+from ortclip.graph.collector import without_collecting
 from ortclip.graph.tensor import Tensor
 from ortclip.optim import recipes
 from ortclip.optim.groups import Group
@@ -18,9 +19,12 @@ from ortclip.optim.parameter import Formula, Parameter, Stage
 from ortclip.optim.scaling import LossScale
 from ortclip.runtime.in_place import updatable_in_place
 from ortclip.runtime.memory import Scalars
-from ortclip.runtime.report import Report, read_report
+from ortclip.runtime.report import Report
 from ortclip.torch import memory
+from ortclip.torch.cohorts import Cohort
 from ortclip.transforms.pipeline import update_step
+
+_MAX_NORM = PREFIX + "max_norm"
 
 
 class _OwnCount:
@@ -73,103 +77,90 @@ class Lamb(recipes.Lamb):
         return map(_counting, super().stages())
 
 
-@dataclass
-class Cohort:
-    """Parameters that share their settings and their count. Every tensor is float32 and contiguous."""
-
-    recipe: recipes.Optimizer
-    # The number of this update, from 1.
-    step: float
-    weights: list[torch.Tensor]
-    gradients: list[torch.Tensor]
-    # For each parameter, its tensors by slot.
-    slots: list[dict[str, torch.Tensor]]
-
-    @property
-    def layout(self) -> tuple[object, ...]:
-        """Equal for cohorts that one graph serves."""
-        return type(self.recipe), *self.slots[0], *(weight.shape for weight in self.weights)
-
-
 class Update:
     """The graph for one layout of cohorts. Tensors and hyperparameters come anew with each run."""
 
-    def __init__(self, cohorts: Sequence[Cohort], clips: bool, loss_scale: LossScale) -> None:
-        self._names = [[f"{c}.{i}" for i in range(len(cohort.weights))] for c, cohort in enumerate(cohorts)]
+    @without_collecting()
+    def __init__(
+        self, cohorts: Sequence[Cohort], settings: Sequence[recipes.Optimizer], clips: bool, loss_scale: LossScale
+    ) -> None:
         weights, groups = dict[str, Array](), []
-        for names, cohort in zip(self._names, cohorts, strict=True):
-            weights |= {n: np.broadcast_to(np.float32(0), w.shape) for n, w in zip(names, cohort.weights, strict=True)}
-            groups.append(Group(names, **{f.name: getattr(cohort.recipe, f.name) for f in fields(cohort.recipe)}))
+        # In the order of the cohorts' tensors.
+        self._keys: list[str] = []
+        for index, (cohort, recipe) in enumerate(zip(cohorts, settings, strict=True)):
+            names = [f"{index}.{i}" for i in range(len(cohort.shapes))]
+            weights |= {n: np.broadcast_to(np.float32(0), shape) for n, shape in zip(names, cohort.shapes, strict=True)}
+            groups.append(Group(names, **{f.name: getattr(recipe, f.name) for f in fields(recipe)}))
+            self._keys += (key for n in names for key in (f"{n}.grad", n, *(slot_key(s, n) for s in cohort.slots)))
         options: dict[str, Any] = {"max_norm": 1.0 if clips else None, "loss_scale": loss_scale, "groups": groups}
-        step = update_step(weights, optimizer=cohorts[0].recipe, **options)
-        self._device = cohorts[0].weights[0].device
+        step = update_step(weights, optimizer=settings[0], **options)
+        self._device = cohorts[0].device
         self._session = session = memory.open_session(step.model, self._device, "The optimizer's step")
         self._in_place = updatable_in_place(session.model.graph) if session.provider.in_place else set()
-        slots = {slot for cohort in cohorts for slot in cohort.slots[0]}
-        large = {*weights, *(slot_key(slot, name) for slot in slots for name in weights)}
-        small = {key: array for key, array in step.state.items() if key not in large}
+        self._written = step.state.keys() & self._keys
+        small = {key: array for key, array in step.state.items() if key not in self._written}
         results = {
             name: np.zeros((), dtype.numpy())
             for name, dtype in session.outputs.items()
-            if name.removesuffix(NEXT) not in large and dtype
+            if name.removesuffix(NEXT) not in self._written and dtype
         }
         self._given = Scalars(session.memory, small | {"batch_loss": np.zeros((), np.float32)})
         self._results = Scalars(session.memory, results)
+        self._scaling = {name.removesuffix(NEXT): name for name in results if name.startswith(LOSS_SCALE)}
         self._binding = session.binding()
         self._binding.take(self._given.buffers)
         self._binding.give(self._results.buffers)
         # Binding copies these to the host, so they are bound for each run.
         on_host = session.inputs_on_host()
         self._copied = session.inputs if on_host is None else on_host
-        self._gradients = [f"{name}.grad" for name in weights]
-        self._written = [
-            key
-            for names, cohort in zip(self._names, cohorts, strict=True)
-            for key in (*names, *(slot_key(slot, name) for name in names for slot in cohort.slots[0]))
-        ]
         self._scalars = {key: x for key, x in self._given.buffers.items() if key in self._copied}
-        # Of the tensors that stay bound from one run to the next.
-        self._addresses: dict[str, int] = {}
+        # What stays in force from one run to the next.
+        self._addresses: list[int | None] = [None] * len(self._keys)
+        self._settings: list[recipes.Optimizer | None] = [None] * len(cohorts)
 
-    def run(self, cohorts: Sequence[Cohort], max_norm: float | None, loss: float, scaling: dict[str, float]) -> Report:
+    def run(
+        self,
+        cohorts: Sequence[Cohort],
+        settings: Sequence[recipes.Optimizer],
+        max_norm: float | None,
+        loss: float | None,
+        scaling: dict[str, float],
+    ) -> Report:
         """`scaling` holds the loss scale and its counters, and is updated too."""
-        given = {"batch_loss": loss, PREFIX + "max_norm": max_norm, **scaling}
-        gradients, written = list[torch.Tensor](), list[torch.Tensor]()
+        given, tensors = {"batch_loss": loss or 0.0, _MAX_NORM: max_norm, **scaling}, list[torch.Tensor]()
         for index, cohort in enumerate(cohorts):
-            given |= _hyperparameters(index, cohort.recipe)
+            if (recipe := settings[index]) is not self._settings[index]:
+                given |= {f"{PREFIX}group{index}/{name}": x for name, x in recipe.hyperparameters().items()}
             given[f"{PREFIX}group{index}/step"] = cohort.step
-            gradients += cohort.gradients
-            written += (*cohort.weights, *(x for slots in cohort.slots for x in slots.values()))
+            tensors += cohort.tensors
         self._given.write(given)
-        self._run(dict(zip(self._gradients, gradients, strict=True)), dict(zip(self._written, written, strict=True)))
+        self._settings[:] = settings
+        if list(map(torch.Tensor.data_ptr, tensors)) == self._addresses:
+            memory.run(self._binding, self._scalars, self._device)
+        else:
+            self._bind_and_run(tensors)
         results = self._results.read()
-        scaling |= _scaling_of(results)
-        return read_report({name: results[name] for name in REPORTS})
+        for key, name in self._scaling.items():
+            scaling[key] = results[name].item()
+        reported = {name: results[name].item() for name in REPORTS}
+        return Report(**reported | {"loss": math.nan} if loss is None else reported)
 
-    def _run(self, gradients: Mapping[str, torch.Tensor], written: Mapping[str, torch.Tensor]) -> None:
+    def _bind_and_run(self, tensors: Sequence[torch.Tensor]) -> None:
         """Binds only what has moved since the last run. The layout fixes all else about a tensor."""
-        before, self._addresses = self._addresses, {}
-        moved = {key: x for key, x in (*gradients.items(), *written.items()) if before.get(key) != x.data_ptr()}
-        inputs = {key: memory.laid_out(x) for key, x in moved.items()}
-        outputs = {
-            key: x if key in self._in_place else torch.empty_like(x) for key, x in inputs.items() if key in written
-        }
-        self._binding.give({key + NEXT: memory.as_buffer(x) for key, x in outputs.items()})
-        memory.run(self._binding, {key: memory.as_buffer(x) for key, x in inputs.items()} | self._scalars, self._device)
-        for key, x in moved.items():
-            if (new := outputs.get(key, inputs[key])) is x and key not in self._copied:
-                before[key] = x.data_ptr()
-            else:
-                before.pop(key, None)
-            if key in written and new is not x:
-                x.copy_(new)
-        self._addresses = before
-
-
-@functools.lru_cache(64)
-def _hyperparameters(index: int, recipe: recipes.Optimizer) -> dict[str, float]:
-    return {f"{PREFIX}group{index}/{name}": x for name, x in recipe.hyperparameters().items()}
-
-
-def _scaling_of(results: Mapping[str, Array]) -> dict[str, float]:
-    return {key.removesuffix(NEXT): array.item() for key, array in results.items() if key.startswith(LOSS_SCALE)}
+        addresses, self._addresses = self._addresses, [None] * len(tensors)
+        inputs, outputs, temporary = dict(self._scalars), {}, []
+        for index, (key, x) in enumerate(zip(self._keys, tensors, strict=True)):
+            if addresses[index] != x.data_ptr():
+                old = new = memory.laid_out(x)
+                inputs[key] = memory.as_buffer(old)
+                if key in self._written:
+                    new = old if key in self._in_place else torch.empty_like(old)
+                    outputs[key + NEXT] = memory.as_buffer(new)
+                addresses[index] = x.data_ptr() if new is x and key not in self._copied else None
+                temporary.append((key, x, old, new))
+        self._binding.give(outputs)
+        memory.run(self._binding, inputs, self._device)
+        for key, x, _, new in temporary:
+            if key in self._written and new is not x:
+                x.detach().copy_(new)
+        self._addresses = addresses

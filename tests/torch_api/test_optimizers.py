@@ -60,6 +60,44 @@ def test_follows_pytorch_with_groups_a_schedule_and_missing_gradients(ours, thei
         assert all(update._session.fused for update in optimizer._updates.values())
 
 
+def move_weights(optimizer, found):
+    for parameter in found:
+        parameter.data = parameter.data.clone()
+
+
+def replace_moments(optimizer, found):
+    optimizer.state[found[0]]["exp_avg"] = torch.ones(4, 3).T
+
+
+def rewind_one_count(optimizer, found):
+    optimizer.state[found[0]]["step"] = torch.tensor(1.0, dtype=torch.float64)
+
+
+def set_the_rate_in_place(optimizer, found):
+    optimizer.param_groups[0].update(lr=torch.tensor(0.03), betas=[0.5, 0.6])
+
+
+def forget_one_state(optimizer, found):
+    del optimizer.state[found[2]]
+
+
+@pytest.mark.parametrize(
+    "change", [move_weights, replace_moments, rewind_one_count, set_the_rate_in_place, forget_one_state]
+)
+def test_a_program_may_change_anything_between_two_steps(change):
+    runs = []
+    for kind in (AdamW, torch.optim.AdamW):
+        optimizer = kind(found := parameters(), lr=0.01)
+        for step in range(7):
+            if step == 4:
+                change(optimizer, found)
+            optimizer.zero_grad(set_to_none=False)  # so that nothing else moves
+            loss_at(3 * step + 1, found).backward()
+            optimizer.step()
+        runs.append((found, [float(optimizer.state[parameter]["step"]) for parameter in found]))
+    torch.testing.assert_close(*runs, atol=1e-6, rtol=1e-5)
+
+
 @pytest.mark.parametrize("fused", [True, False])
 def test_lamb_follows_its_paper(monkeypatch, fused):
     monkeypatch.setattr(memory, "Session", lambda *args, **options: Session(*args, **options | {"fused": fused}))

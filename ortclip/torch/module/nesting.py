@@ -14,6 +14,8 @@ Plan = tuple[Any, ...]
 
 PLAIN = (types.NoneType, int, float, complex, str, bytes, enum.Enum, range, torch.dtype, torch.device)
 _OPAQUE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType, torch.nn.Module)
+_WHOLE, _BUILT_IN = PLAIN + _OPAQUE, (dict, tuple, list)
+_NUMBER_OF: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _DEEPEST = 40
 
 
@@ -54,11 +56,10 @@ class Tensors:
     def plan(self, value: Any, name: str = "", depth: int = 0) -> Plan:
         if isinstance(value, torch.Tensor):
             return _tensor, self.number(value, name)
-        if isinstance(value, torch.SymInt):
-            value = int(value)  # the trace then holds for this size alone
-        if isinstance(value, torch.SymFloat | torch.SymBool):
-            value = float(value) if isinstance(value, torch.SymFloat) else bool(value)
-        if isinstance(value, PLAIN + _OPAQUE):
+        kind = type(value)
+        if kind in _NUMBER_OF:  # the trace then holds for this size alone
+            return _constant, token(_NUMBER_OF[kind](value))
+        if kind not in _BUILT_IN and isinstance(value, _WHOLE):
             return _constant, token(value)
         if depth > _DEEPEST:
             raise Error(f"{name[:60]!r} contains itself or is nested too deeply. Use tensors, lists and dicts.")
@@ -66,7 +67,6 @@ class Tensors:
         def inner(key: object, item: Any) -> Plan:
             return self.plan(item, ".".join(filter(None, (name, str(key)))), depth + 1)
 
-        kind = type(value)
         if kind in (tuple, list):
             return _sequence, kind, tuple(inner(index, item) for index, item in enumerate(value))
         if kind is dict:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -123,15 +123,19 @@ class _Pass:
         self.inputs, self.outputs = self._session.inputs, list(self._session.outputs)
         self._places = [(host, list(names)) for host, names in itertools.groupby(self.outputs, on_host.__contains__)]
 
-    def run(self, tensors: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> list[Any]:
-        held = {name: memory.laid_out(tensor) for name, tensor in tensors.items() if name in self.inputs}
+    def run(self, tensors: Iterable[tuple[str, torch.Tensor]], values: Mapping[str, Any]) -> list[Any]:
+        shared = memory.as_array if self._as_arrays else memory.as_buffer
+        feeds, held = {name: x for name, x in values.items() if name in self.inputs} if values else {}, []
+        for name, tensor in tensors:
+            if name in self.inputs:
+                held.append(tensor := memory.laid_out(tensor))
+                feeds[name] = shared(tensor)
         if self._as_arrays:
-            return self._session.run({name: memory.as_array(x) for name, x in held.items()} | dict(values))
+            return self._session.run_plain(feeds, self.outputs)
         binding = self._session.binding()
         for on_host, names in self._places:
             binding.leave(names, on_host=on_host)
-        inputs = {name: memory.as_buffer(tensor) for name, tensor in held.items()}
-        memory.run(binding, inputs | {name: x for name, x in values.items() if name in self.inputs}, self._device)
+        memory.run(binding, feeds, self._device)
         return binding.values()
 
 
@@ -206,7 +210,7 @@ class Runtime:
 
     def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], dict[str, Any]]:
         """The outputs, and the values that the backward pass will read."""
-        values, count = self._forward.run(dict(zip(self._names, inputs, strict=True)), {}), len(self._passes.outputs)
+        values, count = self._forward.run(zip(self._names, inputs, strict=True), {}), len(self._passes.outputs)
         outputs = [memory.as_tensor(value, self._context.device) for value in values[:count]]
         if count > len(self.wanted) and outputs.pop():
             raise _Refused
@@ -214,22 +218,26 @@ class Runtime:
 
     def backward(
         self, inputs: Sequence[Any], saved: Mapping[str, Any], seeds: Sequence[torch.Tensor | None]
-    ) -> dict[int, torch.Tensor]:
+    ) -> list[torch.Tensor | None]:
         """By input. As in PyTorch, a source gets none from unused outputs, and zeros through a step function."""
-        given = {index: seed for index, seed in enumerate(seeds) if seed is not None and index in self._passes.seeds}
-        found = {}
-        if tuple(given) in self._backward or self._passes.reached(given):
-            model, reached = self._backward_for(tuple(given))
-            # One by one, since only those that are read must be unchanged.
-            tensors = {self._names[index]: inputs[index].unpack() for index in self._kept}
-            tensors |= {self._passes.seeds[index].name: seed for index, seed in given.items()}
-            results = (memory.as_tensor(value, self._context.device) for value in model.run(tensors, saved))
-            found = dict(zip(reached, results, strict=True))
-        return {
-            i: found[i] if i in found else torch.zeros_like(inputs[i].unpack()) for i in self._sources_of(tuple(given))
-        }
+        seeded, tensors = tuple[int, ...](), []
+        for index, seed in enumerate(seeds):
+            if seed is not None and index in self._passes.seeds:
+                seeded += (index,)
+                tensors.append((self._passes.seeds[index].name, seed))
+        found: list[torch.Tensor | None] = [None] * len(inputs)
+        if seeded in self._backward or self._passes.reached(seeded):
+            model, reached = self._backward.get(seeded) or self._backward_for(seeded)
+            for index in self._kept:  # one by one, since only those that are read must be unchanged
+                tensors.append((self._names[index], inputs[index].unpack()))
+            for index, value in zip(reached, model.run(tensors, saved), strict=True):
+                found[index] = memory.as_tensor(value, self._context.device)
+        for index in self._sources_of(seeded):
+            if found[index] is None:
+                found[index] = torch.zeros_like(inputs[index].unpack())
+        return found
 
-    def backward_in_pytorch(self, inputs: Sequence[torch.Tensor], seeds: Sequence[Any]) -> dict[int, torch.Tensor]:
+    def backward_in_pytorch(self, inputs: Sequence[torch.Tensor], seeds: Sequence[Any]) -> list[torch.Tensor | None]:
         """Runs the forward pass again. Its gradients can be differentiated in turn."""
         again = torch.is_grad_enabled()
         with torch.enable_grad(), torch._C._DisableAutocast():
@@ -240,10 +248,10 @@ class Runtime:
             pairs = [(y, dy) for y, dy in zip(outputs, seeds, strict=True) if dy is not None and y.requires_grad]
             sources = {index: own[index] for index in self.sources if own[index].requires_grad}
             if not pairs:
-                return {}
+                return [None] * len(inputs)
             ys, dys = zip(*pairs, strict=True)
             found = torch.autograd.grad(ys, list(sources.values()), dys, create_graph=again, allow_unused=True)
-        return dict(zip(sources, found, strict=True))
+        return list(map(dict(zip(sources, found, strict=True)).get, range(len(inputs))))
 
     def tell_of_second_order(self) -> None:
         self._context.tell("a backward pass with create_graph=True: the runtime's gradients have no gradients")
@@ -264,9 +272,12 @@ class ORTFunction(torch.autograd.Function):
     def forward(ctx: Any, runtime: Runtime, forgiving: bool, *inputs: torch.Tensor) -> Any:
         outputs, ctx.saved = runtime.forward(inputs)
         ctx.runtime, ctx.forgiving = runtime, forgiving
-        ctx.save_for_backward(*(x.clone() if x.is_inference() else x for x in inputs))
+        if any(map(torch.Tensor.is_inference, inputs)):
+            inputs = tuple(x.clone() if x.is_inference() else x for x in inputs)
+        ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(y for y, needs in zip(outputs, runtime.wanted, strict=True) if not needs))
+        if not all(runtime.wanted):
+            ctx.mark_non_differentiable(*(y for y, needs in zip(outputs, runtime.wanted, strict=True) if not needs))
         return tuple(outputs)
 
     @staticmethod
@@ -287,7 +298,7 @@ class ORTFunction(torch.autograd.Function):
                 gradients = runtime.backward_in_pytorch(ctx.saved_tensors, seeds)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.saved = None  # the context itself lives as long as the loss
-        return None, None, *map(gradients.get, range(len(inputs)))
+        return None, None, *gradients
 
 
 def _kind(x: Any) -> type:

@@ -108,6 +108,9 @@ class _Holder:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.contents().values())
 
+    def is_empty(self) -> bool:
+        return self.keys is None and type(self.target) in (dict, collections.OrderedDict, list) and not self.target
+
     def live_values(self) -> Iterable[Any]:
         return self if self.keys is not None else self.target.values() if isinstance(self.target, dict) else self.target
 
@@ -162,6 +165,10 @@ class Surroundings:
             self._sealed["os.environ"] = sealed = _Sealed(lambda: frozenset(os.environ.items()), os.environ.update)
             self.description["os.environ"] = sealed.state
         self._held = list(itertools.chain.from_iterable(self._views))
+        # Most are a module's empty tables of hooks, which cost more to iterate over than to find empty.
+        pairs = list(zip(self._views, self._holders.values(), strict=True))
+        self._empty = [holder.target for _, holder in pairs if holder.is_empty()]
+        self._filled = [view for view, holder in pairs if not holder.is_empty()]
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -173,9 +180,9 @@ class Surroundings:
 
     def unchanged(self) -> bool:
         """Runs before every forward pass, so it compares identities and stays out of Python's interpreter loop."""
-        now = list(itertools.chain.from_iterable(self._views))
-        same = len(now) == len(self._held) and all(map(operator.is_, now, self._held))
-        return same and all(sealed.read() == sealed.state for sealed in self._sealed.values())
+        now = list(itertools.chain.from_iterable(self._filled))
+        same = len(now) == len(self._held) and all(map(operator.is_, now, self._held)) and not any(self._empty)
+        return same and (not self._sealed or all(sealed.read() == sealed.state for sealed in self._sealed.values()))
 
     def effects(self) -> object:
         """Equal at two times of a run if it changed nothing between them."""

@@ -5,7 +5,6 @@ in PyTorch as it is, which is what each part of it is held to.
 """
 
 import contextlib
-import gc
 import logging
 import random
 import threading
@@ -31,6 +30,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from ortclip.errors import Error, first_line
+from ortclip.graph.collector import without_collecting
 from ortclip.torch.module import markers
 from ortclip.torch.module.composites import composites_kept
 from ortclip.torch.module.diversion import undiverted
@@ -71,7 +71,7 @@ class Call:
 
     @property
     def varying_shapes(self) -> tuple[torch.Size, ...]:
-        return tuple(tensor.shape for tensor in self.tensors[self.surroundings.registered :])
+        return tuple(map(torch.Tensor.size, self.tensors[self.surroundings.registered :]))
 
     def run_on(self, tensors: Sequence[torch.Tensor]) -> tuple[Plan, Tensors]:
         """Runs the module's Python code on stand-ins, leaving no trace of that.
@@ -258,9 +258,7 @@ def exporting() -> Iterator[None]:
         stack.enter_context(torch._C._DisableAutocast())
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.ERROR)
-        if gc.isenabled():
-            stack.callback(gc.enable)
-            gc.disable()
+        stack.enter_context(without_collecting())
         yield
 
 
