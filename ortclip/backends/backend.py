@@ -90,7 +90,6 @@ class Backend:
     # The 16-bit types that it would not round, or not load.
     emulated: ClassVar[Sequence[ir.DataType]] = ()
 
-    run_options: ClassVar[Mapping[str, str]] = {}
     disabled_optimizers: ClassVar[Sequence[str]] = ()
 
     # What the user chose. `capture` is None to replay a step as one graph where that is safe.

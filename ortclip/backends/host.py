@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from typing import ClassVar
 
 import onnx_ir as ir
 
@@ -25,8 +24,6 @@ class Cpu(Backend):
     name, runtime_name = "cpu", "CPUExecutionProvider"
     defers_reports, borrows_weights = False, True
     emulated = HALF_TYPES
-    # The default; but finding it unset costs the runtime a C++ exception in every run.
-    run_options: ClassVar[Mapping[str, str]] = {"gpu_graph_id": "0"}
 
     def prepare(self, model: ir.Model, request: Request) -> Fused:
         library = None if request.fused is False else kernels.cpu_library()

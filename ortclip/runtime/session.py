@@ -211,7 +211,8 @@ class Session:
     def _run_options(self, entries: Mapping[str, str]) -> Any:
         options = onnxruntime().RunOptions()
         options.log_severity_level = _FATAL_ONLY
-        for key, value in {**self.provider.run_options, **entries}.items():
+        # 0 is the default; but finding it unset costs the runtime a C++ exception in every run, which takes 30 µs.
+        for key, value in {"gpu_graph_id": "0", **entries}.items():
             options.add_run_config_entry(key, value)
         return options
 

@@ -32,6 +32,7 @@ class Cohort:
         self.shapes: list[torch.Size] = []
         # For each parameter its gradient, its weight and its slots, all float32 and contiguous.
         self.tensors: list[torch.Tensor] = []
+        self._found: list[tuple[torch.Tensor, dict[str, Any] | None]] = []
         self._counts: list[torch.Tensor] = []
         # The parameters that the graph cannot write itself, with the weights that it writes instead.
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -45,12 +46,15 @@ class Cohort:
         """Equal for cohorts that one graph serves."""
         return self.device, self.slots, *self.shapes
 
+    def add(self, parameter: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any] | None) -> None:
+        self.parameters.append(parameter)
+        self._found.append((gradient, state))
+
     def gather(self, states: State) -> None:
         """Makes whatever state is missing. The runtime gets bare addresses, so all else is checked here."""
         device, negates, tensors = self.device, self.group["maximize"], self.tensors
-        for parameter in self.parameters:
-            state, shape, weight = states[parameter], parameter.shape, parameter
-            gradient: Any = parameter.grad
+        for parameter, (gradient, known) in zip(self.parameters, self._found, strict=True):
+            state, shape, weight = known or states[parameter], parameter.shape, parameter
             if negates or not _fits(gradient, shape, device):
                 gradient = _gradient_of(parameter, negates)
             if not _fits(parameter, shape, device):
@@ -79,11 +83,11 @@ def cohorts_of(groups: Sequence[dict[str, Any]], states: State) -> list[Cohort]:
     parameters = []
     for index, group in enumerate(groups):
         for parameter in group["params"]:
-            if parameter.grad is not None:
+            if (gradient := parameter.grad) is not None:
                 state = states.get(parameter)
                 if (key := (index, float(state["step"]) if state else 0.0)) not in cohorts:
                     cohorts[key] = Cohort(group, key[1])
-                cohorts[key].parameters.append(parameter)
+                cohorts[key].add(parameter, gradient, state)
                 parameters.append(parameter)
     if len(set(map(_DEVICE, parameters))) > 1:
         raise Error("The parameters are on several devices, and the global norm needs them on one.")

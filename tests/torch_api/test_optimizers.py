@@ -5,11 +5,14 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import ortclip
 from ortclip.runtime.session import Session
 from ortclip.torch import Adam, AdamW, Lamb, memory
 from tests.torch_api.twins import rows
+
+GLOBAL_HOOKS = (register_optimizer_step_pre_hook, register_optimizer_step_post_hook)
 
 
 def parameters(dtype=torch.float32):
@@ -189,6 +192,18 @@ def test_a_closure_and_a_graph_that_outlives_the_step():
     assert optimizer.step(lambda: optimizer.backward(weight.sum()) or "loss") == "loss"
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+def test_hooks_and_the_profiler_see_a_step():
+    optimizer, seen = AdamW(found := parameters()), []
+    loss_at(1, found).backward()
+    for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook, *GLOBAL_HOOKS):
+        with register(lambda *_: seen.append(float(optimizer.state[found[0]].get("step", 0)))):
+            optimizer.step()
+    assert seen == [0, 2, 2, 4]
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#AdamW.step" in {event.name for event in profile.events()}
 
 
 def test_refusals_change_nothing():
