@@ -54,7 +54,7 @@ UNDEFINED = {
     # Whether an infinite weight meets the zeros between strides is each kernel's affair.
     **{f"nn.functional.conv_transpose{rank}d": ("-inf",) for rank in (1, 2, 3)},
     # PyTorch's own backward pass crashes.
-    "grid_sampler_2d": ("nan", "-inf"),
+    **dict.fromkeys(("grid_sampler_2d", "nn.functional.grid_sample"), ("nan", "-inf")),
     # LAPACK prints errors.
     **dict.fromkeys(("linalg.lstsq", "linalg.lstsq.grad_oriented"), ("nan", "-inf")),
 }
@@ -85,6 +85,8 @@ class Verdict:
     notes: list = field(default_factory=list)
     in_runtime: bool = False
     differences: list = field(default_factory=list)
+    # The kinds of values that PyTorch was left to compute.
+    unseen: list = field(default_factory=list)
 
 
 def judge(name, most, dynamic=False, values=VALUES):
@@ -93,11 +95,21 @@ def judge(name, most, dynamic=False, values=VALUES):
     samples = list(entry.sample_inputs("cpu", torch.float32, requires_grad=True, set_seed=False))
     if len(samples) > most:
         samples = [samples[round(i * (len(samples) - 1) / (most - 1))] for i in range(most)]
-    plain, verdict = Samples(entry.op, samples), Verdict()
+    verdict = judge_samples(name, samples, dynamic, [kind for kind in values if kind not in UNDEFINED.get(name, ())])
+    # Values that one sample leaves to PyTorch take all the others with them.
+    if again := [kind for kind in verdict.unseen if kind not in ("nan", "-inf") and not verdict.notes]:
+        for index, sample in enumerate(samples):
+            alone = judge_samples(name, [sample], dynamic, again)
+            verdict.differences += [f"sample {index} alone: {difference}" for difference in alone.differences]
+    return verdict
+
+
+def judge_samples(name, samples, dynamic, kinds):
+    plain, verdict = Samples(OPERATORS[name].op, samples), Verdict()
     start = [x.detach().clone() for x in plain.tensors]
     # The comparison is off, or it would hide a wrong translation by leaving it to PyTorch.
     wrapped = ORTModule(copy.copy(plain), DebugOptions(LogLevel.ERROR, compare=False))
-    for kind in (kind for kind in values if kind not in UNDEFINED.get(name, ())):
+    for kind in kinds:
         for x, original in zip(plain.tensors, start, strict=True):
             x.data = (
                 VALUES[kind](original).clone()
@@ -117,8 +129,10 @@ def judge(name, most, dynamic=False, values=VALUES):
             exact = expected if drew else outcome(plain, wide, True)[0]
         except RuntimeError:
             exact = expected
-        verdict.in_runtime |= "ORTFunctionBackward" in actual.pop("nodes")
-        del expected["nodes"]
+        in_runtime = "ORTFunctionBackward" in actual.pop("nodes")
+        verdict.in_runtime |= in_runtime
+        if expected.pop("nodes") and not in_runtime:
+            verdict.unseen.append(kind)
         is_spoilt = kind == "nan" or any(y.isnan().any() for what, y in expected.items() if what.startswith("result"))
         for what, theirs in expected.items():
             is_gradient = what.startswith("gradient")

@@ -68,6 +68,17 @@ def _corners(op: Builder, x: Tensor, taps: Sequence[Sequence[_Tap]]) -> list[Ten
     return terms
 
 
+def _folded(op: Builder, at: Tensor, size: Tensor, padding: str, align_corners: int) -> Tensor:
+    """The place in the image that has the same value. Moving the taps alone would give other slopes on the pixels."""
+    if padding == "reflection":
+        low, span = (0.0, op.Max(size - 1, 1)) if align_corners else (-0.5, size)
+        away = op.Abs(at - low)
+        flips = op.Floor(away / span)
+        rest = away - flips * span
+        at = low + op.Where(flips > 2 * op.Floor(flips / 2), span - rest, rest)
+    return op.Where(at <= 0, 0, op.Where(at >= size - 1, size - 1, at))  # as in PyTorch, the border has no slope
+
+
 @gradient("GridSample")
 def grid_sample(
     op: Builder, dy: Tensor, y: Tensor, x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int
@@ -79,6 +90,8 @@ def grid_sample(
             unit = (op.cast(op.Unsqueeze(op.Gather(grid, x.rank - 1 - axis, axis=-1), [1]), x.dtype) + 1) / 2
             size = op.cast(length, x.dtype)
             at = unit * (size - 1) if align_corners else unit * size - 0.5
+            if mode == "linear" and padding_mode != "zeros":
+                at = _folded(op, at, size, padding_mode, align_corners)
             taps.append([_inside(op, tap, length, padding_mode, align_corners) for tap in _taps(op, at, mode)])
         return reduce(op.Add, _corners(op, x, taps))
 

@@ -66,7 +66,7 @@ FAULTS: dict[Any, Callable[..., Tensor | None]] = {
     aten.linalg_vector_norm.default: lambda x, order=2, *_, **__: _nan(x) if math.isinf(order) else None,
     aten._log_softmax.default: lambda x, *_: _nan(x) if x.dtype == torch.float64 else None,
     aten._linalg_slogdet.default: lambda x: (~(aten._linalg_det(x)[0].abs().log().abs() < 80)).sum(),  # float32's range
-    aten.grid_sampler_2d.default: _sampled,
+    **dict.fromkeys((aten.grid_sampler_2d.default, aten.grid_sampler_3d.default), _sampled),
     # Whether a zero comes before the overflow depends on the order.
     aten.prod.default: lambda x, **options: _nan(x.prod(**options)),
     aten.prod.dim_int: lambda x, *args, **options: _nan(x.prod(*args, **options)),

@@ -97,6 +97,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.detach.default: detach,
     aten._local_scalar_dense.default: item,
     aten._linalg_det.default: determinant,
+    aten.grid_sampler_3d.default: ops.core.aten_grid_sampler,
     aten.masked_select.default: masked_select,
     aten.repeat_interleave.Tensor: repeated_indices,
     aten.reshape.default: ops.core.aten_view,  # in which a size of 0 is 0

@@ -10,6 +10,8 @@ MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}
 BOXES = np.float32([[0.3, 1.1, 7.2, 6.4], [-2.5, 2, 3.1, 12.7], [4, 4, 4.4, 4.6]])
 # Distinct, and far enough apart that a small step changes no maximum.
 IMAGES = np.random.default_rng(3).permutation(80).reshape(2, 2, 4, 5).astype(np.float32) / 8 + 1
+# On pixels, on the borders and on their mirror images, all exact in float32.
+EIGHTHS = np.float32(np.random.default_rng(5).permutation(np.arange(-28, 28).repeat(2)) / 8).reshape(2, 4, 7, 2)
 
 
 def grid_sample(mode, padding, align, x=(2, 2, 4, 5), grid=(2, 3, 4, 2)):
@@ -41,6 +43,8 @@ def deformable(attributes, x, w, offset_groups, places):
 
 CASES = [
     *(grid_sample(*options) for options in product(MODES, ["zeros", "border", "reflection"], [0, 1])),
+    *(grid_sample("linear", padding, 0, (2, 2, 4, 8), EIGHTHS) for padding in ["border", "reflection"]),
+    *(grid_sample("linear", padding, 1, (2, 2, 5, 3), EIGHTHS) for padding in ["border", "reflection"]),
     grid_sample("linear", "zeros", 0, (1, 2, 3, 2, 4), (1, 2, 3, 2, 3)),
     Case(
         'y = GridSample<mode="bilinear">(x, g)',
