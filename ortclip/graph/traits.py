@@ -40,6 +40,8 @@ REDUCTIONS = frozenset(f"Reduce{kind}" for kind in _named("Sum Mean Max Min Prod
 PRODUCTS = _named("MatMul Gemm Conv ConvTranspose Einsum")
 # The runtime's own products of an activation and a matrix of a few bits for each weight.
 PACKED_PRODUCTS = _named("com.microsoft::MatMulNBits com.microsoft::MatMulBnb4")
+# Layers that go through a whole sequence, with the same inputs in the same order.
+RECURRENT = _named("LSTM GRU RNN")
 
 # The result is nothing but a draw.
 GENERATORS = _named("Bernoulli Multinomial RandomUniform RandomUniformLike RandomNormal RandomNormalLike")

@@ -19,11 +19,11 @@ from ortclip.graph.flow import subgraphs
 from ortclip.graph.modes import normalizes_by_batch
 from ortclip.graph.replay import Inputs, describe, origin
 from ortclip.graph.tensor import BOOL, Call, Tensor, Unsupported
-from ortclip.graph.traits import RESHAPES, SHAPE_READERS, draws_random_numbers
+from ortclip.graph.traits import RECURRENT, RESHAPES, SHAPE_READERS, draws_random_numbers
 from ortclip.losses.formulas import Total
 from ortclip.losses.terms import total, totals_in
 from ortclip.transforms.forward import Again, Forward
-from ortclip.transforms.independence import RECURRENT, broadcasts, inputs_along
+from ortclip.transforms.independence import broadcasts, inputs_along
 
 # In place of an axis: the rows lie along a new first one.
 _STACKED = -1

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from ortclip.graph import shapes
 from ortclip.graph.tensor import Call, Tensor
-from ortclip.graph.traits import BROADCASTING, ELEMENTWISE, PACKED_PRODUCTS, REDUCTIONS, STOP
+from ortclip.graph.traits import BROADCASTING, ELEMENTWISE, PACKED_PRODUCTS, RECURRENT, REDUCTIONS, STOP
 
-RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 _OF_EACH_ELEMENT = {STOP, "Expand", "Dropout", "Bernoulli", "RandomUniformLike", "RandomNormalLike"}
 _OF_EACH_IMAGE = {
     *("Conv", "ConvTranspose", "AveragePool", "MaxPool", "LpPool", "GlobalMaxPool", "GlobalLpPool"),

@@ -10,8 +10,8 @@ from ortclip.frontends.feeding import note_feeding
 from ortclip.graph.dims import Dim, Symbol
 from ortclip.graph.replay import origin
 from ortclip.graph.tensor import Tensor
+from ortclip.graph.traits import RECURRENT
 from ortclip.losses import Attached
-from ortclip.transforms.independence import RECURRENT
 
 # The name of the axis that a model of one row gets.
 BATCH = "batch"

@@ -8,9 +8,8 @@ import onnx_ir as ir
 
 from ortclip.files import Array
 from ortclip.graph.tensor import FLOAT_TYPES
-from ortclip.graph.traits import PRODUCTS, SHAPE_READERS, VIEWS, behind
+from ortclip.graph.traits import PRODUCTS, RECURRENT, SHAPE_READERS, VIEWS, behind
 
-RECURRENT = ("LSTM", "GRU", "RNN")
 MULTIPLYING = PRODUCTS | {"FusedMatMul", *RECURRENT}
 # Additive attention masks hold this, or less.
 MASKED = -1e4

@@ -15,6 +15,7 @@ from ortclip.frontends.repair.metadata import Inventory, folded_from, stem
 from ortclip.frontends.repair.report import Report
 from ortclip.frontends.repair.scopes import first_call, known_modules, module_of
 from ortclip.graph.editor import Editor, redirect
+from ortclip.graph.traits import RECURRENT
 
 _MOVES = frozenset(
     """val t numpy_t numpy_T transpose permute squeeze unsqueeze view _unsafe_view reshape flatten unflatten expand
@@ -26,7 +27,7 @@ _LOOKUPS = {"embedding", "index", "index_select", "gather"}
 _MASKINGS = {"tril", "triu"}
 _MASK_NAME = re.compile(r"mask|keep")
 # What TorchScript folds into these is known: gates in another order, or a slope with more axes.
-_REARRANGED_FOR = {*evidence.RECURRENT, "PRelu"}
+_REARRANGED_FOR = {*RECURRENT, "PRelu"}
 # A pruned weight has more zeros than this, and one that was rounded to 8 bits has fewer.
 _PRUNED_SHARE = 0.1
 
@@ -62,7 +63,7 @@ def restore_mask(editor: Editor, notes: Report, parameter: ir.Value) -> None:
 def hold_padded_biases(editor: Editor, notes: Report) -> None:
     """ONNX's recurrent layers have two biases. For Keras's one, tf2onnx fills the second with zeros."""
     for node in list(editor.graph.all_nodes()) if editor.model.producer_name == "tf2onnx" else ():
-        has_one = node.op_type in evidence.RECURRENT and not node.attributes.get_int("linear_before_reset")
+        has_one = node.op_type in RECURRENT and not node.attributes.get_int("linear_before_reset")
         if has_one and node.inputs[3:] and (bias := node.inputs[3]) is not None and bias.is_initializer():
             own, added = np.split(evidence.elements(bias), 2, axis=-1)
             if not added.any():

@@ -15,7 +15,7 @@ from ortclip.frontends.repair.report import Report
 from ortclip.graph.editor import Editor, Use
 from ortclip.graph.modes import normalizes_by_batch, switch_to_batch_statistics
 from ortclip.graph.tensor import FLOAT_TYPES
-from ortclip.graph.traits import SHAPE_READERS
+from ortclip.graph.traits import RECURRENT, SHAPE_READERS
 
 _RECURRENT_INPUTS = {1: "weight_ih", 2: "weight_hh", 3: "bias_[ih]h"}
 _TRANSPOSITION = re.compile(r"%?(t|numpy_[tT]|permute|transpose)(_\d+)?")
@@ -79,7 +79,7 @@ class Records:
         return bool(is_recorded) or evidence.is_generated(value.name) or evidence.is_uniform(value)
 
     def _claim(self, node: ir.Node, index: int, value: ir.Value, call: Call) -> Claim:
-        if node.op_type in evidence.RECURRENT and (names := self._recurrent(node, index, call)):
+        if node.op_type in RECURRENT and (names := self._recurrent(node, index, call)):
             return self._named_claim(_joined(names), names[0])
         argument = argument_of(node, index, call) or self._likely_argument(node, value, call)
         if argument is None:
@@ -134,7 +134,7 @@ class Records:
             return None
         if any(self._tensor(argument) in sources for argument in named):
             return None
-        if not evidence.dims(value) or node.op_type in evidence.RECURRENT:
+        if not evidence.dims(value) or node.op_type in RECURRENT:
             return named[0] if len(named) == len(call.tensors) == 1 else "None"
         return named[0] if len(named) == 1 else f"%{call.name}/operand"
 

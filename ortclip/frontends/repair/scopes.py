@@ -11,6 +11,7 @@ from ortclip.frontends.repair.metadata import Inventory
 from ortclip.frontends.repair.regroup import Claim, regroup
 from ortclip.frontends.repair.report import Report
 from ortclip.graph.editor import Editor, Use, bypass
+from ortclip.graph.traits import RECURRENT
 
 _CALL_NUMBER = re.compile(r"_\d+$")
 _RECURRENT_INPUTS = {1: "W", 2: "R", 3: "B"}
@@ -125,7 +126,7 @@ def recover_names(editor: Editor, notes: Report) -> None:
 
 
 def _role(node: ir.Node, index: int, value: ir.Value) -> str:
-    if node.op_type in evidence.RECURRENT:
+    if node.op_type in RECURRENT:
         return _RECURRENT_INPUTS.get(index, "state")
     if node.op_type in evidence.MULTIPLYING:
         return "bias" if index == 2 else "weight"

@@ -221,7 +221,8 @@ static Status *convolution(Context *context) {
     Image image = image_of(&x, !!g->x_swapped), weight = image_of(&w, !!g->w_swapped);
     Image result = {NULL, {image.counts[0], g->transposed ? weight.counts[1] * g->groups : weight.counts[0]}};
     ptrdiff_t channels = g->transposed ? weight.counts[0] : weight.counts[1] * g->groups;
-    if (image.counts[1] != channels || weight.counts[0] % g->groups || (inputs > 3 && bias.size != result.counts[1]))
+    int bias_fits = inputs <= 3 || (ptrdiff_t)bias.size == result.counts[1];
+    if (image.counts[1] != channels || weight.counts[0] % g->groups || !bias_fits)
         return invalid("ortclip: an input's channels do not fit its convolution's weights");
     Padding padding = {image, image};
     TRY(measure(g, &weight, &result, &padding));
