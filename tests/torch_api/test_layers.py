@@ -17,6 +17,7 @@ LAYERS = {
     "nothing_to_compute": nn.Identity,
     "cond": lambda: Function(branch),
     "boolean_index": lambda: Function(lambda self, x: self.layer(x)[x[..., 0] > 0].sum(0)),
+    "broadcast_copy": lambda: Function(lambda self, x: x.clone().copy_(self.layer.bias)),
     "encoder": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True),
     "spectral_norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)),
     "batch_norm_without_statistics": lambda: nn.BatchNorm1d(3, track_running_stats=False),

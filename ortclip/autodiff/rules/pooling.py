@@ -1,6 +1,7 @@
 """Pooling."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,13 @@ def global_average_pool(op: Builder, x: Tensor) -> Tensor:
 @lowering("AveragePool", "MaxPool", "LpPool")
 def unambiguous_pool(
     op: Builder, x: Tensor, *, operator: str, outputs: int, auto_pad: str, **attributes: Any
-) -> Tensor | None:
+) -> Tensor | Sequence[Tensor] | None:
     """Rewrites the forms on whose windows the standard, its shape inference and the runtime disagree."""
     window = Window.of(attributes["kernel_shape"], **attributes)
-    if outputs > 1 or not x.is_float:
+    if not x.is_float or (outputs > 1 and (auto_pad.startswith("SAME") or attributes["storage_order"])):
         return None
     if not auto_pad.startswith("SAME"):
-        return _without_empty_windows(op, x, operator, window, attributes) if attributes["ceil_mode"] else None
+        return _without_empty_windows(op, x, operator, window, attributes, outputs) if attributes["ceil_mode"] else None
     if window.spans == window.kernel and all(k >= s for k, s in zip(window.kernel, window.strides, strict=True)):
         return None
     pads = same_padding(op, x, window, auto_pad)
@@ -42,20 +43,28 @@ def unambiguous_pool(
 
 
 def _without_empty_windows(
-    op: Builder, x: Tensor, operator: str, window: Window, attributes: dict[str, Any]
-) -> Tensor | None:
+    op: Builder, x: Tensor, operator: str, window: Window, attributes: dict[str, Any], outputs: int
+) -> Sequence[Tensor] | None:
     """Rounding up adds no window that starts past the input, but before opset 22 shape inference counts it."""
-    pads, count, trimmed = list(window.pads), len(window.kernel), x
+    pads, count, ends = list(window.pads), len(window.kernel), {}
     for i, (size, span, stride) in enumerate(zip(x.dims[2:], window.spans, window.strides, strict=True)):
         if isinstance(size, int):
             last_start = -((span - size - pads[i] - pads[count + i]) // stride) * stride - pads[i]
             if last_start >= size:
                 end = last_start - stride + span
                 pads[count + i] = max(end - size, 0)
-                trimmed = op.Slice(trimmed, [0], [end], [2 + i]) if end < size else trimmed
-    if pads == window.pads and trimmed is x:
+                ends |= {2 + i: end} if end < size else {}
+    if pads == window.pads and not ends:
         return None
-    return op.emit(operator, [trimmed], attributes | {"pads": pads})[0]
+
+    def trimmed(image: Tensor) -> Tensor:
+        return op.Slice(image, [0] * len(ends), list(ends.values()), list(ends)) if ends else image
+
+    y, *winners = op.emit(operator, [trimmed(x)], attributes | {"pads": pads}, outputs)
+    if winners and ends:  # they count the elements of the whole input
+        places = shapes.reshape_like(op, shapes.positions(op, shapes.volume(op, x)), x)
+        winners = [op.Gather(op.Reshape(trimmed(places), [-1]), winners[0])]
+    return y, *winners
 
 
 @gradient("GlobalMaxPool")

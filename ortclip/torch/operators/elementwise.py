@@ -193,6 +193,12 @@ def conjugate(x: Tensor) -> Tensor:
     return torch.view_as_complex(torch.stack([pairs[..., 0], -pairs[..., 1]], -1))
 
 
+@formula(aten.copy.default)
+def copy(x: Tensor, new: Any, non_blocking: bool = False) -> Any:
+    """The translation does not broadcast."""
+    return new.to(x.dtype).expand(x.shape) if isinstance(new, Tensor) else NotImplemented
+
+
 @formula(aten.copysign.Tensor, aten.copysign.Scalar)
 def copysign(x: Any, sign: Any) -> Tensor:
     x, sign = _operands(x, sign)

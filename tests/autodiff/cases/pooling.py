@@ -1,8 +1,18 @@
+from functools import partial
+
+import torch
 import torch.nn.functional as F
 
 from tests.autodiff.case import Case, ints
 
 X = {"x": (2, 3, 6, 7)}
+
+
+def weighed_by_place(x, stride, pad):
+    """PyTorch counts the places of each channel from 0."""
+    largest, places = F.max_pool1d(x, 2, stride, pad, ceil_mode=True, return_indices=True)
+    return largest * (places + x.shape[-1] * torch.arange(x.shape[1])[:, None])
+
 
 CASES = [
     Case("y = GlobalAveragePool(x)", X, lambda x: x.mean((2, 3), keepdim=True)),
@@ -48,6 +58,15 @@ CASES = [
         "y = MaxPool<kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1>(x)",
         {"x": (1, 2, 5)},
         lambda x: F.max_pool1d(x, 2, 2, 1, ceil_mode=True),
+    ),
+    *(
+        Case(
+            f"p, i = MaxPool<kernel_shape=[2], strides=[{stride}], pads=[{pad}, {pad}], ceil_mode=1>(x)"
+            "  f = Cast<to=1>(i)  g = CastLike(f, p)  y = Mul(p, g)",
+            {"x": (1, 2, size)},
+            partial(weighed_by_place, stride=stride, pad=pad),
+        )
+        for size, stride, pad in [(5, 2, 1), (6, 3, 0)]
     ),
     Case("y = AveragePool<kernel_shape=[1], strides=[2], ceil_mode=1>(x)", {"x": (1, 2, 4)}, lambda x: x[..., ::2]),
     Case(
