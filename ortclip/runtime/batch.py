@@ -229,10 +229,8 @@ def outside(indices: Array, allowed: range) -> Array | None:
 def _check_labels(labels: Array, wanted: Input, first_row: int) -> None:
     limit = wanted.classes or _MOST_CLASSES
     # Read as unsigned, a negative label is huge, so one pass finds both kinds of stray.
-    if (
-        labels.size
-        and (labels.view(np.uint64) if labels.dtype == np.int64 else labels.astype(np.uint64)).max() >= limit
-    ):
+    unsigned = labels.view(np.uint64) if labels.dtype == np.int64 else labels.astype(np.uint64)
+    if labels.size and unsigned.item(unsigned.argmax()) >= limit:  # max() takes longer to start than this to finish
         wrong = ((labels < 0) | (labels >= limit)) & (labels != IGNORED_LABEL) & (labels != wanted.ignored)
         if wrong.any():
             allowed = f"0 to {limit - 1}" if wanted.classes else "classes from 0"

@@ -139,14 +139,14 @@ class Session:
         places = zip(self.runtime.get_inputs(), self.runtime.get_input_memory_infos(), strict=True)
         return {x.name for x, memory in places if x.name in used and (memory is None or memory.name.lower() == "cpu")}
 
-    def _attempt(self, run: Callable[..., Any], *arguments: Any) -> Any:
+    def _attempt(self, run: Callable[..., Any], *arguments: Any, runs: bool = True) -> Any:
         try:
             if self._stream is None:
                 return run(*arguments)
             with self.memory.selected():
                 return run(*arguments)
         except Exception as error:  # the runtime's exceptions share no base
-            raise Failure(self.failing, error) from error
+            raise Failure(self.failing, error, began=runs) from error
 
     def _admit(self, shapes: Shapes) -> bool:
         """Raises if the inputs are too large. Returns whether they have outgrown those of all earlier runs."""
@@ -244,20 +244,7 @@ class Binding:
 
     def take(self, inputs: Mapping[str, Any]) -> None:
         """Arrays, buffers or the runtime's own values. One that is not where its readers are is copied there now."""
-        for name in inputs.keys() & self._session._largest.keys():
-            x = inputs[name]
-            self._shapes[name] = x.shape if isinstance(x, Buffer | np.ndarray) else tuple(x.shape())
-        try:
-            with self._session.memory.selected():
-                for name, x in inputs.items():
-                    if type(x) is np.ndarray and x.dtype.kind != "V":
-                        self._inner.bind_cpu_input(name, x)
-                    elif isinstance(x, Buffer | np.ndarray):
-                        self._place(name, x, output=False)
-                    else:
-                        self._inner.bind_ortvalue_input(name, x)
-        except Exception as error:  # the runtime's exceptions share no base
-            raise Failure(self._session.failing, error, began=False) from error
+        self._session._attempt(self._take, inputs, runs=False)
 
     def give(self, outputs: Mapping[str, Buffer | Array]) -> None:
         for name, x in outputs.items():
@@ -283,6 +270,17 @@ class Binding:
         if _BFLOAT16 in self._session.outputs.values():  # which the runtime cannot give to NumPy
             return [Buffer.of_value(value).as_array() for value in self.values()]
         return list(self._inner.copy_outputs_to_cpu())
+
+    def _take(self, inputs: Mapping[str, Any]) -> None:
+        for name, x in inputs.items():
+            if name in self._session._largest:
+                self._shapes[name] = x.shape if isinstance(x, Buffer | np.ndarray) else tuple(x.shape())
+            if type(x) is np.ndarray and x.dtype.kind != "V":
+                self._inner.bind_cpu_input(name, x)
+            elif isinstance(x, Buffer | np.ndarray):
+                self._place(name, x, output=False)
+            else:
+                self._inner.bind_ortvalue_input(name, x)
 
     def _release(self, arena: str) -> None:
         """The pool's blocks are too small now. It frees them only at the end of a run, so stop one before it begins."""
