@@ -19,19 +19,29 @@ static int run_of_four(const ptrdiff_t *offsets, size_t count) {
     return count >= 4 && offsets[1] == offsets[0] + 1 && offsets[2] == offsets[0] + 2 && offsets[3] == offsets[0] + 3;
 }
 
-static void pack(const float *b, const Gathered *of, size_t first, size_t depth, const ptrdiff_t *columns,
-                 size_t count, size_t width, float *panel) {
-    const ptrdiff_t *rows = of->rows + first;
-    for (size_t k = 0, height; k < depth; k += height, panel += height * width) {
-        const float *x = b + rows[k];
-        size_t j = 0;
-        height = run_of_four(rows + k, depth - k) ? 4 : 1;
-        for (float *y = panel; height == 4 && j + 4 <= count; j += 4, y += 4)
-            transpose_four((const float *[]){x + columns[j], x + columns[j + 1], x + columns[j + 2], x + columns[j + 3]},
+// Four columns at a time, from top to bottom. A whole row's elements may all fall in one cache set.
+static void pack(const float *b, const ptrdiff_t *rows, size_t depth, const ptrdiff_t *columns, size_t count,
+                 size_t width, float *panel) {
+    size_t runs[DEPTH], singles[DEPTH], run_count = 0, single_count = 0, j = 0;
+    for (size_t k = 0; k < depth;)
+        if (run_of_four(rows + k, depth - k)) runs[run_count++] = k, k += 4;
+        else singles[single_count++] = k++;
+    for (; j + 4 <= count; j += 4) {
+        const float *x[] = {b + columns[j], b + columns[j + 1], b + columns[j + 2], b + columns[j + 3]};
+        for (size_t i = 0; i < run_count; i++) {
+            ptrdiff_t at = rows[runs[i]];
+            float *y = panel + runs[i] * width + j;
+            if (j + 8 <= count) __builtin_prefetch(b + columns[j + 4 + i % 4] + at);
+            transpose_four((const float *[]){x[0] + at, x[1] + at, x[2] + at, x[3] + at},
                            (float *[]){y, y + width, y + 2 * width, y + 3 * width});
-        for (size_t i = 0; i < height; i++)
-            for (size_t rest = j; rest < count; rest++) panel[i * width + rest] = x[i + columns[rest]];
+        }
+        for (size_t i = 0; i < single_count; i++) {
+            ptrdiff_t at = rows[singles[i]];
+            *(Four *)(panel + singles[i] * width + j) = (Four){x[0][at], x[1][at], x[2][at], x[3][at]};
+        }
     }
+    for (; j < count; j++)
+        for (size_t k = 0; k < depth; k++) panel[k * width + j] = b[rows[k] + columns[j]];
 }
 
 // Of the columns from one on, four if there are as many. Returns their number.
@@ -66,7 +76,7 @@ static void multiply_block(void *work, size_t task) {
 
     for (size_t k = 0; k < p->depth; k += DEPTH) {
         size_t depth = smaller(DEPTH, p->depth - k);
-        pack(p->b.data + group * p->b.group_step, &p->b, k, depth, p->b.columns + column, columns, width, panel);
+        pack(p->b.data + group * p->b.group_step, p->b.rows + k, depth, p->b.columns + column, columns, width, panel);
         for (size_t i = 0; i < rows; i += TILE_ROWS)
             plan->tile.add(a + i, p->a.columns + k, depth, panel, sums + i * width, width);
     }
