@@ -137,6 +137,17 @@ def test_what_forward_and_its_hooks_assign():
         torch.testing.assert_close(*(torch.autograd.grad(m.penalty, m.layer.weight) for m in twins))
 
 
+def test_a_hook_that_comes_and_goes_after_the_export():
+    twins = Twins(Function(lambda self, x: self.layer(x)))
+    twins.agree(rows(3, 4))
+    handles = [module.layer.register_forward_hook(lambda layer, inputs, y: y.sin()) for module in twins]
+    twins.agree(rows(3, 4))
+    for handle in handles:
+        handle.remove()
+    twins.agree(rows(3, 4))
+    assert twins.exports == 2
+
+
 def test_every_way_to_stop_a_gradient():
     def forward(self, x, ids):
         hidden = self.layer(x)
