@@ -46,7 +46,7 @@ def _without_empty_windows(
     op: Builder, x: Tensor, operator: str, window: Window, attributes: dict[str, Any], outputs: int
 ) -> Sequence[Tensor] | None:
     """Rounding up adds no window that starts past the input, but before opset 22 shape inference counts it."""
-    pads, count, ends = list(window.pads), len(window.kernel), {}
+    pads, count, ends = list(window.pads), len(window.kernel), dict[int, int]()
     for i, (size, span, stride) in enumerate(zip(x.dims[2:], window.spans, window.strides, strict=True)):
         if isinstance(size, int):
             last_start = -((span - size - pads[i] - pads[count + i]) // stride) * stride - pads[i]

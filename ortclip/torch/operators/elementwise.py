@@ -149,6 +149,16 @@ def _is_negative(x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0)
 
 
+@formula(aten.signbit.default)
+def signbit(x: Tensor) -> Any:
+    return _is_negative(x) if x.is_floating_point() else NotImplemented
+
+
+@formula(aten.angle.default)
+def angle(x: Tensor) -> Any:
+    return NotImplemented if x.is_floating_point() or x.is_complex() else floating(x).angle()
+
+
 @formula(aten.atan2.default)
 def atan2(y: Tensor, x: Tensor) -> Tensor:
     y, x = _operands(y, x)

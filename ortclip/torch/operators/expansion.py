@@ -19,6 +19,7 @@ from ortclip.errors import first_line
 from ortclip.torch.operators import elementwise as elementwise  # importing them registers their formulas
 from ortclip.torch.operators import layers as layers
 from ortclip.torch.operators import reductions as reductions
+from ortclip.torch.operators import tables as tables
 from ortclip.torch.operators.faults import ASSERTIONS, FAULTS
 from ortclip.torch.operators.formulas import FORMULAS, Untranslatable
 from ortclip.torch.operators.translations import registry

@@ -70,6 +70,7 @@ FAULTS: dict[Any, Callable[..., Tensor | None]] = {
     # Whether a zero comes before the overflow depends on the order.
     aten.prod.default: lambda x, **options: _nan(x.prod(**options)),
     aten.prod.dim_int: lambda x, *args, **options: _nan(x.prod(*args, **options)),
+    aten.pow.Tensor_Tensor: lambda x, y: (y < 0).sum() if torch.result_type(x, y) == torch.int64 else None,
     aten.polar.default: lambda size, angle: (size <= 0).sum(),
     aten.scatter_reduce.two: _scattered,
     aten.embedding.default: _rows,

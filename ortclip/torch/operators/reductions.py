@@ -241,4 +241,6 @@ def log_determinant(x: Tensor) -> tuple[Tensor, ...]:
 
 @formula(aten.scatter.value)
 def scatter_value(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
-    return NotImplemented if x.ndim else torch.where(x.new_full((), bool(index.numel()), dtype=torch.bool), value, x)
+    if x.ndim:
+        return NotImplemented
+    return torch.where(x.new_full((), bool(index.numel()), dtype=torch.bool), x.new_full((), value), x)

@@ -1,0 +1,28 @@
+"""Evenly spaced floats. In float32, the translations find other last bits than PyTorch, or another count."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from ortclip.torch.operators.formulas import formula
+
+aten = torch.ops.aten
+
+
+def _tabulated(operator: Any, *args: Any, **options: Any) -> Any:
+    """PyTorch's own result as a constant, where the trace has fixed every argument."""
+    args = tuple(int(x) if isinstance(x, torch.SymInt) and is_concrete_int(x) else x for x in args)
+    kinds = set(map(type, args))
+    if not kinds <= {int, float} or (operator.overloadpacket is aten.arange and float not in kinds):
+        return NotImplemented
+    with disable_proxy_modes_tracing(), unset_fake_temporarily():
+        table = operator(*args, **options)
+    return aten.lift_fresh_copy.default(table)
+
+
+for _operator in (aten.arange.default, aten.arange.start, aten.arange.start_step, aten.linspace.default):
+    formula(_operator)(functools.partial(_tabulated, _operator))
