@@ -20,6 +20,7 @@ LAYERS = {
     "broadcast_copy": lambda: Function(lambda self, x: x.clone().copy_(self.layer.bias)),
     "fractional_range": lambda: Function(lambda self, x: self.layer(x)[..., None] * torch.arange(0.1, 1.1, 0.5)),
     "evenly_picked": lambda: Function(lambda self, x: self.layer(x)[..., None] * torch.linspace(0, 63, 28).long()),
+    "between_tensors": lambda: Function(lambda self, x: self.layer(x) * torch.linspace(x.min(), x.max(), 4)),
     "sign_of_zero": lambda: Function(lambda self, x: self.layer(x) * (x * 0).signbit()),
     "angle_of_integers": lambda: Function(lambda self, x: self.layer(x) * x.long().angle()),
     "encoder": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True),

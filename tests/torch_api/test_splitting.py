@@ -140,6 +140,10 @@ SLOW = {
         lambda: around(lambda self, x: torch.cond(x.sum() > 0, lambda y: y * y.detach(), torch.cos, (x,))),
         "inside torch.cond",
     ),
+    "resized_bytes": (
+        lambda: around(lambda self, x: x + F.interpolate(x[None].abs().byte(), (7, 9), mode="bilinear").float().sum()),
+        "bytes of an image",
+    ),
     "inner_gradient": (lambda: around(differentiates), "gradient"),
 }
 

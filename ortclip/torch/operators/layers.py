@@ -157,12 +157,19 @@ def upsample_linear(x: Tensor, size: Any, align_corners: bool, scales: Any) -> A
     return lifted.squeeze(2)
 
 
+@formula(aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec)
+def interpolated(x: Tensor, *_: Any) -> Any:
+    if not x.is_floating_point():
+        raise Untranslatable("ONNX rounds the bytes of an image differently")
+    return NotImplemented
+
+
 @formula(aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)
 def antialiased(x: Tensor, size: Sequence[int], align_corners: bool, *scales: float | None) -> Any:
     rounded = any(scale and old * scale != new for scale, old, new in zip(scales, x.shape[2:], size, strict=False))
     if align_corners or rounded:
         raise Untranslatable("ONNX places its samples differently, with aligned corners or a scale that rounds")
-    return NotImplemented
+    return interpolated(x)
 
 
 @formula(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)

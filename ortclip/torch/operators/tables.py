@@ -1,14 +1,15 @@
-"""Evenly spaced floats. In float32, the translations find other last bits than PyTorch, or another count."""
+"""Evenly spaced numbers. In float32, the translations find other last bits than PyTorch, or another count."""
 
 import functools
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from ortclip.torch.operators.formulas import formula
+from ortclip.torch.operators.formulas import Untranslatable, formula
 
 aten = torch.ops.aten
 
@@ -22,6 +23,13 @@ def _tabulated(operator: Any, *args: Any, **options: Any) -> Any:
     with disable_proxy_modes_tracing(), unset_fake_temporarily():
         table = operator(*args, **options)
     return aten.lift_fresh_copy.default(table)
+
+
+@formula(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+def _between_tensors(*args: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    if dtype is not None and not dtype.is_floating_point:
+        raise Untranslatable("ONNX would round its steps to other integers")
+    return decomposition_table[aten.linspace.Tensor_Tensor](*args, dtype=dtype, **options)
 
 
 for _operator in (aten.arange.default, aten.arange.start, aten.arange.start_step, aten.linspace.default):
