@@ -40,6 +40,11 @@ def around(function, **attributes):
     return Function(lambda self, x: self.last(function(self, self.layer(x))), last=nn.Linear(4, 2), **attributes)
 
 
+def checks_a_distribution(self, x):
+    """Once torch.compile has run, the checks are off by default for the whole process."""
+    return torch.distributions.Normal(x, 2.0, validate_args=True).log_prob(x * x)
+
+
 def hooks_a_tensor(self, x):
     x.register_hook(torch.neg)
     return x
@@ -128,7 +133,7 @@ SLOW = {
         "Python code|moving_avg",
     ),
     "causal_encoder": (lambda: around(causal, encoder=encoder()), "branch"),
-    "distribution": (lambda: around(lambda self, x: torch.distributions.Normal(x, 2.0).log_prob(x * x)), "branch"),
+    "distribution": (lambda: around(checks_a_distribution), "branch"),
     "cumulative_statistics": (lambda: around(lambda self, x: self.n(x), n=nn.BatchNorm1d(3, momentum=None)), ""),
     "layer_drop": (lambda: around(lambda self, x: x * random.random()), "random numbers"),
     "changed_weight": (lambda: around(clamps_a_weight), "in place"),
