@@ -60,7 +60,7 @@ class GraphOptimizer(torch.optim.Optimizer):
         if not set_to_none:
             super().zero_grad(False)
             return
-        for group in self.param_groups:  # the base's marks for the profiler would take ten times as long
+        for group in self.param_groups:  # the base's marks for the profiler would take three times as long
             for parameter in group["params"]:
                 parameter.grad = None
 
