@@ -15,6 +15,7 @@ from ortclip.backends.cpu.kernel import Kernel, install
 from ortclip.backends.cpu.likelihood import find_likelihoods
 from ortclip.backends.cpu.many_tensors import bodies_in, find_many_tensors
 from ortclip.backends.cpu.masks import find_masks
+from ortclip.backends.cpu.maxima import find_maxima
 from ortclip.backends.cpu.products import find_products
 from ortclip.backends.cpu.recurrence import find_recurrences
 from ortclip.backends.cpu.replayed_layers import drop_replayed_layers
@@ -63,6 +64,7 @@ def _fuse_products_and_chains(edit: Editor, graph: ir.Graph, threads: int) -> No
         find_convolutions,
         partial(find_products, threads=threads),
         find_likelihoods,
+        find_maxima,
         find_scatters,
         find_masks,
         partial(find_recurrences, threads=threads),

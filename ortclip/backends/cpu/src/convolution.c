@@ -11,7 +11,7 @@
 enum { AXES = 3 };  // fewer spatial axes are led by axes of size 1
 enum { MOST_DEPTHWISE_OUTPUTS = 4 };  // in a group
 
-// As kernels/convolution.py writes it. `extra` is ConvTranspose's output_padding, or else the most outputs wanted.
+// As convolution.py writes it. `extra` is ConvTranspose's output_padding, or else the most outputs wanted.
 typedef struct {
     int64_t transposed, groups, x_swapped, w_swapped, y_swapped;
     struct { int64_t stride, dilation, before, after, extra; } axes[AXES];

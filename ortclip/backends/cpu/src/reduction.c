@@ -9,7 +9,7 @@
 // A task adds at least FEWEST_ROWS rows, to make its own sums worth their memory, and so few that float is enough.
 enum { LANES = 16, FEWEST_ROWS = 32, MOST_ROWS = 256 };
 
-// As kernels/elementwise.py writes it. The axes from `first_kept` to `end_kept` are the ones not summed over.
+// As elementwise.py writes it. The axes from `first_kept` to `end_kept` are the ones not summed over.
 typedef struct {
     int64_t first_kept, end_kept, keeps_axes, is_mean;
 } Settings;
