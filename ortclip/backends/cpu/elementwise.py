@@ -33,7 +33,7 @@ _COSTLY = ("Exp", "Tanh", "Erf", "Sigmoid", "Gelu")
 _ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "Clip")
 # The update stays as it is, so that its writes to the state can be seen to be safe in place.
 _STAGES = ("forward", "backward", "loss")
-_FEWEST_ELEMENTS, _MOST_AXES = 1024, 8
+_FEWEST_ELEMENTS, _MOST_AXES = 16, 8
 # With three operands to an instruction, these keep a program within the kernel's 48 inputs and 96 values.
 _LONGEST_PROGRAM, _LONGEST_REPEAT, _MOST_INPUTS = 46, 16, 16
 
