@@ -88,6 +88,7 @@ class Session:
             for value in self.model.graph.inputs
             if (limit or provider.arena) and not (value.shape is not None and value.shape.is_static())
         }
+        self._watches_sizes = bool(self._guard or self._largest)
         if (placed := self._placement()) is not None:
             provider.check_placement(placed[0].total(), placed[1])
 
@@ -108,7 +109,7 @@ class Session:
 
     def run_plain(self, feeds: Mapping[str, Any], outputs: list[str]) -> list[Any]:
         """`run` for a caller that knows its feeds to be the model's inputs, as arrays, and all types to be NumPy's."""
-        if self._guard or self._largest:
+        if self._watches_sizes:
             self._admit({name: x.shape for name, x in feeds.items()})
         return self._attempt(self.runtime.run, outputs, feeds, self.run_options)  # type: ignore[no-any-return]
 
@@ -257,7 +258,7 @@ class Binding:
 
     def run(self) -> None:
         session = self._session
-        if (session._guard or session._largest) and session._admit(self._shapes) and (arena := session.provider.arena):
+        if session._watches_sizes and session._admit(self._shapes) and (arena := session.provider.arena):
             self._release(arena)
         session._attempt(session.runtime.run_with_iobinding, self._inner, self._options)
 

@@ -19,12 +19,13 @@ from ortclip.optim.parameter import Formula, Parameter, Stage
 from ortclip.optim.scaling import LossScale
 from ortclip.runtime.in_place import updatable_in_place
 from ortclip.runtime.memory import Scalars
-from ortclip.runtime.report import Report
+from ortclip.runtime.report import Report, read_report
 from ortclip.torch import memory
 from ortclip.torch.cohorts import Cohort
 from ortclip.transforms.pipeline import update_step
 
 _MAX_NORM = PREFIX + "max_norm"
+_NO_LOSS = {"loss": np.array(math.nan)}
 
 
 class _OwnCount:
@@ -142,8 +143,8 @@ class Update:
         results = self._results.read()
         for key, name in self._scaling.items():
             scaling[key] = results[name].item()
-        reported = {name: results[name].item() for name in REPORTS}
-        return Report(**reported | {"loss": math.nan} if loss is None else reported)
+        reported = {name: results[name] for name in REPORTS}
+        return read_report(reported | _NO_LOSS if loss is None else reported)
 
     def _bind_and_run(self, tensors: Sequence[torch.Tensor]) -> None:
         """Binds only what has moved since the last run. The layout fixes all else about a tensor."""

@@ -90,9 +90,10 @@ def grid_sample(
             unit = (op.cast(op.Unsqueeze(op.Gather(grid, x.rank - 1 - axis, axis=-1), [1]), x.dtype) + 1) / 2
             size = op.cast(length, x.dtype)
             at = unit * (size - 1) if align_corners else unit * size - 0.5
-            if mode == "linear" and padding_mode != "zeros":
-                at = _folded(op, at, size, padding_mode, align_corners)
-            taps.append([_inside(op, tap, length, padding_mode, align_corners) for tap in _taps(op, at, mode)])
+            padding = padding_mode
+            if mode == "linear" and padding != "zeros":
+                at, padding = _folded(op, at, size, padding, align_corners), "border"
+            taps.append([_inside(op, tap, length, padding, align_corners) for tap in _taps(op, at, mode)])
         return reduce(op.Add, _corners(op, x, taps))
 
     return through(op, dy, sample, x, grid)
