@@ -38,7 +38,7 @@ class Twins:
     def exports(self):
         return self.ours._engine.count
 
-    def agree(self, *args, tolerance=1e-5, **kwargs):
+    def agree(self, *args, tolerance=1e-5, nan=False, **kwargs):
         """Asserts equal results, gradients and buffers, and returns our result."""
         found = []
         for module in self:
@@ -56,7 +56,7 @@ class Twins:
                     (tensors, flags, gradients(module), dict(module.named_buffers()), dict(module.named_parameters())),
                 )
             )
-        torch.testing.assert_close(found[0][1], found[1][1], atol=tolerance, rtol=tolerance)
+        torch.testing.assert_close(found[0][1], found[1][1], atol=tolerance, rtol=tolerance, equal_nan=nan)
         assert type(found[0][0]) is type(found[1][0])
         return found[0][0]
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ortclip.errors import Error, listing
+from ortclip.torch.module.aliases import overlapping
 from ortclip.torch.module.attributes import Attributes, Needed
 from ortclip.torch.module.diversion import own_forward
 from ortclip.torch.module.interception import Diverged
@@ -22,7 +23,7 @@ _MOST_KEPT = 32
 _MOST_WASTED, _MOST_WAYS = 8, 3
 _FIXED = operator.attrgetter("dtype", "requires_grad", "device", "shape")
 _VARYING = operator.attrgetter("dtype", "requires_grad", "device", "ndim")
-_SIZES = "a size that its code depends on, or a tensor that it holds as a constant,"
+_SIZES = "a size or a stride that its code depends on, or a tensor that it holds as a constant,"
 
 
 class Unfit(Exception):
@@ -84,6 +85,11 @@ class Exports:
         return getattr(self.module, "training", None), torch.is_grad_enabled()
 
     def _serve(self, call: Call, entry: _Entry) -> Any:
+        if (changed := entry.program.trace.changed) and (
+            pair := overlapping(call.tensors, changed, entry.program.used)
+        ):
+            first, second = (readable(call.names[index]) for index in pair)
+            raise Unfit(f"It changes {first!r} in place, which shares memory with {second!r}.")
         later = None
         if not entry.calls and self._logs:
             # What the code logs of an export, such as is_exporting(), holds for this call alone.

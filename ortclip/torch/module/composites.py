@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from ortclip.torch.module.markers import as_one_node
+from ortclip.torch.operators.resizing import BLENDING, CENTRED, NEAREST
 
 aten = torch.ops.aten
 _COMPOSITE, _AUTOGRAD = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
@@ -43,13 +44,7 @@ _KEPT: dict[Any, Callable[..., bool] | None] = {
     # Its parts need the values of the lengths. Whole, it runs in PyTorch between two graphs.
     aten.ctc_loss.Tensor: None,
     aten.ctc_loss.IntList: None,
-    aten.upsample_nearest1d.vec: None,
-    aten.upsample_nearest2d.vec: None,
-    aten.upsample_nearest3d.vec: None,
-    aten.upsample_linear1d.vec: None,
-    aten.upsample_bilinear2d.vec: None,
-    aten.upsample_bicubic2d.vec: None,
-    aten.upsample_trilinear3d.vec: None,
+    **dict.fromkeys((*NEAREST, *CENTRED, *BLENDING)),
 }
 RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
@@ -93,8 +88,15 @@ def _ctc_sizes(scores: torch.Tensor, *args: Any) -> torch.Tensor:
     return scores.new_empty(() if is_reduced else scores.shape[1:-1])
 
 
+def _pool_sizes(x: torch.Tensor, window: Any, stride: Any = (), pad: Any = (0,), gap: Any = (1,), *rest: Any) -> Any:
+    """Its parts would fix the length."""
+    lifted = [1, *window], [1, *(stride or window)], [0, *pad], [1, *gap]
+    return aten.max_pool2d_with_indices(x.unsqueeze(-2), *lifted, *rest)[0].squeeze(-2)
+
+
 _SIZES: dict[Any, Callable[..., Any]] = {
     aten.linear.default: _linear_sizes,
+    aten.max_pool1d.default: _pool_sizes,
     aten.ctc_loss.Tensor: _ctc_sizes,
     aten.ctc_loss.IntList: _ctc_sizes,
 }

@@ -33,6 +33,7 @@ _REFUSED = {
     "grad": "reads or computes a gradient",
     "backward": "reads or computes a gradient",
 }
+_OF_STRIDES = ("is_contiguous", "stride", "dim_order", "as_strided", "as_strided_scatter")
 # One that no program picks, so that its own seeding shows.
 _SEED = 0x5EED_0F_7ACE
 _SCALED_DRAWS = (aten.bernoulli.default, aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
@@ -106,14 +107,18 @@ class Interception(_Mode):
         self._answers, self._effects, self._place = None if answers is None else iter(answers), effects, place
         # By the id of a stopped tensor: itself, its source, and the version of that.
         self._stopped: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
-        self._inside_an_operator = False
+        self._inside_an_operator, self._methods = False, _Methods()
+
+    @property
+    def reads_strides(self) -> bool:
+        return not self._methods.called.isdisjoint(_OF_STRIDES)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         unsaved = saved_tensors_hooks(lambda _: None, lambda _: _refuse(_REFUSED["grad"]))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(_SEED)
-            with functions_intercepted(self._function), unsaved, _Refusals(), self:
+            with functions_intercepted(self._function), unsaved, self._methods, self:
                 yield
             _check_seed()
         if any(is_changed(stopped) for stopped, _, _ in self._stopped.values()):
@@ -144,6 +149,10 @@ class Interception(_Mode):
                 return self._change_unseen(func, args, kwargs)
             args, kwargs = tree_map_only(torch.Tensor, self._stop, (args, kwargs))
         return func(*args, **kwargs)
+
+    def before_detach(self, x: torch.Tensor) -> torch.Tensor:
+        """The tensor whose memory it has in PyTorch. In the trace, a stopped tensor is a copy."""
+        return self._stopped[id(x)][1] if id(x) in self._stopped else x
 
     def _stop(self, x: torch.Tensor) -> torch.Tensor:
         if not x.requires_grad:
@@ -246,9 +255,15 @@ class _Unchanging(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Refusals(torch.overrides.TorchFunctionMode):
+class _Methods(torch.overrides.TorchFunctionMode):
+    """Notes the functions and methods that Python code calls, and refuses some."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.called: set[str] = set()
+
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        self.called.add(name := getattr(func, "__name__", ""))
         if name in ("__get__", "__set__"):
             accessor, name = name, getattr(func.__self__, "__name__", "")
             if (accessor, name) == ("__set__", "data"):

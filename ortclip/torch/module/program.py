@@ -13,6 +13,7 @@ from ortclip.torch.module.nesting import rebuild
 from ortclip.torch.module.noise import hoist_noise
 from ortclip.torch.module.partition import NAME, VARIES, mark_gradients
 from ortclip.torch.module.segment import Context, split
+from ortclip.torch.module.size_conditions import Values
 from ortclip.torch.module.trace import Call, Trace
 from ortclip.torch.operators.expansion import OBSTACLE, is_random, name_of
 
@@ -30,6 +31,7 @@ class Program:
         inputs = graph.find_nodes(op="placeholder")
         for node, name, tensor in zip(inputs, call.names, call.tensors, strict=True):
             node.meta |= {NAME: name, VARIES: call.differentiable and tensor.requires_grad}
+        self.used = [index for index, node in enumerate(inputs) if node.users or index in trace.changed]
         self._restores_generators = any(isinstance(node.target, Assumption) for node in graph.nodes) and any(
             map(is_random, graph.nodes)
         )
@@ -46,22 +48,29 @@ class Program:
         self._run = split(trace.module, graph, outside, context)
 
     def serves(self, call: Call) -> bool:
-        unchanged = all(tensor._version == version for tensor, version in self.trace.constants)
-        return unchanged and self._sizes(call.varying_shapes) is not None
+        trace, tensors = self.trace, call.tensors
+        unchanged = all(tensor._version == version for tensor, version in trace.constants)
+        return unchanged and trace.suits_strides_of(tensors) and self._sizes(trace.measures(tensors)) is not None
 
     def __call__(self, call: Call) -> Any:
         """Returns what the module would, and leaves behind what it would. After Diverged or Raised, it left nothing."""
         trace, inputs = self.trace, list(call.tensors)
         for index in trace.changed:
             inputs[index] = inputs[index].clone()  # the backward pass wants the old value
-        found = self._outputs(call, inputs)
+        sizes: Any = self._sizes(trace.measures(call.tensors))
+        found = self._outputs(call, sizes, inputs)
         pairs = zip(found, trace.requires_grad, strict=True)
         outputs = [y.detach() if y.requires_grad and not wanted else y for y, wanted in pairs]
         for index, new in zip(trace.changed, outputs[len(trace.names) :], strict=True):
             old = call.tensors[index]
             with torch.set_grad_enabled(new.requires_grad and not (old.is_leaf and old.requires_grad)):
                 old.copy_(new)
-        result, assigned, changed = rebuild(trace.plan, [*call.tensors, *outputs])
+        tensors = [*call.tensors, *outputs]
+        for index, view in trace.views.items():
+            base = tensors[view.base] if tensors[index].requires_grad else tensors[view.base].detach()
+            if base.is_contiguous() and base.requires_grad == tensors[index].requires_grad:
+                tensors[index] = view.of(base, sizes)
+        result, assigned, changed = rebuild(trace.plan, tensors)
         call.surroundings.assign(assigned)
         for key, new in changed.items():
             argument = call.arguments[key]
@@ -69,12 +78,12 @@ class Program:
             argument.extend(new) if isinstance(argument, list) else argument.update(new)
         return result
 
-    def _outputs(self, call: Call, inputs: list[torch.Tensor]) -> Any:
+    def _outputs(self, call: Call, sizes: Values, inputs: list[torch.Tensor]) -> Any:
         generators = _generators(call.device) if self._restores_generators else []
         states = [generator.get_state() for generator in generators]
         try:
             with torch._C._DisableAutocast():  # the graph has its casts
-                return self._run(self._sizes(call.varying_shapes), *inputs)
+                return self._run(sizes, *inputs)
         except (Diverged, RuntimeError, IndexError) as error:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)

@@ -23,10 +23,10 @@ class Values(dict[Any, int]):
 
 
 class Sizes:
-    """`inputs` are the stand-ins that were traced."""
+    """`shapes` are those of the stand-ins that were traced, perhaps with their strides."""
 
-    def __init__(self, inputs: Iterable[torch.Tensor]) -> None:
-        dims: list[Any] = [dim for tensor in inputs for dim in tensor.shape]
+    def __init__(self, shapes: Iterable[Sequence[Any]]) -> None:
+        dims = [dim for shape in shapes for dim in shape]
         environment = next((dim.node.shape_env for dim in dims if isinstance(dim, torch.SymInt)), None)
         # Each size as it was first named, and what the trace then found it to equal.
         self._symbols = [dim.node._expr if isinstance(dim, torch.SymInt) else None for dim in dims]

@@ -22,6 +22,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._export.utils import _compiling_state_context
+from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.autograd.graph import saved_tensors_hooks
@@ -32,6 +33,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from ortclip.errors import Error, first_line
 from ortclip.graph.collector import without_collecting
 from ortclip.torch.module import markers
+from ortclip.torch.module.aliases import View, views_among
 from ortclip.torch.module.composites import composites_kept
 from ortclip.torch.module.diversion import undiverted
 from ortclip.torch.module.interception import Answers, Interception, Unanswered, functions_intercepted, is_changed
@@ -68,10 +70,6 @@ class Call:
     @property
     def names(self) -> list[str]:
         return [*self.surroundings.names, *self.argument_names.values()]
-
-    @property
-    def varying_shapes(self) -> tuple[torch.Size, ...]:
-        return tuple(map(torch.Tensor.size, self.tensors[self.surroundings.registered :]))
 
     def run_on(self, tensors: Sequence[torch.Tensor]) -> tuple[Plan, Tensors]:
         """Runs the module's Python code on stand-ins, leaving no trace of that.
@@ -112,6 +110,11 @@ class Call:
 class Trace:
     """The graph's inputs are the call's tensors. Its outputs are the new tensors, then the inputs that it changes."""
 
+    # How many of the first inputs have fixed sizes.
+    fixed: int
+    # Whether the stand-ins had the call's strides. If not, the trace holds only while some inputs are `contiguous`.
+    is_strided: bool
+    contiguous: Sequence[int] = ()
     module: fx.GraphModule = field(init=False)
     sizes: Sizes = field(init=False)
     # The plan from `Call.run_on`, over the call's tensors followed by the new ones.
@@ -119,20 +122,37 @@ class Trace:
     names: list[str] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)
     requires_grad: list[bool] = field(default_factory=list)
+    # By their places among the tensors of the plan.
+    views: dict[int, View] = field(default_factory=dict)
     # Tensors that the trace found elsewhere and baked in, with their versions.
     constants: list[tuple[torch.Tensor, int]] = field(default_factory=list)
 
+    def measures(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[int], ...]:
+        """What `sizes` is about."""
+        if self.is_strided:
+            return tuple((*x.shape, *x.stride()) for x in tensors)
+        return tuple(map(torch.Tensor.size, tensors[self.fixed :]))
+
+    def suits_strides_of(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return all(tensors[index].is_contiguous() for index in self.contiguous)
+
 
 def trace(call: Call) -> Trace:
+    """Most code cannot tell how its tensors lie in memory, and then one trace serves all strides."""
     _check_tensors(call)
+    result = _explaining(call, is_strided=False)
+    return result if result.suits_strides_of(call.tensors) else _explaining(call, is_strided=True)
+
+
+def _explaining(call: Call, *, is_strided: bool) -> Trace:
     with exporting(), torch.set_grad_enabled(call.differentiable), _compiling_state_context():
         try:
             try:
-                return _traced(call, None)
+                return _traced(call, None, is_strided)
             except Unanswered:
                 with Answers() as answers:
                     call.rehearse()
-                return _traced(call, answers.given)
+                return _traced(call, answers.given, is_strided)
         except Error:
             raise
         except Exception as error:  # the module's own code ran, and may raise anything
@@ -141,10 +161,10 @@ def trace(call: Call) -> Trace:
             markers.forget()
 
 
-def _traced(call: Call, answers: Sequence[bool] | None) -> Trace:
-    result, fixed = Trace(), call.surroundings.registered
+def _traced(call: Call, answers: Sequence[bool] | None, is_strided: bool) -> Trace:
+    result = Trace(call.surroundings.registered, is_strided)
     mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True, export=True)
-    inputs = [_stand_in(mode, call, index) for index in range(len(call.tensors))]
+    inputs = [_stand_in(mode, call, index, is_strided) for index in range(len(call.tensors))]
 
     def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
         return _run(call, tensors, result, Interception(answers, call.surroundings.effects, _place))
@@ -157,7 +177,7 @@ def _traced(call: Call, answers: Sequence[bool] | None) -> Trace:
                 _tidy(part.graph)
                 part.recompile()
         expand(result.module)
-    result.sizes = Sizes(inputs[fixed:])  # only now, since an expansion may look at sizes too
+    result.sizes = Sizes(result.measures(inputs))  # only now, since an expansion may look at sizes too
     constants = [x for x in (*vars(result.module).values(), *result.module.buffers()) if isinstance(x, torch.Tensor)]
     if call.differentiable and any(x.requires_grad for x in (*constants, *result.module.parameters())):
         raise Error("It reads a tensor that requires a gradient and is neither an argument nor an attribute.")
@@ -165,9 +185,10 @@ def _traced(call: Call, answers: Sequence[bool] | None) -> Trace:
     return result
 
 
-def _stand_in(mode: FakeTensorMode, call: Call, index: int) -> torch.Tensor:
+def _stand_in(mode: FakeTensorMode, call: Call, index: int, is_strided: bool) -> torch.Tensor:
     tensor = call.tensors[index]
-    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    strides = tensor.stride() if is_strided else make_contiguous_strides_for(tensor.shape)
+    blank = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     kind = DimDynamic.STATIC if index < call.surroundings.registered else DimDynamic.DYNAMIC
     context: Any = StatelessSymbolicContext(dynamic_sizes=[kind] * tensor.ndim)
     fake = mode.from_tensor(blank, source=ConstantSource(f"input{index}"), symbolic_context=context)
@@ -187,6 +208,9 @@ def _run(call: Call, inputs: Sequence[torch.Tensor], result: Trace, interception
     result.changed = [index for index, x in enumerate(tensors) if is_changed(x)]
     if any(torch._functionalize_has_metadata_mutation(x.elem) for x in tensors):  # type: ignore[attr-defined]
         raise Error("Its forward pass changes the shape of an argument or a buffer in place.")
+    if not result.is_strided:  # a change may have come through `reshape` or `contiguous`, which copy at other strides
+        result.contiguous = range(len(tensors)) if interception.reads_strides else result.changed
+    result.views = views_among(list(map(interception.before_detach, numbered.found)), len(tensors))
     outputs = [*numbered.found[len(tensors) :], *(tensors[index] for index in result.changed)]
     result.names, result.requires_grad = list(numbered.names.values()), [x.requires_grad for x in outputs]
     return outputs

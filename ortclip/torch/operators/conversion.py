@@ -14,7 +14,7 @@ from torch.onnx._internal.fx.passes import type_promotion
 from ortclip.errors import Error, first_line
 from ortclip.graph.builder import OPSET
 from ortclip.graph.flow import remove_dead_nodes
-from ortclip.torch.operators.expansion import EXPANSION, FAULT_COUNT, HELD
+from ortclip.torch.operators.expansion import EXPANSION, FAULT_COUNTS, HELD
 from ortclip.torch.operators.translations import registry
 
 # The metadata by which an ONNX node names the operator that it came from.
@@ -69,8 +69,8 @@ def _expanded(graph: fx.Graph, counts_faults: bool) -> fx.Graph:
         return node
 
     for node in graph.nodes:
-        if counts_faults and FAULT_COUNT in node.meta:
-            count = inlined(node.meta[FAULT_COUNT], node)
+        for counter in node.meta.get(FAULT_COUNTS, ()) if counts_faults else ():
+            count = inlined(counter, node)
             faults = count if faults is None else add(torch.ops.aten.add.Tensor, faults, count)
         if node.op == "output":
             results = torch.utils._pytree.tree_leaves(fx.map_arg(node.args[0], copies.__getitem__))

@@ -217,8 +217,8 @@ def copysign(x: Any, sign: Any) -> Tensor:
 
 @formula(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def remainder(a: Any, b: Any) -> Any:
-    if not torch.result_type(a, b).is_floating_point:
-        return NotImplemented
+    if not (dtype := torch.result_type(a, b)).is_floating_point:
+        return a % a.new_full((), b, dtype=dtype) if isinstance(b, torch.SymInt) else NotImplemented
     a, b = _operands(a, b)
     rest = a.fmod(b)
     return torch.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
@@ -233,6 +233,17 @@ def floor_divide(a: Any, b: Any, *, rounding_mode: str | None = "floor") -> Any:
     rest = a.fmod(b)
     whole = ((a - rest) / b).round() - ((rest != 0) & ((rest < 0) != (b < 0))).to(a.dtype)
     return torch.where(b == 0, (a / b).round(), whole)
+
+
+@formula(aten.pow.Tensor_Scalar)
+def power(x: Tensor, exponent: Any) -> Any:
+    """By squaring, for integers. The runtime would go through floats."""
+    if x.dtype not in (torch.int32, torch.int64) or type(exponent) is not int or exponent < 2:
+        return NotImplemented
+    result = x
+    for digit in f"{exponent:b}"[1:]:
+        result = result * result * x if digit == "1" else result * result
+    return result
 
 
 def _erfcx_of_size(x: Tensor) -> Tensor:

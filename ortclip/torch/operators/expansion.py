@@ -12,23 +12,24 @@ import torch
 from torch import fx
 from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ortclip.errors import first_line
 from ortclip.torch.operators import elementwise as elementwise  # importing them registers their formulas
 from ortclip.torch.operators import layers as layers
 from ortclip.torch.operators import reductions as reductions
+from ortclip.torch.operators import resizing as resizing
 from ortclip.torch.operators import tables as tables
-from ortclip.torch.operators.faults import ASSERTIONS, FAULTS
+from ortclip.torch.operators.faults import ASSERTIONS, FAULTS, NEEDING_ELEMENTS, without_elements
 from ortclip.torch.operators.formulas import FORMULAS, Untranslatable
 from ortclip.torch.operators.translations import registry
 
 aten = torch.ops.aten
 
-# Keys of a node's metadata: the graph that stands for it, the graph that counts the values which PyTorch would refuse,
+# Keys of a node's metadata: the graph that stands for it, the graphs that count the values which PyTorch would refuse,
 # why ONNX cannot hold it, and the tensor or the subgraph that it reads from its module.
-EXPANSION, FAULT_COUNT, OBSTACLE, HELD = "ortclip.expansion", "ortclip.faults", "ortclip.obstacle", "ortclip.held"
+EXPANSION, FAULT_COUNTS, OBSTACLE, HELD = "ortclip.expansion", "ortclip.faults", "ortclip.obstacle", "ortclip.held"
 
 
 @functools.cache
@@ -56,8 +57,6 @@ def expand(module: fx.GraphModule) -> None:
 
 
 def _expand(node: fx.Node) -> None:
-    if node.target in FAULTS and (graph := _graph_of(FAULTS[node.target], node)):
-        node.meta[FAULT_COUNT] = graph
     if (rule := _decompositions().get(node.target)) and (graph := _graph_of(rule, node)):
         node.meta[EXPANSION] = graph
         inner = [x for x in graph.nodes if x.op == "call_function"]
@@ -65,11 +64,20 @@ def _expand(node: fx.Node) -> None:
         inner = [] if node.target in ASSERTIONS else [node]
     if not all(registry().get_decomps(x.target) for x in inner):
         raise Untranslatable("ONNX has no such operator")
+    counters = [FAULTS[node.target]] if node.target in FAULTS else []
+    packets = (getattr(x.target, "overloadpacket", None) for x in (node, *inner))
+    if not NEEDING_ELEMENTS.isdisjoint(packets) and _has_picked_input(node):
+        counters.append(without_elements)
+    node.meta[FAULT_COUNTS] = list(filter(None, (_graph_of(counter, node) for counter in counters)))
     if rule := _nothing_like(node):
         node.meta[EXPANSION] = _graph_of(rule, node)
     for x in _subgraph_nodes(node):
         if OBSTACLE in x.meta:
             raise Untranslatable(f"it holds {x.target}, and {x.meta[OBSTACLE]}")
+
+
+def _has_picked_input(node: fx.Node) -> bool:
+    return any(has_free_unbacked_symbols(x.meta["val"]) for x in node.all_input_nodes)
 
 
 def _nothing_like(node: fx.Node) -> Callable[..., Any] | None:

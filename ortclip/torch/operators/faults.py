@@ -1,4 +1,4 @@
-"""The values that PyTorch refuses and ONNX would take, and the NaN that the runtime would lose.
+"""The values that PyTorch refuses and ONNX would take, and those on which the runtime gives other numbers.
 
 Each function counts them, from the operator's arguments. ORTModule leaves a call that has any to PyTorch.
 """
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 aten = torch.ops.aten
 
@@ -54,6 +55,47 @@ def _scattered(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, **_: A
     return _along(x, dim, index) + (_not_finite(x, new) if how in ("amax", "amin") and x.is_floating_point() else 0)
 
 
+def _inexact(estimate: Tensor, dtype: torch.dtype) -> Tensor:
+    """Integers that the runtime works out in float64, where PyTorch's are exact and wrap round."""
+    return (~(estimate.abs() < min(torch.iinfo(dtype).max, 2**53))).sum()
+
+
+def _product(x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor | None:
+    """Among floats, whether a zero comes before the overflow depends on the order."""
+    y = x.prod(*args, dtype=dtype)
+    if y.is_floating_point() or y.is_complex() or torch.bool in (x.dtype, y.dtype):
+        return _nan(y)
+    return _inexact(x.double().prod(*args), y.dtype)
+
+
+def _power(x: Any, exponent: Tensor) -> Tensor | None:
+    if (dtype := torch.result_type(x, exponent)) not in (torch.int32, torch.int64):
+        return None
+    base = x.double() if isinstance(x, Tensor) else exponent.new_full((), x, dtype=torch.float64)
+    return (exponent < 0).sum() + _inexact(base ** exponent.double(), dtype)
+
+
+def _too_few(x: Tensor, dim: Any = None, *, correction: Any = None, **_: Any) -> Tensor | None:
+    """PyTorch then divides by 0."""
+    if not correction or correction <= 1 or not x.ndim:
+        return None
+    count = math.prod(x.shape[axis] for axis in dim or range(x.ndim))
+    return x.new_full((), count, dtype=torch.int64).le(correction).sum()
+
+
+def without_elements(*args: Any, **_: Any) -> Tensor | None:
+    """Tensors that a mask has left empty. For an operator that does any of NEEDING_ELEMENTS."""
+    picked = [x for x in args if isinstance(x, Tensor) and has_free_unbacked_symbols(x)]
+    counts = [(x.new_full((), math.prod(x.shape), dtype=torch.int64) == 0).sum() for x in picked]
+    return functools.reduce(torch.add, counts) if counts else None
+
+
+# Of nothing, PyTorch's are NaN, False or an error, and the runtime's are other numbers.
+NEEDING_ELEMENTS = {
+    *(aten.mean, aten.var, aten.std, aten.var_mean, aten.std_mean, aten.mse_loss, aten.nll_loss_forward),
+    *(aten.cross_entropy_loss, aten.linalg_vector_norm, aten.amax, aten.amin, aten.max, aten.min, aten.any, aten.all),
+}
+
 _LOSING_NAN: tuple[Any, ...] = (
     *(aten.max, aten.min, aten.amax, aten.amin, aten.aminmax, aten.argmax, aten.argmin, aten.sort, aten.topk),
     *(aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices),
@@ -67,10 +109,9 @@ FAULTS: dict[Any, Callable[..., Tensor | None]] = {
     aten._log_softmax.default: lambda x, *_: _nan(x) if x.dtype == torch.float64 else None,
     aten._linalg_slogdet.default: lambda x: (~(aten._linalg_det(x)[0].abs().log().abs() < 80)).sum(),  # float32's range
     **dict.fromkeys((aten.grid_sampler_2d.default, aten.grid_sampler_3d.default), _sampled),
-    # Whether a zero comes before the overflow depends on the order.
-    aten.prod.default: lambda x, **options: _nan(x.prod(**options)),
-    aten.prod.dim_int: lambda x, *args, **options: _nan(x.prod(*args, **options)),
-    aten.pow.Tensor_Tensor: lambda x, y: (y < 0).sum() if torch.result_type(x, y) == torch.int64 else None,
+    **dict.fromkeys((aten.prod.default, aten.prod.dim_int), _product),
+    **dict.fromkeys((aten.pow.Tensor_Tensor, aten.pow.Scalar), _power),
+    **{packet.correction: _too_few for packet in (aten.var, aten.std, aten.var_mean, aten.std_mean)},
     aten.polar.default: lambda size, angle: (size <= 0).sum(),
     aten.scatter_reduce.two: _scattered,
     aten.embedding.default: _rows,

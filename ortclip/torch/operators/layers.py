@@ -1,4 +1,4 @@
-"""Normalisations, embeddings, pooling, resizing and losses."""
+"""Normalisations, embeddings, pooling and losses."""
 
 import math
 from collections.abc import Sequence
@@ -149,27 +149,6 @@ def adaptive_max_pool(x: Tensor, size: Sequence[int]) -> Any:
         return x, places
     window = [int(old // new) for old, new in zip(x.shape[-rank:], size, strict=True)]
     return (aten.max_pool2d_with_indices if rank == 2 else aten.max_pool3d_with_indices)(x, window, window)
-
-
-@formula(aten.upsample_linear1d.vec)
-def upsample_linear(x: Tensor, size: Any, align_corners: bool, scales: Any) -> Any:
-    lifted = aten.upsample_bilinear2d.vec(x.unsqueeze(2), size and [1, *size], align_corners, scales and [1.0, *scales])
-    return lifted.squeeze(2)
-
-
-@formula(aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec)
-def interpolated(x: Tensor, *_: Any) -> Any:
-    if not x.is_floating_point():
-        raise Untranslatable("ONNX rounds the bytes of an image differently")
-    return NotImplemented
-
-
-@formula(aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)
-def antialiased(x: Tensor, size: Sequence[int], align_corners: bool, *scales: float | None) -> Any:
-    rounded = any(scale and old * scale != new for scale, old, new in zip(scales, x.shape[2:], size, strict=False))
-    if align_corners or rounded:
-        raise Untranslatable("ONNX places its samples differently, with aligned corners or a scale that rounds")
-    return interpolated(x)
 
 
 @formula(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)

@@ -48,6 +48,18 @@ def mean(x: Tensor, dim: Any, keepdim: bool = False, *, dtype: Any = None) -> An
     return NotImplemented if dim and x.ndim else x.mean(dtype=dtype).reshape([1] * x.ndim if keepdim else [])
 
 
+@formula(aten.sum.default, aten.sum.dim_IntList)
+def total(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    """The runtime sums integers as floats, which loses the last digits of a hash. Its running sum is exact."""
+    if not x.ndim or not {x.dtype, dtype or torch.int64} <= {torch.int32, torch.int64}:
+        return NotImplemented
+    axes = [axis % x.ndim for axis in dim or range(x.ndim)]
+    for axis in axes:
+        zero = x.new_zeros([1 if other == axis else size for other, size in enumerate(x.shape)])
+        x = torch.cat([zero, x], axis).cumsum(axis, dtype=dtype).narrow(axis, -1, 1)
+    return x if keepdim else x.squeeze(axes)
+
+
 @formula(aten.aminmax.default)
 def extremes(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     axes = [] if dim is None else [dim]
@@ -144,6 +156,16 @@ def squeeze(x: Tensor, dims: Sequence[int]) -> Tensor:
 @formula(aten.squeeze.dim)
 def squeeze_one(x: Tensor, dim: int) -> Any:
     return NotImplemented if x.ndim and guard_or_true(x.shape[dim] == 1) else x.clone()
+
+
+@formula(aten.roll.default)
+def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Any:
+    """The translation takes no shift that depends on a size."""
+    if not dims or not any(isinstance(shift, torch.SymInt) for shift in shifts):
+        return NotImplemented
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = x.index_select(dim, (torch.arange(x.shape[dim], device=x.device) - shift) % x.shape[dim])
+    return x
 
 
 @formula(aten.constant_pad_nd.default)

@@ -1,6 +1,7 @@
 """Evenly spaced numbers. In float32, the translations find other last bits than PyTorch, or another count."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -17,12 +18,23 @@ aten = torch.ops.aten
 def _tabulated(operator: Any, *args: Any, **options: Any) -> Any:
     """PyTorch's own result as a constant, where the trace has fixed every argument."""
     args = tuple(int(x) if isinstance(x, torch.SymInt) and is_concrete_int(x) else x for x in args)
-    kinds = set(map(type, args))
-    if not kinds <= {int, float} or (operator.overloadpacket is aten.arange and float not in kinds):
+    kinds, is_range = set(map(type, args)), operator.overloadpacket is aten.arange
+    if is_range and kinds <= {int, torch.SymInt}:
         return NotImplemented
+    if not kinds <= {int, float}:
+        return _counted(*args, **options) if is_range else NotImplemented
     with disable_proxy_modes_tracing(), unset_fake_temporarily():
         table = operator(*args, **options)
     return aten.lift_fresh_copy.default(table)
+
+
+def _counted(*args: Any, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Any:
+    """A fractional range that depends on a size."""
+    if dtype is not None and not dtype.is_floating_point:
+        raise Untranslatable("ONNX would round its steps to other integers")
+    start, end, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+    places = torch.arange(math.ceil((end - start) / step), device=device).double()
+    return (places * step + start).to(dtype or torch.get_default_dtype())
 
 
 @formula(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)

@@ -16,7 +16,7 @@ from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 
 from ortclip.graph.builder import OPSET
 from ortclip.graph.traits import STOP
-from ortclip.torch.operators import recurrent
+from ortclip.torch.operators import numbers, recurrent
 from ortclip.torch.operators.attention import attention, attention_with_noise
 
 op: Any = opset20
@@ -51,9 +51,9 @@ def detach(x: Any) -> Any:
 
 def item(x: Any) -> Any:
     """A Python number has no gradient."""
-    stopped = detach(x)
-    stopped.dtype, stopped.shape = x.dtype, x.shape
-    return ops.core.aten__local_scalar_dense(stopped if x.dtype.is_floating_point() else x)
+    if not x.dtype.is_floating_point():
+        return ops.core.aten__local_scalar_dense(x)
+    return numbers.as_number(op.Cast(op.Squeeze(detach(x)), to=ir.DataType.DOUBLE))
 
 
 def batch_norm(
@@ -103,6 +103,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.reshape.default: ops.core.aten_view,  # in which a size of 0 is 0
     aten._native_batch_norm_legit_functional.default: batch_norm,
     aten._native_batch_norm_legit_no_training.default: batch_norm_in_inference,
+    **numbers.TRANSLATIONS,
     **recurrent.TRANSLATIONS,
 }
 
