@@ -15,6 +15,7 @@ from ortclip.errors import Error, first_line
 from ortclip.graph.builder import OPSET
 from ortclip.graph.flow import remove_dead_nodes
 from ortclip.torch.operators.expansion import EXPANSION, FAULT_COUNTS, HELD
+from ortclip.torch.operators.float64 import keep_float64_numbers
 from ortclip.torch.operators.translations import registry
 
 # The metadata by which an ONNX node names the operator that it came from.
@@ -85,6 +86,7 @@ def _expanded(graph: fx.Graph, counts_faults: bool) -> fx.Graph:
     flat.eliminate_dead_code(lambda x: x.op in ("placeholder", "output"))
     with detect_fake_mode([node.meta.get("val") for node in flat.nodes]) or torch.no_grad():
         _Promotion(flat).run()
+        keep_float64_numbers(flat)
     return flat
 
 

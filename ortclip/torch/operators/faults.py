@@ -86,7 +86,7 @@ def _too_few(x: Tensor, dim: Any = None, *, correction: Any = None, **_: Any) ->
 def without_elements(*args: Any, **_: Any) -> Tensor | None:
     """Tensors that a mask has left empty. For an operator that does any of NEEDING_ELEMENTS."""
     picked = [x for x in args if isinstance(x, Tensor) and has_free_unbacked_symbols(x)]
-    counts = [(x.new_full((), math.prod(x.shape), dtype=torch.int64) == 0).sum() for x in picked]
+    counts = [(x.new_full((), x.numel(), dtype=torch.int64) == 0).sum() for x in picked]
     return functools.reduce(torch.add, counts) if counts else None
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnxscript import opset20
+from onnxscript.function_libs.torch_lib import ops
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ortclip.torch.operators.formulas import Untranslatable, formula
@@ -37,6 +38,10 @@ def as_number(exact: Any) -> Any:
     narrow = op.Cast(exact, to=_FLOAT)
     narrow.meta[_EXACT] = exact
     return narrow
+
+
+def _as_tensor(x: Any, dtype: int = _FLOAT, **options: Any) -> Any:
+    return _exact(x) if dtype == _DOUBLE else ops.core.aten_scalar_tensor(x, dtype, **options)
 
 
 def _in_float64(name: str) -> Callable[..., Any]:
@@ -78,11 +83,6 @@ def floor_divide(a: Any, b: Any) -> Any:
     return NotImplemented if statically_known_true(a >= 0) and statically_known_true(b > 0) else (a - a % b) // b
 
 
-@formula(torch.ops.aten.sym_numel.default)
-def element_count(x: torch.Tensor) -> Any:
-    return math.prod(x.shape)
-
-
 @formula(operator.mod)
 def remainder(a: Any, b: Any) -> Any:
     if _is_float(a) or _is_float(b):
@@ -104,6 +104,8 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     **{target: _like_its_operands(name) for name, target in (_ARITHMETIC | _OTHERS).items()},
     **{target: _like_its_operands(name, compares=True) for name, target in _COMPARISONS.items()},
     operator.ne: _unequal,
+    torch.ops.aten.scalar_tensor.default: _as_tensor,
+    torch.ops.aten.sym_numel.default: lambda x: op.Size(x),
     operator.truediv: _in_float64("Div"),
     torch.sym_float: _in_float64("Identity"),
     torch._sym_sqrt: _in_float64("Sqrt"),  # type: ignore[attr-defined]
