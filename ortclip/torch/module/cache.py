@@ -21,8 +21,8 @@ from ortclip.torch.module.trace import Call, Trace, exporting, trace
 _MOST_KEPT = 32
 # Beyond these, exporting would cost more than it gains: exports that served one call, and ways through the branches.
 _MOST_WASTED, _MOST_WAYS = 8, 3
-_FIXED = operator.attrgetter("dtype", "requires_grad", "device", "shape")
-_VARYING = operator.attrgetter("dtype", "requires_grad", "device", "ndim")
+_FIXED = operator.attrgetter("__class__", "dtype", "requires_grad", "device", "shape")
+_VARYING = operator.attrgetter("__class__", "dtype", "requires_grad", "device", "ndim")
 _SIZES = "a size or a stride that its code depends on, or a tensor that it holds as a constant,"
 
 
@@ -177,6 +177,8 @@ def _key(call: Call) -> dict[str, object]:
     return {
         "the gradient mode": call.differentiable,
         "autocast": call.autocast,
+        "the default type": torch.get_default_dtype(),
+        "an attribute of a tensor": call.surroundings.marks_on(call.tensors),
         "an attribute": call.surroundings.ignored,
         "an argument that is no tensor": call.plan,
         "the type or rank of an argument": list(map(_VARYING, call.tensors[fixed:])),

@@ -33,9 +33,11 @@ class Same:
 
 
 def token(value: Any) -> Any:
-    """Tells apart what Python's equality does not (1, 1.0 and True), and makes NaN equal to itself."""
+    """Tells apart what Python's equality does not (1, 1.0 and True; 0.0 and -0.0), and makes NaN equal to itself."""
     kind: Any = type(value)
-    return (kind, value if value == value else "nan") if issubclass(kind, PLAIN) else Same(value)
+    if not issubclass(kind, PLAIN):
+        return Same(value)
+    return kind, str(value) if issubclass(kind, float | complex) and (not value or value != value) else value
 
 
 class Tensors:
@@ -98,7 +100,7 @@ def _constant(tensors: Sequence[torch.Tensor], of: Any) -> Any:
     if isinstance(of, Same):
         return of.value
     kind, value = of
-    return kind(value) if issubclass(kind, float | complex) and value == "nan" else value
+    return kind(value) if issubclass(kind, float | complex) and isinstance(value, str) else value
 
 
 def _sequence(tensors: Sequence[torch.Tensor], kind: Callable[..., Any], items: Sequence[Plan]) -> Any:

@@ -12,11 +12,9 @@ import itertools
 import logging
 import operator
 import os
-import pickle
-import random
 import sys
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,7 +24,15 @@ import torch
 from ortclip.errors import Error
 from ortclip.torch.module.attributes import Attribute
 from ortclip.torch.module.diversion import Diversion
-from ortclip.torch.module.nesting import PLAIN, Same, Tensors, token
+from ortclip.torch.module.hidden_state import (
+    MEMOIZED,
+    Sealed,
+    Untouchable,
+    has_kept_a_stand_in,
+    is_opaque,
+    seen_through,
+)
+from ortclip.torch.module.nesting import PLAIN, Plan, Same, Tensors, rebuild, token
 
 # By the path of a holder, its new values by key.
 Assignments = dict[str, dict[Any, Any]]
@@ -48,6 +54,7 @@ _IGNORED = frozenset(
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 _OF_EVERY_MODULE = frozenset({"forward", *vars(torch.nn.Module())})
 _LOGGED = "<logs>"
+_GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
@@ -69,34 +76,6 @@ class _Log:
 
     def extend(self, items: Iterable[Any]) -> None:
         self._items.extend(items)
-
-
-class _Sealed:
-    """An object with a state that no assignment shows. A graph may read it, and must not change it."""
-
-    def __init__(self, read: Callable[[], Hashable], write: Callable[[Any], object]) -> None:
-        self.read, self.write, self.state = read, write, read()
-
-    @classmethod
-    def of(cls, x: Any) -> "_Sealed | None":
-        if isinstance(x, np.ndarray) and not x.dtype.hasobject:
-            return cls(lambda: (x.dtype, x.shape, x.tobytes()), lambda s: np.copyto(x, np.ndarray(s[1], s[0], s[2])))
-        if isinstance(x, set):
-            return cls(lambda: frozenset(x), lambda s: (x.clear(), x.update(s)))  # type: ignore[func-returns-value]
-        if isinstance(x, bytearray):
-            return cls(lambda: bytes(x), functools.partial(x.__setitem__, slice(None)))
-        if isinstance(x, collections.deque):
-            return cls(lambda: tuple(map(Same, x)), lambda s: (x.clear(), x.extend(y.value for y in s)))  # type: ignore[func-returns-value]
-        if isinstance(x, random.Random) and not isinstance(x, random.SystemRandom):
-            return cls(x.getstate, x.setstate)
-        if isinstance(x, np.random.Generator):
-            return cls(
-                lambda: pickle.dumps(x.bit_generator.state),
-                lambda s: setattr(x.bit_generator, "state", pickle.loads(s)),
-            )
-        if isinstance(x, np.random.RandomState):
-            return cls(lambda: pickle.dumps(x.get_state()), lambda s: x.set_state(pickle.loads(s)))
-        return None
 
 
 class _Holder:
@@ -143,15 +122,18 @@ class Surroundings:
         self.description: dict[str, Hashable] = {}
         self._logs, self._log_places = list(logs), list[tuple[_Holder, Any, int]]()
         self._grown: list[list[Any]] = []
-        self._sealed: dict[str, _Sealed] = {}
+        self._sealed: dict[str, Sealed] = {}
         self._tensors = Tensors()
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             self._tensors.number(tensor, name)
         # Parameters and buffers come first.
         self.registered = len(self._tensors.found)
         self._holders: dict[str, _Holder] = {}
-        self._places: list[tuple[_Holder, Any, int]] = []
+        self._places: list[tuple[_Holder, Any, Plan]] = []
+        self._opaque: list[tuple[_Holder, Any, Untouchable]] = []
+        self._memoized: list[Any] = []
         self._views: list[Iterable[Any]] = []
+        self._keys: list[Iterable[Any]] = []
         self._seen: dict[int, str] = {}
         # Classes, Python modules and far objects, with the names that the code found so far could read from them.
         self._namespaces: dict[Same, tuple[str, set[str]]] = {}
@@ -159,16 +141,18 @@ class Surroundings:
         self._large: list[tuple[Any, Any, str]] = []
         self._mentioned = {"forward", "__call__"}
         self._visit(module, "module", 0)
+        for name in _GLOBAL_HOOKS:
+            self._visit(getattr(torch.nn.modules.module, name), name, 0)
         while self._enter_namespaces():
             pass
         if self._mentioned & {"environ", "getenv"}:
-            self._sealed["os.environ"] = sealed = _Sealed(lambda: frozenset(os.environ.items()), os.environ.update)
+            self._sealed["os.environ"] = sealed = Sealed(lambda: frozenset(os.environ.items()), os.environ.update)
             self.description["os.environ"] = sealed.state
-        self._held = list(itertools.chain.from_iterable(self._views))
         # Most are a module's empty tables of hooks, which cost more to iterate over than to find empty.
         pairs = list(zip(self._views, self._holders.values(), strict=True))
         self._empty = [holder.target for _, holder in pairs if holder.is_empty()]
-        self._filled = [view for view, holder in pairs if not holder.is_empty()]
+        self._filled = [view for view, holder in pairs if not holder.is_empty()] + self._keys
+        self._held = list(itertools.chain.from_iterable(self._filled))
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -177,6 +161,10 @@ class Surroundings:
     @property
     def names(self) -> list[str]:
         return list(self._tensors.names.values())
+
+    def marks_on(self, tensors: Iterable[torch.Tensor]) -> set[str]:
+        """The Python attributes of these tensors that the code could read."""
+        return self._mentioned.intersection(itertools.chain.from_iterable(map(vars, tensors)))
 
     def unchanged(self) -> bool:
         """Runs before every forward pass, so it compares identities and stays out of Python's interpreter loop."""
@@ -215,8 +203,10 @@ class Surroundings:
     def standing_in(self, tensors: Sequence[torch.Tensor]) -> Iterator[Assignments]:
         """Puts other tensors in the places of ours. On exit it undoes all, and fills in what was assigned meanwhile."""
         original, assigned = self._contents(), Assignments()
-        for holder, key, number in self._places:
-            holder.assign({key: tensors[number]})
+        for holder, key, plan in self._places:
+            holder.assign({key: rebuild(plan, tensors)})
+        for holder, key, untouchable in self._opaque:
+            holder.assign({key: untouchable})
         logs = [_Log() for _ in self._logs]
         for holder, key, number in self._log_places:
             holder.assign({key: logs[number]})
@@ -236,6 +226,11 @@ class Surroundings:
             changed = {path: sealed for path, sealed in self._sealed.items() if sealed.read() != sealed.state}
             for sealed in changed.values():
                 sealed.write(sealed.state)
+            spoilt = list(filter(has_kept_a_stand_in, self._memoized))
+            for function in spoilt:
+                function.cache_clear()
+            if spoilt:
+                raise Error("Its forward pass makes a tensor inside functools.cache or lru_cache.")
             for path in changed:
                 raise Error(f"Its forward pass changes {readable(path)!r} in place.")
 
@@ -251,10 +246,12 @@ class Surroundings:
             inner = f"{path}.{key}"
             if self.ignored and (Same(self._modules.get(path)), key) in self.ignored:
                 continue
-            if isinstance(value, torch.Tensor):
-                number = self._tensors.number(value, inner)
-                self._places.append((holder, key, number))
-                self.description[inner] = (torch.Tensor, number)
+            if _is_of_tensors(value):
+                self.description[inner] = plan = self._tensors.plan(value, inner)
+                self._places.append((holder, key, plan))
+            elif is_opaque(value):
+                self.description[inner] = Untouchable
+                self._opaque.append((holder, key, Untouchable(readable(inner), value)))
             elif isinstance(value, Diversion):
                 self._visit(value.shadowed, inner, depth) if value.shadowed else None
             elif (log := next((i for i, log in enumerate(self._logs) if log is value), None)) is not None:
@@ -281,15 +278,24 @@ class Surroundings:
 
     def _enter(self, value: Any, path: str, depth: int) -> Any:
         """Returns None for a value that only its identity describes."""
-        if sealed := _Sealed.of(value):
+        if sealed := Sealed.of(value):
             self._sealed[path] = sealed
             if isinstance(value, collections.deque):
                 self._visit(tuple(value), f"{path}.items", depth)
             return type(value), sealed.state
         if isinstance(value, dict | list):
             self._watch(_Holder(value), path, depth)
-            return type(value)
-        if isinstance(value, types.MethodType):
+            if _is_users(type(value).__module__) and (own := getattr(value, "__dict__", value)) is not value:
+                self._watch(_Holder(own), f"{path}.vars", depth)
+            if isinstance(value, list) or path.endswith(_REGISTRIES):
+                return type(value)
+            self._keys += [value.keys()] if value else []
+            return type(value), tuple(map(str, value))
+        if isinstance(value, MEMOIZED):
+            self._memoized.append(value)
+        if (inner := seen_through(value)) is not None:
+            self._visit(inner, f"{path}.inner", depth)
+        elif isinstance(value, types.MethodType):
             self._visit((value.__self__, value.__func__), path, depth)
         elif isinstance(value, types.BuiltinMethodType) and isinstance(
             value.__self__, list | dict | set | collections.deque
@@ -326,6 +332,8 @@ class Surroundings:
                 self._watch(_Holder(function.__globals__, names), f"{path}.globals", depth)
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
                 self._watch(_Holder(cell, ["cell_contents"]), f"{path}.{name}", depth)
+            self._visit((function.__defaults__, function.__kwdefaults__), f"{path}.defaults", depth)
+            self._namespaces.setdefault(Same(function), (path, set()))
         if wrapped := getattr(function, "__wrapped__", None):
             self._visit(wrapped, f"{path}.wrapped", depth)
 
@@ -348,6 +356,14 @@ class Surroundings:
 def readable(path: str) -> str:
     """A path of the description as the user would write it."""
     return ".".join(part for part in path.split(".") if part not in (*_REGISTRIES, "cell_contents"))
+
+
+def _is_of_tensors(value: Any) -> bool:
+    """A tensor, or a tuple of them, such as an LSTM's state."""
+    if not isinstance(value, tuple):
+        return isinstance(value, torch.Tensor)
+    found = [_is_of_tensors(x) for x in value if not isinstance(x, PLAIN)]
+    return bool(found) and all(found)
 
 
 def _differences(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:

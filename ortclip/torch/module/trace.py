@@ -250,10 +250,18 @@ def _check_tensors(call: Call) -> None:
             raise Error(f"{name!r} is not initialised yet.")
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
             raise Error(f"{name!r} is sparse, nested, quantized or without data, and ONNX Runtime takes none of those.")
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if _computes_in_its_own_way(type(tensor)):
             raise Error(f"{name!r} is a {type(tensor).__name__}, which computes in its own way.")
+        for mark in call.surroundings.marks_on([tensor]):
+            raise Error(f"{name!r} has the Python attribute {mark!r}, which a trace would not have.")
         if tensor.device != call.device and not tensor.is_cpu:
             raise Error(f"{name!r} is on {tensor.device}, but other tensors are on {call.device}.")
+
+
+def _computes_in_its_own_way(kind: type[torch.Tensor]) -> bool:
+    own = (base for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__)
+    inert = (None, torch._C._disabled_torch_function_impl)
+    return any("__torch_dispatch__" in vars(base) or vars(base).get("__torch_function__") not in inert for base in own)
 
 
 @contextlib.contextmanager

@@ -27,10 +27,13 @@ def keep_float64_numbers(graph: fx.Graph) -> None:
         like = next((x for x in values if isinstance(x, Tensor) and x.dtype == torch.float64), None)
         if like is None or not isinstance(node.target, torch._ops.OpOverload) or node.target in _EXACT:
             continue
+        reads_tensors = any(isinstance(x.meta.get("val"), Tensor) for x in node.all_input_nodes)
         tolerance = torch.finfo(torch.float32).eps if node.target.overloadpacket in _ROUNDING else 0
         for index, formal in enumerate(node.target._schema.arguments):
             given = node.args[index] if index < len(node.args) else node.kwargs.get(formal.name)
-            if "float" not in str(formal.type) and _is_long(given, tolerance):
+            if formal.name == "dtype" and formal.kwarg_only and not reads_tensors:
+                node.update_kwarg("dtype", like.dtype)  # a translation's default is float32, whatever PyTorch's is
+            elif "float" not in str(formal.type) and _is_long(given, tolerance):
                 with graph.inserting_before(node):
                     tensor = graph.call_function(_AS_TENSOR, (given,), {"dtype": torch.float64})
                 tensor.meta["val"] = like.new_empty(())
