@@ -53,6 +53,7 @@ ALONG_A_LENGTH = {
     "fractional_range": lambda y: y.mean() * torch.arange(0, 1, 1 / y.shape[2]),
     "range_to_a_fraction": lambda y: y.mean() * torch.arange(0, y.shape[2] / 10, 0.1),
     "falling_range": lambda y: y.mean() * torch.arange(y.shape[2], 3, -2),
+    "whole_range_of_floats": lambda y: y.mean() * torch.arange(y.shape[2], -3, -1.0, dtype=torch.int64),
     "rolled_by_half": lambda y: y.roll(y.shape[2] // 2, 2),
     "pooled": lambda y: F.max_pool1d(y, 3, 2, 1, ceil_mode=True),
     "counted": lambda y: y.sum() / y.numel(),
@@ -104,6 +105,8 @@ def test_the_maximum_of_no_rows_raises_pytorchs_error():
 OF_INTEGERS = {
     "sums": lambda k: (k.sum(), k.sum(1), k.sum((0, 1), True), k.sum(0, dtype=k.dtype)),
     "products": lambda k: k.prod(0),
+    "inverted_mask": lambda k: 1.0 - (k > 0).to(k.dtype),
+    "masks": lambda k: (torch.where(k > 0, k > 2, k < -2), (k > 0).masked_fill(k > 2, False)),
     "fixed_power": lambda k: k**7,
     "powers": lambda k: (k ** (k & 7), 3 ** (k & 63)),
     "negative_powers": lambda k: (k % 3 - 1) ** (k % 5 - 2),

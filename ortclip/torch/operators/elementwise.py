@@ -235,6 +235,26 @@ def floor_divide(a: Any, b: Any, *, rounding_mode: str | None = "floor") -> Any:
     return torch.where(b == 0, (a / b).round(), whole)
 
 
+@formula(aten.rsub.Scalar)
+def subtracted_from(x: Tensor, other: Any, alpha: Any = 1) -> Any:
+    """`1.0 - mask`, for a mask of integers."""
+    dtype = torch.result_type(x, other)
+    return x.new_full((), other, dtype=dtype).sub(x.to(dtype), alpha=alpha)
+
+
+@formula(aten.where.self)
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
+    """The runtime has no Where for masks."""
+    return (condition & a) | (~condition & b) if a.dtype == b.dtype == torch.bool else NotImplemented
+
+
+@formula(aten.masked_fill.Scalar)
+def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Any:
+    if x.dtype != torch.bool:
+        return NotImplemented
+    return x | mask if value else x & ~mask
+
+
 @formula(aten.pow.Tensor_Scalar)
 def power(x: Tensor, exponent: Any) -> Any:
     """By squaring, for integers. The runtime would go through floats."""

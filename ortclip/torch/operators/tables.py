@@ -30,7 +30,8 @@ def _tabulated(operator: Any, *args: Any, **options: Any) -> Any:
 
 def _counted(*args: Any, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Any:
     """A fractional range that depends on a size."""
-    if dtype is not None and not dtype.is_floating_point:
+    is_whole = all(isinstance(x, int | torch.SymInt) or (isinstance(x, float) and x.is_integer()) for x in args)
+    if dtype is not None and not dtype.is_floating_point and not is_whole:
         raise Untranslatable("ONNX would round its steps to other integers")
     start, end, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
     places = torch.arange(math.ceil((end - start) / step), device=device).double()
