@@ -121,3 +121,10 @@ def test_integers_keep_every_digit_and_wrap_round(name, dtype):
     for limit in (4, 2**14, torch.iinfo(dtype).max):
         k = torch.randint(-limit, limit, (5, 9), dtype=dtype, generator=torch.Generator().manual_seed(0))
         twins.agree(k, tolerance=0)
+
+
+def test_code_that_pads_to_a_multiple_is_traced_for_all_sizes_only_once_a_second_one_comes():
+    twins = Twins(Function(lambda self, x: F.pad(self.layer(x), (0, 0, 0, -x.shape[2] % 4)).cumsum(2)))
+    for batch, height, exports in ((2, 5, 1), (3, 5, 1), (2, 6, 2), (2, 11, 2)):
+        twins.agree(rows(batch, 3, height, 4))
+        assert twins.exports == exports

@@ -11,12 +11,13 @@ import torch
 from ortclip.errors import Error, listing
 from ortclip.torch.module.aliases import overlapping
 from ortclip.torch.module.attributes import Attributes, Needed
+from ortclip.torch.module.call import Call, exporting
 from ortclip.torch.module.diversion import own_forward
 from ortclip.torch.module.interception import Diverged
 from ortclip.torch.module.program import Program
 from ortclip.torch.module.segment import Context
 from ortclip.torch.module.surroundings import Surroundings, readable
-from ortclip.torch.module.trace import Call, Trace, exporting, trace
+from ortclip.torch.module.trace import Trace, trace
 
 _MOST_KEPT = 32
 # Beyond these, exporting would cost more than it gains: exports that served one call, and ways through the branches.
@@ -52,6 +53,7 @@ class Exports:
         self._attributes = Attributes()
         self._entries: list[_Entry] = []  # the most recently used first
         self._wasted = 0
+        self._image_sizes: set[Hashable] = set()
         # By mode, why the module has no graph.
         self._refusals: dict[Hashable, str] = {}
         self._lock = threading.RLock()
@@ -147,9 +149,10 @@ class Exports:
     def _trace(self, arguments: dict[Any, Any]) -> tuple[Call, Trace]:
         while True:
             call = self._call(arguments)
+            self._image_sizes.add(sizes := call.image_sizes)
             try:
                 with exporting(), self._attributes.watching():
-                    return call, trace(call)
+                    return call, trace(call, may_fix_images=bool(sizes) and len(self._image_sizes) == 1)
             except Needed:
                 self._surroundings = None
 

@@ -13,11 +13,11 @@ import torch
 
 from ortclip.errors import Error, printable
 from ortclip.torch.module.cache import Exports, Unfit
+from ortclip.torch.module.call import Call
 from ortclip.torch.module.debug import DebugOptions, LogLevel, inform, save_graph
 from ortclip.torch.module.diversion import Diversion, diverted, own_forward, undiverted
 from ortclip.torch.module.program import Raised
 from ortclip.torch.module.segment import Context
-from ortclip.torch.module.trace import Call
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 

@@ -99,11 +99,22 @@ class Unanswered(Exception):
     """The code branches on a value, so it can be traced only with the answers of a real run."""
 
 
+class Intricate(Exception):
+    """The code pads by a remainder of a size. From there on, the tracer's formulas of sizes grow for minutes."""
+
+
 class Interception(_Mode):
     """`effects` shows what the forward pass has changed so far, and `place` where the user's code stands."""
 
-    def __init__(self, answers: Sequence[bool] | None, effects: Callable[[], object], place: Callable[[], str]) -> None:
+    def __init__(
+        self,
+        answers: Sequence[bool] | None,
+        effects: Callable[[], object],
+        place: Callable[[], str],
+        is_impatient: bool,
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._is_impatient = is_impatient
         self._answers, self._effects, self._place = None if answers is None else iter(answers), effects, place
         # By the id of a stopped tensor: itself, its source, and the version of that.
         self._stopped: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
@@ -126,6 +137,8 @@ class Interception(_Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._is_impatient and func is aten.constant_pad_nd.default and "Mod(" in str(args[1]):
+            raise Intricate
         if "c10d" in func.namespace:
             _refuse("talks to other processes")
         if func.namespace == "higher_order" and any(map(_alters_gradients, tree_leaves(args))):

@@ -8,13 +8,14 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from ortclip.torch.module.call import Call
 from ortclip.torch.module.interception import Assumption, Diverged, FunctionCall
 from ortclip.torch.module.nesting import rebuild
 from ortclip.torch.module.noise import hoist_noise
 from ortclip.torch.module.partition import NAME, VARIES, mark_gradients
 from ortclip.torch.module.segment import Context, split
 from ortclip.torch.module.size_conditions import Values
-from ortclip.torch.module.trace import Call, Trace
+from ortclip.torch.module.trace import Trace
 from ortclip.torch.operators.expansion import OBSTACLE, is_random, name_of
 
 _SHAPES_REMEMBERED = 4096

@@ -5,17 +5,12 @@ in PyTorch as it is, which is what each part of it is held to.
 """
 
 import contextlib
-import logging
-import random
-import threading
 import traceback
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
@@ -25,27 +20,28 @@ from torch._export.utils import _compiling_state_context
 from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
-from torch.autograd.graph import saved_tensors_hooks
 from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from ortclip.errors import Error, first_line
-from ortclip.graph.collector import without_collecting
 from ortclip.torch.module import markers
 from ortclip.torch.module.aliases import View, views_among
+from ortclip.torch.module.call import IMAGE_RANK, Call, exporting
 from ortclip.torch.module.composites import composites_kept
-from ortclip.torch.module.diversion import undiverted
-from ortclip.torch.module.interception import Answers, Interception, Unanswered, functions_intercepted, is_changed
-from ortclip.torch.module.nesting import Plan, Tensors, rebuild
+from ortclip.torch.module.interception import (
+    Answers,
+    Interception,
+    Intricate,
+    Unanswered,
+    is_changed,
+)
+from ortclip.torch.module.nesting import Plan
 from ortclip.torch.module.size_conditions import Sizes
-from ortclip.torch.module.surroundings import Surroundings
 from ortclip.torch.operators.expansion import expand, is_random
 
 aten = torch.ops.aten
 
-# The tracer keeps its state in globals.
-_EXPORTING = threading.RLock()
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<", contextlib.__file__)
 _UNCHECKED = (
     aten._assert_scalar.default,
@@ -54,56 +50,14 @@ _UNCHECKED = (
 )
 
 
-class Call:
-    """A call of a module, taken apart. Its tensors are those of the surroundings, then those of the arguments."""
+@dataclass(frozen=True)
+class Manner:
+    """Where a trace departs from stand-ins that are contiguous and of any size."""
 
-    def __init__(self, function: Callable[..., Any], surroundings: Surroundings, arguments: dict[Any, Any]) -> None:
-        self.function, self.surroundings, self.arguments = function, surroundings, arguments
-        numbered = Tensors(surroundings.tensors)
-        self.plan = numbered.plan(arguments)
-        self.tensors, self.argument_names = numbered.found, numbered.names
-        self.device = self.tensors[0].device if self.tensors else torch.device("cpu")
-        self.differentiable = torch.is_grad_enabled()
-        kind = self.device.type
-        self.autocast = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
-
-    @property
-    def names(self) -> list[str]:
-        return [*self.surroundings.names, *self.argument_names.values()]
-
-    def run_on(self, tensors: Sequence[torch.Tensor]) -> tuple[Plan, Tensors]:
-        """Runs the module's Python code on stand-ins, leaving no trace of that.
-
-        The plan is of its result, of what it assigned in its surroundings, and of the arguments that it changed.
-        """
-        arguments = rebuild(self.plan, tensors)
-        before = {key: Tensors(tensors).plan(value) for key, value in arguments.items()}
-        positional = [value for key, value in arguments.items() if isinstance(key, int)]
-        named = {key: value for key, value in arguments.items() if isinstance(key, str)}
-        autocast = torch.autocast(self.device.type, self.autocast, self.autocast is not None, cache_enabled=False)
-        with self.surroundings.standing_in(tensors) as assigned, autocast, undiverted(), _python_generators_kept():
-            result = self.function(*positional, **named)
-        changed = {key: value for key, value in arguments.items() if Tensors(tensors).plan(value) != before[key]}
-        for key, value in changed.items():
-            if not isinstance(value, dict | list):
-                raise Error(f"Its forward pass changes the argument {key!r}, a {type(value).__name__}, in place.")
-        numbered = Tensors(tensors)
-        numbered.plan(result)  # first, to name the tensors after their places in it
-        return numbered.plan((result, assigned, changed)), numbered
-
-    def rehearse(self) -> tuple[Plan, Tensors]:
-        """Runs it on copies of the real tensors."""
-
-        def refuse(function: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if not function.__module__.startswith("torch."):
-                raise Error(f"Its forward pass depends on the values in a tensor, and calls {function.__name__}.")
-            return apply(*args, **kwargs)
-
-        copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in self.tensors]
-        unsaved = saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
-        devices = [self.device] if self.device.type == "cuda" else []
-        with exporting(), torch.random.fork_rng(devices), functions_intercepted(refuse), unsaved:
-            return self.run_on([x.clone() if x.requires_grad else x for x in copies])
+    has_real_strides: bool = False
+    has_real_image_sizes: bool = False
+    # It raises Intricate.
+    is_impatient: bool = False
 
 
 @dataclass
@@ -112,8 +66,8 @@ class Trace:
 
     # How many of the first inputs have fixed sizes.
     fixed: int
-    # Whether the stand-ins had the call's strides. If not, the trace holds only while some inputs are `contiguous`.
-    is_strided: bool
+    manner: Manner
+    # Without real strides, the trace holds only while these inputs are contiguous.
     contiguous: Sequence[int] = ()
     module: fx.GraphModule = field(init=False)
     sizes: Sizes = field(init=False)
@@ -129,7 +83,7 @@ class Trace:
 
     def measures(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[int], ...]:
         """What `sizes` is about."""
-        if self.is_strided:
+        if self.manner.has_real_strides:
             return tuple((*x.shape, *x.stride()) for x in tensors)
         return tuple(map(torch.Tensor.size, tensors[self.fixed :]))
 
@@ -137,23 +91,28 @@ class Trace:
         return all(tensors[index].is_contiguous() for index in self.contiguous)
 
 
-def trace(call: Call) -> Trace:
-    """Most code cannot tell how its tensors lie in memory, and then one trace serves all strides."""
+def trace(call: Call, *, may_fix_images: bool = False) -> Trace:
+    """As general as is cheap. Most code cannot tell how its tensors lie in memory, so one trace serves all strides."""
     _check_tensors(call)
-    result = _explaining(call, is_strided=False)
-    return result if result.suits_strides_of(call.tensors) else _explaining(call, is_strided=True)
+    try:
+        result = _explaining(call, Manner(is_impatient=may_fix_images))
+    except Intricate:
+        result = _explaining(call, Manner(has_real_image_sizes=True))
+    if result.suits_strides_of(call.tensors):
+        return result
+    return _explaining(call, replace(result.manner, has_real_strides=True, is_impatient=False))
 
 
-def _explaining(call: Call, *, is_strided: bool) -> Trace:
+def _explaining(call: Call, manner: Manner) -> Trace:
     with exporting(), torch.set_grad_enabled(call.differentiable), _compiling_state_context():
         try:
             try:
-                return _traced(call, None, is_strided)
+                return _traced(call, None, manner)
             except Unanswered:
                 with Answers() as answers:
                     call.rehearse()
-                return _traced(call, answers.given, is_strided)
-        except Error:
+                return _traced(call, answers.given, manner)
+        except (Error, Intricate):
             raise
         except Exception as error:  # the module's own code ran, and may raise anything
             raise Error(_explained(error)) from error
@@ -161,13 +120,14 @@ def _explaining(call: Call, *, is_strided: bool) -> Trace:
             markers.forget()
 
 
-def _traced(call: Call, answers: Sequence[bool] | None, is_strided: bool) -> Trace:
-    result = Trace(call.surroundings.registered, is_strided)
+def _traced(call: Call, answers: Sequence[bool] | None, manner: Manner) -> Trace:
+    result = Trace(call.surroundings.registered, manner)
     mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True, export=True)
-    inputs = [_stand_in(mode, call, index, is_strided) for index in range(len(call.tensors))]
+    inputs = [_stand_in(mode, call, index, manner) for index in range(len(call.tensors))]
 
     def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        return _run(call, tensors, result, Interception(answers, call.surroundings.effects, _place))
+        interception = Interception(answers, call.surroundings.effects, _place, manner.is_impatient)
+        return _run(call, tensors, result, interception)
 
     with mode, enable_python_dispatcher():
         with composites_kept(), _ignore_backend_decomps():
@@ -185,12 +145,13 @@ def _traced(call: Call, answers: Sequence[bool] | None, is_strided: bool) -> Tra
     return result
 
 
-def _stand_in(mode: FakeTensorMode, call: Call, index: int, is_strided: bool) -> torch.Tensor:
+def _stand_in(mode: FakeTensorMode, call: Call, index: int, manner: Manner) -> torch.Tensor:
     tensor = call.tensors[index]
-    strides = tensor.stride() if is_strided else make_contiguous_strides_for(tensor.shape)
+    strides = tensor.stride() if manner.has_real_strides else make_contiguous_strides_for(tensor.shape)
     blank = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     kind = DimDynamic.STATIC if index < call.surroundings.registered else DimDynamic.DYNAMIC
-    context: Any = StatelessSymbolicContext(dynamic_sizes=[kind] * tensor.ndim)
+    free = 2 if manner.has_real_image_sizes and tensor.ndim >= IMAGE_RANK else tensor.ndim
+    context: Any = StatelessSymbolicContext(dynamic_sizes=[kind] * free + [DimDynamic.STATIC] * (tensor.ndim - free))
     fake = mode.from_tensor(blank, source=ConstantSource(f"input{index}"), symbolic_context=context)
     return fake.requires_grad_(call.differentiable and tensor.requires_grad)
 
@@ -208,7 +169,8 @@ def _run(call: Call, inputs: Sequence[torch.Tensor], result: Trace, interception
     result.changed = [index for index, x in enumerate(tensors) if is_changed(x)]
     if any(torch._functionalize_has_metadata_mutation(x.elem) for x in tensors):  # type: ignore[attr-defined]
         raise Error("Its forward pass changes the shape of an argument or a buffer in place.")
-    if not result.is_strided:  # a change may have come through `reshape` or `contiguous`, which copy at other strides
+    if not result.manner.has_real_strides:
+        # A change may have come through `reshape` or `contiguous`, which copy at other strides.
         result.contiguous = range(len(tensors)) if interception.reads_strides else result.changed
     result.views = views_among(list(map(interception.before_detach, numbered.found)), len(tensors))
     outputs = [*numbered.found[len(tensors) :], *(tensors[index] for index in result.changed)]
@@ -262,36 +224,6 @@ def _computes_in_its_own_way(kind: type[torch.Tensor]) -> bool:
     own = (base for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__)
     inert = (None, torch._C._disabled_torch_function_impl)
     return any("__torch_dispatch__" in vars(base) or vars(base).get("__torch_function__") not in inert for base in own)
-
-
-@contextlib.contextmanager
-def _python_generators_kept() -> Iterator[None]:
-    def states() -> Any:
-        numpys: Any = np.random.get_state()
-        return random.getstate(), (numpys[0], numpys[1].tolist(), *numpys[2:])
-
-    before = states()
-    try:
-        yield
-    finally:
-        if states() != before:
-            random.setstate(before[0])
-            np.random.set_state(before[1])
-            raise Error("Its forward pass draws from Python's or NumPy's random numbers.")
-
-
-@contextlib.contextmanager
-def exporting() -> Iterator[None]:
-    """The tracer warns of its own affairs, and makes so many objects that collecting them would take a third of it."""
-    with _EXPORTING, warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
-        stack.enter_context(torch._C._DisableAutocast())
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.ERROR)
-        stack.enter_context(without_collecting())
-        yield
 
 
 def _place(frames: Sequence[traceback.FrameSummary] | None = None) -> str:
