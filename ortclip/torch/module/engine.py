@@ -18,6 +18,7 @@ from ortclip.torch.module.debug import DebugOptions, LogLevel, inform, save_grap
 from ortclip.torch.module.diversion import Diversion, diverted, own_forward, undiverted
 from ortclip.torch.module.program import Raised
 from ortclip.torch.module.segment import Context
+from ortclip.torch.module.transforms import active_transform
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -52,6 +53,8 @@ class Engine:
             return self._reporting(functools.partial(function, *args, **kwargs))
 
     def _forward(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if transform := active_transform():
+            return self._in_pytorch(module, args, kwargs, f"it is called under {transform}")
         if (exports := self._exports.get(module)) is None:
             context, announce = functools.partial(self._context, module), functools.partial(inform, self.options)
             exports = self._exports.setdefault(module, Exports(module, context, announce))
@@ -62,10 +65,7 @@ class Engine:
         except Raised as raised:
             reason, cause = None, raised.__cause__
         if reason is None:
-            with undiverted():
-                result = own_forward(module)(*args, **kwargs)
-            self._tell(f"some calls of {type(module).__name__}: an operator raised {type(cause).__name__}")
-            return result
+            return self._in_pytorch(module, args, kwargs, f"an operator raised {type(cause).__name__}")
         note = f"The Python code of {type(module).__name__}. {reason}"
         try:
             if reason and not self.fallback:
@@ -77,6 +77,12 @@ class Engine:
             raise
         if reason:
             self._tell(note)
+        return result
+
+    def _in_pytorch(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], why: str) -> Any:
+        with undiverted():
+            result = own_forward(module)(*args, **kwargs)
+        self._tell(f"some calls of {type(module).__name__}: {why}")
         return result
 
     @contextmanager

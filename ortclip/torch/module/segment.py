@@ -147,7 +147,7 @@ class Runtime:
     """The forward and the backward model of a graph. Numbers cross as tensors, and complex ones as pairs."""
 
     def __init__(self, root: torch.nn.Module, graph: fx.Graph, context: Context) -> None:
-        self._root, self._graph, self._context = root, graph, context
+        self._root, self._graph, self._context, self.tell = root, graph, context, context.tell
         inputs = graph.find_nodes(op="placeholder")
         outputs: Any = graph.output_node().args[0]
         self._kinds = [[_kind(node.meta["val"]) for node in nodes] for nodes in (inputs, outputs)]
@@ -253,9 +253,6 @@ class Runtime:
             found = torch.autograd.grad(ys, list(sources.values()), dys, create_graph=again, allow_unused=True)
         return list(map(dict(zip(sources, found, strict=True)).get, range(len(inputs))))
 
-    def tell_of_second_order(self) -> None:
-        self._context.tell("a backward pass with create_graph=True: the runtime's gradients have no gradients")
-
     def _backward_for(self, seeded: tuple[int, ...]) -> tuple[_Pass, list[int]]:
         with self._building:
             if seeded not in self._backward:
@@ -286,7 +283,10 @@ class ORTFunction(torch.autograd.Function):
         if ctx.saved is None:
             raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True.")
         if torch.is_grad_enabled():
-            runtime.tell_of_second_order()
+            runtime.tell("a backward pass with create_graph=True: the runtime's gradients have no gradients")
+            gradients = runtime.backward_in_pytorch(ctx.saved_tensors, seeds)
+        elif not all(seed is None or torch._C._has_storage(seed) for seed in seeds):
+            runtime.tell("a backward pass of batched gradients: the runtime takes only plain tensors")
             gradients = runtime.backward_in_pytorch(ctx.saved_tensors, seeds)
         else:
             try:

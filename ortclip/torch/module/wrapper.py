@@ -17,6 +17,8 @@ from ortclip.torch.module.engine import Engine
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 # Decoding changes a cache in every layer, so each would be exported to no gain.
 _IN_PYTORCH = ("generate",)
+_OF_CONTAINERS = ("__getitem__", "__setitem__", "__delitem__", "__len__", "__iter__", "__contains__")
+_uncompiled_call = torch.compiler.disable(Engine.call)  # type: ignore[no-untyped-call]
 
 
 class ORTModule(torch.nn.Module):
@@ -62,7 +64,7 @@ class ORTModule(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting():  # an outer ORTModule or an exporter is tracing us
             return self.module(*args, **kwargs)
-        return self._engine.call(args, kwargs)
+        return (_uncompiled_call if torch.compiler.is_dynamo_compiling() else Engine.call)(self._engine, args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
@@ -136,11 +138,12 @@ def _mirror(kind: Any) -> type[Any]:
         if inspect.isfunction(inherited) and not name.startswith("_")
         if name not in vars(ORTModule) and (method := inspect.getattr_static(kind, name)) is not inherited
     }
+    overridden |= {name: _delegated(name, getattr(kind, name)) for name in _OF_CONTAINERS if hasattr(kind, name)}
     return type("ORTModule", (ORTModule,), {**overridden, "forward": forward, "__module__": __name__})
 
 
 def _delegated(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    """For a method of torch.nn.Module that the module's class overrides."""
+    """For a method that `__getattr__` is not asked for."""
 
     @functools.wraps(original)
     def method(self: ORTModule, *args: Any, **kwargs: Any) -> Any:
