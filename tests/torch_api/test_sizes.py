@@ -42,6 +42,10 @@ def test_a_whole_step_has_the_same_arithmetic(name):
         np.testing.assert_allclose(found, module(rows(size, 4)).detach(), rtol=1e-5, atol=1e-4)
 
 
+def spectrogram(x):
+    return torch.stft(x, 8, 3, window=torch.ones(8), return_complex=True).abs()
+
+
 ALONG_A_LENGTH = {
     "nearest": lambda y: F.interpolate(y, size=64),
     "nearest_in_a_plane": lambda y: F.interpolate(y[None], size=(5, 21)),
@@ -56,6 +60,7 @@ ALONG_A_LENGTH = {
     "whole_range_of_floats": lambda y: y.mean() * torch.arange(y.shape[2], -3, -1.0, dtype=torch.int64),
     "rolled_by_half": lambda y: y.roll(y.shape[2] // 2, 2),
     "pooled": lambda y: F.max_pool1d(y, 3, 2, 1, ceil_mode=True),
+    "spectrogram": lambda y: spectrogram(y[0]).flatten(1) * torch.arange(5 * spectrogram(y[0]).shape[2]).cos(),
     "counted": lambda y: y.sum() / y.numel(),
 }
 

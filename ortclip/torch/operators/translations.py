@@ -122,6 +122,8 @@ class _Registry:
         found: list[Any] = [entry for entry in self._of_pytorch if entry.fx_target is target]
         if target in TRANSLATIONS:
             found.insert(0, SimpleNamespace(onnx_function=TRANSLATIONS[target], is_complex=False))
+        if target is aten.sym_size.int:  # the tracer counts axes from the front, so a pair's own does not matter
+            found.append(SimpleNamespace(onnx_function=ops.core.aten_sym_size, is_complex=True))
         is_operator = isinstance(target, torch._ops.OperatorBase)
         name = target.name() if is_operator else f"{target.__module__}::{target.__name__}"
         if name in default_registry:
