@@ -72,7 +72,9 @@ def measure(workload, options, folder):
             contender.run_round()
     for contender in everyone:
         contender.stop()
-    peer = min((c for c in running if c.name in PYTORCH), key=lambda c: np.median(c.seconds))
+    peer = min((c for c in running if c.name in PYTORCH), key=lambda c: np.median(c.seconds), default=None)
+    if peer is None:
+        sys.exit(f"PyTorch did not run {workload}: {next(c for c in everyone if c.name in PYTORCH).refusal()}")
     agreed = True
     for c in everyone:
         if not c.start:
