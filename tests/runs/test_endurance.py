@@ -141,8 +141,13 @@ def test_a_full_disk_keeps_the_last_checkpoint(folder, record_property):
 
 
 LONG_RUN = """
-import resource, ortclip
+import ctypes, resource, sys, ortclip
 def note(record):
+    if record["step"] == 100:
+        # Python doubles its table of interned names once, after enough have come and gone, as those of paths do.
+        for number in range(100_000):
+            sys.intern(str(number))
+        ctypes.CDLL(None).malloc_trim(0)  # or a leak could hide in the old table
     if record["step"] % 10_000 == 0 and "loss" in record:
         print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
 ortclip.train(
