@@ -15,9 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from ortclip.errors import Error
 from ortclip.graph.collector import without_collecting
 from ortclip.torch.module.diversion import undiverted
-from ortclip.torch.module.interception import (
-    functions_intercepted,
-)
+from ortclip.torch.module.interception import functions_intercepted
 from ortclip.torch.module.nesting import Plan, Tensors, rebuild
 from ortclip.torch.module.surroundings import Surroundings
 

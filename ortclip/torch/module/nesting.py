@@ -60,9 +60,9 @@ class Tensors:
             return _tensor, self.number(value, name)
         kind = type(value)
         if kind in _NUMBER_OF:  # the trace then holds for this size alone
-            return _constant, token(_NUMBER_OF[kind](value))
+            return plan_of_constant(_NUMBER_OF[kind](value))
         if kind not in _BUILT_IN and isinstance(value, _WHOLE):
-            return _constant, token(value)
+            return plan_of_constant(value)
         if depth > _DEEPEST:
             raise Error(f"{name[:60]!r} contains itself or is nested too deeply. Use tensors, lists and dicts.")
 
@@ -86,6 +86,10 @@ class Tensors:
         create, arguments, state, elements, entries = (*reduced, None, None, None)[:5]
         parts = (dict(entries or ()), state, list(elements or ()), arguments)  # keys make the best names
         return _object, create, *(inner("", part) for part in parts)
+
+
+def plan_of_constant(value: Any) -> Plan:
+    return _constant, token(value)
 
 
 def rebuild(plan: Plan, tensors: Sequence[torch.Tensor]) -> Any:

@@ -12,9 +12,8 @@ import itertools
 import logging
 import operator
 import os
-import sys
 import types
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,15 +31,14 @@ from ortclip.torch.module.hidden_state import (
     is_opaque,
     seen_through,
 )
-from ortclip.torch.module.nesting import PLAIN, Plan, Same, Tensors, rebuild, token
+from ortclip.torch.module.holders import Holder, attributes_of, differences, is_users, slots_in
+from ortclip.torch.module.nesting import PLAIN, Plan, Same, Tensors, plan_of_constant, rebuild, token
 
 # By the path of a holder, its new values by key.
 Assignments = dict[str, dict[Any, Any]]
 
 # What lies beyond these is watched only if the code names it.
 _MOST_ENTRIES, _DEEPEST_OBJECT = 10_000, 3
-# Their globals are no switches of the user's, and walking them would reach half the interpreter.
-_LIBRARIES = {"torch", "transformers", "accelerate", "ortclip", "numpy", *sys.stdlib_module_names}
 # Objects whose state changes with every step, and which a module seldom reads.
 _RESTLESS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.utils.data.DataLoader)
 _TRAINERS = ("lightning", "pytorch_lightning", "lightning_fabric")
@@ -56,10 +54,6 @@ _OF_EVERY_MODULE = frozenset({"forward", *vars(torch.nn.Module())})
 _LOGGED = "<logs>"
 _GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
-
-
-class Absent:
-    """Stands for an entry that does not exist."""
 
 
 class _Log:
@@ -78,39 +72,6 @@ class _Log:
         self._items.extend(items)
 
 
-class _Holder:
-    """A dict or a list; or with `keys`, a few entries of a dict or attributes of an object."""
-
-    def __init__(self, target: Any, keys: Sequence[str] | None = None) -> None:
-        self.target, self.keys = target, keys
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.contents().values())
-
-    def is_empty(self) -> bool:
-        return self.keys is None and type(self.target) in (dict, collections.OrderedDict, list) and not self.target
-
-    def live_values(self) -> Iterable[Any]:
-        return self if self.keys is not None else self.target.values() if isinstance(self.target, dict) else self.target
-
-    def contents(self) -> dict[Any, Any]:
-        if self.keys is None:
-            return dict(self.target.items() if isinstance(self.target, dict) else enumerate(self.target))
-        source = self.target if isinstance(self.target, dict) else _attributes(self.target)
-        return {key: source[key] for key in self.keys if key in source}
-
-    def assign(self, changes: Mapping[Any, Any]) -> None:
-        for key, value in changes.items():
-            if isinstance(self.target, list):
-                self.target[key : None if value is Absent else key + 1] = [] if value is Absent else [value]
-            elif not isinstance(self.target, dict):
-                delattr(self.target, key) if value is Absent else setattr(self.target, key, value)
-            elif value is Absent:
-                del self.target[key]
-            else:
-                self.target[key] = value
-
-
 class Surroundings:
     """A snapshot. `description` is equal for two of them if one graph serves both."""
 
@@ -120,7 +81,7 @@ class Surroundings:
         """`logs` are lists that the code only appends to, and `ignored` attributes that it does not read."""
         self.ignored, self._modules = frozenset(ignored), dict[str, torch.nn.Module]()
         self.description: dict[str, Hashable] = {}
-        self._logs, self._log_places = list(logs), list[tuple[_Holder, Any, int]]()
+        self._logs, self._log_places = list(logs), list[tuple[Holder, Any, int]]()
         self._grown: list[list[Any]] = []
         self._sealed: dict[str, Sealed] = {}
         self._tensors = Tensors()
@@ -128,9 +89,8 @@ class Surroundings:
             self._tensors.number(tensor, name)
         # Parameters and buffers come first.
         self.registered = len(self._tensors.found)
-        self._holders: dict[str, _Holder] = {}
-        self._places: list[tuple[_Holder, Any, Plan]] = []
-        self._opaque: list[tuple[_Holder, Any, Untouchable]] = []
+        self._holders: dict[str, Holder] = {}
+        self._places: list[tuple[Holder, Any, Plan]] = []
         self._memoized: list[Any] = []
         self._views: list[Iterable[Any]] = []
         self._keys: list[Iterable[Any]] = []
@@ -205,8 +165,6 @@ class Surroundings:
         original, assigned = self._contents(), Assignments()
         for holder, key, plan in self._places:
             holder.assign({key: rebuild(plan, tensors)})
-        for holder, key, untouchable in self._opaque:
-            holder.assign({key: untouchable})
         logs = [_Log() for _ in self._logs]
         for holder, key, number in self._log_places:
             holder.assign({key: logs[number]})
@@ -217,12 +175,12 @@ class Surroundings:
             if logs:
                 assigned[_LOGGED] = {number: log._items for number, log in enumerate(logs)}
             for path, now in self._contents().items():
-                changes = _differences(before[path], now)
+                changes = differences(before[path], now)
                 if changes := {key: value for key, value in changes.items() if key not in _IGNORED}:
                     assigned[path] = changes
                     if type(target := self._holders[path].target) is list and min(changes) == len(before[path]):
                         self._grown.append(target)
-                self._holders[path].assign(_differences(now, original[path]))
+                self._holders[path].assign(differences(now, original[path]))
             changed = {path: sealed for path, sealed in self._sealed.items() if sealed.read() != sealed.state}
             for sealed in changed.values():
                 sealed.write(sealed.state)
@@ -237,7 +195,7 @@ class Surroundings:
     def _contents(self) -> dict[str, dict[Any, Any]]:
         return {path: holder.contents() for path, holder in self._holders.items()}
 
-    def _watch(self, holder: _Holder, path: str, depth: int) -> None:
+    def _watch(self, holder: Holder, path: str, depth: int) -> None:
         while path in self._holders:
             path += "'"
         self._holders[path] = holder
@@ -251,7 +209,7 @@ class Surroundings:
                 self._places.append((holder, key, plan))
             elif is_opaque(value):
                 self.description[inner] = Untouchable
-                self._opaque.append((holder, key, Untouchable(readable(inner), value)))
+                self._places.append((holder, key, plan_of_constant(Untouchable(readable(inner), value))))
             elif isinstance(value, Diversion):
                 self._visit(value.shadowed, inner, depth) if value.shadowed else None
             elif (log := next((i for i, log in enumerate(self._logs) if log is value), None)) is not None:
@@ -284,9 +242,9 @@ class Surroundings:
                 self._visit(tuple(value), f"{path}.items", depth)
             return type(value), sealed.state
         if isinstance(value, dict | list):
-            self._watch(_Holder(value), path, depth)
-            if _is_users(type(value).__module__) and (own := getattr(value, "__dict__", value)) is not value:
-                self._watch(_Holder(own), f"{path}.vars", depth)
+            self._watch(Holder(value), path, depth)
+            if is_users(type(value).__module__) and (own := getattr(value, "__dict__", value)) is not value:
+                self._watch(Holder(own), f"{path}.vars", depth)
             if isinstance(value, list) or path.endswith(_REGISTRIES):
                 return type(value)
             self._keys += [value.keys()] if value else []
@@ -308,30 +266,30 @@ class Surroundings:
         elif isinstance(value, staticmethod | classmethod | property):
             self._visit(value.fget if isinstance(value, property) else value.__func__, path, depth)
         elif isinstance(value, type):
-            for base in (base for base in value.__mro__ if _is_users(base.__module__)):
+            for base in (base for base in value.__mro__ if is_users(base.__module__)):
                 self._namespaces.setdefault(Same(base), (base.__name__, set()))
         elif isinstance(value, types.ModuleType):
-            if _is_users(value.__name__):
+            if is_users(value.__name__):
                 self._namespaces.setdefault(Same(value), (value.__name__, set()))
-        elif not isinstance(value, logging.Logger) and (hasattr(value, "__dict__") or _slots(value)):
+        elif not isinstance(value, logging.Logger) and (hasattr(value, "__dict__") or slots_in(value)):
             self._enter(type(value), path, depth)
-            is_near = depth < _DEEPEST_OBJECT and not _is_restless(value) and not _slots(value)
+            is_near = depth < _DEEPEST_OBJECT and not _is_restless(value) and not slots_in(value)
             if not isinstance(value, torch.nn.Module) and not is_near:
                 self._namespaces[Same(value)] = (path, set())
                 return None
             if isinstance(value, torch.nn.Module):
                 self._modules.setdefault(path, value)
-            self._watch(_Holder(vars(value)), path, 0 if isinstance(value, torch.nn.Module) else depth + 1)
+            self._watch(Holder(vars(value)), path, 0 if isinstance(value, torch.nn.Module) else depth + 1)
             return type(value)
         return None
 
     def _enter_function(self, function: types.FunctionType, path: str, depth: int) -> None:
-        if _is_users(function.__globals__.get("__name__")):
+        if is_users(function.__globals__.get("__name__")):
             self._mentioned.update(_names_in(function.__code__, "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "LOAD_CONST"))
             if names := _names_in(function.__code__, "LOAD_GLOBAL", "STORE_GLOBAL"):
-                self._watch(_Holder(function.__globals__, names), f"{path}.globals", depth)
+                self._watch(Holder(function.__globals__, names), f"{path}.globals", depth)
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                self._watch(_Holder(cell, ["cell_contents"]), f"{path}.{name}", depth)
+                self._watch(Holder(cell, ["cell_contents"]), f"{path}.{name}", depth)
             self._visit((function.__defaults__, function.__kwdefaults__), f"{path}.defaults", depth)
             self._namespaces.setdefault(Same(function), (path, set()))
         if wrapped := getattr(function, "__wrapped__", None):
@@ -341,10 +299,10 @@ class Surroundings:
         """Returns whether it found anything, which may mention more names."""
         found = False
         for namespace, (path, watched) in list(self._namespaces.items()):
-            if names := sorted(self._mentioned.intersection(_attributes(namespace.value)) - watched):
+            if names := sorted(self._mentioned.intersection(attributes_of(namespace.value)) - watched):
                 watched.update(names)
                 is_code = isinstance(namespace.value, type | types.ModuleType)
-                self._watch(_Holder(namespace.value, names), path, 0 if is_code else _DEEPEST_OBJECT)
+                self._watch(Holder(namespace.value, names), path, 0 if is_code else _DEEPEST_OBJECT)
                 found = True
         for name, value, path in [entry for entry in self._large if entry[0] in self._mentioned]:
             self._large = [entry for entry in self._large if entry[0] != name]
@@ -366,24 +324,6 @@ def _is_of_tensors(value: Any) -> bool:
     return bool(found) and all(found)
 
 
-def _differences(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: new.get(key, Absent) for key in {**old, **new} if new.get(key, Absent) is not old.get(key, Absent)}
-
-
-def _attributes(target: Any) -> Mapping[str, Any]:
-    if not isinstance(target, types.CellType):
-        slots = {name: getattr(target, name) for name in _slots(target) if hasattr(target, name)}
-        return {**getattr(target, "__dict__", {}), **slots}
-    try:
-        return {"cell_contents": target.cell_contents}
-    except ValueError:  # not yet assigned
-        return {}
-
-
-def _is_users(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] not in _LIBRARIES
-
-
 def _is_restless(value: Any) -> bool:
     return isinstance(value, _RESTLESS) or type(value).__module__.partition(".")[0] in _TRAINERS
 
@@ -391,16 +331,6 @@ def _is_restless(value: Any) -> bool:
 def _is_large(value: Any) -> bool:
     size = value.size if isinstance(value, np.ndarray) else len(value) if isinstance(value, _CONTAINERS) else 0
     return size > _MOST_ENTRIES
-
-
-def _slots(value: object) -> list[str]:
-    return _slots_of(type(value))  # type: ignore[arg-type]
-
-
-@functools.cache
-def _slots_of(kind: type) -> list[str]:
-    bases = (base for base in kind.__mro__ if _is_users(base.__module__))
-    return [name for base in bases for name, x in vars(base).items() if isinstance(x, types.MemberDescriptorType)]
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
-from ortclip.torch.operators.formulas import formula
+from ortclip.torch.operators.formulas import formula, standardized
 
 aten = torch.ops.aten
 
@@ -52,9 +52,7 @@ def layer_norm_with_statistics(x: Tensor, shape: Any, weight: Any, bias: Any, ep
     """ONNX's statistics are float32."""
     if x.dtype != torch.float64:
         return NotImplemented
-    axes = list(range(-len(shape), 0))
-    centred = x - (mean := x.mean(axes, keepdim=True))
-    y = centred * (factor := ((centred * centred).mean(axes, keepdim=True) + eps).rsqrt())
+    y, mean, factor = standardized(x, list(range(-len(shape), 0)), eps)
     y = y if weight is None else y * weight
     return y if bias is None else y + bias, mean, factor
 

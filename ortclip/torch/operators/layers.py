@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 from torch._meta_registrations import pooling_output_shape
 
 from ortclip.torch.operators.elementwise import softplus
-from ortclip.torch.operators.formulas import Untranslatable, fixed, formula, reduced
+from ortclip.torch.operators.formulas import Untranslatable, fixed, formula, reduced, standardized
 
 aten = torch.ops.aten
 
@@ -40,8 +40,7 @@ def batch_norm_without_statistics(
 ) -> Any:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     axes, along = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
-    centred = wide - (mean := wide.mean(axes, keepdim=True))
-    y = centred * (factor := ((centred * centred).mean(axes, keepdim=True) + eps).rsqrt())
+    y, mean, factor = standardized(wide, axes, eps)
     y = y if weight is None else y * weight.reshape(along)
     y = y if bias is None else y + bias.reshape(along)
     return y.to(x.dtype), mean.flatten(), factor.flatten()
