@@ -90,3 +90,14 @@ def test_weights_of_another_module_are_refused():
 
 def test_importing_the_package_imports_no_pytorch():
     subprocess.run([sys.executable, "-c", "import sys, ortclip.torch; sys.exit('torch' in sys.modules)"], check=True)
+
+
+@pytest.mark.parametrize("version", ["2.14.0a0+git1", "2.14.1+cu130", "3.0.0"])
+def test_a_pytorch_that_the_tracer_cannot_follow_is_refused(monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    layer, x = nn.Linear(4, 2), rows(3, 4)
+    with pytest.raises(ortclip.Error, match=r"torch<2\.14"):
+        ortclip.torch.transform(layer, (x,), loss="mse")
+    with pytest.warns(UserWarning, match=r"torch<2\.14"):
+        ortclip.torch.ORTModule(layer)(x).sum().backward()
+    torch.testing.assert_close(layer.weight.grad, x.sum(0).expand(2, 4))

@@ -158,7 +158,7 @@ class Interception(_Mode):
         if func in _SCALED_DRAWS and not kwargs:
             return self._draw(func, *args)
         if not torch.is_grad_enabled() and not self._inside_an_operator and func.namespace != "prim":
-            if torch.Tag.inplace in getattr(func, "tags", ()) and getattr(args[0], "requires_grad", False):
+            if _is_in_place(func) and getattr(args[0], "requires_grad", False):
                 return self._change_unseen(func, args, kwargs)
             args, kwargs = tree_map_only(torch.Tensor, self._stop, (args, kwargs))
         return func(*args, **kwargs)
@@ -325,6 +325,11 @@ def _alters_gradients(body: Any) -> bool:
     )
     calls = (node for part in parts for node in part.graph.nodes if node.op.startswith("call"))
     return any(re.search("detach|grad|data", str(node.target)) for node in calls)
+
+
+def _is_in_place(func: Any) -> bool:
+    arguments = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
+    return bool(arguments) and arguments[0].is_write
 
 
 def _is_question(func: Any, args: Sequence[Any]) -> bool:

@@ -43,6 +43,8 @@ from ortclip.torch.operators.expansion import expand, is_random
 aten = torch.ops.aten
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<", contextlib.__file__)
+# From here on the tracer sees no call of an autograd Function, so linear layers would lose their gradients.
+_UNTRACEABLE = "2.14.0.dev0"
 _UNCHECKED = (
     aten._assert_scalar.default,
     aten._assert_tensor_metadata.default,
@@ -93,6 +95,8 @@ class Trace:
 
 def trace(call: Call, *, may_fix_images: bool = False) -> Trace:
     """As general as is cheap. Most code cannot tell how its tensors lie in memory, so one trace serves all strides."""
+    if torch.__version__ >= _UNTRACEABLE:
+        raise Error(f"ortclip cannot trace modules on PyTorch {torch.__version__}. Install 'torch<2.14'.")
     _check_tensors(call)
     try:
         result = _explaining(call, Manner(is_impatient=may_fix_images))
