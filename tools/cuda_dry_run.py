@@ -39,12 +39,12 @@ Symbols = dict[str, dict[str, set[str]]]
 
 
 def variable(name: str, kind: type = ctypes.c_size_t) -> ctypes.c_size_t:
-    """One of the stand-ins' own: `dry_allocated` and `dry_capacity` in bytes, or the int `dry_tensor_cores`."""
+    """One of the stand-ins' own, such as `dry_allocated`, `dry_pinned` and `dry_capacity`, which are in bytes."""
     return kind.in_dll(ctypes.CDLL("libdry.so"), name)
 
 
 class Work(list[list[str]]):
-    """One entry for each call, such as ["kernel", NAME, BLOCKS, THREADS] or ["copy", "to_host", BYTES]."""
+    """One entry for each call, such as ["kernel", NAME, BLOCKS, THREADS] or ["copy", WAY, BYTES, SOURCE, STREAM]."""
 
     def summary(self) -> dict[str, int]:
         kinds = Counter(" ".join(call[:2]) if call[0] == "copy" else call[0] for call in self)

@@ -8,12 +8,13 @@ import enum
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ortclip.errors import Error
 
-_NON_BLOCKING = 1
+_NON_BLOCKING, _UNTIMED = 1, 2
 
 
 class Direction(enum.IntEnum):
@@ -22,8 +23,12 @@ class Direction(enum.IntEnum):
     ON_DEVICE = 3
 
 
+class Handle(ctypes.c_void_p):
+    """Memory or an event, which is given back when this object goes."""
+
+
 class Stream:
-    """There is one for each device, so all that ortclip does there is in order. CUDA and HIP differ by a prefix."""
+    """All that ortclip computes on a device is on one of these, and so in order. CUDA and HIP differ by a prefix."""
 
     def __init__(self, library: ctypes.CDLL, prefix: str, device_id: int) -> None:
         self._library, self._prefix, self._device_id = library, prefix, device_id
@@ -33,6 +38,11 @@ class Stream:
         with self.selected():
             self._call("StreamCreateWithFlags", ctypes.byref(self._handle), _NON_BLOCKING)
         self.address = self._handle.value or 0
+
+    @functools.cached_property
+    def uploads(self) -> "Stream":
+        """A second one on this device, which copies while this one computes."""
+        return Stream(self._library, self._prefix, self._device_id)
 
     @contextmanager
     def selected(self) -> Iterator[None]:
@@ -46,15 +56,12 @@ class Stream:
             finally:
                 self._call("SetDevice", before)
 
-    def allocate(self, size: int) -> int:
-        address = ctypes.c_void_p()
-        with self.selected():
-            self._call("Malloc", ctypes.byref(address), ctypes.c_size_t(size))
-        return address.value or 0
+    def allocate(self, size: int) -> Handle:
+        return self._create("Malloc", "Free", ctypes.c_size_t(size))
 
-    def free(self, address: int) -> None:
-        with self.selected():
-            self._call("Free", ctypes.c_void_p(address))
+    def allocate_pinned(self, size: int) -> Handle:
+        """Memory of the host that the device can copy from by itself."""
+        return self._create("HostAlloc", "FreeHost", ctypes.c_size_t(size), 0)
 
     def copy(self, to: int, source: int, size: int, direction: Direction) -> None:
         """Only queues it. Both sides must stay as they are until the next `wait`."""
@@ -63,9 +70,38 @@ class Stream:
             with self.selected():
                 self._call("MemcpyAsync", *addresses, ctypes.c_size_t(size), int(direction), self._handle)
 
-    def wait(self) -> None:
+    def wait(self, event: Handle | None = None) -> None:
+        """The host waits for all that is queued, or only for the event."""
         with self.selected():
-            self._call("StreamSynchronize", self._handle)
+            if event is None:
+                self._call("StreamSynchronize", self._handle)
+            else:
+                self._call("EventSynchronize", event)
+
+    def event(self) -> Handle:
+        """Until it is recorded, nobody waits for it."""
+        return self._create("EventCreateWithFlags", "EventDestroy", _UNTIMED)
+
+    def record(self, event: Handle) -> None:
+        """From now on, the event stands for the end of all that is queued so far."""
+        with self.selected():
+            self._call("EventRecord", event, self._handle)
+
+    def follow(self, event: Handle) -> None:
+        """What is queued from now on waits for the event. The host does not."""
+        with self.selected():
+            self._call("StreamWaitEvent", self._handle, event, 0)
+
+    def _create(self, create: str, destroy: str, *arguments: object) -> Handle:
+        handle = Handle()
+        with self.selected():
+            self._call(create, ctypes.byref(handle), *arguments)
+        weakref.finalize(handle, self._destroy, destroy, handle.value).atexit = False
+        return handle
+
+    def _destroy(self, destroy: str, address: int | None) -> None:
+        with suppress(Error), self.selected():  # a device that has failed has been reported already
+            self._call(destroy, ctypes.c_void_p(address))
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, self._prefix + name)(*arguments):

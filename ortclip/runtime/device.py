@@ -1,7 +1,6 @@
 """A step whose state and reports stay on a GPU.
 
-A run is only queued. The host waits for it when it next touches the device's memory, at the latest to hand over the
-following batch, so it can prepare that batch meanwhile.
+A run is only queued. The host prepares and uploads the next batch meanwhile, and stays at most one step ahead.
 """
 
 from collections.abc import Iterable, Mapping
@@ -25,6 +24,7 @@ from ortclip.runtime.memory import Buffer, GpuMemory
 from ortclip.runtime.providers import onnxruntime
 from ortclip.runtime.report import Report, deferred_report
 from ortclip.runtime.session import Binding, Failure, Session
+from ortclip.runtime.staging import GpuStaging, Staging
 
 _DLPACK_GPUS = (2, 10)  # CUDA and ROCm
 # The runtime records a graph only after it has run it a few times.
@@ -67,8 +67,8 @@ class DeviceStep(BoundStep):
     def __init__(self, session: Session, state: Mapping[str, Array], columns: list[str]) -> None:
         self._columns = columns
         self._shared: dict[str, Buffer] = {}
-        # The batch's place on the device.
-        self._staged: dict[str, Buffer] = {}
+        memory = session.memory
+        self._staging = GpuStaging(memory.stream) if isinstance(memory, GpuMemory) else Staging(memory)
         # The rows that the steps since the last fetch will have, shared with their reports.
         self._page: list[dict[str, Any]] = []
         self._unfetched = self._runs = 0
@@ -92,10 +92,10 @@ class DeviceStep(BoundStep):
 
     def run(self, batch: Mapping[str, Any]) -> None:
         self._require_whole()
-        if self._unfetched == DEPTH:
-            self._fetch()
         binding = self._bindings[self._side]
         self._hand_over(binding, batch)
+        if self._unfetched == DEPTH:  # this waits for the last step, so the batch has gone ahead
+            self._fetch()
         try:
             self._start(binding)
         except Failure as failure:
@@ -138,14 +138,11 @@ class DeviceStep(BoundStep):
         self._side, self._unfetched, self._runs = 1 - self._side, self._unfetched + 1, self._runs + 1
 
     def _hand_over(self, binding: Binding, batch: Mapping[str, Any]) -> None:
-        inputs = dict(batch)
-        for name, x in batch.items():
-            if name not in (self._on_host or ()):
-                inputs[name] = staged = self._memory.refit(self._staged.get(name), x.shape, x.dtype)
-                self._staged[name] = staged
-                self._memory.copy(staged, x if isinstance(x, Buffer) else Buffer.of_array(x))
-        # A step's one wait. The last step is then over, and the caller may reuse the batch's memory.
-        self._memory.wait()
+        # The runtime may upload these itself, and from pinned memory it would do so after the caller has it back.
+        inputs = {n: x if isinstance(x, Buffer) else x.copy() for n, x in batch.items() if n in (self._on_host or ())}
+        inputs |= self._staging.put(self._side, {name: x for name, x in batch.items() if name not in inputs})
+        if self._on_host != set() or not self.session.provider.queues:  # the runtime reads outside our stream
+            self._memory.wait()
         # Binding copies an input to wherever its readers are, so these would stay as they were at the first step.
         if self._on_host != set():
             kept = self._buffers[self._side] | self._shared
@@ -172,8 +169,8 @@ class DeviceStep(BoundStep):
                 if kind not in _DLPACK_GPUS or number != self.session.provider.device_id:
                     return None
                 given = given.detach().contiguous() if hasattr(given, "detach") else given
-                # Its maker has our stream wait for whatever still writes it.
-                given = ort_value.from_dlpack(given.__dlpack__(stream=self._memory.stream.address))
+                # Its maker has the stream that copies it wait for whatever still writes it.
+                given = ort_value.from_dlpack(given.__dlpack__(stream=self._memory.stream.uploads.address))
             buffer = Buffer.of_value(given)
         except (AttributeError, BufferError, RuntimeError, TypeError):  # it takes the way through the host
             return None

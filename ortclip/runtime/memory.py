@@ -1,9 +1,8 @@
 """Tensors in a provider's memory, and copies to and from there."""
 
 import math
-import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +10,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.backends.stream import Direction, Stream
-from ortclip.errors import Error
 from ortclip.files import Array
 from ortclip.runtime.providers import onnxruntime
 
@@ -62,22 +60,15 @@ class Buffer:
 
 
 class Memory:
-    """The host's. On a GPU, `write` and `copy` are only queued: their source must stay as it is until `wait`."""
+    """The host's. On a GPU, `write` is only queued: its source must stay as it is until `wait`."""
 
     def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Buffer:
         raw = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
         return Buffer(tuple(shape), dtype, raw.ctypes.data + -raw.ctypes.data % _CACHE_LINE, True, raw)
 
-    def refit(self, old: Buffer | None, shape: Sequence[int], dtype: np.dtype[Any]) -> Buffer:
-        """A buffer of this shape, which is `old` if that has the room."""
-        return old if old is not None and old.shape == tuple(shape) else self.allocate(shape, dtype)
-
     def write(self, buffer: Buffer, array: Array) -> None:
         """The array is contiguous, and has the buffer's shape and type."""
         buffer.as_array()[...] = array
-
-    def copy(self, buffer: Buffer, source: Buffer) -> None:
-        self.write(buffer, source.as_array())
 
     def read(self, buffer: Buffer) -> Array:
         """On the host this is the buffer itself."""
@@ -91,17 +82,6 @@ class Memory:
         return nullcontext()
 
 
-class _Allocation:
-    def __init__(self, stream: Stream, size: int) -> None:
-        self.size, self.address = size, stream.allocate(max(size, 1))
-        weakref.finalize(self, _free, stream, self.address).atexit = False
-
-
-def _free(stream: Stream, address: int) -> None:
-    with suppress(Error):  # a device that has failed has been reported already
-        stream.free(address)
-
-
 class GpuMemory(Memory):
     """Straight from the driver. The runtime's allocator for values takes up to twice as much, and never returns it."""
 
@@ -109,20 +89,12 @@ class GpuMemory(Memory):
         self.stream = stream
 
     def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Buffer:
-        allocation = _Allocation(self.stream, math.prod(shape) * dtype.itemsize)
-        return Buffer(tuple(shape), dtype, allocation.address, False, allocation)
-
-    def refit(self, old: Buffer | None, shape: Sequence[int], dtype: np.dtype[Any]) -> Buffer:
-        fits = old is not None and math.prod(shape) * dtype.itemsize <= old.owner.size
-        return replace(old, shape=tuple(shape)) if old is not None and fits else self.allocate(shape, dtype)
+        allocation = self.stream.allocate(max(math.prod(shape) * dtype.itemsize, 1))
+        return Buffer(tuple(shape), dtype, allocation.value, False, allocation)
 
     def write(self, buffer: Buffer, array: Array) -> None:
-        self.copy(buffer, Buffer.of_array(array))
-
-    def copy(self, buffer: Buffer, source: Buffer) -> None:
-        assert buffer.size == source.size
-        direction = Direction.TO_DEVICE if source.on_host else Direction.ON_DEVICE
-        self.stream.copy(buffer.address or 0, source.address or 0, buffer.size, direction)
+        assert buffer.size == array.nbytes
+        self.stream.copy(buffer.address or 0, array.ctypes.data, buffer.size, Direction.TO_DEVICE)
 
     def read(self, buffer: Buffer) -> Array:
         array = np.empty(buffer.shape, buffer.dtype)

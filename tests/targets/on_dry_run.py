@@ -5,6 +5,7 @@ No kernel runs, but memory is copied, and every launch, copy and wait is recorde
 
 import ctypes
 import gc
+import itertools
 import threading
 from dataclasses import replace
 
@@ -51,9 +52,13 @@ def crossing(calls):
     return sum(int(call[2]) for call in calls if call[0] == "copy" and call[1] != "on_device")
 
 
-def held():
+def held(counter="dry_allocated"):
     gc.collect()
-    return variable("dry_allocated").value
+    return variable(counter).value
+
+
+def stream_of(trainer):
+    return str(trainer._bound.session.memory.stream.address)
 
 
 def test_state_and_reports_stay_on_the_device():
@@ -84,6 +89,55 @@ def test_floats_on_the_device_do_not_visit_the_host():
         trainer.step(batch | {"x": on_device(normal(16, 5))})
 
 
+@cuda
+@pytest.mark.parametrize("capture", [False, True])
+def test_a_batch_is_uploaded_while_the_last_step_runs(capture):
+    trainer, batch = trainer_of(ortclip.transform(mlp(), shapes={"batch": 16}), capture=capture), mlp_batch()
+    trainer.step(batch)
+    computing, steps = stream_of(trainer), [work(trainer.step, batch) for _ in range(4)]
+    for earlier, calls in itertools.pairwise(steps):
+        (_, last_step, where), (_, how, awaited), *uploads, uploaded, followed = calls[: 4 + len(batch)]
+        # The host waits for an event from before the last step, and for nothing else.
+        assert (how, where, calls.summary()["wait"]) == ("cudaEventSynchronize", computing, 1)
+        assert earlier[0] == ["record", awaited, computing] and awaited != last_step
+        assert uploaded[0] == "record" and uploaded[2] != computing and followed == ["follow", uploaded[1], computing]
+        assert sorted(uploads) == sorted(
+            ["copy", "to_device", str(x.nbytes), "pinned", uploaded[2]] for x in batch.values()
+        )
+
+
+@dynamic
+def test_a_batch_leaves_that_of_the_last_step_alone():
+    bound, sent = (trainer := trainer_of(ortclip.transform(mlp())))._bound, []
+    for seed, rows in enumerate((4, 4, 4, 90, 3, 200, 200)):
+        trainer.step(batch := mlp_batch(rows, seed=seed))
+        sent.append((bound._bindings[1 - bound._side]._held[0]["x"], batch["x"].copy()))
+        batch["x"][...] = 0
+        assert all(np.array_equal(bound.session.memory.read(buffer), x) for buffer, x in sent[-2:])
+
+
+@dynamic
+def test_pinned_memory_is_twice_the_largest_batch():
+    before, trainer = held("dry_pinned"), trainer_of(ortclip.transform(mlp()))
+    for rows in (*range(64, 6401, 64), 64):
+        trainer.step(mlp_batch(rows))
+    assert held("dry_pinned") - before == 2 * sum(x.nbytes for x in mlp_batch(6400).values())
+    del trainer
+    assert held("dry_pinned") == before
+
+
+@cuda
+def test_a_batch_on_the_device_is_copied_before_the_step_returns_and_beside_the_last_step():
+    trainer, batch = trainer_of(ortclip.transform(mlp(), shapes={"batch": 16})), mlp_batch()
+    trainer.step(batch)
+    calls = work(trainer.step, batch | {"x": on_device(batch["x"])})
+    [copy] = [call for call in calls if call[:2] == ["copy", "on_device"]]
+    assert copy[4] != stream_of(trainer)
+    assert [call for call in calls[calls.index(copy) :] if call[0] == "wait"] == [
+        ["wait", "cudaStreamSynchronize", copy[4]]
+    ]
+
+
 @dynamic
 @pytest.mark.parametrize("place", [np.asarray, on_device])
 def test_a_token_out_of_range_is_refused(place):
@@ -106,7 +160,8 @@ def test_evaluation_leaves_the_weights_on_the_device():
 def test_the_wait_is_for_the_step_s_own_stream_and_the_caller_keeps_its_device():
     second, current = trainer_of(layers(2), device_id=1), ctypes.c_int(-1)
     calls = work(second.step, BATCH) + work(second.state) + work(second.evaluate, BATCH)
-    assert ["wait", "cudaStreamSynchronize"] in calls and ["wait", "cudaDeviceSynchronize", "0"] not in calls
+    assert ["wait", "cudaStreamSynchronize", stream_of(second)] in calls
+    assert ["wait", "cudaDeviceSynchronize", "0"] not in calls
     ctypes.CDLL("libcudart.so.13").cudaGetDevice(ctypes.byref(current))
     assert current.value == 0
 
