@@ -9,12 +9,13 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from ortclip.errors import Error
+from ortclip.graph.collector import without_collecting
 
-_NON_BLOCKING, _UNTIMED = 1, 2
+_NON_BLOCKING, _UNTIMED, _THREAD_LOCAL = 1, 2, 1
 
 
 class Direction(enum.IntEnum):
@@ -24,7 +25,7 @@ class Direction(enum.IntEnum):
 
 
 class Handle(ctypes.c_void_p):
-    """Memory or an event, which is given back when this object goes."""
+    """Memory, an event or a graph, which is given back when this object goes."""
 
 
 class Stream:
@@ -91,6 +92,31 @@ class Stream:
         """What is queued from now on waits for the event. The host does not."""
         with self.selected():
             self._call("StreamWaitEvent", self._handle, event, 0)
+
+    def capture(self, queue: Callable[[], object]) -> Handle:
+        """A graph of the work that `queue` gives this stream, which is not done now.
+
+        The call may neither wait nor allocate nor free. Other threads may, as a data loader's does.
+        """
+        graph = ctypes.c_void_p()
+        with self.selected(), without_collecting():  # a finalizer might free memory
+            try:
+                self._call("StreamBeginCapture", self._handle, _THREAD_LOCAL)
+                queue()
+            except BaseException:
+                with suppress(Error):  # this frees the stream even if it fails
+                    self._call("StreamEndCapture", self._handle, ctypes.byref(graph))
+                raise
+            else:
+                self._call("StreamEndCapture", self._handle, ctypes.byref(graph))
+                return self._create("GraphInstantiateWithFlags", "GraphExecDestroy", graph, ctypes.c_ulonglong(0))
+            finally:
+                if graph:
+                    self._destroy("GraphDestroy", graph.value)
+
+    def replay(self, graph: Handle) -> None:
+        with self.selected():
+            self._call("GraphLaunch", graph, self._handle)
 
     def _create(self, create: str, destroy: str, *arguments: object) -> Handle:
         handle = Handle()

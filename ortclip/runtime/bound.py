@@ -119,12 +119,12 @@ class BoundStep:
         self._spoilt.discard(key)
 
     def _bind(self, side: int) -> Binding:
-        binding, new = self._new_binding(side), self._buffers[1 - side]
+        binding, new = self._new_binding(), self._buffers[1 - side]
         binding.take(self._buffers[side])
         binding.give({key + NEXT: buffer for key, buffer in new.items() if key + NEXT in self.session.outputs})
         return binding
 
-    def _new_binding(self, side: int) -> Binding:
+    def _new_binding(self) -> Binding:
         binding = self.session.binding()
         binding.give(self.scalars)
         return binding

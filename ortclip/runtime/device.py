@@ -4,7 +4,6 @@ A run is only queued. The host prepares and uploads the next batch meanwhile, an
 """
 
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
@@ -27,9 +26,8 @@ from ortclip.runtime.session import Binding, Failure, Session
 from ortclip.runtime.staging import GpuStaging, Staging
 
 _DLPACK_GPUS = (2, 10)  # CUDA and ROCm
-# The runtime records a graph only after it has run it a few times.
-_REHEARSALS = 3
-_NO_GRAPH = -1
+# The runtime's pool must have stopped growing before a capture. Both sides take part, so the number is even.
+_REHEARSALS = 4
 
 
 def bind(
@@ -97,7 +95,7 @@ class DeviceStep(BoundStep):
         if self._unfetched == DEPTH:  # this waits for the last step, so the batch has gone ahead
             self._fetch()
         try:
-            self._start(binding)
+            binding.run()
         except Failure as failure:
             self._assess(failure)
             raise
@@ -127,12 +125,9 @@ class DeviceStep(BoundStep):
         self._shared |= inputs
         super().share(inputs)
 
-    def _new_binding(self, side: int) -> Binding:
+    def _new_binding(self) -> Binding:
         """The scalars reach the host through the history."""
         return self.session.binding(queued=True)
-
-    def _start(self, binding: Binding) -> None:
-        binding.run()
 
     def _advance(self) -> None:
         self._side, self._unfetched, self._runs = 1 - self._side, self._unfetched + 1, self._runs + 1
@@ -185,13 +180,9 @@ class CapturedStep(DeviceStep):
     """
 
     def __init__(self, session: Session, state: Mapping[str, Array], columns: list[str], *, insisted: bool) -> None:
-        # A graph holds its addresses, and the two sides have different ones.
-        self._graphs = 1, 2
         super().__init__(session, state, columns)
         if on_host := session.inputs if self._on_host is None else self._on_host:
             raise Error(f"Graph capture cannot replay this step: the host reads {listing(sorted(on_host))}.")
-        # A graph belongs to the thread that recorded it. On another, the runtime would record it again.
-        self._thread = ThreadPoolExecutor(1, "ortclip")
         self._settled = insisted
         if insisted:
             batch = describe_inputs((x for x in session.model.graph.inputs if x.name not in self._buffers[0]), {})
@@ -199,11 +190,8 @@ class CapturedStep(DeviceStep):
 
     def run(self, batch: Mapping[str, Any]) -> None:
         if not self._settled:
-            try:
+            with suppress(Error):  # whatever is not the fault of capture comes up again
                 self._record(batch)
-            except Error:  # whatever is not the fault of capture comes up again
-                self._graphs = _NO_GRAPH, _NO_GRAPH
-                self._bindings = [self._bind(side) for side in (0, 1)]
             self._settled = True
         super().run(batch)
 
@@ -211,11 +199,16 @@ class CapturedStep(DeviceStep):
         raise Error("A captured step cannot be moved to other memory. Pass capture=False.")
 
     def _record(self, batch: Mapping[str, Any]) -> None:
-        """The runtime repeats the run that it records, which would apply one batch several times. So rehearse."""
+        """The first runs allocate, which a captured one may not. So rehearse, and then put the state back."""
         saved = {key: np.array(self.read(key)) for key in self._buffers[0] if key not in self.session.added.mirrors}
         try:
-            for _ in range(2 * _REHEARSALS):
+            for _ in range(_REHEARSALS):
                 super().run(batch)
+            for binding in self._bindings:
+                binding.capture()
+        except BaseException:  # one side may have its graph
+            self._bindings = [self._bind(side) for side in (0, 1)]
+            raise
         finally:
             # Until it is written back, a second Ctrl-C must not leave the rehearsal's state looking real.
             self._spoilt = set(saved)
@@ -223,13 +216,3 @@ class CapturedStep(DeviceStep):
             self._memory.write(self._buffers[1][RUNS], saved[RUNS])
             for key, array in saved.items():
                 self.write(key, array)
-
-    def _new_binding(self, side: int) -> Binding:
-        return self.session.binding(queued=True, graph=self._graphs[side])
-
-    def _start(self, binding: Binding) -> None:
-        try:
-            self._thread.submit(binding.run).result()
-        except KeyboardInterrupt:  # the run goes on, and must be over before anyone asks whether it took place
-            self._thread.submit(int).result()
-            raise

@@ -18,6 +18,7 @@ import onnx_ir as ir
 from ortclip.backends.backend import Backend, Fused, Request
 from ortclip.backends.graph_optimizers import unsafe_optimizers
 from ortclip.backends.host import Cpu
+from ortclip.backends.stream import Handle
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
 from ortclip.graph.io import is_large, write_model
@@ -118,12 +119,10 @@ class Session:
         fused = False if self._kernels is False else None
         return Session(model, replace(self.provider, capture=False), threads=self._threads, fused=fused)
 
-    def binding(self, *, queued: bool = False, graph: int | None = None) -> "Binding":
-        """A `queued` run may return before the device is done. Each captured `graph` has a number of its own."""
-        entries = {} if graph is None else {"gpu_graph_id": str(graph)}
-        if queued and self.provider.queues:
-            entries["disable_synchronize_execution_providers"] = "1"
-        return Binding(self, self._run_options(entries) if entries else None)
+    def binding(self, *, queued: bool = False) -> "Binding":
+        """A `queued` run may return before the device is done."""
+        unsynchronized = {"disable_synchronize_execution_providers": "1"}
+        return Binding(self, self._run_options(unsynchronized) if queued and self.provider.queues else None)
 
     def nodes_on_host(self) -> dict[str, int] | None:
         """By operator. None on the CPU, and where the runtime does not tell."""
@@ -212,8 +211,8 @@ class Session:
     def _run_options(self, entries: Mapping[str, str]) -> Any:
         options = onnxruntime().RunOptions()
         options.log_severity_level = _FATAL_ONLY
-        # 0 is the default; but finding it unset costs the runtime a C++ exception in every run, which takes 30 µs.
-        for key, value in {"gpu_graph_id": "0", **entries}.items():
+        # With -1 the runtime captures no graph itself. Unset, it would cost a C++ exception in every run, or 30 µs.
+        for key, value in {"gpu_graph_id": "-1", **entries}.items():
             options.add_run_config_entry(key, value)
         return options
 
@@ -242,6 +241,7 @@ class Binding:
         self._device = session.provider.memory(knows_vendors), session.provider.device_id
         self._held: tuple[dict[str, Buffer], dict[str, Buffer]] = {}, {}
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self._graph: Handle | None = None
 
     def take(self, inputs: Mapping[str, Any]) -> None:
         """Arrays, buffers or the runtime's own values. One that is not where its readers are is copied there now."""
@@ -258,9 +258,26 @@ class Binding:
 
     def run(self) -> None:
         session = self._session
+        if self._graph and session._stream:
+            session._attempt(session._stream.replay, self._graph)
+            return
         if session._watches_sizes and session._admit(self._shapes) and (arena := session.provider.arena):
             self._release(arena)
         session._attempt(session.runtime.run_with_iobinding, self._inner, self._options)
+
+    def capture(self) -> None:
+        """From now on, `run` replays a graph, with the addresses that are bound now. The binding is a queued one.
+
+        Earlier runs must have grown the session's pool, which keeps its blocks since the sizes are fixed.
+        The runtime's own capture would forbid every other thread to allocate, and would belong to this thread.
+        """
+        session = self._session
+        assert session._stream is not None
+        queue = functools.partial(session.runtime.run_with_iobinding, self._inner, self._options)
+        try:
+            self._graph = session._stream.capture(queue)
+        except Exception as error:  # the runtime's exceptions share no base
+            raise Failure("The step could not be captured as a graph", error, began=False) from error
 
     def values(self) -> list[Any]:
         """The runtime's own, in the order in which they were bound."""

@@ -7,6 +7,8 @@ import ctypes
 import gc
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -199,10 +201,13 @@ def test_no_kernel_that_is_held_fit_for_capture_sends_from_the_host():
         except ortclip.Error:  # some node is on the host
             continue
         if not session.inputs_on_host() and all(map(can_be_replayed, session.model.graph)):
-            binding, allocate = session.binding(queued=True, graph=1), session.memory.allocate
+            binding, allocate = session.binding(queued=True), session.memory.allocate
             binding.take({x.name: allocate(x.shape.numpy(), x.dtype.numpy()) for x in session.model.graph.inputs})
             binding.leave(session.outputs)
-            assert not sends_from_the_host(work(binding.run)), case.body
+            binding.run()
+            with recorded() as calls, suppress(ortclip.Error):
+                binding.capture()
+            assert not sends_from_the_host(calls), case.body
             watched += 1
     assert watched > 150
 
@@ -225,6 +230,46 @@ def test_a_captured_step_of_many_tensors_runs_once_from_any_thread():
     thread = threading.Thread(target=captured.step, args=(BATCH,))
     counts = work(lambda: (thread.start(), thread.join())).summary()
     assert (counts["graph"], counts["launches"]) == (1, 0)
+
+
+@contextmanager
+def during_capture(action):
+    hook, callback = variable("dry_on_capture", ctypes.c_void_p), ctypes.CFUNCTYPE(None)(action)
+    hook.value = ctypes.cast(callback, ctypes.c_void_p).value
+    try:
+        yield
+    finally:
+        hook.value = None
+
+
+def allocate_pinned():
+    return ctypes.CDLL("libcudart.so.13").cudaHostAlloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(64), 0)
+
+
+@cuda
+def test_another_thread_may_allocate_during_a_capture():
+    """As a DataLoader's does, to pin memory."""
+    trainer, statuses = trainer_of(layers(2, fixed=True)), []
+    with (
+        ThreadPoolExecutor(1) as other,
+        during_capture(lambda: statuses.append(other.submit(allocate_pinned).result())),
+    ):
+        trainer.step(BATCH)
+    assert statuses == [0, 0] and work(trainer.step, BATCH).summary()["graph"] == 1
+
+
+@cuda
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_capture_that_fails_leaves_the_stream_usable(side):
+    step, sides = layers(2, fixed=True), itertools.cycle(range(2))
+    with during_capture(lambda: next(sides) == side and allocate_pinned()):
+        trainer = trainer_of(step)
+        trainer.step(BATCH)
+    for _ in range(2):
+        counts = work(trainer.step, BATCH).summary()
+        assert counts["kernel"] > 10 and "graph" not in counts
+    with during_capture(allocate_pinned), pytest.raises(ortclip.Error, match="could not be captured"):
+        trainer_of(step, capture=True)
 
 
 @cuda

@@ -67,6 +67,7 @@ class Cuda(_Gpu):
         # TF32 is on by default, and rounds the operands of every float32 product to 10 bits. But without it,
         # a convolution may use no tensor cores, whatever its type.
         tf32 = _convolves_in_mixed_precision(model)
+        # With enable_cuda_graph it refuses a model with work on the host, which a graph would leave out.
         own = {"use_tf32": str(int(tf32)), "enable_cuda_graph": str(int(bool(self.capture)))}
         # The default runs every algorithm for each new shape, with all the workspace that any of them wants.
         return super().provider_options(model) | own | {"cudnn_conv_algo_search": "HEURISTIC"}
