@@ -21,6 +21,7 @@ import ortclip
 from ortclip.backends.rewrites.capture import can_be_replayed
 from ortclip.runtime.providers import installed
 from ortclip.runtime.session import Session
+from ortclip.transforms.pipeline import update_step
 from tests.autodiff.cases import CASES
 from tests.autodiff.harness import differentiated
 from tests.support import mlp, mlp_batch, normal, parse, same_bits
@@ -270,6 +271,45 @@ def test_a_capture_that_fails_leaves_the_stream_usable(side):
         assert counts["kernel"] > 10 and "graph" not in counts
     with during_capture(allocate_pinned), pytest.raises(ortclip.Error, match="could not be captured"):
         trainer_of(step, capture=True)
+
+
+def sent_from_pageable_memory(calls):
+    return [call for call in calls if call[0] == "copy" and call[3] == "pageable"]
+
+
+@cuda
+@pytest.mark.parametrize("capture", [False, True])
+def test_a_steady_step_uploads_no_table(capture):
+    before, trainer = held(), trainer_of(layers(3, fixed=True), fused=True, capture=None if capture else False)
+    first = work(trainer.step, BATCH)
+    assert "ortclip_many" in dict(first.commonest(100))
+    for _ in range(3):
+        trainer.step(BATCH)
+    steady = first[first.index(["capture", "begins"]) : first.index(["capture", "ends"])] if capture else []
+    later = [work(trainer.step, BATCH) for _ in range(4)]
+    assert all(("graph" in calls.summary()) == capture for calls in later)
+    assert not sent_from_pageable_memory(itertools.chain(steady, *later))
+    del trainer
+    assert held() == before
+
+
+@cuda
+def test_a_table_follows_tensors_that_move_and_takes_no_more_memory():
+    """As the PyTorch optimizers run their update: one binding, of which the gradients change."""
+    step = update_step({name: normal(300) for name in "abc"}, optimizer="adamw")
+    session = Session(step.model, replace(BACKEND, capture=False), threads=1, fused=True)
+    binding, allocate = session.binding(), session.memory.allocate
+    binding.take({x.name: allocate(x.shape.numpy(), x.dtype.numpy()) for x in session.model.graph.inputs})
+    binding.give({y.name: allocate(y.shape.numpy(), y.dtype.numpy()) for y in session.model.graph.outputs})
+    gradients = [allocate([300], np.dtype(np.float32)) for _ in range(9)]
+    addresses, uploads, memory = {gradient.address for gradient in gradients}, [], set()
+    for index in (0, 0, 1, 0, 1, *range(2, 9), 0, 8, 0):
+        binding.take({"b.grad": gradients[index]})
+        uploads.append(bool(sent_from_pageable_memory(work(binding.run))))
+        table = variable("dry_table", ctypes.POINTER(ctypes.c_int64))
+        assert next(word for word in table[:64] if word in addresses) == gradients[index].address
+        memory.add(held())
+    assert uploads == [True, False, True, False, False, *[True] * 8, False, False] and len(memory) == 1
 
 
 @cuda

@@ -6,6 +6,7 @@ import logging
 import re
 import threading
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -36,8 +37,8 @@ class Driver(Protocol):
     # The runtime's name for the provider, and what tells this kind of device from others.
     provider: str
     model: str
-    # Functions with the signatures of cuLaunchKernel, cuMemcpyHtoDAsync and cuStreamIsCapturing.
-    entries: tuple[Any, Any, Any]
+    # The functions of `Driver` in launch.c, in its order.
+    entries: Sequence[Any]
 
     def suits(self, kernel: Kernel) -> bool:
         """Whether it fits the device's registers and shared memory. Several threads may ask at once."""
@@ -51,6 +52,7 @@ class _Gpu:
     _prefix: str
     _target: Target
     _shared_bytes: int
+    entries: Sequence[Any]
 
     def __init__(self) -> None:
         self._loaded: dict[Kernel, Loaded] = {}
@@ -75,6 +77,9 @@ class _Gpu:
     def _allow_shared(self, function: ctypes.c_void_p, size: int) -> None:
         """Where a kernel must ask for more than the usual amount."""
 
+    def _find_entries(self, *names: str) -> None:
+        self.entries = [self._library[self._prefix + name] for name in (*names, "CtxGetCurrent", "CtxSetCurrent")]
+
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, self._prefix + name)(*arguments):
             raise Error(f"the GPU's driver failed in {self._prefix}{name}, with error {status}")
@@ -86,7 +91,7 @@ class _Nvidia(_Gpu):
 
     def __init__(self, device_id: int) -> None:
         super().__init__()
-        self._library = library = ctypes.CDLL("libcuda.so.1")
+        self._library = ctypes.CDLL("libcuda.so.1")
         device, name, version = ctypes.c_int(), ctypes.create_string_buffer(256), ctypes.c_int()
         self._call("Init", 0)
         self._call("DeviceGet", ctypes.byref(device), device_id)
@@ -96,7 +101,7 @@ class _Nvidia(_Gpu):
             self._attribute(n, device) for n in (self._MAJOR, self._MINOR, self._MOST_SHARED)
         )
         self._target, self.model = Target("cuda", 10 * major + minor), f"{name.value!r} {version.value}"
-        self.entries = library.cuLaunchKernel, library.cuMemcpyHtoDAsync_v2, library.cuStreamIsCapturing
+        self._find_entries("LaunchKernel", "MemcpyHtoDAsync_v2", "StreamIsCapturing", "MemAlloc_v2", "MemFree_v2")
 
     def _attribute(self, number: int, device: ctypes.c_int) -> int:
         value = ctypes.c_int()
@@ -113,13 +118,13 @@ class _Amd(_Gpu):
 
     def __init__(self, device_id: int) -> None:
         super().__init__()
-        self._library = library = hip_library()
+        self._library = hip_library()
         properties = ctypes.create_string_buffer(4096)
         self._call("GetDevicePropertiesR0600", properties, device_id)
         if (found := re.search(rb"\0(gfx[0-9a-f]+)", properties.raw)) is None:
             raise Error("the GPU does not tell its architecture")
         self._target, self.model = Target("hip", found[1].decode()), repr(properties.value)
-        self.entries = library.hipModuleLaunchKernel, library.hipMemcpyHtoDAsync, library.hipStreamIsCapturing
+        self._find_entries("ModuleLaunchKernel", "MemcpyHtoDAsync", "StreamIsCapturing", "Malloc", "Free")
 
 
 class _Interpreter:
@@ -136,11 +141,8 @@ class _Interpreter:
             interpreter.interpreter_builder.options, sanitize_overflow=False
         )
         words = ctypes.POINTER(ctypes.POINTER(ctypes.c_int64))
-        self.entries = (
-            ctypes.CFUNCTYPE(ctypes.c_int, _ADDRESS, *[ctypes.c_uint] * 7, _ADDRESS, words, _ADDRESS)(self._launch),
-            ctypes.CFUNCTYPE(ctypes.c_int, _ADDRESS, _ADDRESS, ctypes.c_size_t, _ADDRESS)(self._copy),
-            ctypes.CFUNCTYPE(ctypes.c_int, _ADDRESS, _ADDRESS)(lambda stream, status: 0),
-        )
+        launch = ctypes.CFUNCTYPE(ctypes.c_int, _ADDRESS, *[ctypes.c_uint] * 7, _ADDRESS, words, _ADDRESS)
+        self.entries: Sequence[Any] = [launch(self._launch)]
 
     def suits(self, kernel: Kernel) -> bool:
         return True
@@ -168,10 +170,6 @@ class _Interpreter:
         except BaseException:  # nothing can be raised through the runtime
             _log.exception("Triton's interpreter failed in %s.", kernel.name)
             return 1
-        return 0
-
-    def _copy(self, to: int, source: int, size: int, stream: int) -> int:
-        ctypes.memmove(to, source, size)
         return 0
 
 

@@ -27,7 +27,8 @@ def _library() -> ctypes.CDLL:
 def library_for(driver: Driver) -> str:
     """The path to register with a session."""
     library = _library()
-    if library.ortclip_use_driver(driver.provider.encode(), *driver.entries):
+    entries = (ctypes.c_void_p * len(driver.entries))(*(ctypes.cast(f, ctypes.c_void_p) for f in driver.entries))
+    if library.ortclip_use_driver(driver.provider.encode(), entries, ctypes.c_size_t(len(entries))):
         raise Error("this process has used them with another provider already")
     return library._name
 
@@ -49,13 +50,11 @@ class Orders:
         for dims in (*(x.dims for x in (*read, *written)), *((size,) for size in self.tables)):
             self._shape(dims)
         self.words.append(len(launches))
-        table = len(self._operands)
         for launch, loaded in launches:
             self.words += [loaded.function, loaded.threads, loaded.shared_bytes]
             self._number(launch.grid())
-            self.words.append(-1 if launch.room is None else table)
+            self.words.append(int(launch.room is not None))
             self._arguments(launch.work[0].arguments if launch.room is None else tables.pop(0))
-            table += launch.room is not None
 
     def _shape(self, dims: Dims) -> None:
         self.words.append(len(dims))

@@ -40,6 +40,9 @@ typedef struct {
     Status *(*compute)(Context *);
     int inputs[MOST_OPERANDS], outputs[MOST_OPERANDS];  // element types, ended by 0; the last may be ELEMENT_ANY
     size_t host_inputs;                                 // how many of the first inputs are not on the device
+    // In place of `compute`, for a kernel that keeps state from run to run. Each node has its own, at first NULL.
+    Status *(*compute_with_state)(Context *, void **state);
+    void (*release)(void *state);
 } Kernel;
 
 // Each library has these: its operators, ended by NULL, and the execution provider that they are for.

@@ -1,6 +1,7 @@
 // Offers the kernels to ONNX Runtime as custom operators.
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "kernel.h"
 
@@ -37,12 +38,29 @@ static int memory(const CustomOp *op, size_t index) { return index < kernel_of(o
 static int one(const CustomOp *op) { return 1; }
 static int fewest_inputs(const CustomOp *op) { return !kernel_of(op)->host_inputs; }
 static int no_end(const CustomOp *op) { return INT_MAX; }
-static Status *compute(void *kernel, Context *context) { return ((const Kernel *)kernel)->compute(context); }
-static void destroy(void *kernel) {}
 
-static Status *create(const CustomOp *op, const void *table, const void *info, void **kernel) {
-    *kernel = (void *)kernel_of(op);  // kernels keep no state
+typedef struct {
+    const Kernel *kernel;
+    void *state;
+} Node;
+
+static Status *create(const CustomOp *op, const void *table, const void *info, void **created) {
+    Node *node = *created = calloc(1, sizeof *node);
+    if (!node) return out_of_memory();
+    node->kernel = kernel_of(op);
     return NULL;
+}
+
+static Status *compute(void *created, Context *context) {
+    Node *node = created;
+    const Kernel *kernel = node->kernel;
+    return kernel->compute ? kernel->compute(context) : kernel->compute_with_state(context, &node->state);
+}
+
+static void destroy(void *created) {
+    Node *node = created;
+    if (node->state) node->kernel->release(node->state);
+    free(node);
 }
 
 static const CustomOp OPERATOR = {

@@ -2,7 +2,8 @@
 //
 // Its orders, which launcher.py writes:
 //   orders   = inputs, outputs, a shape for each, launches, launch...
-//   launch   = function, threads, shared bytes, number of programs, table's operand or -1, arguments, argument...
+//   launch   = function, threads, shared bytes, number of programs, whether it takes a table, arguments, argument...
+//              With too many arguments for a launch, the kernel's one parameter is a table of them.
 //   argument = 0, number | 1, operand, offset in bytes
 //   shape    = rank, number...
 //   number   = itself, if not negative | -n, and n factors
@@ -16,30 +17,48 @@
 enum { HOST_INPUTS = 2, POINTER = 1, ALIGNMENT = 16 };
 // Triton appends two pointers to scratch memory, which these kernels do not use.
 enum { HIDDEN_PARAMETERS = 2 };
+// A step alternates between two sets of addresses, and batches of another size bring others.
+enum { TABLES_KEPT = 4 };
 static const int64_t LARGEST_SIZE = INT32_MAX - 65535;
 
-// CUDA's driver and HIP agree on these.
+// CUDA's driver and HIP agree on these. The interpreter has only the first.
 typedef struct {
     int (*launch)(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                   unsigned shared_bytes, void *stream, void **parameters, void **extra);
     int (*upload)(void *to, const void *from, size_t bytes, void *stream);
     int (*is_capturing)(void *stream, int *status);
+    int (*allocate)(void **memory, size_t bytes);
+    int (*release)(void *memory);
+    int (*get_context)(void **context);
+    int (*set_context)(void *context);
 } Driver;
 
 static Driver driver;
 char PROVIDER[32];
 
 // Before any session. Fails if the operator has been offered to another provider.
-EXPORTED int ortclip_use_driver(const char *provider, void *launch, void *upload, void *is_capturing) {
+EXPORTED int ortclip_use_driver(const char *provider, void *const *entries, size_t count) {
     if (*PROVIDER) return strcmp(PROVIDER, provider) != 0;
-    driver = (Driver){launch, upload, is_capturing};
+    memcpy(&driver, entries, smaller(count * sizeof *entries, sizeof driver));
     return snprintf(PROVIDER, sizeof PROVIDER, "%s", provider) < 0;
 }
+
+// The last few tables of one launch, on the device and here. A steady step finds its own among them.
+typedef struct Tables {
+    struct Tables *next;  // those of the node's next launch that takes a table
+    void *context;
+    char *device;
+    size_t oldest;
+    // A captured graph reads its table at every replay, so that one is never replaced.
+    enum { EMPTY, FILLED, CAPTURED } slots[TABLES_KEPT];
+    int64_t words[];
+} Tables;
 
 typedef struct {
     const int64_t *word, *sizes;
     char **operands;
     void *stream;
+    Tables **tables;
 } Orders;
 
 static int64_t next(Orders *orders) { return *orders->word++; }
@@ -92,10 +111,51 @@ static Status *find_operands(Context *context, Orders *orders, size_t inputs, si
     return NULL;
 }
 
+// The runtime may end a session on any thread, whatever its context.
+static void release_tables(void *state) {
+    void *before = NULL;
+    driver.get_context(&before);
+    for (Tables *tables = state, *following; tables; tables = following) {
+        following = tables->next;
+        if (tables->device && !driver.set_context(tables->context)) driver.release(tables->device);
+        free(tables);
+    }
+    driver.set_context(before);
+}
+
+// Finds where these words lie on the device. Uploads are in the stream's order, so none overtakes a table's readers.
+static Status *find_table(Orders *orders, const int64_t *words, size_t count, const void **table) {
+    size_t bytes = count * sizeof *words, stride = parts(bytes, ALIGNMENT) * ALIGNMENT, slot = 0;
+    if (!*orders->tables && !(*orders->tables = calloc(1, sizeof(Tables) + TABLES_KEPT * bytes))) return out_of_memory();
+    Tables *tables = *orders->tables;
+    orders->tables = &tables->next;
+    int is_capturing = 0;
+    TRY(driver_failure(driver.is_capturing(orders->stream, &is_capturing)));
+    while (slot < TABLES_KEPT && !(tables->slots[slot] && !memcmp(tables->words + slot * count, words, bytes))) slot++;
+    if (slot == TABLES_KEPT) {
+        if (is_capturing) return invalid("ortclip: a tensor has moved since the run before the capture");
+        slot = tables->oldest++ % TABLES_KEPT;
+        if (tables->slots[slot] == CAPTURED) return invalid("ortclip: a tensor has moved since the capture");
+        if (!tables->device) {
+            void *memory;
+            TRY(driver_failure(driver.get_context(&tables->context)));
+            TRY(driver_failure(driver.allocate(&memory, TABLES_KEPT * stride)));
+            tables->device = memory;
+        }
+        // From pageable memory, the driver has taken its copy when this returns.
+        TRY(driver_failure(driver.upload(tables->device + slot * stride, words, bytes, orders->stream)));
+        memcpy(tables->words + slot * count, words, bytes);
+        tables->slots[slot] = FILLED;
+    }
+    if (is_capturing) tables->slots[slot] = CAPTURED;
+    *table = tables->device + slot * stride;
+    return NULL;
+}
+
 static Status *launch(Orders *orders) {
     void *function = (void *)(intptr_t)next(orders);
     unsigned threads = (unsigned)next(orders), shared_bytes = (unsigned)next(orders);
-    int64_t programs = number(orders), table = next(orders);
+    int64_t programs = number(orders), takes_table = next(orders);
     size_t count = (size_t)next(orders), room = count + HIDDEN_PARAMETERS + 1;
     if (programs > INT32_MAX) return invalid("ortclip: the batch is too large for one launch");
     int64_t *words = calloc(room, sizeof *words + sizeof(void *));
@@ -107,25 +167,22 @@ static Status *launch(Orders *orders) {
         words[i] += number(orders);
     }
     // A 32-bit parameter is the first half of its word, since every GPU's host is little-endian.
-    for (size_t i = 0; i < room; i++) parameters[i] = table < 0 ? words + i : words + count;
-    int status = 0, is_recorded = 0;
-    if (table >= 0) {  // too many arguments for a launch: they go to the device's memory
-        parameters[0] = &orders->operands[table];
-        status = driver.is_capturing(orders->stream, &is_recorded);
-        if (!status) status = driver.upload(orders->operands[table], words, count * sizeof *words, orders->stream);
-    }
+    for (size_t i = 0; i < room; i++) parameters[i] = takes_table ? words + count : words + i;
+    const void *table = words;  // the interpreter reads it here
+    if (takes_table) parameters[0] = &table;
+    Status *status = takes_table && driver.upload ? find_table(orders, words, count, &table) : NULL;
     if (!status && programs)
-        status = driver.launch(function, (unsigned)programs, 1, 1, threads, 1, 1, shared_bytes, orders->stream, parameters, NULL);
-    // The driver has taken its copy by now, unless it records a graph, which reads these words at every replay.
-    if (!is_recorded) free(words);
-    return driver_failure(status);
+        status = driver_failure(
+            driver.launch(function, (unsigned)programs, 1, 1, threads, 1, 1, shared_bytes, orders->stream, parameters, NULL));
+    free(words);
+    return status;
 }
 
-static Status *compute(Context *context) {
+static Status *compute(Context *context, void **state) {
     Tensor words, sizes;
     TRY(read_input(context, 0, &words));
     TRY(read_input(context, 1, &sizes));
-    Orders orders = {words.data, sizes.data};
+    Orders orders = {words.data, sizes.data, .tables = (Tables **)state};
     for (size_t i = 0; i < sizes.size; i++)
         if (orders.sizes[i] > LARGEST_SIZE) return invalid("ortclip: an axis of the batch has 2^31 elements or more");
     TRY(api.KernelContext_GetGPUComputeStream(context, &orders.stream));
@@ -137,5 +194,12 @@ static Status *compute(Context *context) {
     return status;
 }
 
-static const Kernel LAUNCH = {"Launch", compute, {ELEMENT_INT64, ELEMENT_INT64, ELEMENT_ANY}, {ELEMENT_ANY}, HOST_INPUTS};
+static const Kernel LAUNCH = {
+    .name = "Launch",
+    .inputs = {ELEMENT_INT64, ELEMENT_INT64, ELEMENT_ANY},
+    .outputs = {ELEMENT_ANY},
+    .host_inputs = HOST_INPUTS,
+    .compute_with_state = compute,
+    .release = release_tables,
+};
 const Kernel *const KERNELS[] = {&LAUNCH, NULL};
