@@ -24,7 +24,6 @@ from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.loops import Layout
-from ortclip.graph.tensor import INT64
 
 _NO_TRITON = "Triton is not installed. On Linux, `pip install triton` brings it"
 
@@ -68,7 +67,6 @@ def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> F
             measured = [primitives.trace.measured[atom].value for atom in order.atoms]
             sizes = edit.Concat(*measured, axis=0) if len(measured) > 1 else next(iter(measured), [0])
         scratch = [(y.dtype, list(map(typical, y.dims))) for y in region.written[len(region.outputs) :]]
-        scratch += [(INT64, [length]) for length in order.tables]
         operands = [order.words, sizes, *(current.get(value, value) for value in region.inputs)]
         results = stand_in(edit, region, "Launch", operands, len(scratch)).outputs
         current |= dict(zip(region.outputs, results, strict=False))

@@ -36,7 +36,7 @@ def library_for(driver: Driver) -> str:
 class Orders:
     """A node's inputs are these words, the unknown sizes in the order of `atoms`, and the tensors that it reads.
 
-    Its outputs are the tensors that it writes, and then one int64 vector for each table.
+    Its outputs are the tensors that it writes.
     """
 
     def __init__(
@@ -44,17 +44,15 @@ class Orders:
     ) -> None:
         self.atoms: dict[Hashable, int] = {}
         self._operands = {x: index for index, x in enumerate((*read, *written))}
-        tables = [launch.table() for launch, _ in launches if launch.room is not None]
-        self.tables = [len(table) for table in tables]
-        self.words = [len(read), len(written) + len(tables)]
-        for dims in (*(x.dims for x in (*read, *written)), *((size,) for size in self.tables)):
-            self._shape(dims)
+        self.words = [len(read), len(written)]
+        for x in (*read, *written):
+            self._shape(x.dims)
         self.words.append(len(launches))
         for launch, loaded in launches:
             self.words += [loaded.function, loaded.threads, loaded.shared_bytes]
             self._number(launch.grid())
             self.words.append(int(launch.room is not None))
-            self._arguments(launch.work[0].arguments if launch.room is None else tables.pop(0))
+            self._arguments(launch.work[0].arguments if launch.room is None else launch.table())
 
     def _shape(self, dims: Dims) -> None:
         self.words.append(len(dims))

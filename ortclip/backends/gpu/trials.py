@@ -24,7 +24,7 @@ from ortclip.graph.flow import ancestors
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.inference import Inferred
 from ortclip.graph.replay import Inputs, Replay
-from ortclip.graph.tensor import BOOL, FLOAT, INT64, Call, Tensor
+from ortclip.graph.tensor import BOOL, FLOAT, Call, Tensor
 from ortclip.graph.traits import GATHERS
 
 Launches = Sequence[tuple[Launch, Loaded]]
@@ -98,8 +98,7 @@ class Trials:
         operands = [op.constant(orders.words), op.constant([*(sizes.get(atom, 1) for atom in orders.atoms), 0])]
         operands += [_input(op, index, x, sizes) for index, x in enumerate(read)]
         types = [Inferred(ir.TensorType(y.dtype), _shape(y, sizes)) for y in written]
-        types += [Inferred(ir.TensorType(INT64), (size,)) for size in orders.tables]
-        for index, y in enumerate(op.emit(f"{DOMAIN}::Launch", operands, outputs=types)[: len(written)]):
+        for index, y in enumerate(op.emit(f"{DOMAIN}::Launch", operands, outputs=types)):
             op.output(f"result{index}", y)
         op.graph.opset_imports[DOMAIN] = 1
         return _model(op)
