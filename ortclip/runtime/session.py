@@ -31,6 +31,8 @@ _FATAL_ONLY = 4  # errors arrive as exceptions, and the log would print them a s
 _REGISTERING = threading.Lock()
 _KEPT_BACKWARD = ". Its gradient operators need onnxruntime-training. For any other, transform without keep_backward."
 _FAILED_NODE = re.compile(r"while running (\S+) node\. Name:'(.*?)' Status Message")
+# One queued run in so many waits. Only then does the runtime give back the pinned memory that its kernels have taken.
+_MOST_QUEUED = 64
 _BFLOAT16 = ir.DataType.BFLOAT16
 # An empty tensor may have no address, and the runtime wants one.
 _NOWHERE = np.zeros(2)
@@ -80,7 +82,7 @@ class Session:
         self.inputs = {value.name or "" for value in self.model.graph.inputs}
         self.outputs = {value.name or "": value.dtype for value in self.model.graph.outputs}
         self.memory = self._memory()
-        self.run_options = self._run_options({})
+        self.run_options, self._runs = self._run_options({}), itertools.count(1)
         limit = None if library else provider.most_elements
         self._guard = ExtentGuard(model, self.model, limit) if limit else None
         # The inputs whose shapes the guard and the arena depend on, with the most that each axis has had.
@@ -263,7 +265,8 @@ class Binding:
             return
         if session._watches_sizes and session._admit(self._shapes) and (arena := session.provider.arena):
             self._release(arena)
-        session._attempt(session.runtime.run_with_iobinding, self._inner, self._options)
+        options = self._options if next(session._runs) % _MOST_QUEUED else session.run_options
+        session._attempt(session.runtime.run_with_iobinding, self._inner, options)
 
     def capture(self) -> None:
         """From now on, `run` replays a graph, with the addresses that are bound now. The binding is a queued one.

@@ -313,6 +313,22 @@ def test_a_table_follows_tensors_that_move_and_takes_no_more_memory():
 
 
 @cuda
+def test_pinned_memory_is_flat_over_30_000_steps():
+    """The provider's LSTM takes pinned memory in each run, and gives it back only in one that waits."""
+    text = """m (float[5, batch, 4] x) => (float[5, 1, batch, 3] y) {
+        h = LSTM <hidden_size = 3> (x, w, r)  y = Mul(h, scale) }"""
+    model = parse(text, w=normal(1, 12, 4), r=normal(1, 12, 3), scale=normal(3))
+    trainer = trainer_of(ortclip.transform(model, loss="mse", optimizer="sgd", freeze=["w", "r"]))
+    bound, batch, pinned = trainer._bound, {"x": normal(5, 2, 4), "labels": normal(5, 1, 2, 3)}, []
+    assert "cudnnRNNForward" in dict(work(trainer.step, batch).commonest(100))
+    for _ in range(3):
+        for _ in range(10_000):
+            bound.run(batch)
+        pinned.append(held("dry_pinned"))
+    assert len(set(pinned)) == 1
+
+
+@cuda
 def test_memory_is_that_of_the_largest_batch_whatever_came_before():
     def peak(*rows):
         before, trainer = held(), trainer_of(layers(8), fused=True)
