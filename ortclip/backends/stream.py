@@ -43,7 +43,7 @@ class Stream:
     @functools.cached_property
     def uploads(self) -> "Stream":
         """A second one on this device, which copies while this one computes."""
-        return Stream(self._library, self._prefix, self._device_id)
+        return type(self)(self._library, self._prefix, self._device_id)
 
     @contextmanager
     def selected(self) -> Iterator[None]:
@@ -55,7 +55,8 @@ class Stream:
             try:
                 yield
             finally:
-                self._call("SetDevice", before)
+                if before.value != self._device_id:
+                    self._return_to(before.value)
 
     def allocate(self, size: int) -> Handle:
         return self._create("Malloc", "Free", ctypes.c_size_t(size))
@@ -118,6 +119,9 @@ class Stream:
         with self.selected():
             self._call("GraphLaunch", graph, self._handle)
 
+    def _return_to(self, device_id: int) -> None:
+        self._call("SetDevice", device_id)
+
     def _create(self, create: str, destroy: str, *arguments: object) -> Handle:
         handle = Handle()
         with self.selected():
@@ -138,11 +142,23 @@ class Stream:
             raise Error(f"GPU {self._device_id} failed in {self._prefix}{name}: {problem} ({status}).")
 
 
+class _CudaStream(Stream):
+    def _return_to(self, device_id: int) -> None:
+        """Since CUDA 12, selecting a device opens a context there. If the caller's had none, it stays so."""
+        flags, is_open = ctypes.c_uint(), ctypes.c_int()
+        driver = _library("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver.cuDevicePrimaryCtxGetState(device_id, ctypes.byref(flags), ctypes.byref(is_open))
+        if is_open:
+            super()._return_to(device_id)
+        else:
+            driver.cuCtxSetCurrent(None)
+
+
 @functools.cache
 def cuda_stream(device_id: int, toolkit: str) -> Stream:
     major = toolkit.partition(".")[0] or "12"  # the wheels that do not tell are for CUDA 12
     name = f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}"
-    return Stream(_library(name), "cuda", device_id)
+    return _CudaStream(_library(name), "cuda", device_id)
 
 
 @functools.cache
@@ -154,6 +170,7 @@ def hip_library() -> ctypes.CDLL:
     return _library("libamdhip64.so.7", "libamdhip64.so.6")
 
 
+@functools.cache
 def _library(name: str, *older: str) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(name, winmode=0)

@@ -161,12 +161,29 @@ def test_evaluation_leaves_the_weights_on_the_device():
 
 @cuda
 def test_the_wait_is_for_the_step_s_own_stream_and_the_caller_keeps_its_device():
+    ctypes.CDLL("libcudart.so.13").cudaSetDevice(0)
     second, current = trainer_of(layers(2), device_id=1), ctypes.c_int(-1)
     calls = work(second.step, BATCH) + work(second.state) + work(second.evaluate, BATCH)
     assert ["wait", "cudaStreamSynchronize", stream_of(second)] in calls
     assert ["wait", "cudaDeviceSynchronize", "0"] not in calls
     ctypes.CDLL("libcudart.so.13").cudaGetDevice(ctypes.byref(current))
     assert current.value == 0
+
+
+@cuda
+@pytest.mark.parametrize("fixed", [False, True])
+def test_no_context_is_opened_on_another_gpu(fixed):
+    def life():
+        trainer = trainer_of(layers(2, fixed=fixed), device_id=1, fused=True)
+        assert trainer.step(BATCH).loss == 0 and trainer.state() and trainer.evaluate(BATCH)
+        del trainer
+        gc.collect()
+
+    gc.collect()
+    variable("dry_contexts").value = 0
+    with ThreadPoolExecutor(1) as fresh:
+        fresh.submit(life).result()
+    assert variable("dry_contexts").value == 1 << 1
 
 
 @cuda
