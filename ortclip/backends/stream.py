@@ -6,11 +6,15 @@ ONNX Runtime's own calls wait for whichever device the calling thread has select
 import ctypes
 import enum
 import functools
+import importlib.util
+import mmap
+import re
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from ortclip.errors import Error
 from ortclip.graph.collector import without_collecting
@@ -167,14 +171,22 @@ def hip_stream(device_id: int) -> Stream:
 
 
 def hip_library() -> ctypes.CDLL:
-    return _library("libamdhip64.so.7", "libamdhip64.so.6")
+    """The version that the provider links: a stream of another would mean nothing to it."""
+    spec = importlib.util.find_spec("onnxruntime")
+    assert spec is not None and spec.origin is not None
+    for path in Path(spec.origin).parent.glob("capi/libonnxruntime_providers_*.so"):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
+            if found := re.search(rb"libamdhip64[\w.-]+", image):
+                name = found[0].decode()
+                return _library(name, f"/opt/rocm/lib/{name}")  # where the provider looks too
+    raise Error("No provider of this ONNX Runtime links HIP.")
 
 
 @functools.cache
-def _library(name: str, *older: str) -> ctypes.CDLL:
+def _library(name: str, *others: str) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(name, winmode=0)
     except OSError as error:
-        if older:
-            return _library(*older)
+        if others:
+            return _library(*others)
         raise Error(f"The GPU's runtime library did not load ({error}).") from error

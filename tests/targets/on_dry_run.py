@@ -6,6 +6,9 @@ No kernel runs, but memory is copied, and every launch, copy and wait is recorde
 import ctypes
 import gc
 import itertools
+import re
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -18,6 +21,7 @@ import pytest
 from cuda_dry_run import recorded, variable
 
 import ortclip
+from ortclip.backends import stream
 from ortclip.backends.rewrites.capture import can_be_replayed
 from ortclip.runtime.providers import installed
 from ortclip.runtime.session import Session
@@ -122,9 +126,11 @@ def test_a_batch_leaves_that_of_the_last_step_alone():
 @dynamic
 def test_pinned_memory_is_twice_the_largest_batch():
     before, trainer = held("dry_pinned"), trainer_of(ortclip.transform(mlp()))
-    for rows in (*range(64, 6401, 64), 64):
+    trainer.step(mlp_batch(64))  # ROCm's provider takes some too
+    at_first = held("dry_pinned")
+    for rows in (*range(128, 6401, 64), 64):
         trainer.step(mlp_batch(rows))
-    assert held("dry_pinned") - before == 2 * sum(x.nbytes for x in mlp_batch(6400).values())
+    assert held("dry_pinned") - at_first == 2 * sum(x.nbytes for x in mlp_batch(6400 - 64).values())
     del trainer
     assert held("dry_pinned") == before
 
@@ -343,6 +349,37 @@ def test_pinned_memory_is_flat_over_30_000_steps():
             bound.run(batch)
         pinned.append(held("dry_pinned"))
     assert len(set(pinned)) == 1
+
+
+def with_driver(version):
+    """In a process of its own, which has compiled nothing. Returns whether it has kernels, or why not."""
+    script = f"""if True:
+        from tests.targets.on_dry_run import *
+        variable("dry_driver_version", ctypes.c_int).value = {version}
+        try:
+            print(trainer_of(layers(1), fused=True).fused)
+        except ortclip.Error as error:
+            print(error)"""
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.strip()
+
+
+@cuda
+def test_kernels_are_assembled_for_the_driver():
+    """For an H100, Triton 3.9 would take its ptxas of CUDA 13."""
+    assert with_driver(12040) == "True"
+    assert re.search(r"the driver is for CUDA 11\.8, .* ptxas .* 12\.", with_driver(11080))
+
+
+@pytest.mark.parametrize("version", [6, 7])
+@pytest.mark.skipif(BACKEND.name == "cuda", reason="is about HIP")
+def test_hip_is_the_one_that_the_provider_links(version, tmp_path, monkeypatch):
+    """Both are installed. A stream of one would mean nothing to the other."""
+    (tmp_path / "capi").mkdir()
+    provider = tmp_path / f"capi/libonnxruntime_providers_{BACKEND.name}.so"
+    provider.write_bytes(f"\0libamdhip64.so.{version}\0".encode())
+    monkeypatch.setattr(ort.__spec__, "origin", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(stream, "_library", lambda name, *others: name)
+    assert stream.hip_library() == f"libamdhip64.so.{version}"
 
 
 @cuda

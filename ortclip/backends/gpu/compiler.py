@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.cache import get_cache_manager
 
 from ortclip.backends.gpu.generate import Kernel
@@ -41,6 +42,22 @@ class Binary:
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def choose_assembler(target: Target, driver_version: int) -> None:
+    """NVIDIA's driver loads nothing from a later major version's ptxas. Triton brings two, and picks by the GPU."""
+    tools, (major, minor) = triton.knobs.nvidia, divmod(driver_version // 10, 100)
+
+    def is_too_new() -> bool:
+        return int(get_ptxas(target.architecture).version.partition(".")[0]) > major
+
+    if is_too_new():
+        tools.ptxas_blackwell = tools.ptxas.path  # for the whole process, which could not use the other anyway
+    if is_too_new():
+        raise Error(
+            f"the driver is for CUDA {major}.{minor}, and cannot load what Triton's ptxas of CUDA "
+            f"{get_ptxas(target.architecture).version} writes. Update the driver"
+        )
 
 
 def function_of(kernel: Kernel) -> Any:

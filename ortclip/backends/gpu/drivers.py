@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from ortclip.backends.gpu.compiler import Target, compiled, digest, function_of
+from ortclip.backends.gpu.compiler import Target, choose_assembler, compiled, digest, function_of
 from ortclip.backends.gpu.generate import Kernel
 from ortclip.backends.stream import hip_library
 from ortclip.errors import Error
@@ -101,6 +101,7 @@ class _Nvidia(_Gpu):
             self._attribute(n, device) for n in (self._MAJOR, self._MINOR, self._MOST_SHARED)
         )
         self._target, self.model = Target("cuda", 10 * major + minor), f"{name.value!r} {version.value}"
+        choose_assembler(self._target, version.value)
         self._find_entries("LaunchKernel", "MemcpyHtoDAsync_v2", "StreamIsCapturing", "MemAlloc_v2", "MemFree_v2")
 
     def _attribute(self, number: int, device: ctypes.c_int) -> int:
