@@ -12,6 +12,7 @@ import onnx_ir as ir
 import torch
 
 from ortclip import validate
+from ortclip.backends.rewrites.randomness import COUNTER, PRIME
 from ortclip.errors import Error, first_line
 from ortclip.files import Array, PathLike
 from ortclip.fit.trainer import Trainer
@@ -62,17 +63,19 @@ class DistributedTrainer(Trainer):
         terms = self._step.signature.terms()
         self._shares = [term.share for term in terms]
         passes = part(self._step.model, inputs=self._shares, outputs=[*self._shapes, *self._scalars])
-        self._passes = Session(passes, self._bound.session.provider, threads=threads, fused=fused, failing=UNCHANGED)
+        self._passes = Session(
+            passes, self._bound.session.provider, threads=threads, fused=fused, carries_state=True, failing=UNCHANGED
+        )
         counts = [term.count for term in terms]
         self._counting = self._passes.beside(part(self._step.model, outputs=counts)) if terms else None
-        if self._passes.added.state:
-            raise Error(f"For several ranks, a model with dropout must be transformed with the target {self.provider}.")
         self._count_is_fixed = not _depends_on_inputs(passes.graph.outputs[-1])
         self._share_memory()
         self._ranks = TorchRanks(on_gpu=self._device != "cpu")
         mark = zlib.crc32(repr((self._model_mark, self._shapes, self._step.signature.settings)).encode())
         if self._ranks.total([self._ranks.on_first(lambda: mark) != mark])[0]:
             raise Error("The ranks have different steps. Give each the same files.")
+        # A fixed start would repeat dropout's masks after a restart.
+        self._draws = itertools.count(self._ranks.on_first(lambda: int(np.random.default_rng().integers(PRIME))))
         self._follow_first()
 
     def __enter__(self) -> Self:
@@ -191,9 +194,17 @@ class DistributedTrainer(Trainer):
 
     def _run_passes(self, batch: Mapping[str, Array]) -> list[float]:
         """Returns the loss and the counts."""
-        self._binding.take(self._feeds(self._passes, batch))
+        self._binding.take(self._feeds(self._passes, {**batch, **self._counters()}))
         self._binding.run()
         return [result.item() for result in self._results]
+
+    def _counters(self) -> dict[str, Array]:
+        """Dropout's masks are a hash of these. The ranks count alike, each from a place of its own."""
+        counters = dict.fromkeys(self._passes.added.state, next(self._draws))
+        if COUNTER in self._keys:  # the step's own, which the update advances
+            counters[COUNTER] = self._bound.read(COUNTER).item()
+        offset = self._ranks.rank * (PRIME // self._ranks.size)
+        return {name: np.array(count + offset, np.int64) for name, count in counters.items()}
 
     def _feeds(self, session: Session, batch: Mapping[str, Array]) -> dict[str, Any]:
         return {name: batch[name] if name in batch else self._bound.feed(name) for name in session.inputs}

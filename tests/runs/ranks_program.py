@@ -46,6 +46,16 @@ def main(folder, rank, size):
     trainer.step(mlp_batch(4 + rank, seed=rank))
     keep("normalizing", trainer)
 
+    for case in ("dropout", "dropout_from_the_state"):
+        trainer = start(case)
+        results[case] = [any(node.op_type == "Dropout" for node in trainer._passes.model.graph)]
+        for _ in range(3):
+            before = trainer.weights()["w1"]
+            for _ in range(2):
+                trainer.step({"x": np.ones((1, 2000), np.float32)})
+            results[case].append((before - trainer.weights()["w1"]).tolist())
+        keep(case, trainer)
+
     trainer = start("plain")
     batch, before = mlp_batch(seed=rank), trainer.weights()
     report = trainer.step(batch | {"x": batch["x"] * np.float32(np.nan if rank == 1 else 1)})

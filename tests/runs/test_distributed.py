@@ -39,11 +39,20 @@ def steps():
         w1=normal(6, 6),
         **{name: np.ones(6, np.float32) for name in ("g", "b", "mean", "variance")},
     )
+    dropout = parse(
+        """g (float[n, 2000] x) => (float loss) <float rate = {0.5}, bool on = {1}> {
+            h = Mul(x, w1)  d = Dropout(h, rate, on)  loss = ReduceSum<keepdims=0>(d)
+        }""",
+        w1=np.zeros(2000, np.float32),
+    )
+    bare = {"optimizer": ortclip.SGD(lr=1), "max_norm": None, "accumulate": 2}
     two_counts = ["cross_entropy", ortclip.Loss("mse", output="logits", labels="wanted")]
     return {
         "plain": ortclip.transform(mlp(), max_norm=0.3),
         "accumulating": ortclip.transform(mlp(), accumulate=3, optimizer=ortclip.SGD(lr=0.1, momentum=0.9)),
         "own_loss": ortclip.transform(own_loss, accumulate=2, optimizer="lamb"),
+        "dropout": ortclip.transform(dropout, **bare),
+        "dropout_from_the_state": ortclip.transform(dropout, **bare, target="cuda", shapes={"n": 1}),
         "normalizing": ortclip.transform(normalizing),
         "two_counts": ortclip.transform(mlp(), loss=two_counts),
         "two_counts_accumulating": ortclip.transform(mlp(), loss=two_counts, accumulate=3),
@@ -96,6 +105,16 @@ def test_running_statistics_are_averaged_by_rows(job):
     np.testing.assert_allclose(state["mean"], np.concatenate(batches).mean(0), atol=1e-6)
     variance = np.average([x.var(0, ddof=1) for x in batches], axis=0, weights=[len(x) for x in batches])
     np.testing.assert_allclose(state["variance"], variance, rtol=1e-5)
+
+
+@pytest.mark.parametrize("case", ["dropout", "dropout_from_the_state"])
+def test_each_rank_and_each_step_has_masks_of_its_own(job, case):
+    """A gradient is the mean of two masks from each rank, whose elements are 0 or 2."""
+    job.state(case)
+    has_dropout, *gradients = job.results[0][case]
+    assert not has_dropout
+    np.testing.assert_allclose(np.mean(gradients, 1), 1, atol=0.1)
+    np.testing.assert_allclose(np.cov(gradients) * 2 * len(job.results), np.eye(3), atol=0.15)
 
 
 def test_an_overflow_on_one_rank_skips_all(job):
