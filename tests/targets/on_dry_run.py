@@ -333,6 +333,16 @@ def test_a_table_follows_tensors_that_move_and_takes_no_more_memory():
         assert next(word for word in table[:64] if word in addresses) == gradients[index].address
         memory.add(held())
     assert uploads == [True, False, True, False, False, *[True] * 8, False, False] and len(memory) == 1
+    # A graph's table stays as it is, and the session still runs beside it, as it must when the other side's fails.
+    captured, kept = session.binding(queued=True), table[:16]
+    captured.take(binding._held[0])
+    captured.give(binding._held[1])
+    captured.capture()
+    address = variable("dry_table").value
+    for gradient in gradients[1:]:
+        binding.take({"b.grad": gradient})
+        binding.run()
+    assert (ctypes.c_int64 * 16).from_address(address)[:] == kept
 
 
 @cuda

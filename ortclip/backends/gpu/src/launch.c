@@ -134,8 +134,9 @@ static Status *find_table(Orders *orders, const int64_t *words, size_t count, co
     while (slot < TABLES_KEPT && !(tables->slots[slot] && !memcmp(tables->words + slot * count, words, bytes))) slot++;
     if (slot == TABLES_KEPT) {
         if (is_capturing) return invalid("ortclip: a tensor has moved since the run before the capture");
-        slot = tables->oldest++ % TABLES_KEPT;
-        if (tables->slots[slot] == CAPTURED) return invalid("ortclip: a tensor has moved since the capture");
+        size_t tried = 0;
+        while (tables->slots[slot = tables->oldest++ % TABLES_KEPT] == CAPTURED)
+            if (++tried == TABLES_KEPT) return invalid("ortclip: captured graphs hold all of a kernel's tables");
         if (!tables->device) {
             void *memory;
             TRY(driver_failure(driver.get_context(&tables->context)));
