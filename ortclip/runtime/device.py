@@ -26,8 +26,8 @@ from ortclip.runtime.session import Binding, Failure, Session
 from ortclip.runtime.staging import GpuStaging, Staging
 
 _DLPACK_GPUS = (2, 10)  # CUDA and ROCm
-# The runtime's pool must have stopped growing before a capture. Both sides take part, so the number is even.
-_REHEARSALS = 4
+# The runtime's pool may still grow in the second run. A side can be captured only if it has run since the pool grew.
+_REHEARSALS = 8
 
 
 def bind(
