@@ -275,7 +275,8 @@ class Binding:
         The runtime's own capture would forbid every other thread to allocate, and would belong to this thread.
         """
         session = self._session
-        assert session._stream is not None
+        if session._stream is None:  # Triton's interpreter, which goes on running each node
+            return
         queue = functools.partial(session.runtime.run_with_iobinding, self._inner, self._options)
         try:
             self._graph = session._stream.capture(queue)
