@@ -82,9 +82,6 @@ def forward_and_backward(
     scale = current_scale(state, settings.loss_scale)
     given |= {} if objective.scale is None else {objective.scale: scale}
     replay = replay_objective(op, source, objective, given, settings.precision or "fp32")
-    notes += [
-        f"{name} stays float32: ONNX defines no {settings.precision} form of it." for name in sorted(replay.left_wide)
-    ]
 
     def result(x: Tensor) -> Tensor:
         with op.scope("cast"):

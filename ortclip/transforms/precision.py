@@ -59,8 +59,6 @@ class Autocast(Replay):
     ) -> None:
         super().__init__(op, bound, trusts_sizes=trusts_sizes)
         self._narrow, self._keep = PRECISIONS[precision], keep
-        # Operators that the standard does not define for this type, such as Conv in bfloat16 before opset 22.
-        self.left_wide: set[str] = set()
 
     def namespace(self, node: ir.Node) -> str:
         return node.metadata_props[NAMESPACE]
@@ -69,17 +67,17 @@ class Autocast(Replay):
         operator = qualified_name(node)
         floats = {x.dtype for x in inputs if x is not None and x.is_float}
         is_exact = operator == "Cast" or EXACT in node.outputs[0].meta or (operator in _EXACT and len(floats) < 2)
-        if self._narrow == FLOAT or is_exact:
+        is_narrow = self._is_narrowed(node) or (operator == "Relu" and self._feeds_convolution(node))
+        if self._narrow == FLOAT or (is_exact and not (is_narrow and operator == "Relu")):
             return self.copy(node, inputs)
-        dtype = FLOAT
-        if operator in PRODUCTS and self.namespace(node) not in self._keep:
-            if self._allows_narrow(operator):
-                dtype = self._narrow
-            else:
-                self.left_wide.add(operator)
         with self.op.scope("cast/" + self.namespace(node).removeprefix("forward/")):
-            inputs = [None if x is None else self._cast(x, dtype) for x in inputs]
-        return self.copy(node, inputs)
+            inputs = [None if x is None else self._cast(x, self._narrow if is_narrow else FLOAT) for x in inputs]
+        if not is_narrow or self._allows_narrow(operator):
+            return self.copy(node, inputs)
+        # The standard has no bfloat16 convolution before opset 22. A float32 one between casts has its numbers.
+        with self.op.scope("cast/" + self.namespace(node).removeprefix("forward/")):
+            inputs = [None if x is None else self._cast(x, FLOAT) for x in inputs]
+        return [self._cast(y, self._narrow) for y in self.copy(node, inputs)]
 
     def leaving(self, value: ir.Value, tensor: Tensor) -> Tensor:
         return self._cast(tensor, FLOAT) if value.dtype == FLOAT else tensor
@@ -87,6 +85,17 @@ class Autocast(Replay):
     def _cast(self, x: Tensor, dtype: ir.DataType) -> Tensor:
         # Each reader gets a cast of its own, so that the gradients of a shared tensor are summed in float32.
         return self.op.cast(x, dtype) if x.dtype in (FLOAT, self._narrow) and not x.is_sequence else x
+
+    def _is_narrowed(self, node: ir.Node) -> bool:
+        return qualified_name(node) in PRODUCTS and self.namespace(node) not in self._keep
+
+    def _feeds_convolution(self, node: ir.Node) -> bool:
+        """Such an activation is rounded anyway. If all its readers take that, a residual stream has one type."""
+        return any(
+            self._is_narrowed(reader) if reader.op_type == "Conv" else self._feeds_convolution(reader)
+            for reader in node.outputs[0].consumers()
+            if reader.op_type in ("Conv", "MaxPool") and reader.inputs[0] is node.outputs[0]
+        )
 
     def _allows_narrow(self, operator: str) -> bool:
         schema = find_schema(operator, self.op.opset)
