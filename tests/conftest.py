@@ -3,15 +3,46 @@ import os
 from unittest import mock
 
 import onnx
+import onnxruntime
 import pytest
 
 from ortclip.cli import main
 from tests.support import mlp
 
+
+def has_gpu():
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
 # Triton decides as it is imported whether its language is interpreted, and PyTorch may import it first.
-if importlib.util.find_spec("triton"):
+if importlib.util.find_spec("triton") and not has_gpu():
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         importlib.import_module("triton.language")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"cuda", "hardware"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """The provider "cuda" is the GPU if there is one, and else Triton's interpreter."""
+    monkeypatch.setenv("ORTCLIP_TEST_PROVIDER", "cuda")
+    if not has_gpu():
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture
+def hardware():
+    if not has_gpu():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

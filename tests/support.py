@@ -64,8 +64,8 @@ def same_bits(first, second):
 
 
 def provider_under_test():
-    """tests/gpu runs the tests of the update's arithmetic again, in Triton's interpreter."""
-    return "cuda" if os.environ.get("TRITON_INTERPRET") == "1" else "cpu"
+    """tests/gpu runs the tests of the update's arithmetic again, on the generated kernels."""
+    return os.environ.get("ORTCLIP_TEST_PROVIDER", "cpu")
 
 
 class Stages:

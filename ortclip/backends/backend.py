@@ -21,9 +21,13 @@ from ortclip.files import Array
 from ortclip.format.signature import METADATA_KEY
 from ortclip.graph.splice import Rewrite
 
-# Runs a small model once, and returns all its outputs. With the path of a library of custom operators, the model runs
-# as it is on the session's device. With None, it runs on the CPU, with standard operators and real 16-bit rounding.
-Run: TypeAlias = Callable[[ir.Model, Mapping[str, Array], str | None], list[Array]]
+# Runs a model on each of some feeds, and returns all its outputs. With the path of a library of custom operators, the
+# model runs as it is on the session's device. With None, it runs on the CPU, with standard operators.
+Run: TypeAlias = Callable[[ir.Model, Sequence[Mapping[str, Array]], str | None], list[list[Array]]]
+
+
+class DeviceFault(Error):
+    """The device itself cannot be trusted, so no other way of running on it would help."""
 
 
 @dataclass

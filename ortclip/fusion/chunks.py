@@ -11,7 +11,7 @@ from ortclip.fusion.inlining import broadcasts, is_plain, reduced_axes
 from ortclip.fusion.intrinsics import PARTIAL_SUMS, intrinsic
 from ortclip.fusion.regions import stage_of
 from ortclip.fusion.storage import needed_for
-from ortclip.fusion.tracing import Share, Trace, operand, typical, volume
+from ortclip.fusion.tracing import Share, Trace, makers_of, operand, typical, volume
 from ortclip.graph import shapes, traits
 from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.dims import Dim, product, symbol
@@ -52,7 +52,7 @@ class _Head:
         self._rows, self._classes = layer.outputs[0].dims
         core = _closure([layer], self._joined_by_logits)
         self._later = _closure(core, lambda call: (reader for y in call.outputs for reader in readers.get(y, ())))
-        self._inside = self._later & _closure(core, _makers)
+        self._inside = self._later & _closure(core, makers_of)
         self._calls = [call for call in trace.calls if call in self._inside]
         self._results = [
             y for call in self._calls for y in call.outputs if not self._inside.issuperset(readers.get(y, ()))
@@ -60,7 +60,7 @@ class _Head:
 
     def _joined_by_logits(self, call: Call) -> Iterator[Call]:
         yield from (reader for y in call.outputs if self._is_wide(y) for reader in self._readers.get(y, ()))
-        yield from (maker for maker in _makers(call) if self._keeps_rows(maker) and self._is_wide(maker.outputs[0]))
+        yield from (maker for maker in makers_of(call) if self._keeps_rows(maker) and self._is_wide(maker.outputs[0]))
 
     def is_closed(self) -> bool:
         """Whether each row goes its own way, and sums over the rows are only for others to read."""
@@ -113,7 +113,8 @@ class _Head:
             flips = call.attributes.get("transA", 0), call.attributes.get("transB", 0)
             return flips == (1, 0) and len(call.inputs) == 2 and self._has_rows(call.inputs[1])
         leading = {axis for axis in range(x.rank - 1) if x.dims[axis] != 1}
-        return call.operator in ("ReduceSum", PARTIAL_SUMS) and leading <= set(_axes(call) or [-1])
+        is_sum = call.operator in ("ReduceSum", PARTIAL_SUMS) and not call.attributes.get("centred")
+        return is_sum and leading <= set(_axes(call) or [-1])
 
     def replace(self) -> None:
         op, old = self._trace, list(self._trace.calls)
@@ -127,7 +128,7 @@ class _Head:
                 for index in (index for index, value in enumerate(reader.node.inputs) if value is y.value):
                     reader.node.replace_input_with(index, new.value)
         first = [call for call in old[: old.index(self._calls[-1])] if call not in self._later]
-        _reorder(op, [*first, *op.calls[len(old) :], *old])
+        op.reorder([*first, *op.calls[len(old) :], *old])
 
     def _chunk_size(self) -> Dim:
         if isinstance(self._rows, int):
@@ -232,20 +233,3 @@ def _closure(calls: Iterable[Call], neighbours: Callable[[Call], Iterable[Call]]
             found.add(call)
             pending += neighbours(call)
     return found
-
-
-def _makers(call: Call) -> list[Call]:
-    return [x.producer for x in call.operands if x is not None and x.producer is not None]
-
-
-def _reorder(trace: Trace, wished: Iterable[Call]) -> None:
-    """Each call comes where it is first wished for, or needed."""
-    done: dict[Call, None] = {}
-    pending = list(wished)[::-1]
-    while pending:
-        if missing := [call for call in _makers(pending[-1]) if call not in done]:
-            pending += missing
-        else:
-            done[pending.pop()] = None
-    trace.calls[:] = done
-    trace.graph.extend(call.node for call in done)

@@ -8,7 +8,7 @@ from typing import Any
 from ortclip.fusion.indexing import ZERO, Index, Position, combined, flattened, unflattened, whole
 from ortclip.fusion.inlining import cuts_of, is_known
 from ortclip.fusion.loops import INT32, Algebra, Expr, counting_type
-from ortclip.fusion.tracing import Trace, volume
+from ortclip.fusion.tracing import Trace, typical, volume
 from ortclip.graph.dims import Dim, product
 from ortclip.graph.tensor import BOOL, FLOAT, INT64, Tensor
 
@@ -198,6 +198,22 @@ class Elements(Algebra):
 
     def ConstantOfShape(self, y: Tensor, at: Position, guard: Guard, sizes: Tensor, *, value: Any = None) -> Expr:
         return self.constant(0 if value is None else value.numpy().item(), y.dtype)
+
+    def Windows(
+        self, y: Tensor, at: Position, guard: Guard, x: Tensor, sizes: Tensor, *, fill: float, **window: list[int]
+    ) -> Expr:
+        rank, position = x.rank - 2, [at[0]]
+        for axis, size in enumerate(x.dims[1:-1]):
+            steps = [(at[1 + axis], window["strides"][axis]), (at[1 + rank + axis], window["dilations"][axis])]
+            number = self.number(combined([*steps, (Index(constant=-window["pads"][axis]), 1)]), size)
+            guard = self.both(guard, self.both(self.at_least(number, 0), self.less(number, size)))
+            position.append(whole(number, size))
+        value = self.of(x, (*position, at[-1]), guard)
+        return value if guard is None or (value.op == "load" and not fill) else self.where(guard, value, fill)
+
+    def OverTaps(self, y: Tensor, at: Position, guard: Guard, x: Tensor, *, combine: str, to: int) -> Expr:
+        taps = (self.of(x, (at[0], Index(constant=tap), *at[1:]), guard) for tap in range(typical(x.dims[1])))
+        return self.cast(functools.reduce(functools.partial(self.arithmetic, combine), taps), y.dtype)
 
     def Uniform(
         self, y: Tensor, at: Position, guard: Guard, counter: Tensor, sizes: Tensor, *, salt: int, rank: int

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from ortclip.fusion.intrinsics import KERNEL_GRADIENT, PARTIAL_SUMS, UNIFORM
+from ortclip.fusion.intrinsics import IMPLICIT_GEMM, OVER_TAPS, PARTIAL_SUMS, UNIFORM, WINDOWS
 from ortclip.fusion.tracing import Trace, operand
 from ortclip.graph.dims import Dims, Symbol
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, FLOAT_TYPES, INT64, Call, Tensor
@@ -144,7 +144,9 @@ _ACCEPTED: dict[str, tuple[Callable[..., bool], slice]] = {
     "ConstantOfShape": (lambda trace, y, sizes, **_: is_known(trace, sizes), slice(0)),
     UNIFORM: (_always, slice(1)),
     PARTIAL_SUMS: (_always, slice(1)),
-    KERNEL_GRADIENT: (_always, slice(2)),
+    WINDOWS: (_always, slice(1)),
+    OVER_TAPS: (_always, slice(1)),
+    IMPLICIT_GEMM: (_always, slice(2)),
     **dict.fromkeys(("ReduceSum", "ReduceMax", "ReduceMin"), (_reduction, slice(1))),
 }
 

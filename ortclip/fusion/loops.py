@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -25,13 +25,15 @@ class Lane(enum.IntEnum):
 
     BATCH = enum.auto()
     PART = enum.auto()
+    # Where the part begins and ends.
+    START = enum.auto()
+    END = enum.auto()
     ROW = enum.auto()
     ALONG = enum.auto()
     # A product's short axis, such as that of a head.
     FEATURE = enum.auto()
-    # The same two, where they number the rows of a product's second operand.
+    # ALONG, where it numbers the rows of a product's second operand.
     ALONG_DOWN = enum.auto()
-    FEATURE_DOWN = enum.auto()
 
 
 class Shape(enum.Enum):
@@ -52,7 +54,8 @@ class Expr:
     load(offset, [guard]): an element of the tensor in `detail`, or 0 where the guard fails.
     quotient, remainder: of integers that are not negative.
     uniform(counter, salt, row, column): as in intrinsics.py.
-    product(a, b): a tile of rows × ALONG, summed over FEATURE.
+    exp2(x), fma(a, b, c): as in C.
+    product(a, b): a tile of rows × ALONG, from operands of rows × FEATURE and ALONG_DOWN × FEATURE.
     sum, max, min(x), contract(tile, b): over ALONG. Given a max as well, they use its running value: see online.py.
     """
 
@@ -66,7 +69,12 @@ class Expr:
     @property
     def is_one_number(self) -> bool:
         """For a program, and not a tile."""
-        return all(variable.source in (Lane.BATCH, Lane.PART) for variable in self.variables)
+        return all(variable.source in (Lane.BATCH, Lane.PART, Lane.START, Lane.END) for variable in self.variables)
+
+    @property
+    def walks(self) -> bool:
+        """Whether it changes from one tile of the row to the next."""
+        return any(variable.source in (Lane.ALONG, Lane.ALONG_DOWN) for variable in self.variables)
 
 
 REDUCING = frozenset({"sum", "max", "min", "contract"})
@@ -94,13 +102,16 @@ class Loop:
     batch: Dim = 1
     # Each takes one stretch of the length.
     parts: int = 1
-    # Where a tile can matter at all, and whether a row with no such place must still visit every tile.
-    live: Expr | None = None
-    rows_need_life: bool = False
+    # For each row, as in attention_masks.Spans. With none, every tile matters and is unmasked.
+    spans: tuple[Expr, ...] = ()
+    # For the terms of its reductions, a cheaper form that holds on whole, unmasked tiles.
+    unmasked: Mapping[Expr, Expr] = field(default_factory=dict, compare=False)
+    # Whether later rows are likely to take longer, as under a causal mask.
+    last_rows_first: bool = False
 
     def expressions(self) -> Iterator[Expr]:
         roots = [x for store in self.stores for x in (store.offset, store.value, store.only_if)]
-        return within(x for x in (*roots, self.live) if x is not None)
+        return within(x for x in (*roots, *self.spans, *self.unmasked.values()) if x is not None)
 
     def loaded(self) -> list[Tensor]:
         return list(dict.fromkeys(x.detail[0] for x in self.expressions() if x.op == "load"))

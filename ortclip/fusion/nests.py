@@ -100,10 +100,10 @@ def _size(extent: Extent, summed: bool) -> Dim:
     return product(size for size, is_summed in extent if is_summed == summed)
 
 
-def _everywhere(extent: Extent) -> Index:
+def _everywhere(extent: Extent, along: Lane = Lane.ALONG) -> Index:
     """The position among all elements."""
     digits = {}
-    for summed, name in ((False, Lane.ROW), (True, Lane.ALONG)):
+    for summed, name in ((False, Lane.ROW), (True, along)):
         sizes = tuple(size for size, is_summed in extent if is_summed == summed)
         digits[summed] = iter(unflattened(lane(name, product(sizes)), sizes))
     return flattened([next(digits[summed]) for _, summed in extent], tuple(size for size, _ in extent))
@@ -121,4 +121,17 @@ def _value(elements: Elements, y: Tensor, extent: Extent) -> Expr:
         return elements.computed(y, unflattened(_offset(y, extent), y.dims))
     terms = elements.of(operand(y), unflattened(_everywhere(extent), operand(y).dims))
     rows = frozenset(digit.variable for digit, _ in lane(Lane.ROW, _size(extent, False)).terms)
+    if y.producer is not None and y.producer.attributes.get("centred"):
+        return _squared_distances(elements, y, terms, rows, extent)
     return terms if _size(extent, True) == 1 else reduction(elements, y, terms, rows)
+
+
+def _squared_distances(elements: Elements, y: Tensor, terms: Expr, rows: frozenset[object], extent: Extent) -> Expr:
+    """From the part's mean, in one pass. The sums are taken around its first term, so that little cancels."""
+    length, do = _size(extent, True), elements.arithmetic
+    start, end = (elements.number(lane(name, length), length) for name in (Lane.START, Lane.END))
+    position = unflattened(_everywhere(extent, Lane.START), operand(y).dims)
+    distances = do("Sub", terms, elements.of(operand(y), position, elements.less(start, end)))
+    total, squares = (reduction(elements, y, x, rows) for x in (distances, do("Mul", distances, distances)))
+    count = do("Max", elements.cast(do("Sub", end, start), y.dtype), elements.constant(1, y.dtype))
+    return do("Max", do("Sub", squares, do("Mul", total, do("Div", total, count))), elements.constant(0, y.dtype))

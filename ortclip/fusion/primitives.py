@@ -1,6 +1,7 @@
 """Rewrites a model into the few forms that the planner knows, with the same numbers up to rounding.
 
 Normalisations become their sums, linear layers one Gemm that reads its operands as they lie, and dropout a hash.
+Images become channels-last.
 """
 
 import functools
@@ -13,7 +14,9 @@ import onnx_ir as ir
 
 from ortclip.format.signature import NEXT, PREFIX
 from ortclip.fusion import products, sums
+from ortclip.fusion.channels_last import last_axis
 from ortclip.fusion.equalities import Equalities
+from ortclip.fusion.images import Images
 from ortclip.fusion.intrinsics import MASK_COUNTER, UNIFORM, intrinsic
 from ortclip.fusion.patterns import is_float32, made_by
 from ortclip.fusion.tracing import Trace, operand, operator_of, volume
@@ -63,7 +66,7 @@ class _Lowering(Replay):
         # Before opset 13 a Softmax folds its leading axes into one. For it and what follows: what they were.
         self._folded: dict[Tensor, Dims] = {}
         self._salts = itertools.count()
-        self._attention = products.Attentions(self.trace)
+        self._attention, self._images = products.Attentions(self.trace), Images(self.trace, self.bound)
         for value in model.graph.inputs:
             if not value.is_initializer():
                 self.bound[value] = x = self.trace.input(
@@ -112,9 +115,11 @@ class _Lowering(Replay):
             rule = self._reshape
         elif operator in ("ReduceSum", "ReduceMean"):
             rule = self._sum
-        results = rule(node, *inputs) if rule and known and self.op is self.trace else None
-        if results is None:
+        if not known or self.op is not self.trace:
             return self.copy(node, inputs)
+        with self.trace.intercepted(self._images.layout.sink):
+            if (results := rule(node, *inputs) if rule else None) is None:
+                return self.copy(node, inputs)
         return [results] if isinstance(results, Tensor) else results
 
     def _inlined(self, call: ir.Node, function: ir.Function, inputs: Inputs) -> Sequence[Tensor]:
@@ -132,6 +137,8 @@ class _Lowering(Replay):
     def _reshape(self, node: ir.Node, x: Tensor, *others: Tensor | None) -> _Results:
         if node.op_type == "Identity":
             return x
+        if (gradient := self._images.max_pool_gradient(node)) is not None:
+            return self.trace.cast(gradient, x.dtype)
         y = self.copy(node, [x, *others])[0]
         same = y.known_dims is not None and volume(y) == volume(x) and self.trace.knows(y.dims)
         return self.trace.reshaped(x, y.dims) if same else y
@@ -163,6 +170,9 @@ class _Lowering(Replay):
         return total if keepdims else self.trace.reshaped(total, [d for a, d in enumerate(x.dims) if a not in chosen])
 
     def _total(self, node: ir.Node, x: Tensor, chosen: list[int]) -> Tensor:
+        if x in self._images.layout:
+            axes = sorted(last_axis(axis, x.rank) for axis in chosen)
+            return self._images.layout.view(self._total(node, operand(x), axes))
         total = self._attention.row_sum(x, chosen) if node.op_type == "ReduceSum" else None
         if total is None:
             total = sums.total(self.trace, x, chosen, mean=node.op_type == "ReduceMean")
@@ -181,8 +191,6 @@ class _Lowering(Replay):
         """A weight's 16-bit copy is state, which the update writes along with the master."""
         if x in self._unrounded and self._unrounded[x].dtype == dtype:
             return self._unrounded[x]
-        if x.dtype == FLOAT and operator_of(x) == "Cast" and operand(x).dtype == dtype in HALF_TYPES:
-            return operand(x)
         is_weight = self._carries_state and x.producer is None and x.dims and x.name + NEXT in self._outputs
         if not (is_weight and x.dtype == FLOAT and dtype in HALF_TYPES):
             return self.trace.cast(x, dtype)
@@ -192,12 +200,10 @@ class _Lowering(Replay):
 
     def Transpose(self, node: ir.Node, x: Tensor) -> _Results:
         order = list(node.attributes.get_ints("perm", range(x.rank)[::-1]))
-        for special in (
-            products.kernel_gradient(self.trace, node, self.bound),
-            products.turned_gemm(self.trace, node, x),
-        ):
-            if special is not None:
-                return special
+        if (gradient := self._images.weight_gradient(node)) is not None:
+            return self.trace.cast(gradient, x.dtype)
+        if (turned := products.turned_gemm(self.trace, node, x)) is not None:
+            return turned
         return self._attention.transposed(x, order)
 
     def Slice(self, node: ir.Node, x: Tensor, *bounds: Tensor | None) -> _Results:
@@ -216,6 +222,13 @@ class _Lowering(Replay):
             return parts
         ends = itertools.pairwise(itertools.accumulate(fixed, initial=0))
         return [self.trace.Slice(x, [start], [end], [axis]) for start, end in ends]
+
+    def Greater(self, node: ir.Node, x: Tensor, bound: Tensor) -> _Results:
+        """Relu's gradient can test its input. After a normalisation, the backward pass computes that anyway."""
+        if x not in self._images.layout or operator_of(y := operand(x)) != "Relu":
+            return None
+        is_zero = bound.constant is not None and bound.rank == 0 and not bound.constant.any()
+        return self._images.layout.view(operand(y) > bound) if is_zero and _follows_from_one(operand(y)) else None
 
     def Sum(self, node: ir.Node, *terms: Tensor) -> _Results:
         return functools.reduce(self.trace.Add, terms)
@@ -236,13 +249,31 @@ class _Lowering(Replay):
         ):
             return None
         y = products.gemm(self.trace, a, b, flip_a, flip_b, self._cast)
-        if c is None:
-            return y
-        # The bias joins the next kernel, after the product has been rounded. To make up for that, neither the bias nor
-        # the sum is rounded where it would only be widened again.
+        return y if c is None else self._biased(node, y, c, c.dims)
+
+    def Conv(self, node: ir.Node, x: Tensor, w: Tensor, bias: Tensor | None = None) -> _Results:
+        whole = self.copy(node, [x, w, bias])[0]
+        if (y := self._images.convolved(node, whole)) is None:
+            return whole
+        if bias is not None:
+            y = self._biased(node, y, bias, (*bias.dims, *[1] * (y.rank - 2)))
+        return self.trace.cast(y, whole.dtype)
+
+    ConvTranspose = Conv
+
+    def MaxPool(self, node: ir.Node, x: Tensor) -> _Results:
+        results = self.copy(node, [x])
+        y = self._images.max_pooled(node, results[0]) if len(results) == 1 else None
+        return results if y is None else self.trace.cast(y, x.dtype)
+
+    def _biased(self, node: ir.Node, y: Tensor, bias: Tensor, dims: Dims) -> Tensor:
+        """The bias joins the next kernel, after the product has been rounded.
+
+        To make up for that, neither the bias nor the sum is rounded where it would only be widened again.
+        """
         if (cast := made_by(node.inputs[2], "Cast")) is not None and is_float32(source := cast.inputs[0]):
-            c = self[source] if source is not None and y.dtype in HALF_TYPES else c
-        exact = _widened(self.trace, y) + _widened(self.trace, c)
+            bias = self[source] if source is not None and y.dtype in HALF_TYPES else bias
+        exact = _widened(self.trace, y) + self.trace.reshaped(_widened(self.trace, bias), dims)
         self._unrounded[result := self.trace.cast(exact, y.dtype)] = exact
         return result
 
@@ -293,6 +324,15 @@ class _Lowering(Replay):
         settings = {"salt": next(self._salts), "rank": x.rank}
         kept = intrinsic(op, UNIFORM, [self._counter, op.sizes(x.dims)], FLOAT, x.dims, **settings) >= rate
         return x * op.cast(op.cast(kept, FLOAT) / (1 - rate), x.dtype), kept
+
+
+def _follows_from_one(y: Tensor) -> bool:
+    """Whether it is computed element by element from a single tensor as large, and from no residual stream."""
+    while y.producer is not None and y.producer.operator in traits.ELEMENTWISE:
+        if len(large := [x for x in y.producer.inputs if x is not None and x.known_dims == y.dims]) != 1:
+            return False
+        (y,) = large
+    return True
 
 
 def _widened(op: Trace, x: Tensor) -> Tensor:

@@ -1,17 +1,14 @@
-"""Matrix products in the forms that spare copies, and two identities of the backward pass."""
+"""Matrix products in the forms that spare copies, and an identity of the backward pass."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from ortclip.fusion import sums
-from ortclip.fusion.intrinsics import KERNEL_GRADIENT, intrinsic
-from ortclip.fusion.patterns import integers_of, made_by, swaps_first_axis
-from ortclip.fusion.regions import stage_of
 from ortclip.fusion.tracing import Trace, operand, operator_of, volume
-from ortclip.graph.dims import product
-from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
+from ortclip.graph.dims import Dims, product
+from ortclip.graph.tensor import Tensor
 
 Cast = Callable[[Tensor, ir.DataType], Tensor]
 
@@ -59,10 +56,19 @@ def gemm(op: Trace, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool, cast: Cast
     def stored(x: Tensor, flipped: bool) -> tuple[Tensor, bool]:
         if operator_of(x) == "Cast" and operator_of(operand(x)) == "Transpose":
             return cast(operand(operand(x)), x.dtype), not flipped
-        return (operand(x), not flipped) if operator_of(x) == "Transpose" else (x, flipped)
+        turned = operand(x) if op.is_reshape(x) else x
+        if operator_of(turned) != "Transpose" or not (turned is x or _swaps_two_axes(turned, x.dims)):
+            return x, flipped
+        return op.reshaped(operand(turned), x.dims[::-1]), not flipped
 
     (a, flip_a), (b, flip_b) = stored(a, flip_a), stored(b, flip_b)
     return op.Gemm(a, b, transA=int(flip_a), transB=int(flip_b))
+
+
+def _swaps_two_axes(x: Tensor, dims: Dims) -> bool:
+    """Whether a Transpose is that of a matrix of these sizes, but for axes of one element."""
+    order = [axis for axis in x.producer.attributes.get("perm", ()) if operand(x).dims[axis] != 1] if x.producer else []
+    return len(order) == 2 and order[0] > order[1] and tuple(operand(x).dims[axis] for axis in order) == dims
 
 
 def turned_gemm(op: Trace, transpose: ir.Node, x: Tensor) -> Tensor | None:
@@ -80,46 +86,6 @@ def turned_gemm(op: Trace, transpose: ir.Node, x: Tensor) -> Tensor | None:
     ):
         return None
     return op.cast(op.Gemm(operand(y, 1), operand(y), transA=1 - flips["transB"], transB=1 - flips["transA"]), x.dtype)
-
-
-def kernel_gradient(op: Trace, last: ir.Node, bound: Mapping[ir.Value, Tensor]) -> Tensor | None:
-    """Finds a convolution's weight gradient, which a step spells as a convolution of batch and channels swapped."""
-    crop = _source(last, "Slice") if swaps_first_axis(last) and stage_of(last) == "backward" else None
-    conv = crop and _source(crop, "Conv")
-    turned, first = conv and _source(conv, "Transpose", 1), conv and conv.inputs[0] and conv.inputs[0].producer()
-    if not (crop and conv and turned and first and swaps_first_axis(turned) and len(conv.inputs) == 2):
-        return None
-    if (group := conv.attributes.get_int("group", 1)) > 1:
-        middle = _source(first, "Transpose") if first.op_type == "Reshape" else None
-        first = _source(middle, "Reshape") if middle and swaps_first_axis(middle, 2) else None
-    elif not swaps_first_axis(first):
-        return None
-    if not first or not first.inputs[0] or not turned.inputs[0] or not conv.inputs[0]:
-        return None
-    x, dy, by_channel = (bound[value] for value in (first.inputs[0], turned.inputs[0], conv.inputs[0]))
-    bounds = [integers_of(value) for value in crop.inputs[1:]]
-    if x.known_dims is None or dy.known_dims is None or x.dtype not in (FLOAT, *HALF_TYPES) or len(bounds) != 3:
-        return None
-    (starts, kernel, axes), rank, channels, filters = bounds, x.rank - 2, x.dims[1], dy.dims[1]
-    if starts != [0] * rank or axes != list(range(2, x.rank)) or not kernel or "auto_pad" in conv.attributes:
-        return None
-    if not isinstance(channels, int) or not isinstance(filters, int) or x.dims[0] != dy.dims[0]:
-        return None
-    if by_channel.known_dims is None or by_channel.dims[0] != channels // group:
-        return None
-    window = {
-        "kernel": kernel,
-        "strides": list(conv.attributes.get_ints("dilations", [1] * rank)),
-        "dilations": list(conv.attributes.get_ints("strides", [1] * rank)),
-        "pads": list(conv.attributes.get_ints("pads", [0] * 2 * rank)),
-    }
-    return intrinsic(
-        op, KERNEL_GRADIENT, [x, dy], x.dtype, [filters, channels // group, *kernel], group=group, **window
-    )
-
-
-def _source(node: ir.Node, op_type: str, index: int = 0) -> ir.Node | None:
-    return made_by(node.inputs[index], op_type) if index < len(node.inputs) else None
 
 
 @dataclass(frozen=True)

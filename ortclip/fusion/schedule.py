@@ -10,12 +10,12 @@ import onnx_ir as ir
 from ortclip.format.signature import NEXT
 from ortclip.fusion.elements import immediate
 from ortclip.fusion.inlining import REDUCTIONS, scatters_many
-from ortclip.fusion.intrinsics import KERNEL_GRADIENT, PARTIAL_SUMS
+from ortclip.fusion.intrinsics import IMPLICIT_GEMM, PARTIAL_SUMS
 from ortclip.fusion.loops import Expr, Loop, Shape, Store
 from ortclip.fusion.nests import Nest, Rows
 from ortclip.fusion.regions import Kind, Region, stage_of
 from ortclip.fusion.storage import Storage
-from ortclip.fusion.templates import KernelGradient, Scatter
+from ortclip.fusion.templates import ImplicitGemm, Scatter
 from ortclip.fusion.tiles import Attention
 from ortclip.fusion.tracing import Trace, atoms_of, operand, operator_of, typical, volume
 from ortclip.graph.tensor import Call, Tensor
@@ -34,6 +34,8 @@ class LoopRegion(Region):
     loops: Sequence[Loop]
     read: Sequence[Tensor]
     written: Sequence[Tensor]
+    # What it reads that its body does not. They follow from the other inputs, and only spare work.
+    hints: Sequence[Tensor]
 
 
 @dataclass(eq=False)
@@ -66,6 +68,7 @@ class _Schedule:
         self._maker: dict[Tensor, _Task] = {}
         self._readers: dict[Tensor, list[_Task]] = defaultdict(list)
         self._scalars: _Task | None = None
+        self._log_sums = {masking.log_sum_exp for masking in storage.maskings.values()}
         for time, call in enumerate(storage.calls):
             phase = (
                 "update" if call in storage.update else "backward" if stage_of(call.node) == "backward" else "forward"
@@ -87,7 +90,7 @@ class _Schedule:
 
     def _place(self, root: Tensor, time: int, phase: str) -> None:
         """A nest takes the value in at its own time if the value is ready then. Otherwise it may move to now."""
-        reads = self._sources([], [root, *self._inlined_in(self._data_of(root))])
+        reads = self._sources(self._storage.hints_for(root), [root, *self._inlined_in(self._data_of(root))])
         makers = {self._maker[x] for x in reads if x in self._maker}
         for task in self._candidates(root, reads, phase):
             is_ready = all(other is task or other.time < task.time for other in makers)
@@ -106,11 +109,11 @@ class _Schedule:
 
     def _candidates(self, root: Tensor, reads: Sequence[Tensor], phase: str) -> list[_Task]:
         """Those that make what it reads, and then those that read the same."""
-        if root in self._storage.written_by:
+        if root in self._storage.written_by or root in self._log_sums:
             return [
                 task for task in self._tasks[-64:][::-1] if isinstance(task.nest, Attention) and task.phase == phase
             ]
-        if operator_of(root) == KERNEL_GRADIENT or scatters_many(root):
+        if operator_of(root) == IMPLICIT_GEMM or scatters_many(root):
             return []
         is_sum = operator_of(root) in REDUCTIONS
         size = typical(volume(operand(root) if is_sum else root))
@@ -128,8 +131,8 @@ class _Schedule:
     def _nest_for(self, root: Tensor) -> Nest:
         if root in self._storage.written_by:
             return Attention(self._storage, root)
-        if operator_of(root) == KERNEL_GRADIENT:
-            return KernelGradient(self._storage, root)
+        if operator_of(root) == IMPLICIT_GEMM:
+            return ImplicitGemm(self._storage, root)
         return (Scatter if scatters_many(root) else Rows)(self._storage, root)
 
     def _new(self, task: _Task) -> _Task:
@@ -207,6 +210,7 @@ class _Schedule:
             overwrites=dict(_overwrites(loops)),
             loops=loops,
             read=read,
+            hints=[x for x in read if any(x in self._storage.hints_for(y) for y in members)],
             written=[*results, *(y for y in written if y.producer is None)],
         )
 

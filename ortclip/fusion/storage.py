@@ -1,21 +1,23 @@
 """Which values are written to memory. Every other one is computed again wherever it is read."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ortclip.fusion.attention import Scores, find_scores
+from ortclip.fusion.attention_masks import add_hints
 from ortclip.fusion.elements import immediate
 from ortclip.fusion.inlining import REDUCTIONS, data_inputs, scatters_many
-from ortclip.fusion.intrinsics import KERNEL_GRADIENT, PARTIAL_SUMS
+from ortclip.fusion.intrinsics import IMPLICIT_GEMM, OVER_TAPS, PARTIAL_SUMS, WINDOWS
 from ortclip.fusion.regions import is_update
 from ortclip.fusion.tracing import Trace, atoms_of, operand, operator_of, typical, volume
 from ortclip.graph import traits
 from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.contents import MOST_ELEMENTS
-from ortclip.graph.tensor import DOUBLE, Call, Tensor
+from ortclip.graph.tensor import DOUBLE, FLOAT, HALF_TYPES, Call, Tensor
 
-_FREE = frozenset({"Reshape", "Identity", "Transpose", "Expand", "Slice"})
+_FREE = frozenset({"Reshape", "Identity", "Transpose", "Expand", "Slice", WINDOWS})
+_LOOPS = frozenset({*REDUCTIONS, OVER_TAPS, IMPLICIT_GEMM})
 _MOST_WORK, _MOST_READS = 64, 16
 # What may be done again for each element that a value is broadcast to.
 _MOST_REPEATED_WORK = 12
@@ -31,16 +33,20 @@ class _Cost:
 class Storage:
     def __init__(self, trace: Trace, arithmetic: Collection[str]) -> None:
         self.trace = trace
-        self.calls = needed_for(trace, trace.outputs)
+        calls = needed_for(trace, trace.outputs)
+        # For each call that a kernel can do, the inputs whose elements it reads.
+        self.fusible = _fusible(trace, calls, arithmetic)
+        self.scores = find_scores(trace, calls, self.fusible)
+        self.maskings = add_hints(trace, self.scores)
+        self._hints = [x for masking in self.maskings.values() for x in masking.hints()]
+        self.calls = needed_for(trace, [*trace.outputs, *self._hints])
+        self._for_hints = set(self.calls).difference(calls)
+        self.fusible |= _fusible(trace, self._for_hints, arithmetic)
         passes = [call for call in self.calls if not is_update(call.node.metadata_props[NAMESPACE])]
         # What neither pass waits for.
         self.update = set(self.calls) - set(
             needed_for(trace, [y for call in passes for y in call.outputs if not _ends_a_sum(y)])
         )
-        found = ((call, data_inputs(trace, call, arithmetic)) for call in self.calls)
-        # For each call that a kernel can do, the inputs whose elements it reads.
-        self.fusible: dict[Call, Sequence[Tensor]] = {call: data for call, data in found if data is not None}
-        self.scores = find_scores(trace, self.calls, self.fusible)
         products = (y for scores in self.scores for y in (*scores.tiles, *scores.results) if operator_of(y) == "MatMul")
         self.fusible |= {y.producer: [operand(y), operand(y, 1)] for y in products if y.producer is not None}
         self._readers: dict[Tensor, list[Call]] = defaultdict(list)
@@ -65,15 +71,22 @@ class Storage:
         """The runtime gives a reshaped tensor the same memory."""
         return operand(x) if operator_of(x) == "Reshape" and x in self.inlined else x
 
+    def hints_for(self, root: Tensor) -> list[Tensor]:
+        """What an attention kernel reads beyond its formula."""
+        scores, result = self.written_by.get(root, (None, root))
+        if scores is None or scores not in self.maskings:
+            return []
+        return self.maskings[scores].hints_for(result, along_keys=scores.runs_along_keys(result))
+
     def _decide(self) -> None:
         tiles = {x for scores in self.scores for x in scores.tiles}
         fixed = tiles | {y for root, (_, result) in self.written_by.items() for y in _chain(root, result)}
-        self._wanted = wanted = {*self.trace.outputs, *self._wanted_whole(tiles)}
+        self._wanted = wanted = {*self.trace.outputs, *self.trace.kept, *self._hints, *self._wanted_whole(tiles)}
         costs: dict[Tensor, _Cost] = {}
         for call, data in ((call, self.fusible[call]) for call in self.calls if call in self.fusible):
             y = call.outputs[0]
             cost = self._cost(call, [costs.get(x) or self._cost_of_reading(x) for x in data])
-            has_loop = call.operator in (*REDUCTIONS, KERNEL_GRADIENT) or scatters_many(y) or y in self.written_by
+            has_loop = call.operator in _LOOPS or scatters_many(y) or y in self.written_by
             may_choose = y not in fixed and y not in self.on_host
             if has_loop or (may_choose and (y in wanted or self._is_worth_storing(call, cost))):
                 self.roots[y] = None
@@ -85,7 +98,7 @@ class Storage:
         """What the runtime reads, and what a product reads once for each of its tiles."""
         for call in self.calls:
             by_runtime = call not in self.fusible
-            if by_runtime or call.operator in ("MatMul", KERNEL_GRADIENT):
+            if by_runtime or call.operator == "MatMul":
                 for x in call.operands:
                     while (
                         x is not None
@@ -107,7 +120,7 @@ class Storage:
 
     def _is_worth_storing(self, call: Call, cost: _Cost) -> bool:
         y = call.outputs[0]
-        if call.operator in _FREE:
+        if _is_view(call) or call in self._for_hints:
             return False
         size, readers = typical(volume(y)), list(self._readers_past_views(y))
         if call in self.update and size > 1:
@@ -117,14 +130,25 @@ class Storage:
         if any(reader in self.fusible and typical(volume(reader.outputs[0])) > 2 * size for reader in readers):
             is_wide = any(inner.outputs[0].dtype == DOUBLE for inner in cost.work)
             is_square = y.rank > 1 and y.dims[-1] == y.dims[-2] != 1  # a mask, which would grow with the length squared
-            if call in self.update or is_wide or len(cost.work) > _MOST_REPEATED_WORK * (3 if is_square else 1):
+            # The small kernel that ends a sum can do this too, once for each channel.
+            follows_sum = all(volume(x) == volume(y) for x, _ in cost.reads) and any(
+                _is_second_stage(x) for x, _ in cost.reads
+            )
+            if (
+                call in self.update
+                or is_wide
+                or follows_sum
+                or len(cost.work) > _MOST_REPEATED_WORK * (3 if is_square else 1)
+            ):
                 return True
         traffic = sum(min(_elements_read(x, way), size) * x.dtype.itemsize for x, way in cost.reads)
-        return len(readers) > 1 and traffic > 1.25 * size * y.dtype.itemsize
+        # A sum in parts and what follows it are two kernels. Storing it for them costs a write and a read.
+        tolerated = 2 if any(reader.operator == PARTIAL_SUMS for reader in readers) else 1.25
+        return len(readers) > 1 and traffic > tolerated * size * y.dtype.itemsize
 
     def _readers_past_views(self, x: Tensor) -> Iterator[Call]:
         for call in self._readers[x]:
-            if call in self.fusible and call.operator in _FREE and call.outputs[0] not in self._wanted:
+            if call in self.fusible and _is_view(call) and call.outputs[0] not in self._wanted:
                 yield from self._readers_past_views(call.outputs[0])
             else:
                 yield call
@@ -148,6 +172,20 @@ class Storage:
             y = call.outputs[0]
             last = y if call.operator == "Transpose" else last
         return last
+
+
+def _fusible(trace: Trace, calls: Iterable[Call], arithmetic: Collection[str]) -> dict[Call, Sequence[Tensor]]:
+    return {call: data for call in calls if (data := data_inputs(trace, call, arithmetic)) is not None}
+
+
+def _is_view(call: Call) -> bool:
+    """Storing its operand is never worse than storing its result."""
+    y = call.outputs[0]
+    return call.operator in _FREE or (call.operator == "Cast" and y.dtype == FLOAT and operand(y).dtype in HALF_TYPES)
+
+
+def _is_second_stage(y: Tensor) -> bool:
+    return operator_of(y) == "ReduceSum" and y.rank == 1 and operand(y).rank == 2
 
 
 def _elements_read(x: Tensor, way: Sequence[Call]) -> int:

@@ -1,4 +1,4 @@
-"""The two loops that are neither maps nor rows nor attention: a scatter, and a convolution's weight gradient."""
+"""The two loops that are neither maps nor rows nor attention: a scatter, and a convolution's matmul."""
 
 from collections.abc import Collection, Iterator
 
@@ -8,12 +8,15 @@ from ortclip.fusion.elements import Elements, Guard, moved
 from ortclip.fusion.indexing import Index, Variable, combined, flattened, unflattened, whole
 from ortclip.fusion.loops import Expr, Lane, Loop, Shape, Store, lane
 from ortclip.fusion.nests import Nest
+from ortclip.fusion.sums import part_count
 from ortclip.fusion.tracing import operand, typical, volume
-from ortclip.graph.dims import Dim, product
+from ortclip.graph.dims import product
 from ortclip.graph.tensor import FLOAT, Tensor
 
-# The taps that one program takes, about as many programs as keep a large GPU busy, and the least for each to sum.
-_TAPS, _PROGRAMS, _SHORTEST_PART = 64, 256, 512
+# About as many programs as keep a large GPU busy, and the least for each to sum.
+_PROGRAMS, _SHORTEST_PART = 264, 512
+# A program's tile of the result has at most this many columns, and is taken to have as many rows.
+_WIDEST_TILE = 128
 
 
 class Scatter(Nest):
@@ -32,58 +35,56 @@ class Scatter(Nest):
         yield Loop(Shape.MAP, (Store(y, offset, elements.of(updates, at), only_if=exists, adds=True),), volume(updates))
 
 
-class KernelGradient(Nest):
-    """A product of filters × places by places × taps, whose second operand is gathered from the image.
+class ImplicitGemm(Nest):
+    """A matmul whose operands are gathered as it goes, as a convolution's windows are.
 
-    It has few results and long sums, so the places are taken in parts, which a second loop adds in a fixed order.
+    With few results and long sums, as in a weight gradient, it sums in parts, which a second loop adds in order.
     """
 
     def loops(self, written: Collection[Tensor]) -> Iterator[Loop]:
         (y,), elements = self.members, self.new_elements()
-        assert y.producer is not None
-        x, dy, groups = operand(y), operand(y, 1), y.producer.attributes["group"]
-        filters, taps, places = typical(y.dims[0]) // groups, typical(product(y.dims[1:])), (dy.dims[0], *dy.dims[2:])
-        length, tiles = product(places), -(-taps // _TAPS)
-        programs = groups * tiles * -(-filters // _TAPS)
-        parts = max(1, min(_PROGRAMS // programs, typical(length) // _SHORTEST_PART, 64))
+        a, b = operand(y), operand(y, 1)
+        (groups, rows, length), columns = a.dims, typical(b.dims[2])
+        width = _tile_width(columns, y.dtype)
+        tiles = -(-columns // width)
+        programs = typical(groups) * tiles * -(-typical(rows) // _WIDEST_TILE)
+        parts = part_count(length, min(_PROGRAMS // programs, typical(length) // _SHORTEST_PART))
+        parts = parts if parts > 2 and isinstance(rows, int) else 1
 
-        group, tile = unflattened(lane(Lane.BATCH, groups * tiles), (groups, tiles))
-        tap = combined([(tile, _TAPS), (lane(Lane.FEATURE, _TAPS), 1)])
-        exists = elements.less(elements.number(tap, tiles * _TAPS), taps) if taps % _TAPS else None
-        image, *place = unflattened(lane(Lane.ALONG, length), places)
-        number = combined([(group, filters), (lane(Lane.ROW, filters), 1)])
-        left = elements.of(dy, (image, number, *place))
-        right = self._under_taps(elements, x, places, group, whole(tap, taps), exists)
-        variables = Variable(Lane.ROW, filters), Variable(Lane.FEATURE, _TAPS)
-        total = elements.make("contract", FLOAT, left, right, detail=_TAPS, variables=variables)
+        batch, row = product([groups, tiles]), lane(Lane.ROW, rows)
+        group, tile = unflattened(lane(Lane.BATCH, batch), (groups, tiles))
+        column, exists = combined([(tile, width), (lane(Lane.FEATURE, width), 1)]), None
+        if columns % width:
+            number = elements.number(column, tiles * width)
+            column, exists = whole(number, columns), elements.less(number, columns)
+        left = elements.of(a, (group, row, lane(Lane.ALONG, length)))
+        right = elements.of(b, (group, lane(Lane.ALONG_DOWN, length), column), exists)
+        variables = Variable(Lane.ROW, rows), Variable(Lane.FEATURE, width)
+        total = elements.make("contract", FLOAT, left, right, detail=width, variables=variables)
+        place = flattened((group, row, column), (groups, rows, columns))
+        if parts == 1:
+            store = self._final_store(elements, place, total, exists)
+            yield Loop(Shape.TILES, (store,), rows, length, batch)
+            return
+        partial = Tensor(y.owner, ir.Value(), FLOAT, (parts, volume(y)))
+        offset = elements.number(flattened((lane(Lane.PART, parts), place), partial.dims), volume(partial))
+        yield Loop(Shape.TILES, (Store(partial, offset, total, only_if=exists),), rows, length, batch, parts)
+        place = lane(Lane.ROW, volume(y))
+        term = elements.load(partial, flattened((lane(Lane.ALONG, parts), place), partial.dims))
+        total = elements.make("sum", FLOAT, term, variables=[Variable(Lane.ROW, volume(y))])
+        yield Loop(Shape.COLUMNS, (self._final_store(elements, place, total, None),), volume(y), parts)
 
-        offset = combined([(lane(Lane.PART, parts), volume(y)), (number, taps), (tap, 1)])
-        partial = y if parts == 1 else Tensor(y.owner, ir.Value(), FLOAT, (parts, volume(y)))
-        store = Store(
-            partial, elements.number(offset, volume(partial)), elements.cast(total, partial.dtype), only_if=exists
-        )
-        yield Loop(Shape.TILES, (store,), filters, length, groups * tiles, parts)
-        if parts > 1:
-            row = lane(Lane.ROW, volume(y))
-            term = elements.load(partial, combined([(lane(Lane.ALONG, parts), volume(y)), (row, 1)]))
-            total = elements.make("sum", FLOAT, term, variables=[Variable(Lane.ROW, volume(y))])
-            store = Store(y, elements.number(row, volume(y)), elements.cast(total, y.dtype))
-            yield Loop(Shape.COLUMNS, (store,), volume(y), parts)
-
-    def _under_taps(
-        self, elements: Elements, x: Tensor, places: tuple[Dim, ...], group: Index, tap: Index, guard: Guard
-    ) -> Expr:
+    def _final_store(self, elements: Elements, place: Index, total: Expr, exists: Guard) -> Store:
         (y,) = self.members
         assert y.producer is not None
-        window = y.producer.attributes
-        image, *place = unflattened(lane(Lane.ALONG_DOWN, product(places)), places)
-        channel, *offsets = unflattened(tap, y.dims[1:])
-        position = [image, combined([(group, y.dims[1]), (channel, 1)])]
-        for axis, size in enumerate(x.dims[2:]):
-            steps = [(place[axis], window["strides"][axis]), (offsets[axis], window["dilations"][axis])]
-            index = combined([*steps, (Index(constant=-window["pads"][axis]), 1)])
-            number = elements.number(index, size)
-            guard = elements.both(guard, elements.both(elements.at_least(number, 0), elements.less(number, size)))
-            position.append(whole(number, size))
-        value = elements.of(x, tuple(position), guard)
-        return value if value.op == "load" or guard is None else elements.where(guard, value, 0)
+        order = list(y.producer.attributes["order"])
+        position = unflattened(place, tuple(y.dims[order.index(axis)] for axis in range(y.rank)))
+        offset = elements.number(flattened([position[axis] for axis in order], y.dims), volume(y))
+        return Store(y, offset, elements.cast(total, y.dtype), only_if=exists)
+
+
+def _tile_width(columns: int, dtype: ir.DataType) -> int:
+    """Float32 has no matrix instructions that keep its digits, so its tiles must fit the registers."""
+    if columns <= 32:
+        return max(16, 1 << (columns - 1).bit_length())
+    return _WIDEST_TILE if dtype != FLOAT and -columns % _WIDEST_TILE <= max(-columns % 64, columns // 8) else 64

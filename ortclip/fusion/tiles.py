@@ -1,21 +1,22 @@
 """Attention's loops. A program takes a tile of queries and walks along the keys, or the other way round."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import onnx_ir as ir
 
 from ortclip.fusion.attention import Scores
+from ortclip.fusion.attention_masks import Masking
 from ortclip.fusion.elements import Elements, Guard, broadcast
 from ortclip.fusion.indexing import Index, Position, Variable, flattened, unflattened
+from ortclip.fusion.inlining import REDUCTIONS
 from ortclip.fusion.loops import REDUCING, Expr, Lane, Loop, Shape, Store, lane, within
 from ortclip.fusion.nests import Nest, reduction
 from ortclip.fusion.online import online_product
 from ortclip.fusion.storage import Storage
 from ortclip.fusion.tracing import operand, operator_of, volume
+from ortclip.fusion.unmasked import simplified
 from ortclip.graph.tensor import BOOL, FLOAT, INT64, Tensor
-
-# Below this, a score has a weight of exactly 0 beside any score above it.
-_HIDDEN = -1e30
-# Looking for hidden tiles costs more than it saves in a sequence that is known to be shorter.
-_SHORTEST_SKIPPING = 256
 
 
 class _Tiles(Elements):
@@ -30,8 +31,20 @@ class _Tiles(Elements):
         return unflattened(lane(Lane.BATCH, self.scores.batch), x.dims[:-2])
 
     def tile(self, x: Tensor) -> Expr:
+        return self.of(x, self._position(x))
+
+    def beside(self, x: Tensor, scores: Tensor) -> Expr:
+        """An operand that is broadcast against these scores."""
+        return self.of(x, broadcast(self._position(scores), x))
+
+    def cast(self, x: Expr, dtype: ir.DataType) -> Expr:
+        """Scores that are widened again keep their digits."""
+        is_rounded = x.op == "Cast" and x.args[0].op == "product"
+        return x.args[0] if is_rounded and dtype == FLOAT else super().cast(x, dtype)
+
+    def _position(self, x: Tensor) -> Position:
         as_given = self._along_keys != self.scores.tiles[x]
-        return self.of(x, (*self.heads(x), *((self.row, self.along) if as_given else (self.along, self.row))))
+        return (*self.heads(x), *((self.row, self.along) if as_given else (self.along, self.row)))
 
     def reduced(self, y: Tensor) -> Expr:
         return reduction(self, y, self.tile(operand(y)), self._variables)
@@ -44,7 +57,7 @@ class _Tiles(Elements):
         if y in self.scores.tiles:
             side, width = int(not self._along_keys), a.dims[-1]
             left = matrix(side, lane(Lane.FEATURE, width), self.row)
-            right = matrix(1 - side, lane(Lane.FEATURE_DOWN, width), self.along)
+            right = matrix(1 - side, lane(Lane.FEATURE, width), lane(Lane.ALONG_DOWN, self.length))
             variables = {*self._variables, Variable(Lane.ALONG, self.length)}
             return self.cast(self.make("product", FLOAT, left, right, detail=width, variables=variables), y.dtype)
         side = self.scores.side_of(y)
@@ -63,12 +76,16 @@ class Attention(Nest):
         super().__init__(storage, root)
         self._scores, result = storage.written_by[root]
         self._along_keys = self._scores.runs_along_keys(result)
+        self._masking = storage.maskings.get(self._scores)
 
     def admit(self, root: Tensor) -> bool:
         scores, result = self.storage.written_by.get(root, (None, root))
-        if scores is not self._scores or scores.runs_along_keys(result) != self._along_keys:
+        if self._masking is not None and root is self._masking.log_sum_exp:
+            if self._masking.peak not in self.members:
+                return False
+        elif scores is not self._scores or scores.runs_along_keys(result) != self._along_keys:
             return False
-        tiles = _Tiles(self.storage, scores, self._along_keys)
+        tiles = _Tiles(self.storage, self._scores, self._along_keys)
         loads = (x.detail for x in within([self._value(tiles, root)]) if x.op == "load")
         for x, offset in loads:  # a program has only its own rows' sums
             if x in self.members and (offset != self._offset(tiles, x) or self._is_product(x)):
@@ -82,19 +99,19 @@ class Attention(Nest):
             tiles.local[y] = self._value(tiles, y)
             if y in written:
                 stores.append(Store(y, tiles.number(self._offset(tiles, y), volume(y)), tiles.local[y]))
-        live, rows_need_life = self._liveness(tiles, [store.value for store in stores])
-        yield Loop(Shape.TILES, tuple(stores), tiles.rows, tiles.length, self._scores.batch, 1, live, rows_need_life)
+        loop = Loop(Shape.TILES, tuple(stores), tiles.rows, tiles.length, self._scores.batch)
+        yield loop if self._masking is None else self._with_hints(tiles, loop, self._masking)
 
     def _is_product(self, root: Tensor) -> bool:
-        return operator_of(self.storage.written_by[root][1]) == "MatMul"
+        return root in self.storage.written_by and operator_of(self.storage.written_by[root][1]) == "MatMul"
 
     def _position(self, tiles: _Tiles, root: Tensor) -> Position:
-        result, orders = self.storage.written_by[root][1], []
         if not self._is_product(root):
             return unflattened(
                 flattened([lane(Lane.BATCH, self._scores.batch), tiles.row], (self._scores.batch, tiles.rows)),
                 root.dims,
             )
+        result, orders = self.storage.written_by[root][1], []
         while root is not result and root.producer is not None:
             orders.append(root.producer.attributes.get("perm", range(root.rank)))
             root = operand(root)
@@ -109,46 +126,27 @@ class Attention(Nest):
         return flattened(self._position(tiles, root), root.dims)
 
     def _value(self, tiles: _Tiles, root: Tensor) -> Expr:
-        return tiles.computed(root, self._position(tiles, root)) if self._is_product(root) else tiles.reduced(root)
-
-    def _liveness(self, tiles: _Tiles, values: list[Expr]) -> tuple[Expr | None, bool]:
-        """Where the mask leaves a score visible, if nothing that the loop sums can come from the other places."""
-        peaks = [y for y in self._scores.results if operator_of(y) == "ReduceMax"]
-        if len(peaks) != 1 or (isinstance(tiles.length, int) and tiles.length < _SHORTEST_SKIPPING):
-            return None, False
-        scores, sums = tiles.tile(operand(peaks[0])), [x for x in within(values) if x.op in REDUCING]
-        is_local = peaks[0] in tiles.local
-        query = [lane(Lane.BATCH, self._scores.batch), tiles.row if self._along_keys else tiles.along]
-        peak = tiles.of(
-            peaks[0], unflattened(flattened(query, (self._scores.batch, self._scores.dims[-2])), peaks[0].dims)
-        )
-        mask = _without_product(tiles, scores)
-        if mask is None or not mask.variables or not all(x is peak or _vanishes(x.args[0], scores, peak) for x in sums):
-            return None, False
-        live = _visible(tiles, mask)
         return (
-            (live, True)
-            if is_local
-            else (tiles.make("Or", BOOL, live, tiles.make("Not", BOOL, _visible(tiles, peak))), False)
+            tiles.reduced(root)
+            if operator_of(root) in REDUCTIONS
+            else tiles.computed(root, self._position(tiles, root))
         )
 
-
-def _visible(tiles: Elements, score: Expr) -> Expr:
-    """NaN is."""
-    return tiles.make("Not", BOOL, tiles.make("Less", BOOL, score, tiles.constant(_HIDDEN, score.dtype)))
-
-
-def _without_product(tiles: Elements, x: Expr) -> Expr | None:
-    """The scores if the product were 0. None unless it is only scaled by constants, added to and selected."""
-    if x.op == "product":
-        return tiles.constant(0, x.dtype)
-    if not any(inner.op == "product" for inner in within([x])):
-        return x
-    is_scaled = x.op in ("Mul", "Div") and not any(inner.op == "load" for inner in within([x.args[1]]))
-    args = [_without_product(tiles, arg) for arg in x.args]
-    known = [arg for arg in args if arg is not None]
-    fits = is_scaled or x.op in ("Cast", "Add", "Sub") or (x.op == "Where" and args[0] is x.args[0])
-    return tiles.make(x.op, x.dtype, *known) if fits and len(known) == len(args) else None
+    def _with_hints(self, tiles: _Tiles, loop: Loop, masking: Masking) -> Loop:
+        """Tiles are skipped only if nothing that the loop sums can come from a hidden score."""
+        scores, sums = operand(masking.peak), [x for x in loop.expressions() if x.op in REDUCING]
+        peak = tiles.beside(masking.peak, scores)
+        spans = tuple(tiles.beside(x, masking.masked) for x in masking.spans.get(self._along_keys, ()))
+        if spans and not all(x is peak or _vanishes(x.args[0], tiles.tile(scores), peak) for x in sums):
+            return loop
+        known = {tiles.beside(x, masking.masked): tiles.constant(y, x.dtype) for x, y in masking.neutral.items()}
+        if masking.weights is not None and masking.log_sum_exp in self.storage.hints_for(self.members[0]):
+            weights, shift = tiles.tile(masking.weights), tiles.beside(masking.log_sum_exp, scores)
+            known[weights] = tiles.make("Exp", weights.dtype, tiles.arithmetic("Sub", tiles.tile(scores), shift))
+            # The test is for queries that see nothing. Any other NaN reaches the gradients whatever it says.
+            known[tiles.make("IsNaN", BOOL, weights)] = tiles.constant(False, BOOL)
+        unmasked = simplified(tiles, (x.args[0] for x in sums), known)
+        return replace(loop, spans=spans, unmasked=unmasked, last_rows_first=self._along_keys)
 
 
 def _vanishes(x: Expr, scores: Expr, peak: Expr) -> bool:

@@ -9,8 +9,9 @@ import onnx_ir as ir
 from ortclip.graph import shapes, traits
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dim, Dims, Symbol, product, symbol
+from ortclip.graph.functions import DOMAIN
 from ortclip.graph.inference import Inferred, find_schema
-from ortclip.graph.tensor import Call, Operand, Tensor
+from ortclip.graph.tensor import FLOAT, HALF_TYPES, Call, Operand, Tensor
 
 # What a size is taken to be, where a choice between plans needs a number.
 _TYPICAL_SIZE = 64
@@ -57,6 +58,10 @@ def operator_of(x: Tensor) -> str:
     return "" if x.producer is None else x.producer.operator
 
 
+def makers_of(call: Call) -> list[Call]:
+    return [x.producer for x in call.operands if x is not None and x.producer is not None]
+
+
 class Trace(Builder):
     """Each unknown size is measured once, on the first tensor that has it. All other shapes are computed from those.
 
@@ -68,6 +73,10 @@ class Trace(Builder):
         # For each unknown size, a vector of one element on the host.
         self.measured: dict[Hashable, Tensor] = {}
         self.left_to_runtime: set[Call] = set()
+        # What must lie in memory just as it is, because its readers gather from it.
+        self.kept: set[Tensor] = set()
+        # For each mean, its tensor and its axes.
+        self.means: dict[Tensor, tuple[Tensor, Sequence[int]]] = {}
         self._made: dict[Hashable, tuple[Tensor, ...]] = {}
 
     def emit(
@@ -81,18 +90,37 @@ class Trace(Builder):
         settings = {name: a.value if isinstance(a, ir.Attr) else a for name, a in (attributes or {}).items()}
         plain = all(isinstance(value, int | float | str | list | tuple | None) for value in settings.values())
         # An Identity is there to make an output of its own.
-        if (
-            not plain
-            or operator in traits.RANDOM
-            or operator == "Identity"
-            or find_schema(operator, self.opset) is None
-        ):
+        is_known = operator.startswith(f"{DOMAIN}::") or find_schema(operator, self.opset) is not None
+        if not plain or not is_known or operator in traits.RANDOM or operator == "Identity":
             return super().emit(operator, inputs, attributes, outputs)
         frozen = frozenset((name, tuple(a) if isinstance(a, list) else a) for name, a in settings.items())
         key = operator, inputs, frozen, outputs if isinstance(outputs, int) else len(outputs)
         if key not in self._made:
             self._made[key] = super().emit(operator, inputs, attributes, outputs)
         return self._made[key]
+
+    def cast(self, tensor: Tensor, dtype: ir.DataType) -> Tensor:
+        is_widened = tensor.dtype == FLOAT and operator_of(tensor) == "Cast" and operand(tensor).dtype in HALF_TYPES
+        return super().cast(operand(tensor) if is_widened else tensor, ir.DataType(dtype))
+
+    def stored(self, x: Tensor) -> Tensor:
+        whole = x
+        while self.is_reshape(whole):
+            whole = operand(whole)
+        self.kept.add(whole)
+        return x
+
+    def reorder(self, wished: Iterable[Call]) -> None:
+        """Each call comes where it is first wished for, or needed."""
+        done: dict[Call, None] = {}
+        pending = list(wished)[::-1]
+        while pending:
+            if missing := [call for call in makers_of(pending[-1]) if call not in done]:
+                pending += missing
+            else:
+                done[pending.pop()] = None
+        self.calls[:] = done
+        self.graph.extend(call.node for call in done)
 
     def measure(self, x: Tensor, declared: Dims | None = None) -> None:
         """Takes note of the sizes that no tensor has had before, unless the graph declares them as known ones."""

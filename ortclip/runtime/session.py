@@ -161,10 +161,12 @@ class Session:
             outgrown |= bool(old) and new != old
         return outgrown
 
-    def _run_once(self, model: ir.Model, feeds: Mapping[str, Array], library: str | None) -> list[Array]:
+    def _run_once(
+        self, model: ir.Model, feeds: Sequence[Mapping[str, Array]], library: str | None
+    ) -> list[list[Array]]:
         provider = replace(self.provider, capture=False) if library else Cpu()
-        arrays = {name: np.asarray(x, order="C") for name, x in feeds.items()}
-        return Session(model, provider, threads=1, fused=False, library=library, failing="A trial failed").run(arrays)
+        session = Session(model, provider, threads=1, fused=False, library=library, failing="A trial failed")
+        return [session.run({name: np.asarray(x, order="C") for name, x in feed.items()}) for feed in feeds]
 
     def _open(self, settings: dict[str, str]) -> Any:
         provider, model = self.provider, self.model

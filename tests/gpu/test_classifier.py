@@ -52,7 +52,7 @@ def test_rows_that_meet_before_their_gradient_stay_together():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("interpreter")
+@pytest.mark.usefixtures("cuda")
 @pytest.mark.parametrize(("rows", "smoothing"), [((1, 1), 0), ((3, 3), 0.1)])
 def test_against_pytorch_in_float64(rows, smoothing):
     batch, w = batch_of(*rows), tensors(ARRAYS)
@@ -64,7 +64,7 @@ def test_against_pytorch_in_float64(rows, smoothing):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("interpreter")
+@pytest.mark.usefixtures("cuda")
 @pytest.mark.parametrize(("sizes", "rows"), [("batch, length", (2, 3)), ("1, 7", (1, 7))])
 def test_in_float16_it_follows_the_portable_step(sizes, rows, monkeypatch):
     monkeypatch.setattr(chunks, "_FEWEST_ROWS", 1)

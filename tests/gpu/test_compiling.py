@@ -37,4 +37,4 @@ def test_every_kernel_compiles(steps, target, precision):
     assert not [kernel for kernel in kernels if kernel["spills"] and target == "sm_90"]
     attention = [kernel["tensor_cores"] for kernel in kernels if kernel["is_attention"]]
     assert len(attention) >= 3 and set(attention) == {precision != "fp32"}  # float32 must not become TF32
-    assert any(kernel["vector_loads"] for kernel in kernels if kernel["name"] == "ortclip_many")
+    assert any(kernel["vector_loads"] for kernel in kernels if kernel["name"].startswith("ortclip_many"))

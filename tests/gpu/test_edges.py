@@ -6,7 +6,7 @@ import pytest
 import ortclip
 from tests.support import normal, parse
 
-pytestmark = pytest.mark.usefixtures("interpreter")
+pytestmark = pytest.mark.usefixtures("cuda")
 
 # The inputs beside x[batch, n, 4], nodes that make h, and their values.
 CASES = {

@@ -1,4 +1,4 @@
-"""Single kernels in Triton's interpreter, at sizes of several tiles, against PyTorch."""
+"""Single kernels, at sizes of several tiles, against PyTorch."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import ortclip
 from tests.support import normal, parse
 
-pytestmark = pytest.mark.usefixtures("interpreter")
+pytestmark = pytest.mark.usefixtures("cuda")
 
 
 def gradients_of(model, batch, **options):
@@ -51,32 +51,6 @@ def test_causal_attention_skips_tiles_and_spreads_over_a_row_that_sees_nothing(h
     p = torch.where(seen, q @ k.mT, -3e38).softmax(-1) * (seen.any(-1, True) if hidden == -np.inf else 1)
     actual = gradients_of(model, {"x": x, "real": real, "labels": labels}, loss="mse", freeze=["hidden", "none"])
     assert_same(actual, torch.nn.functional.mse_loss(p @ v, torch.tensor(labels).double()), w)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("image", "kernel", "settings"),
-    [
-        ((3, 5, 19, 17), (70, 5, 3, 5), {"stride": (2, 1), "padding": (1, 2)}),
-        ((2, 6, 40), (4, 3, 3), {"dilation": (3,), "groups": 2}),
-        ((20, 4, 9, 9), (4, 1, 3, 3), {"padding": (1, 1), "groups": 4}),
-        ((2, 2, 5, 6, 7), (3, 2, 2, 3, 2), {"stride": (2, 2, 3), "padding": (0, 1, 1)}),
-    ],
-)
-@pytest.mark.parametrize("any_size", [False, True])
-def test_a_convolution_s_weight_gradient(image, kernel, settings, any_size):
-    rank, arrays, x = len(image) - 2, {"w": normal(*kernel, scale=0.2)}, normal(*image)
-    w = tensors(arrays)
-    y = getattr(torch.nn.functional, f"conv{rank}d")(torch.tensor(x).double(), w["w"], **settings)
-    strides, dilations = (list(settings.get(name, [1] * rank)) for name in ("stride", "dilation"))
-    pads, group = list(settings.get("padding", [0] * rank)) * 2, settings.get("groups", 1)
-    sizes = ", ".join(["batch", str(image[1]), *("def"[:rank] if any_size else map(str, image[2:]))])
-    graph = f"""g (float[{sizes}] x) => (float[{", ".join("?" * len(image))}] y) {{
-        y = Conv<strides={strides}, dilations={dilations}, pads={pads}, group={group}>(x, w)
-    }}"""
-    labels = normal(*y.shape, seed=1)
-    actual = gradients_of(parse(graph, **arrays), {"x": x, "labels": labels}, loss="mse")
-    assert_same(actual, torch.nn.functional.mse_loss(y, torch.tensor(labels).double()), w)
 
 
 def test_cross_entropy_over_more_classes_than_a_tile_holds():

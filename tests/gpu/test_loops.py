@@ -3,7 +3,7 @@ import pytest
 import ortclip
 from tests.kernels.test_loops import assert_follows_the_portable_step, operators_in_bodies, recurrent_step
 
-pytestmark = pytest.mark.usefixtures("interpreter")
+pytestmark = pytest.mark.usefixtures("cuda")
 
 
 @pytest.mark.parametrize("kind", ["Loop", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("Scan", "nested"))])

@@ -12,7 +12,7 @@ from tests.optim.test_optimizers import (  # noqa: F401
 from tests.optim.test_traps import *  # noqa: F403
 from tests.support import Stages
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("interpreter")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cuda")]
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_attention_is_found_in_every_spelling(name, exporter, attention):
     module = module_of(name, dropout=0 if opset else 0.1, attn_implementation=attention)
     model = exported(name, module, exporter.removesuffix("-opset-23"), **opset)
     assert not opset or attention == "eager" or any(node.op_type == "Attention" for node in model.graph.node)
-    assert all(loop.live is not None for loop in assert_scores_are_never_stored(model))
+    assert all(loop.spans for loop in assert_scores_are_never_stored(model))
 
 
 def test_attention_whose_softmax_is_from_before_opset_13():

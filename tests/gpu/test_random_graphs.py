@@ -4,7 +4,7 @@ import pytest
 import ortclip
 from tests.gpu.random_graphs import case
 
-pytestmark = pytest.mark.usefixtures("interpreter")
+pytestmark = pytest.mark.usefixtures("cuda")
 
 
 def compare(seed):

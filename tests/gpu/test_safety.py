@@ -14,7 +14,7 @@ from ortclip.backends.gpu import arithmetic, fuse, trials
 from tests.gpu.models import inputs_of, old_attention, small
 from tests.support import mlp, mlp_batch, normal, parse
 
-pytestmark = pytest.mark.usefixtures("interpreter")
+pytestmark = pytest.mark.usefixtures("cuda")
 
 
 @pytest.fixture(autouse=True)

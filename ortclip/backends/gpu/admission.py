@@ -9,12 +9,16 @@ from pathlib import Path
 
 from triton.runtime.cache import get_cache_manager
 
+from ortclip.backends.backend import DeviceFault, warn_once
 from ortclip.backends.gpu.compiler import digest
 from ortclip.backends.gpu.drivers import Driver
 from ortclip.backends.gpu.generate import Kernel, Launch, launches_of
 from ortclip.backends.gpu.trials import Launches, Trials
 from ortclip.errors import Error
 from ortclip.fusion.schedule import LoopRegion
+
+# For the dry run, whose stand-in for a GPU computes nothing.
+_UNTRIED = "ORTCLIP_SKIP_TRIALS"
 
 
 class Kernels:
@@ -42,14 +46,27 @@ class Kernels:
         name = f"verdict-{digest(self._driver.model, [loaded.key for _, loaded in launches])[:16]}"
         if (path := cache.get_file(name)) is not None:
             return Path(path).read_text(encoding="utf-8") or None
-        if not self._can_judge:
+        if os.environ.get(_UNTRIED) == "1":
+            warn_once(f"{_UNTRIED} is set, so the generated GPU kernels are not held to their ONNX bodies.")
             return None
-        objection = self._trials.objection(region, launches)
+        if not self._device_computes:
+            raise DeviceFault("The GPU gets a plain multiplication wrong or fails at it. Check its driver.")
+        try:
+            objection = self._trials.objection(region, launches)
+        except Error as error:
+            if self._trials.device_computes():
+                raise
+            # After an illegal address, the driver refuses all further work of this process.
+            cache.put(f"it crashed the GPU in an earlier run ({error})".encode(), name)
+            raise DeviceFault(
+                f"A generated kernel crashed the GPU in its trial ({error}). "
+                "Run the program again: standard operators will take that kernel's place."
+            ) from error
         cache.put((objection or "").encode(), name)
         return objection
 
     @functools.cached_property
-    def _can_judge(self) -> bool:
+    def _device_computes(self) -> bool:
         return self._trials.device_computes()
 
 

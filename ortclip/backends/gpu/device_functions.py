@@ -36,6 +36,14 @@ def dot(a, b, total):
 
 
 @triton.jit
+def fma(a, b, c):
+    """The interpreter's own does not broadcast."""
+    if INTERPRETED:
+        return a * b + c
+    return tl.fma(a, b, c)
+
+
+@triton.jit
 def sqrt(x):
     if x.dtype == tl.float32:
         return tl.sqrt_rn(x)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from ortclip.backends.backend import Fused, Request, warn_once
+from ortclip.backends.backend import DeviceFault, Fused, Request, warn_once
 from ortclip.backends.gpu.arithmetic import ARITHMETIC
 from ortclip.backends.rewrites.adapt import every_node
 from ortclip.errors import Error, first_line, printable
@@ -112,7 +112,7 @@ def _or_without(subject: str, request: Request) -> Iterator[None]:
     """The standard operators are always right, so no failure on the way to a kernel need stop a run."""
     try:
         yield
-    except _Refused:
+    except (_Refused, DeviceFault):
         raise
     except Exception as error:
         cause = first_line(error) if isinstance(error, Error) else f"{type(error).__name__}: {first_line(error)}"

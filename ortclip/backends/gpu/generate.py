@@ -1,6 +1,7 @@
 """From a region to the Triton source of its kernels, and what to launch them with."""
 
 import itertools
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -79,7 +80,8 @@ def launches_of(region: LoopRegion) -> list[Iterator[Launch]]:
 
 
 def _single(loop: Loop, tuning: Tuning) -> Launch:
-    writer, name = Writer(loop, tuning), f"ortclip_{loop.shape.name.lower()}"
+    writer = Writer(loop, tuning)
+    name = _name(loop.shape.name.lower(), writer.lines)
     parameters = writer.parameters
     source = _function(name, [p.name for p in parameters], ["program = tl.program_id(0)", *writer.lines])
     signature = tuple(("*" * isinstance(p.argument, Pointer) + TYPES[p.dtype][1], p.is_aligned) for p in parameters)
@@ -110,8 +112,13 @@ def _many(loops: Sequence[Loop], attempt: int) -> Launch:
     for (names, fetched, body), variant in variants.items():
         source += _function(f"variant{variant}", ["program", *names], body)
         lines += [f"if variant == {variant}:", f"    variant{variant}(program, {', '.join(fetched)})"]
-    source += _function("ortclip_many", ["table"], lines)
-    return Launch(Kernel("ortclip_many", source, (("*i64", True),), tuning.warps, 1), work, (slots, width))
+    source += _function(name := _name("many", [source, *lines]), ["table"], lines)
+    return Launch(Kernel(name, source, (("*i64", True),), tuning.warps, 1), work, (slots, width))
+
+
+def _name(kind: str, lines: Sequence[str]) -> str:
+    """A profiler tells kernels apart only by their names."""
+    return f"ortclip_{kind}_{zlib.crc32(''.join(lines).encode()):08x}"
 
 
 def _fetched(parameter: Parameter, word: int) -> str:

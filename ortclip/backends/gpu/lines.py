@@ -63,8 +63,8 @@ class Lines:
             return self._load(x)
         if x.op == "product":
             left = self.operand(x.args[0], "row", f"feature{x.detail}")
-            right = self.operand(x.args[1], f"feature_down{x.detail}", "along")
-            return f"device.dot({left}, {right}, tl.full({self.shape(self._tuning.along)}, 0, tl.float32))"
+            right = self.operand(x.args[1], "along_down", f"feature{x.detail}")
+            return f"device.dot({left}, tl.trans({right}), tl.full({self.shape(self._tuning.along)}, 0, tl.float32))"
         return formula(x, [self.names[arg] for arg in x.args])
 
     def _load(self, x: Expr) -> str:
@@ -116,8 +116,7 @@ class Lines:
 
 def lane_name(variable: Variable) -> str:
     assert isinstance(variable.source, Lane)
-    has_width = variable.source in (Lane.FEATURE, Lane.FEATURE_DOWN)
-    return variable.source.name.lower() + (str(variable.bound) if has_width else "")
+    return variable.source.name.lower() + (str(variable.bound) if variable.source is Lane.FEATURE else "")
 
 
 def padded(width: int) -> int:

@@ -1,7 +1,8 @@
-"""Runs a region's kernels on the device, and its ONNX body on the CPU, with the same random inputs."""
+"""Runs a region's kernels on the device, and its ONNX body beside them, with the same random inputs."""
 
+import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -12,25 +13,32 @@ from ortclip.backends.backend import Run
 from ortclip.backends.gpu.drivers import Loaded
 from ortclip.backends.gpu.generate import Launch, Work
 from ortclip.backends.gpu.launcher import Orders
+from ortclip.backends.gpu.trial_inputs import (
+    MOST_ELEMENTS,
+    Sizes,
+    declared,
+    most_elements,
+    shape_of,
+    sizes_for,
+    values_for,
+)
+from ortclip.backends.rewrites.rounding import round_explicitly
 from ortclip.errors import Error
 from ortclip.files import Array
-from ortclip.fusion.inlining import REDUCTIONS, is_known
-from ortclip.fusion.intrinsics import KERNEL_GRADIENT, formula_of
+from ortclip.fusion.inlining import REDUCTIONS
+from ortclip.fusion.intrinsics import formula_of
 from ortclip.fusion.loops import Shape
 from ortclip.fusion.schedule import LoopRegion
-from ortclip.fusion.tracing import Trace, atoms_of, operand, operator_of, typical, value_of, volume
+from ortclip.fusion.tracing import Trace, operator_of, typical
 from ortclip.graph.builder import Builder
 from ortclip.graph.flow import ancestors
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.inference import Inferred
 from ortclip.graph.replay import Inputs, Replay
-from ortclip.graph.tensor import BOOL, FLOAT, Call, Tensor
-from ortclip.graph.traits import GATHERS
+from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor
 
 Launches = Sequence[tuple[Launch, Loaded]]
-Sizes = Mapping[Hashable, int]
 
-_MOST_ELEMENTS = 2**20
 # As a share of a result's largest magnitude, by the narrowest type on the way to it.
 _TOLERANCES = {ir.DataType.BFLOAT16: 4e-2, ir.DataType.FLOAT16: 5e-3, FLOAT: 3e-4}
 # A sum in another order may put a value on the other side of a threshold, such as Relu's 0.
@@ -47,61 +55,74 @@ class Trials:
     run: Run
     library: str
 
+    @functools.cached_property
+    def _order(self) -> dict[ir.Node, int]:
+        return {call.node: index for index, call in enumerate(self.trace.calls)}
+
     def device_computes(self) -> bool:
-        """It does not if the vendor's libraries are stand-ins, as they are where a step's launches are counted."""
-        op = Builder("sum", self.trace.opset)
+        op = Builder("product", self.trace.opset)
         op.output("y", op.input("x", FLOAT, [3]) * 3.5)
         x = np.array([1, 2, 3], np.float32)
-        return np.array_equal(self.run(_model(op), {"x": x}, self.library)[0], x * 3.5)
+        with suppress(Error):
+            return np.array_equal(self.run(_model(op), [{"x": x}], self.library)[0][0], x * 3.5)
+        return False
 
     def objection(self, region: LoopRegion, launches: Launches) -> str | None:
         """None if the kernels agree with the body."""
-        read, written, launches = _sample(region, launches)
-        *larger, smallest = _sizes_for([*read, *written])
+        region, launches = _sample(region, launches)
+        *larger, smallest = sizes_for([*region.read, *region.written])
         for sizes in larger:
             with suppress(_BodyFailed):  # a table of positions may be shorter than the length that is tried
-                return self._compare(region, read, written, launches, sizes)
-        return self._compare(region, read, written, launches, smallest)
+                return self._compare(region, launches, sizes)
+        return self._compare(region, launches, smallest)
 
-    def _compare(
-        self, region: LoopRegion, read: Sequence[Tensor], written: Sequence[Tensor], launches: Launches, sizes: Sizes
-    ) -> str | None:
-        results = [y for y in written if y.producer is not None]
-        is_tiled = any(loop.shape is Shape.TILES for loop in region.loops)
-        body, kernels = self._body(region, read, results, sizes), self._kernels(read, written, launches, sizes)
+    def _compare(self, region: LoopRegion, launches: Launches, sizes: Sizes) -> str | None:
+        results = [y for y in region.written if y.producer is not None]
+        body = self._body(region, results, sizes)
         types = {y.dtype for call in body.calls for y in call.outputs}
         tolerance = next((share for dtype, share in _TOLERANCES.items() if dtype in types), 1e-9)
-        for signed in (True,) if is_tiled else (True, False):  # long sums of positive products overflow 16 bits
-            feed = _inputs(self.trace, body, read, sizes, signed)
-            try:
-                expected = self.run(_model(body), feed, None)
-            except Error as error:
-                raise _BodyFailed(f"its body could not be run beside it ({error})") from error
-            actual = self.run(kernels, feed, self.library)
-            for y, a, b in zip(results, actual, expected, strict=False):
+        given = [x for x in region.read if x not in region.hints]
+        feeds = [values_for(self.trace, body, given, sizes, signed=True)]
+        if region.hints:  # random masks leave no tile unmasked
+            feeds.append(values_for(self.trace, body, given, sizes, signed=True, blank=_mask_sources(region)))
+        elif all(loop.shape is not Shape.TILES for loop in region.loops):  # long sums of products would overflow
+            feeds.append(values_for(self.trace, body, given, sizes, signed=False))
+        # Fixed sizes cannot be made small, and one core would take minutes over them.
+        is_large = most_elements([*region.read, *results], sizes) > MOST_ELEMENTS
+        try:
+            expected = self.run(_rounding(body), feeds, self.library if is_large else None)
+        except Error as error:
+            raise _BodyFailed(f"its body could not be run beside it ({error})") from error
+        actual = self.run(_rounding(self._kernels(region, launches, sizes)), feeds, self.library)
+        for ours, theirs in zip(actual, expected, strict=True):
+            for y, a, b in zip(results, ours, theirs, strict=False):
                 if not _agree(a, b, tolerance):
                     return f"its result {y.name!r} differs from that of its ONNX body"
         return None
 
-    def _body(self, region: LoopRegion, read: Sequence[Tensor], results: Sequence[Tensor], sizes: Sizes) -> Builder:
-        op, inside = Builder("body", self.trace.opset), set(region.nodes)
-        bound = {x.value: _input(op, index, x, sizes) for index, x in enumerate(read)}
+    def _replay(self, region: LoopRegion, sizes: Sizes, wanted: Sequence[Tensor]) -> Replay:
+        """A new graph that computes these from the region's inputs, other than its hints."""
+        op, given = Builder("trial", self.trace.opset), [x for x in region.read if x not in region.hints]
+        bound = {x.value: declared(op, index, x, sizes) for index, x in enumerate(given)}
         bound |= {x.value: op.constant([sizes.get(atom, 1)]) for atom, x in self.trace.measured.items()}
-        replay, needed = _SpellingOut(op, bound), ancestors((y.value for y in results), lambda node: node not in inside)
-        replay.run(node for node in region.nodes if node in needed)
-        for index, y in enumerate(results):
-            op.output(f"result{index}", replay[y.value])
-        return op
+        needed = ancestors((y.value for y in wanted), lambda node: any(value in bound for value in node.outputs))
+        replay = _SpellingOut(op, bound)
+        replay.run(sorted(needed, key=self._order.__getitem__))
+        return replay
 
-    def _kernels(self, read: Sequence[Tensor], written: Sequence[Tensor], launches: Launches, sizes: Sizes) -> ir.Model:
-        op, orders = Builder("kernels", self.trace.opset), Orders(read, written, launches)
+    def _body(self, region: LoopRegion, results: Sequence[Tensor], sizes: Sizes) -> Builder:
+        replay = self._replay(region, sizes, results)
+        return _with_outputs(replay.op, [replay.op.assume(replay[y.value], shape_of(y, sizes)) for y in results])
+
+    def _kernels(self, region: LoopRegion, launches: Launches, sizes: Sizes) -> Builder:
+        replay, orders = self._replay(region, sizes, region.hints), Orders(region.read, region.written, launches)
+        op = replay.op
         operands = [op.constant(orders.words), op.constant([*(sizes.get(atom, 1) for atom in orders.atoms), 0])]
-        operands += [_input(op, index, x, sizes) for index, x in enumerate(read)]
-        types = [Inferred(ir.TensorType(y.dtype), _shape(y, sizes)) for y in written]
-        for index, y in enumerate(op.emit(f"{DOMAIN}::Launch", operands, outputs=types)):
-            op.output(f"result{index}", y)
+        operands += [replay[x.value] for x in region.read]
+        types = [Inferred(ir.TensorType(y.dtype), shape_of(y, sizes)) for y in region.written]
+        types += [Inferred(ir.TensorType(INT64), (size,)) for size in orders.tables]
         op.graph.opset_imports[DOMAIN] = 1
-        return _model(op)
+        return _with_outputs(op, op.emit(f"{DOMAIN}::Launch", operands, outputs=types)[: len(region.written)])
 
 
 class _SpellingOut(Replay):
@@ -110,79 +131,35 @@ class _SpellingOut(Replay):
         return self.copy(node, inputs) if formula is None else [formula(self.op, node, *inputs)]
 
 
-def _sample(region: LoopRegion, launches: Launches) -> tuple[Sequence[Tensor], Sequence[Tensor], Launches]:
+def _sample(region: LoopRegion, launches: Launches) -> tuple[LoopRegion, Launches]:
     """Of many tensors, a few small ones do: for each variant one that takes one program, and one that takes more."""
     (launch, loaded), *_ = launches
     if launch.room is None or any(store.start for loop in region.loops for store in loop.stores):
-        return region.read, region.written, launches
+        return region, launches
     chosen: dict[tuple[int, bool], Work] = {}
     for work in sorted(launch.work, key=lambda work: typical(work.loop.rows) * typical(work.loop.length)):
         chosen.setdefault((work.variant, typical(work.loop.rows) * typical(work.loop.length) > 2048), work)
     loops = [work.loop for work in chosen.values()]
     read = list(dict.fromkeys(x for loop in loops for x in loop.loaded()))
     written = [store.tensor for loop in loops for store in loop.stores]
-    return read, written, [(replace(launch, work=list(chosen.values())), loaded)]
+    return replace(region, read=read, written=written), [(replace(launch, work=list(chosen.values())), loaded)]
 
 
-def _sizes_for(tensors: Sequence[Tensor]) -> list[Sizes]:
-    """Odd and different, largest first. The innermost spans several tiles, if the tensors stay small with that."""
-    axes = [(axis, atom) for x in tensors for axis, dim in enumerate(x.dims) for atom in atoms_of([dim])]
-    atoms = list(dict.fromkeys(atom for _, atom in sorted(axes, key=lambda pair: -pair[0])))
-    fixed = {atom: (3, 5, 7)[index % 3] for index, atom in enumerate(atoms) if index}
-    for y in (y for y in tensors if operator_of(y) == KERNEL_GRADIENT):
-        fixed |= _sizes_under_window(y)
-    options: list[Sizes] = [dict.fromkeys(atoms, longest) | fixed for longest in (131, 37, 9, 3)]
-    small = [sizes for sizes in options if max(value_of(volume(x), sizes) for x in tensors) <= _MOST_ELEMENTS]
-    return small if small and atoms else options[-1:]
+def _mask_sources(region: LoopRegion) -> set[Tensor]:
+    given = {x.value: x for x in region.read if x not in region.hints and operator_of(x) not in REDUCTIONS}
+    spans = (x.value for x in region.hints if operator_of(x) in REDUCTIONS)
+    nodes = ancestors(spans, lambda node: node.outputs[0] in given)
+    return {given[value] for node in nodes for value in node.inputs if value in given}
 
 
-def _sizes_under_window(y: Tensor) -> Sizes:
-    """A convolution's sizes depend on one another: the image must hold every place of the window."""
-    assert y.producer is not None
-    window, places = y.producer.attributes, 7
-    reach = max(
-        places * s + d * k for s, d, k in zip(window["strides"], window["dilations"], window["kernel"], strict=True)
-    )
-    return dict.fromkeys(atoms_of(operand(y).dims[2:]), reach) | dict.fromkeys(atoms_of(operand(y, 1).dims[2:]), places)
-
-
-def _inputs(trace: Trace, body: Builder, read: Sequence[Tensor], sizes: Sizes, signed: bool) -> dict[str, Array]:
-    """Sums and single numbers stay positive, since roots and logarithms are often taken of them."""
-    rows = min([100, *(size for call in body.calls for size in _sizes_indexed(call))])
-    divides = any(
-        call.operator in ("Div", "Mod")
-        and not call.outputs[0].is_float
-        and operand(call.outputs[0], 1).constant is None
-        for call in body.calls
-    )
-    random, feeds = np.random.default_rng(signed), {}
-    for index, x in enumerate(read):
-        shape = _shape(x, sizes)
-        if x.contents is not None and is_known(trace, x):
-            data = np.reshape(
-                [size if x.constant is not None else value_of(size, sizes) for size in x.contents.flat], shape
-            )
-        elif not x.is_float:
-            is_set = random.random(shape) < 0.75 if math.prod(shape) > 1 else np.full(shape, not signed)
-            data = is_set if x.dtype == BOOL else (is_set | divides) * random.integers(rows > 1, rows, shape)
-        else:
-            data = 0.25 + 0.5 * random.random(shape, np.float32)
-            data = (
-                data * random.choice(np.array([-1, 1], np.int8), shape)
-                if signed and math.prod(shape) > 1 and operator_of(x) not in REDUCTIONS
-                else data
-            )
-        feeds[f"input{index}"] = np.asarray(data).astype(x.dtype.numpy())
-    return feeds
-
-
-def _sizes_indexed(call: Call) -> list[int]:
-    y = call.outputs[0]
-    if call.operator not in (*GATHERS, "ScatterElements") or y.contents is not None:
-        return []
-    dims = operand(y).static_dims or ()
-    is_nd = call.operator == "GatherND"
-    return list(dims[: typical(operand(y, 1).dims[-1])] if is_nd else dims[call.attributes.get("axis", 0) :][:1])
+def _with_outputs(op: Builder, results: Sequence[Tensor]) -> Builder:
+    """Of a large result, only every so-manyth element reaches the host: some from each tile, and from each column."""
+    for index, y in enumerate(results):
+        if (count := math.prod(y.static_dims or ())) > MOST_ELEMENTS:
+            step = next(step for step in range(count // MOST_ELEMENTS + 1, count) if math.gcd(step, count) == 1)
+            y = op.Slice(op.Reshape(y, [-1]), [(count - 1) % step], [count], [0], [step])
+        op.output(f"result{index}", y)
+    return op
 
 
 def _agree(actual: Array, expected: Array, tolerance: float) -> bool:
@@ -196,14 +173,10 @@ def _agree(actual: Array, expected: Array, tolerance: float) -> bool:
     return int((~close).sum()) <= expected.size // _ELEMENTS_PER_OUTLIER
 
 
-def _input(op: Builder, index: int, x: Tensor, sizes: Sizes) -> Tensor:
-    tensor = op.input(f"input{index}", x.dtype, _shape(x, sizes))
-    tensor.contents = x.constant  # the body may take it for a setting too
-    return tensor
-
-
-def _shape(x: Tensor, sizes: Sizes) -> tuple[int, ...]:
-    return tuple(value_of(dim, sizes) for dim in x.dims)
+def _rounding(op: Builder) -> ir.Model:
+    """A provider may lack an operator in 16 bits, or skip the rounding."""
+    round_explicitly(model := _model(op), HALF_TYPES)
+    return model
 
 
 def _model(op: Builder) -> ir.Model:

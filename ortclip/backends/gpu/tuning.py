@@ -12,6 +12,8 @@ from ortclip.graph.tensor import FLOAT
 # The least that a matrix instruction takes along each axis.
 SMALLEST_PRODUCT = 16
 _LONGEST_ROW_HELD = 8192
+# Few columns are shared among more programs, down to the width that memory is read in.
+_FEWEST_PROGRAMS, _FEWEST_COLUMNS = 128, 8
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,14 @@ def among_many(loop: Loop, attempt: int) -> Tuning:
 
 def _preferred(loop: Loop) -> Tuning:
     if loop.shape is Shape.TILES:
-        in_float32 = any(x.op in ("product", "contract") and x.args[1].dtype == FLOAT for x in loop.expressions())
-        side = 32 if in_float32 else 64  # float32 has no matrix instructions that keep its digits
-        rows, along = (max(_fitted(size, side), SMALLEST_PRODUCT) for size in (loop.rows, loop.length))
-        return Tuning(rows, along, 4, 2)
+        return _for_matmuls(loop)
     if loop.shape is Shape.MAP:
         rows, along = _fitted(loop.rows, 1024), 1
     elif loop.shape is Shape.COLUMNS:
-        rows, along = _fitted(loop.rows, COLUMNS), _fitted(loop.length, 32)
+        rows = _fitted(loop.rows, COLUMNS)
+        while rows > _FEWEST_COLUMNS and typical(loop.rows) // rows * loop.parts < _FEWEST_PROGRAMS:
+            rows //= 2
+        along = _fitted(loop.length, 2048 // max(rows, _FEWEST_COLUMNS))
     else:
         is_held = isinstance(loop.length, int) and loop.length <= _LONGEST_ROW_HELD and loop.parts == 1
         along = (
@@ -67,6 +69,18 @@ def _preferred(loop: Loop) -> Tuning:
         )
         rows = _fitted(loop.rows, max(1024 // along, 1))
     return Tuning(rows, along, min(max(rows * along // 256, 1), 16))
+
+
+def _for_matmuls(loop: Loop) -> Tuning:
+    matmuls = [x for x in loop.expressions() if x.op in ("product", "contract")]
+    if any(x.args[1].dtype == FLOAT for x in matmuls):  # float32 has no matrix instructions that keep its digits
+        best = Tuning(32, 32, 4, 2) if len(matmuls) > 1 else Tuning(64, 16, 4, 3)
+    elif len(matmuls) > 1:
+        best = Tuning(64, 64, 4, 3)
+    else:
+        best = Tuning(128, 64, 4, 3)
+    rows, along = _fitted(loop.rows, best.rows), _fitted(loop.length, best.along)
+    return replace(best, rows=max(rows, SMALLEST_PRODUCT), along=max(along, SMALLEST_PRODUCT))
 
 
 def _fitted(size: Dim, most: int) -> int:
