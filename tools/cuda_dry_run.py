@@ -152,7 +152,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:  # the loader reads its path at start-up, hence the child process
         build(providers, Path(folder))
         paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"LD_LIBRARY_PATH": folder, "PYTHONPATH": paths}
+        environment = os.environ | {"LD_LIBRARY_PATH": folder, "PYTHONPATH": paths, "ORTCLIP_SKIP_TRIALS": "1"}
         return subprocess.run([sys.executable, *sys.argv[1:]], env=environment, check=False).returncode
 
 

@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
-"""Count what a float16 step asks of a GPU, on the real CUDA provider and with no GPU.
+"""Count what a step asks of a GPU, on the real CUDA provider and with no GPU.
 
     python tools/gpu_counts.py [WORK ...] [--portable] [--json]
+    python tools/gpu_counts.py [WORK ...] --kernels [PATTERN] [--json]
 
 The Python needs onnxruntime-gpu and Triton, and PyTorch and transformers to make the models. Each work runs in a
 process of its own under cuda_dry_run.py, which says what that can and cannot show.
+`--kernels` needs no provider. It counts inside each kernel, as the Triton on the path compiles it.
 """
 
 import argparse
@@ -16,6 +18,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +36,10 @@ WORKS = {
     "bert": ("bert", (32, 128), {}),
     "bert-fixed": ("bert", (32, 128), {"shapes": {"batch": 32}}),
     "resnet18": ("resnet18", (32, 3, 64, 64), {}),
+    **{
+        f"resnet50-{precision}": ("resnet50", (64, 3, 224, 224), {"shapes": {"batch": 64}, "precision": precision})
+        for precision in ("fp16", "bf16")
+    },
     **{f"llama-{length}": ("llama", (1, length), {"loss": "causal_lm"}) for length in (2048, 4096)},
     **{f"update-{name}": ("bert", None, options) for name, options in OPTIMIZERS.items()},
 }
@@ -52,11 +59,14 @@ def export(name: str, path: Path) -> None:
             vocab_size=8000, intermediate_size=1024, use_cache=False, attn_implementation="eager", **sizes
         )
         model = hf.LlamaForCausalLM(config)
+    elif name == "resnet50":
+        model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
     else:
         config = hf.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=10)
         model = hf.ResNetForImageClassification(config)
     text = {key: torch.ones(2, 128, dtype=torch.int64) for key in ("input_ids", "attention_mask")}
-    inputs = {"pixel_values": torch.randn(2, 3, 64, 64)} if name == "resnet18" else text
+    side = {"resnet18": 64, "resnet50": 224}.get(name)
+    inputs = {"pixel_values": torch.randn(2, 3, side, side)} if side else text
 
     class Logits(torch.nn.ModuleList):
         def forward(self, *arguments: torch.Tensor) -> torch.Tensor:
@@ -80,8 +90,12 @@ def step_and_batch(work: str, folder: Path) -> tuple[ortclip.Step, dict[str, np.
         return update_step(weights, **options), {f"{key}.grad": x for key, x in weights.items()} | {
             "batch_loss": np.float32(1)
         }
-    batch = {key: np.ones(shape, np.float32 if name == "resnet18" else np.int64) for key in step.signature.batch}
+    batch = {key: np.ones(shape, np.float32 if name.startswith("resnet") else np.int64) for key in step.signature.batch}
     return step, batch | ({} if name == "llama" else {"labels": np.zeros(shape[0], np.int64)})
+
+
+def sizes_of(shape: tuple[int, ...] | None) -> dict[str, int]:
+    return dict(zip(("batch", "length"), shape or (), strict=False))
 
 
 def bytes_moved(step: ortclip.Step, shape: tuple[int, ...]) -> int:
@@ -92,7 +106,7 @@ def bytes_moved(step: ortclip.Step, shape: tuple[int, ...]) -> int:
     from ortclip.fusion.tracing import value_of, volume
 
     primitives, regions = planned(step.model, carries_state=True)
-    storage, sizes = Storage(primitives.trace, ARITHMETIC), dict(zip(("batch", "length"), shape, strict=False))
+    storage, sizes = Storage(primitives.trace, ARITHMETIC), sizes_of(shape)
     others = [call for call in storage.calls if call not in storage.fusible and call.outputs[0] not in storage.on_host]
     tensors = [x for region in regions for x in (*region.read, *region.written)]
     tensors += [
@@ -107,7 +121,7 @@ def measure(work: str, folder: Path, portable: bool) -> dict[str, float | None]:
     step, batch = step_and_batch(work, folder)
     start = time.perf_counter()
     with recorded() as calls:
-        capture = None if WORKS[work][1] else False  # an update has fixed sizes, and a graph would hide its launches
+        capture = None if work == "bert-fixed" else False  # a graph would hide the launches
         trainer = ortclip.Trainer(step, "cuda", fused=False if portable else None, capture=capture)
     idle = calls.summary()["device MiB"]
     trainer.step(batch)
@@ -123,10 +137,27 @@ def measure(work: str, folder: Path, portable: bool) -> dict[str, float | None]:
     )
 
 
+def rows_of(work: str, folder: Path, given: argparse.Namespace) -> list[dict[str, Any]]:
+    name, shape, _ = WORKS[work]
+    if not (path := folder / f"{name}.onnx").exists():
+        export(name, path)
+    if given.kernels is not None:
+        from kernel_counts import kernel_counts
+
+        rows = kernel_counts(step_and_batch(work, folder)[0].model, sizes_of(shape), given.kernels)
+        return [{"work": work, **row} for row in rows]
+    environment = os.environ | {"TRITON_CACHE_DIR": str(folder / "cache")}  # empty for the first work
+    command = [sys.executable, Path(__file__).with_name("cuda_dry_run.py"), __file__, work, "--models", folder]
+    command += ["--portable"] * given.portable
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
+    return [{"work": work, **json.loads(done.stdout.splitlines()[-1])}]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"any of {', '.join(WORKS)}; by default all")
     parser.add_argument("--portable", action="store_true", help="without the generated kernels")
+    parser.add_argument("--kernels", nargs="?", const="", metavar="PATTERN", help="of a kernel's kind or layer")
     parser.add_argument("--json", action="store_true", help="one object for each work, and no table")
     parser.add_argument("--models", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -135,20 +166,13 @@ def main() -> None:
     if given.models:
         print(json.dumps(measure(given.works[0], given.models, given.portable)))
         return
-    if not given.json:
-        print(f"| Work | {' | '.join(COLUMNS)} |\n|{' --- |' * (1 + len(COLUMNS))}")
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"TRITON_CACHE_DIR": str(Path(folder, "cache"))}  # empty for the first work
-        for work in given.works or WORKS:
-            if not (path := Path(folder, f"{WORKS[work][0]}.onnx")).exists():
-                export(WORKS[work][0], path)
-            command = [sys.executable, Path(__file__).with_name("cuda_dry_run.py"), __file__, work, "--models", folder]
-            done = subprocess.run(
-                [*command, *["--portable"] * given.portable], env=environment, stdout=subprocess.PIPE, check=True
-            )
-            row = json.loads(done.stdout.splitlines()[-1])
+        rows = (row for work in given.works or WORKS for row in rows_of(work, Path(folder), given))
+        for number, row in enumerate(rows):
+            if not number and not given.json:
+                print(f"| {' | '.join(row)} |\n|{' --- |' * len(row)}")
             cells = ("" if value is None else str(value) for value in row.values())
-            print(json.dumps({"work": work, **row}) if given.json else f"| {work} | {' | '.join(cells)} |", flush=True)
+            print(json.dumps(row) if given.json else f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -221,3 +221,7 @@ class Elements(Algebra):
         row = self.number(flattened(at[:-1], y.dims[:-1]), product(y.dims[:-1]))
         column = self.number(flattened(at[-1:], y.dims[-1:]), product(y.dims[-1:]))
         return self.make("uniform", FLOAT, self.of(counter, ()), self.make("argument", INT32, detail=salt), row, column)
+
+    def GreaterOrEqual(self, y: Tensor, at: Position, guard: Guard, *operands: Tensor) -> Expr:
+        a, b = (self.of(x, broadcast(at, x), guard) for x in operands)
+        return self.make("survives", BOOL, *a.args, b) if a.op == "uniform" else self.make("GreaterOrEqual", BOOL, a, b)

@@ -14,7 +14,8 @@ from ortclip.fusion import convolution
 from ortclip.fusion.channels_last import ChannelsLast, to_last
 from ortclip.fusion.patterns import integers_of, is_a, made_by, only_reader, sizes_of_zeros, swaps_first_axis
 from ortclip.fusion.regions import stage_of
-from ortclip.fusion.tracing import Trace, operand, operator_of
+from ortclip.fusion.tracing import Trace, operand, operator_of, unwidened
+from ortclip.graph import traits
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
 
 
@@ -30,7 +31,7 @@ class Images:
         group, is_transposed = settings.get("group", 1), node.op_type == "ConvTranspose"
         if x.dims[1] != (w.dims[0] if is_transposed else group * w.static_dims[1]) or w.static_dims[0] % group:
             return None
-        x, w = self._narrowed(node, x.dtype, self._image(x), _unwidened(w))
+        x, w = self._narrowed(node, x.dtype, self._image(x), unwidened(w))
         function = convolution.transposed_convolution if is_transposed else convolution.convolution
         return self.layout.view(function(self._op, x, w, Window.of(w.dims[2:], **settings), group, y.dims[2:]))
 
@@ -84,6 +85,20 @@ class Images:
         x, dy = self._image(operand(y)), self._image(dy)
         return self.layout.view(convolution.max_pool_gradient(op, x, dy, window, _rounded_to(last)))
 
+    def relu_mask(self, y: Tensor) -> Tensor | None:
+        """Where a Relu is positive, from its input if that follows from one image.
+
+        After a normalisation, the backward pass reads that image anyway.
+        """
+        if y not in self.layout or operator_of(operand(y)) != "Relu":
+            return None
+        x = source = operand(operand(y))
+        while source.producer is not None and source.producer.operator in traits.ELEMENTWISE:
+            if len(images := [z for z in source.producer.inputs if z is not None and z.known_dims == x.dims]) != 1:
+                return None
+            (source,) = images
+        return self.layout.view((self._op.cast(x, FLOAT) if x.dtype in HALF_TYPES else x) > 0)
+
     def _pooling_window(self, node: ir.Node, y: Tensor) -> Window | None:
         settings = _settings_of(node)
         if operator_of(y) != "MaxPool" or settings is None or settings.get("storage_order"):
@@ -95,7 +110,7 @@ class Images:
 
     def _image(self, x: Tensor) -> Tensor:
         """Channels-last, in the narrowest type that it has had."""
-        return _unwidened(to_last(self._op, _unwidened(x)))
+        return unwidened(to_last(self._op, unwidened(x)))
 
     def _narrowed(self, node: ir.Node, written: ir.DataType, *operands: Tensor) -> list[Tensor]:
         """Before opset 22, a bfloat16 convolution is `written` as a float32 one between casts."""
@@ -118,10 +133,6 @@ def _is_fixed_image(x: Tensor) -> bool:
 
 def _has_shape(value: ir.Value, x: Tensor) -> bool:
     return value.shape is not None and len(value.shape) == x.rank and tuple(value.shape[1:]) == x.dims[1:]
-
-
-def _unwidened(x: Tensor) -> Tensor:
-    return operand(x) if operator_of(x) == "Cast" and x.dtype == FLOAT and operand(x).dtype in HALF_TYPES else x
 
 
 def _rounded_to(node: ir.Node) -> ir.DataType:

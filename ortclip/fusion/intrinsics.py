@@ -91,7 +91,8 @@ def windows(op: Builder, x: Tensor, sizes: Tensor, *, fill: float, **window: Seq
 
 def over_taps(op: Builder, x: Tensor, *, combine: str, to: int) -> Tensor:
     """Reduces the short second axis with a binary operator."""
-    assert isinstance(count := x.dims[1], int)
+    count = x.dims[1]
+    assert isinstance(count, int)
     taps = (op.Gather(x, tap, axis=1) for tap in range(count))
     return op.cast(functools.reduce(functools.partial(op.arithmetic, combine), taps), ir.DataType(to))
 

@@ -53,7 +53,7 @@ class Expr:
     running: the value so far of the max in `detail`, or 0 while that is -inf.
     load(offset, [guard]): an element of the tensor in `detail`, or 0 where the guard fails.
     quotient, remainder: of integers that are not negative.
-    uniform(counter, salt, row, column): as in intrinsics.py.
+    uniform(counter, salt, row, column): as in intrinsics.py. survives(..., rate): whether that is at least `rate`.
     exp2(x), fma(a, b, c): as in C.
     product(a, b): a tile of rows × ALONG, from operands of rows × FEATURE and ALONG_DOWN × FEATURE.
     sum, max, min(x), contract(tile, b): over ALONG. Given a max as well, they use its running value: see online.py.

@@ -19,13 +19,14 @@ from ortclip.fusion.equalities import Equalities
 from ortclip.fusion.images import Images
 from ortclip.fusion.intrinsics import MASK_COUNTER, UNIFORM, intrinsic
 from ortclip.fusion.patterns import is_float32, made_by
+from ortclip.fusion.regions import stage_of
 from ortclip.fusion.tracing import Trace, operand, operator_of, volume
 from ortclip.graph import traits
 from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.dims import Dims, product
 from ortclip.graph.flow import ancestors
 from ortclip.graph.replay import Inputs, Replay, output_count
-from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor, qualified_name
+from ortclip.graph.tensor import BOOL, FLOAT, HALF_TYPES, INT64, Tensor, qualified_name
 
 _Results = Tensor | Sequence[Tensor] | None
 
@@ -185,7 +186,9 @@ class _Lowering(Replay):
         return self.trace.reshaped(self.trace.sizes((volume(x),)), ())
 
     def Cast(self, node: ir.Node, x: Tensor) -> _Results:
-        return self._cast(x, ir.DataType(node.attributes.get_int("to", 0)))
+        dtype = ir.DataType(node.attributes.get_int("to", 0))
+        mask = self._images.relu_mask(x) if dtype == BOOL and stage_of(node) == "backward" else None
+        return self._cast(x, dtype) if mask is None else mask
 
     def _cast(self, x: Tensor, dtype: ir.DataType) -> Tensor:
         """A weight's 16-bit copy is state, which the update writes along with the master."""
@@ -224,11 +227,8 @@ class _Lowering(Replay):
         return [self.trace.Slice(x, [start], [end], [axis]) for start, end in ends]
 
     def Greater(self, node: ir.Node, x: Tensor, bound: Tensor) -> _Results:
-        """Relu's gradient can test its input. After a normalisation, the backward pass computes that anyway."""
-        if x not in self._images.layout or operator_of(y := operand(x)) != "Relu":
-            return None
-        is_zero = bound.constant is not None and bound.rank == 0 and not bound.constant.any()
-        return self._images.layout.view(operand(y) > bound) if is_zero and _follows_from_one(operand(y)) else None
+        is_zero = bound.constant is not None and not bound.rank and not bound.constant.any()
+        return self._images.relu_mask(x) if is_zero else None
 
     def Sum(self, node: ir.Node, *terms: Tensor) -> _Results:
         return functools.reduce(self.trace.Add, terms)
@@ -324,15 +324,6 @@ class _Lowering(Replay):
         settings = {"salt": next(self._salts), "rank": x.rank}
         kept = intrinsic(op, UNIFORM, [self._counter, op.sizes(x.dims)], FLOAT, x.dims, **settings) >= rate
         return x * op.cast(op.cast(kept, FLOAT) / (1 - rate), x.dtype), kept
-
-
-def _follows_from_one(y: Tensor) -> bool:
-    """Whether it is computed element by element from a single tensor as large, and from no residual stream."""
-    while y.producer is not None and y.producer.operator in traits.ELEMENTWISE:
-        if len(large := [x for x in y.producer.inputs if x is not None and x.known_dims == y.dims]) != 1:
-            return False
-        (y,) = large
-    return True
 
 
 def _widened(op: Trace, x: Tensor) -> Tensor:

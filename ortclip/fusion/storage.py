@@ -10,11 +10,11 @@ from ortclip.fusion.elements import immediate
 from ortclip.fusion.inlining import REDUCTIONS, data_inputs, scatters_many
 from ortclip.fusion.intrinsics import IMPLICIT_GEMM, OVER_TAPS, PARTIAL_SUMS, WINDOWS
 from ortclip.fusion.regions import is_update
-from ortclip.fusion.tracing import Trace, atoms_of, operand, operator_of, typical, volume
+from ortclip.fusion.tracing import Trace, atoms_of, operand, operator_of, typical, unwidened, volume
 from ortclip.graph import traits
 from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.contents import MOST_ELEMENTS
-from ortclip.graph.tensor import DOUBLE, FLOAT, HALF_TYPES, Call, Tensor
+from ortclip.graph.tensor import DOUBLE, Call, Tensor
 
 _FREE = frozenset({"Reshape", "Identity", "Transpose", "Expand", "Slice", WINDOWS})
 _LOOPS = frozenset({*REDUCTIONS, OVER_TAPS, IMPLICIT_GEMM})
@@ -143,7 +143,7 @@ class Storage:
                 return True
         traffic = sum(min(_elements_read(x, way), size) * x.dtype.itemsize for x, way in cost.reads)
         # A sum in parts and what follows it are two kernels. Storing it for them costs a write and a read.
-        tolerated = 2 if any(reader.operator == PARTIAL_SUMS for reader in readers) else 1.25
+        tolerated = 2.25 if any(reader.operator == PARTIAL_SUMS for reader in readers) else 1.25
         return len(readers) > 1 and traffic > tolerated * size * y.dtype.itemsize
 
     def _readers_past_views(self, x: Tensor) -> Iterator[Call]:
@@ -180,8 +180,7 @@ def _fusible(trace: Trace, calls: Iterable[Call], arithmetic: Collection[str]) -
 
 def _is_view(call: Call) -> bool:
     """Storing its operand is never worse than storing its result."""
-    y = call.outputs[0]
-    return call.operator in _FREE or (call.operator == "Cast" and y.dtype == FLOAT and operand(y).dtype in HALF_TYPES)
+    return call.operator in _FREE or unwidened(call.outputs[0]) is not call.outputs[0]
 
 
 def _is_second_stage(y: Tensor) -> bool:

@@ -58,6 +58,11 @@ def operator_of(x: Tensor) -> str:
     return "" if x.producer is None else x.producer.operator
 
 
+def unwidened(x: Tensor) -> Tensor:
+    """The 16-bit tensor of which `x` is the float32 copy, or else `x`."""
+    return operand(x) if operator_of(x) == "Cast" and x.dtype == FLOAT and operand(x).dtype in HALF_TYPES else x
+
+
 def makers_of(call: Call) -> list[Call]:
     return [x.producer for x in call.operands if x is not None and x.producer is not None]
 
@@ -100,8 +105,7 @@ class Trace(Builder):
         return self._made[key]
 
     def cast(self, tensor: Tensor, dtype: ir.DataType) -> Tensor:
-        is_widened = tensor.dtype == FLOAT and operator_of(tensor) == "Cast" and operand(tensor).dtype in HALF_TYPES
-        return super().cast(operand(tensor) if is_widened else tensor, ir.DataType(dtype))
+        return super().cast(unwidened(tensor), ir.DataType(dtype))
 
     def stored(self, x: Tensor) -> Tensor:
         whole = x

@@ -50,9 +50,9 @@ class BoundStep:
         # A second buffer for a scalar costs nothing, and keeps a run that fails from moving the counters.
         possible = updatable_in_place(graph) if session.provider.in_place else set()
         self._in_place = {key for key, (shape, _) in layouts.items() if key in possible and shape}
-        first = {key: self._memory.allocate(*layout) for key, layout in layouts.items()}
+        first = self._memory.allocate_all(layouts)
         doubled = [key for key in layouts if key + NEXT in session.outputs and key not in self._in_place]
-        self._buffers = (first, first | {key: self._memory.allocate(*layouts[key]) for key in doubled})
+        self._buffers = (first, first | self._memory.allocate_all({key: layouts[key] for key in doubled}))
         self._side, self._checker = 0, BatchChecker()
         # What a failed run may have left half written, until it is written again.
         self._spoilt: set[str] = set()

@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.backend import Backend
+from ortclip.backends.backend import Backend, DeviceFault
 from ortclip.backends.rewrites.fixed_sizes import require_fixed_sizes
 from ortclip.errors import Error, listing
 from ortclip.files import Array
@@ -38,9 +38,12 @@ def bind(
     if not provider.defers_reports:
         return BoundStep(_open(model, provider, threads, fused), state)
     if provider.capture is None and provider.can_capture:
-        with suppress(Error):  # whatever is not the fault of capture comes up again
+        try:
             return bind_on_device(model, state, provider, threads=threads, fused=fused)
-        provider = replace(provider, capture=False)
+        except DeviceFault:
+            raise
+        except Error:  # whatever is not the fault of capture comes up again
+            provider = replace(provider, capture=False)
     return bind_on_device(model, state, provider, threads=threads, fused=fused)
 
 
@@ -73,6 +76,7 @@ class DeviceStep(BoundStep):
         self._outcomes: list[Outcome] = []
         super().__init__(session, state)
         self._on_host = session.inputs_on_host()
+        session.reserve_peak()
 
     def checked(self, batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> Mapping[str, Any]:
         """What is on the device already stays there, if it needs no conversion. Only its shape and type are checked."""

@@ -1,10 +1,11 @@
 """Tensors in a provider's memory, and copies to and from there."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +17,14 @@ from ortclip.runtime.providers import onnxruntime
 # Kernels load 16 bytes at a time.
 ALIGNMENT = 16
 _CACHE_LINE = 64
+# Of the driver's own allocations, which the vendor's libraries may count on.
+_DEVICE_ALIGNMENT = 256
+
+Layouts: TypeAlias = Mapping[str, tuple[Sequence[int], np.dtype[Any]]]
+
+
+def device_aligned(size: int) -> int:
+    return -(-max(size, 1) // _DEVICE_ALIGNMENT) * _DEVICE_ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,9 @@ class Memory:
         raw = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
         return Buffer(tuple(shape), dtype, raw.ctypes.data + -raw.ctypes.data % _CACHE_LINE, True, raw)
 
+    def allocate_all(self, layouts: Layouts) -> dict[str, Buffer]:
+        return {key: self.allocate(*layout) for key, layout in layouts.items()}
+
     def write(self, buffer: Buffer, array: Array) -> None:
         """The array is contiguous, and has the buffer's shape and type."""
         buffer.as_array()[...] = array
@@ -91,6 +103,16 @@ class GpuMemory(Memory):
     def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Buffer:
         allocation = self.stream.allocate(max(math.prod(shape) * dtype.itemsize, 1))
         return Buffer(tuple(shape), dtype, allocation.value, False, allocation)
+
+    def allocate_all(self, layouts: Layouts) -> dict[str, Buffer]:
+        """In one block, since the driver rounds each up to 2 MiB."""
+        sizes = (device_aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in layouts.values())
+        *starts, total = itertools.accumulate(sizes, initial=0)
+        block = self.allocate([total], np.dtype(np.uint8))
+        return {
+            key: replace(block, shape=tuple(shape), dtype=dtype, address=(block.address or 0) + start)
+            for (key, (shape, dtype)), start in zip(layouts.items(), starts, strict=True)
+        }
 
     def write(self, buffer: Buffer, array: Array) -> None:
         assert buffer.size == array.nbytes

@@ -22,6 +22,7 @@ from ortclip.backends.stream import Handle
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
 from ortclip.graph.io import is_large, write_model
+from ortclip.graph.liveness import peak_bytes
 from ortclip.runtime.extent import ExtentGuard, Shapes
 from ortclip.runtime.memory import Buffer, GpuMemory, Memory, OpaqueMemory
 from ortclip.runtime.providers import did_not_start, onnxruntime, plugin_device, runtime_version, stream_of
@@ -125,6 +126,16 @@ class Session:
         """A `queued` run may return before the device is done."""
         unsynchronized = {"disable_synchronize_execution_providers": "1"}
         return Binding(self, self._run_options(unsynchronized) if queued and self.provider.queues else None)
+
+    def reserve_peak(self) -> None:
+        """With fixed sizes, makes the runtime's pool start as one block that holds a whole run.
+
+        Left alone it takes a block for each tensor, which the driver rounds up to 2 MiB and no neighbour can join.
+        """
+        allocate = getattr(self.runtime, "create_ortvalue_from_shape_and_type", None)  # older runtimes lack it
+        if allocate and self.fused and self.provider.arena and not self._largest:
+            with self.memory.selected(), suppress(Exception):  # the first run tells if memory is short
+                allocate([peak_bytes(self.model.graph)], np.uint8, self.provider.device, self.provider.device_id)
 
     def nodes_on_host(self) -> dict[str, int] | None:
         """By operator. None on the CPU, and where the runtime does not tell."""

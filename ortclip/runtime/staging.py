@@ -5,10 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ortclip.backends.stream import Direction, Stream
-from ortclip.runtime.memory import Buffer, Memory
-
-# Of the driver's own allocations, which the vendor's libraries may count on.
-_ALIGNMENT = 256
+from ortclip.runtime.memory import Buffer, Memory, device_aligned
 
 
 class Staging:
@@ -69,5 +66,5 @@ class _Room:
     """For one input, on both sides."""
 
     def __init__(self, stream: Stream, size: int) -> None:
-        self.size = -(-max(size, 1) // _ALIGNMENT) * _ALIGNMENT
+        self.size = device_aligned(size)
         self.device, self.pinned = stream.allocate(2 * self.size), stream.allocate_pinned(2 * self.size)

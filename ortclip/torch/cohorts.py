@@ -3,8 +3,9 @@
 Nothing here outlives a step, so a program may replace, move or free any of them between two steps.
 """
 
+import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -68,13 +69,18 @@ class Cohort:
             self._counts.append(count)
             self.shapes.append(shape)
 
-    def finish(self) -> None:
-        """After an update that was not skipped."""
+    def finish(self) -> Callable[[], None]:
+        """Counts the update, before a GPU has told whether it was skipped. Returns what takes the count back."""
         for parameter, weight in self._copies:
             parameter.detach().copy_(weight)
-        for count in self._counts:
-            memory.as_array(count).fill(self.step)
+        _set_counts(self._counts, self.step)
         torch.autograd.graph.increment_version(self.parameters)  # so that a graph that holds the old values objects
+        return functools.partial(_set_counts, self._counts, self.step - 1)
+
+
+def _set_counts(counts: Sequence[torch.Tensor], step: float) -> None:
+    for count in counts:
+        memory.as_array(count).fill(step)
 
 
 def cohorts_of(groups: Sequence[dict[str, Any]], states: State) -> list[Cohort]:

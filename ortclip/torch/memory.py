@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 
 from ortclip.errors import Error
 from ortclip.files import Array
-from ortclip.runtime.memory import ALIGNMENT, Buffer
+from ortclip.runtime.memory import ALIGNMENT, Buffer, GpuMemory
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.session import Binding, Session
 
@@ -76,6 +78,19 @@ def as_tensor(value: Any, device: torch.device) -> torch.Tensor:
     on_device = SimpleNamespace(__cuda_array_interface__=buffer.bytes_interface(), owner=value)
     raw = torch.as_tensor(np.asarray(buffer) if buffer.on_host else on_device, device=device)
     return raw.view(dtype).view(buffer.shape).detach()
+
+
+@contextmanager
+def in_stream_order(session: Session, device: torch.device) -> Iterator[None]:
+    """A run that is queued inside comes after PyTorch's work so far, and before all that follows. The host goes on."""
+    assert isinstance(session.memory, GpuMemory)
+    ours = torch.cuda.ExternalStream(session.memory.stream.address, device)  # type: ignore[no-untyped-call]
+    theirs = torch.cuda.current_stream(device)
+    ours.wait_stream(theirs)
+    try:
+        yield
+    finally:
+        theirs.wait_stream(ours)
 
 
 def run(binding: Binding, inputs: dict[str, Any], device: torch.device) -> None:

@@ -34,8 +34,9 @@ class GraphOptimizer(torch.optim.Optimizer):
         self._recipe(defaults)
         # It may change between steps.
         self.max_norm = max_norm
-        # What the last step said about itself.
-        self.report: Report | None = None
+        self._report: Report | None = None
+        # The last update, until its outcome has been read, with what undoes its counts if it was skipped.
+        self._queued: tuple[update.Update, list[Callable[[], None]]] | None = None
         initial = self._policy.init if isinstance(self._policy, DynamicLossScale) else self._policy
         self._scaling: dict[str, float] = {} if initial is None else {LOSS_SCALE: float(initial)}
         self._losses: list[torch.Tensor] = []
@@ -43,8 +44,25 @@ class GraphOptimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     @property
+    def report(self) -> Report | None:
+        """What the last step said about itself."""
+        self._settle()
+        return self._report
+
+    @property
+    def state(self) -> Any:
+        self._settle()
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        vars(self)["state"] = state
+
+    @property
     def loss_scale(self) -> float:
         """The factor by which `backward` multiplies the loss, and so each `.grad`."""
+        if self._scaling:
+            self._settle()
         return self._scaling.get(LOSS_SCALE, 1.0)
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
@@ -91,10 +109,12 @@ class GraphOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
+        self._settle()
         scaling = {key.removeprefix(PREFIX): value for key, value in self._scaling.items()}
         return super().state_dict() | ({"loss_scale": scaling} if scaling else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._settle()
         scaling = {PREFIX + key: value for key, value in state_dict.get("loss_scale", {}).items()}
         validate.number("The saved loss_scale", scaling.get(LOSS_SCALE, 1), least=SMALLEST_SCALE)
         super().load_state_dict(state_dict)
@@ -111,28 +131,51 @@ class GraphOptimizer(torch.optim.Optimizer):
             self._scaling = scaling
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("max_norm", "report", "_policy", "_scaling")}
-        return super().__getstate__() | own | {"_losses": [], "_updates": {}}
+        self._settle()
+        own = {name: getattr(self, name) for name in ("max_norm", "_report", "_policy", "_scaling")}
+        return super().__getstate__() | own | {"_losses": [], "_updates": {}, "_queued": None}
 
     def _recipe(self, group: dict[str, Any]) -> Optimizer:
         settings = {"eps": group["eps"], "weight_decay": group["weight_decay"], "amsgrad": group["amsgrad"]}
         return recipe_of(type(self)._RECIPE, group["lr"], group["betas"], **settings)
 
     def _step(self) -> None:
-        if cohorts := cohorts_of(self.param_groups, self.state):
-            self._check()
+        cohorts = self._gathered()  # while a GPU still works on the last step
+        if self._settle():
+            cohorts = self._gathered()
+        if cohorts:
             recipes = [self._recipe(cohort.group) for cohort in cohorts]
-            loss, scale = sum(map(float, self._losses)) if self._losses else None, self.loss_scale
-            for cohort in cohorts:
-                cohort.gather(self.state)
             found = self._update_for(cohorts, recipes)
-            self.report = found.run(cohorts, recipes, self.max_norm, loss, self._scaling)
-            if self.report.updated:
-                for cohort in cohorts:
-                    cohort.finish()
-            elif self.loss_scale >= scale:
-                warnings.warn("A step was skipped, because the loss or a gradient is not finite.", stacklevel=2)
+            loss = sum(map(float, self._losses)) if self._losses else None
+            found.run(cohorts, recipes, self.max_norm, loss, self._scaling)
+            self._queued = found, [cohort.finish() for cohort in cohorts]
+            if cohorts[0].device.type == "cpu":
+                self._settle()
         self._losses.clear()
+
+    def _gathered(self) -> list[Cohort]:
+        states = vars(self)["state"]
+        if cohorts := cohorts_of(self.param_groups, states):
+            self._check()
+        for cohort in cohorts:
+            cohort.gather(states)
+        return cohorts
+
+    def _settle(self) -> bool:
+        """Waits for the outcome of a queued update. Returns whether there was one, and it was skipped."""
+        if self._queued is None:
+            return False
+        (queued, uncounts), scale = self._queued, self._scaling.get(LOSS_SCALE, 1.0)
+        self._report, scaling = queued.outcome()
+        self._scaling |= scaling
+        self._queued = None
+        if self._report.updated:
+            return False
+        for uncount in uncounts:
+            uncount()
+        if self._scaling.get(LOSS_SCALE, 1.0) >= scale:
+            warnings.warn("A step was skipped, because the loss or a gradient is not finite.", stacklevel=3)
+        return True
 
     def _check(self) -> None:
         if self._policy is not None and not self._losses:

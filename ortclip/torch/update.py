@@ -1,31 +1,38 @@
 """ortclip's unscale, norm, clip and update graph, run on PyTorch's tensors in place."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, cast
 
 import numpy as np
 import torch
 
+from ortclip.errors import Error
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT, PREFIX, REPORTS, slot_key
 from ortclip.graph.builder import Builder
 from ortclip.graph.collector import without_collecting
 from ortclip.graph.tensor import Tensor
+from ortclip.graph.traits import COPIES, behind, constant_of
 from ortclip.optim import recipes
 from ortclip.optim.groups import Group
 from ortclip.optim.parameter import Formula, Parameter, Stage
 from ortclip.optim.scaling import LossScale
 from ortclip.runtime.in_place import updatable_in_place
 from ortclip.runtime.memory import Scalars
+from ortclip.runtime.providers import runtime_version
 from ortclip.runtime.report import Report, read_report
+from ortclip.runtime.session import Binding
 from ortclip.torch import memory
 from ortclip.torch.cohorts import Cohort
 from ortclip.transforms.pipeline import update_step
 
 _MAX_NORM = PREFIX + "max_norm"
 _NO_LOSS = {"loss": np.array(math.nan)}
+# By then the runtime's pool has stopped growing. Each graph holds one of the few tables that a kernel can keep.
+_REPEATS_BEFORE_CAPTURE, _MOST_GRAPHS = 3, 2
 
 
 class _OwnCount:
@@ -105,19 +112,25 @@ class Update:
             for name, dtype in session.outputs.items()
             if name.removesuffix(NEXT) not in self._written and dtype
         }
+        # Sending a constant from the host in each run would wait for the device.
+        outputs = {
+            x.name or "": constant_of(behind(x, COPIES)) for x in session.model.graph.outputs if x.name in results
+        }
+        self._constants = {name: data.astype(results[name].dtype) for name, data in outputs.items() if data is not None}
         self._given = Scalars(session.memory, small | {"batch_loss": np.zeros((), np.float32)})
-        self._results = Scalars(session.memory, results)
+        self._results = Scalars(session.memory, results | self._constants)
         self._scaling = {name.removesuffix(NEXT): name for name in results if name.startswith(LOSS_SCALE)}
-        self._binding = session.binding()
-        self._binding.take(self._given.buffers)
-        self._binding.give(self._results.buffers)
         # Binding copies these to the host, so they are bound for each run.
         on_host = session.inputs_on_host()
         self._copied = session.inputs if on_host is None else on_host
         self._scalars = {key: x for key, x in self._given.buffers.items() if key in self._copied}
+        is_replayable = not self._copied and session.nodes_on_host() == {}
+        self._may_capture = is_replayable and session.provider.captures_unasked(session.model, runtime_version())
+        # By the addresses of the tensors that they were captured with.
+        self._graphs: dict[tuple[int, ...], Binding] = {}
         # What stays in force from one run to the next.
-        self._addresses: list[int | None] = [None] * len(self._keys)
         self._settings: list[recipes.Optimizer | None] = [None] * len(cohorts)
+        self._bind_anew()
 
     def run(
         self,
@@ -125,9 +138,9 @@ class Update:
         settings: Sequence[recipes.Optimizer],
         max_norm: float | None,
         loss: float | None,
-        scaling: dict[str, float],
-    ) -> Report:
-        """`scaling` holds the loss scale and its counters, and is updated too."""
+        scaling: Mapping[str, float],
+    ) -> None:
+        """`scaling` holds the loss scale and its counters. On a GPU the run is only queued."""
         given, tensors = {"batch_loss": loss or 0.0, _MAX_NORM: max_norm, **scaling}, list[torch.Tensor]()
         for index, cohort in enumerate(cohorts):
             if (recipe := settings[index]) is not self._settings[index]:
@@ -136,19 +149,52 @@ class Update:
             tensors += cohort.tensors
         self._given.write(given)
         self._settings[:] = settings
-        if list(map(torch.Tensor.data_ptr, tensors)) == self._addresses:
-            memory.run(self._binding, self._scalars, self._device)
-        else:
+        self._has_loss, addresses = loss is not None, tuple(map(torch.Tensor.data_ptr, tensors))
+        if (binding := self._graphs.get(addresses)) is not None:
+            self._start(binding, {})
+        elif addresses != self._addresses:
+            self._repeats = 0
             self._bind_and_run(tensors)
+        else:
+            self._start(self._binding, self._scalars)
+            self._repeats += 1
+            if self._may_capture and self._repeats == _REPEATS_BEFORE_CAPTURE:
+                self._capture(addresses)
+
+    def outcome(self) -> tuple[Report, dict[str, float]]:
+        """The last run's report, and the next loss scale with its counters. It waits for the device."""
         results = self._results.read()
-        for key, name in self._scaling.items():
-            scaling[key] = results[name].item()
         reported = {name: results[name] for name in REPORTS}
-        return read_report(reported | _NO_LOSS if loss is None else reported)
+        scaling = {key: results[name].item() for key, name in self._scaling.items()}
+        return read_report(reported if self._has_loss else reported | _NO_LOSS), scaling
+
+    def _bind_anew(self) -> None:
+        self._binding = self._session.binding(queued=True)
+        self._binding.take(self._given.buffers)
+        self._binding.give({name: x for name, x in self._results.buffers.items() if name not in self._constants})
+        self._addresses: tuple[int | None, ...] = (None,) * len(self._keys)
+        self._repeats = 0
+
+    def _start(self, binding: Binding, inputs: dict[str, Any]) -> None:
+        if self._device.type == "cpu" or self._copied:
+            memory.run(binding, inputs, self._device)
+            self._session.memory.wait()
+            return
+        binding.take(inputs)
+        with memory.in_stream_order(self._session, self._device):
+            binding.run()
+
+    def _capture(self, addresses: tuple[int, ...]) -> None:
+        """The runtime takes longer to go through a thousand tensors than the GPU takes to update them."""
+        with suppress(Error):  # it then goes on node by node
+            self._binding.capture()
+            self._graphs[addresses] = self._binding
+            self._bind_anew()
+        self._may_capture = addresses in self._graphs and len(self._graphs) < _MOST_GRAPHS
 
     def _bind_and_run(self, tensors: Sequence[torch.Tensor]) -> None:
         """Binds only what has moved since the last run. The layout fixes all else about a tensor."""
-        addresses, self._addresses = self._addresses, [None] * len(tensors)
+        addresses, self._addresses = list(self._addresses), (None,) * len(tensors)
         inputs, outputs, temporary = dict(self._scalars), {}, []
         for index, (key, x) in enumerate(zip(self._keys, tensors, strict=True)):
             if addresses[index] != x.data_ptr():
@@ -160,8 +206,8 @@ class Update:
                 addresses[index] = x.data_ptr() if new is x and key not in self._copied else None
                 temporary.append((key, x, old, new))
         self._binding.give(outputs)
-        memory.run(self._binding, inputs, self._device)
+        self._start(self._binding, inputs)
         for key, x, _, new in temporary:
             if key in self._written and new is not x:
                 x.detach().copy_(new)
-        self._addresses = addresses
+        self._addresses = tuple(addresses)

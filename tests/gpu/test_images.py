@@ -108,7 +108,8 @@ def test_max_pool_gives_a_tie_to_its_first_element(image, kernel, settings):
     """Most values are clipped to the same number, which a second gain then tells apart again."""
     rank, arrays = len(image) - 2, {"second": np.ones(image[1:], np.float32)}
     attributes = f"{window(rank, **settings)}, kernel_shape={[kernel] * rank}, ceil_mode={int('ceil_mode' in settings)}"
-    nodes = f"top = Constant<value_float=-0.5>()  low = Min(h, top)  tied = Mul(low, second)  y = MaxPool<{attributes}>(tied)"
+    nodes = f"""top = Constant<value_float=-0.5>()  low = Min(h, top)  tied = Mul(low, second)
+        y = MaxPool<{attributes}>(tied)"""
 
     def pool(x, w):
         return getattr(F, f"max_pool{rank}d")(x.clamp(max=-0.5) * w["second"], kernel, **settings)

@@ -70,6 +70,7 @@ def test_an_optimizer_follows_pytorch_s_through_skips_and_a_schedule(name, in_pl
             torch.testing.assert_close(ours, theirs)
             if step == 6:
                 assert optimizer.state[ours[0]]["step"] == 5 and optimizer.report.skipped
+    assert not in_place or all(update._graphs for update in optimizer._updates.values())
     assert optimizer.report.grad_norm == pytest.approx(norm.item(), rel=1e-5)
     torch.testing.assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"])
 

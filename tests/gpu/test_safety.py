@@ -10,7 +10,7 @@ import onnx_ir as ir
 import pytest
 
 import ortclip
-from ortclip.backends.gpu import arithmetic, fuse, trials
+from ortclip.backends.gpu import arithmetic, fuse, trial_inputs, trials
 from tests.gpu.models import inputs_of, old_attention, small
 from tests.support import mlp, mlp_batch, normal, parse
 
@@ -60,11 +60,48 @@ def test_a_verdict_is_kept_with_the_kernel(monkeypatch):
     assert ortclip.Trainer(step, "cuda", fused=True).fused
 
 
-def test_no_verdict_is_kept_from_a_device_that_computes_nothing(monkeypatch, tmp_path):
+def test_a_device_that_computes_wrongly_is_refused_and_gives_no_verdict(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(trials.Trials, "device_computes", lambda _: False)
-    assert ortclip.Trainer(ortclip.transform(mlp()), "cuda").fused
+    with pytest.raises(ortclip.Error, match="plain multiplication"):
+        ortclip.Trainer(ortclip.transform(mlp()), "cuda")
+    monkeypatch.setenv("ORTCLIP_SKIP_TRIALS", "1")
+    with pytest.warns(UserWarning, match="ORTCLIP_SKIP_TRIALS"):
+        assert ortclip.Trainer(ortclip.transform(mlp()), "cuda").fused
     assert not list(tmp_path.glob("*/verdict-*"))
+
+
+@pytest.mark.parametrize("kills_the_device", [True, False])
+def test_a_trial_that_fails_is_remembered_only_if_it_killed_the_device(monkeypatch, tmp_path, kills_the_device):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    step, failures = ortclip.transform(mlp()), []
+
+    def fail(*_):
+        failures.append(ortclip.Error("an illegal memory access" if kills_the_device else "out of memory"))
+        raise failures[-1]
+
+    with monkeypatch.context() as broken:
+        broken.setattr(trials.Trials, "objection", fail)
+        broken.setattr(trials.Trials, "device_computes", lambda _: not (failures and kills_the_device))
+        with pytest.raises(ortclip.Error, match="Run the program again") if kills_the_device else pytest.warns():
+            ortclip.Trainer(step, "cuda")
+    with warnings.catch_warnings(record=True, action="always") as told:
+        trainer = ortclip.Trainer(step, "cuda")
+    assert ["crashed the GPU in an earlier run" in str(warning.message) for warning in told] == [
+        True
+    ] * kills_the_device
+    assert_trains_as_on_the_cpu(trainer, step, mlp_batch())
+
+
+@pytest.mark.parametrize("error", ["1.0", "1.01"])
+def test_a_large_trial_sees_a_sample_of_its_results(monkeypatch, tmp_path, error):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(trials, "MOST_ELEMENTS", 20)
+    monkeypatch.setattr(trial_inputs, "_PERIOD", 17)
+    monkeypatch.setitem(arithmetic._FORMULAS, "Tanh", f"device.tanh({{0}}) * {error}")
+    with warnings.catch_warnings(record=True, action="always") as told:
+        ortclip.Trainer(ortclip.transform(mlp(), shapes={"batch": 16}), "cuda")
+    assert any("differs" in str(warning.message) for warning in told) == bool(told) == (error != "1.0")
 
 
 def test_without_triton_the_portable_step_runs_and_says_so_once(monkeypatch):

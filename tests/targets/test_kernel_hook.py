@@ -75,8 +75,8 @@ def test_the_hook_is_told_what_was_asked_and_can_run_models(monkeypatch):
 
     def fuse(model, provider, device_id, request):
         seen.append((device_id, request.carries_state, request.fused))
-        assert request.run(square, {"x": x}, None)[0].tobytes() == (x * x).tobytes()
-        assert request.run(widen, {"x": x}, cpu_library()._name)[0].tolist() == [3, 256, 300]
+        assert request.run(square, [{"x": x}], None)[0][0].tobytes() == (x * x).tobytes()
+        assert request.run(widen, [{"x": x}], cpu_library()._name)[0][0].tolist() == [3, 256, 300]
         return Fused()
 
     monkeypatch.setattr(providers, "fuse", fuse)

@@ -16,7 +16,7 @@ from ortclip.runtime.history import DEPTH
 from ortclip.torch.distributed import DistributedTrainer
 from tests.support import mlp, normal, parse, relative_error
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+pytestmark = pytest.mark.usefixtures("hardware")
 
 ROWS, FEATURES, HIDDEN, CLASSES = 256, 1024, 64, 8
 # The device stays behind the host by this many of its clock's cycles, or about 2 ms, for each step.

@@ -8,6 +8,7 @@ from tests.support import ROOT
 
 WHEELS = {
     "cuda": "onnxruntime-gpu==1.32.0",
+    "oldest triton": "triton==3.6.0",
     "rocm": "onnxruntime-rocm==1.22.2.post3",
     "migraphx": "onnxruntime-migraphx==1.27.1",
     "web": "onnxruntime-ep-webgpu==0.4.0",

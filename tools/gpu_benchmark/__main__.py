@@ -1,9 +1,10 @@
 """Checks ortclip on a GPU, and then times it beside PyTorch (Linux only). It downloads nothing.
 
-    python tools/gpu_benchmark [--only check | speed] [--precision fp16 | bf16] [WORKLOAD ...]
+    python tools/gpu_benchmark [--only check | speed] [--precision fp16 | bf16] [--tiles SIZES ...] [WORKLOAD ...]
 
 It needs ortclip with its GPU extra, transformers, a PyTorch for the same GPU, and that GPU to itself.
 `--tiny` needs no GPU: it runs small models on the CPU, or with TRITON_INTERPRET=1 in Triton's interpreter.
+The tables, and the time of each kernel, are saved in the folder of --output as they come.
 It exits with 1 if a kernel or a step is wrong or does not run. A missed goal is only printed.
 """
 
@@ -19,17 +20,21 @@ import torch
 from agreement import check
 from models import WORKLOADS
 from place import Place
-from speed import CONTENDERS, compare
-from turns import serve
+from report import Report
+from speed import CONTENDERS, compare, contend
+from tiles import trial
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=f"to time, of {', '.join(WORKLOADS)}; default: all")
     parser.add_argument("--only", choices=["check", "speed"])
-    parser.add_argument("--precision", choices=["fp16", "bf16"], default="fp16", help="of the timed steps")
+    parser.add_argument("--precision", choices=["fp32", "fp16", "bf16"], default="fp16", help="of the timed steps")
+    parser.add_argument("--tiles", action="append", type=trial, default=[], help=trial.__doc__)
+    parser.add_argument("--against", nargs="*", choices=list(CONTENDERS)[1:], default=list(CONTENDERS)[1:])
+    parser.add_argument("--output", type=Path, default=Path("gpu-results"))
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--serve", choices=list(CONTENDERS), help=argparse.SUPPRESS)
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
     place = Place(options.tiny)
     if not set(options.workloads) <= WORKLOADS.keys():
@@ -37,15 +42,17 @@ def main() -> None:
     if not place.tiny and (place.interpreted or not torch.cuda.is_available()):
         parser.error("PyTorch finds no GPU, or TRITON_INTERPRET is set. Only --tiny runs without one.")
     if options.serve:
-        return serve(CONTENDERS[options.serve](options.workloads[0], options.precision, place))
+        return contend(options.serve, options.workloads[0], options.precision, place, options.output)
 
-    print(place, flush=True)
+    options.output.mkdir(parents=True, exist_ok=True)
+    (report := Report(options.output)).line(str(place))
     with tempfile.TemporaryDirectory() as folder:
         # With an empty cache, each generated kernel is held to its body before its first use.
         os.environ.update(XDG_CACHE_HOME=folder, TRITON_CACHE_DIR=str(Path(folder, "triton")))
-        passed = options.only == "speed" or check(place)
+        passed = options.only == "speed" or check(place, report)
         if options.only != "check":
-            passed &= compare(options.workloads or list(WORKLOADS), options.precision, place, Path(folder))
+            names = ["ortclip", *options.tiles, *options.against]
+            passed &= compare(options.workloads or list(WORKLOADS), names, options.precision, place, report)
     sys.exit(None if passed else "FAILED: see the rows above.")
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from models import CHECKED, Case, seeded
 from place import Place
+from report import Report
 from steps import DTYPES, ortclip_training, torch_training
 
 STEPS, INTERPRETED_STEPS = 10, 2
@@ -63,14 +64,13 @@ def row(model: str, precision: str, place: Place) -> tuple[list[str], bool]:
     return ["not generated" if place.provider == "cpu" else "agree", *pairs, "agree" if agrees else "FAILED"], agrees
 
 
-def check(place: Place) -> bool:
-    print("\n| Model | Precision | Kernels | Error of the losses (PyTorch's) | Of the weights' moves | Steps |")
-    print("| --- " * 6 + "|", flush=True)
+def check(place: Place, report: Report) -> bool:
+    report.header("Model", "Precision", "Kernels", "Error of the losses (PyTorch's)", "Of the weights' moves", "Steps")
     passed = True
     with ProcessPoolExecutor(min(MOST_PROCESSES, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
         jobs = {(model, kind): pool.submit(row, model, kind, place) for model in CHECKED for kind in DTYPES}
         for (model, precision), job in jobs.items():
             cells, agrees = job.result()
-            print(f"| {model} | {precision} | {' | '.join(cells)} |", flush=True)
+            report.row([model, precision, *cells])
             passed &= agrees
     return passed

@@ -33,6 +33,11 @@ def launches_of(run: Callable[[], object]) -> list[Launch]:
     ]
 
 
+def busy_time(launches: Iterable[Launch]) -> float:
+    """Of the kernels alone: the step's time if neither the host nor the batch's copy held them up."""
+    return sum(launch.duration for launch in launches if not launch.name.startswith("Memcpy HtoD"))
+
+
 def table(launches: Iterable[Launch], steps: int) -> Iterator[str]:
     """The costliest kernel first."""
     durations = defaultdict(list)

@@ -1,9 +1,11 @@
-"""Time and device memory beside PyTorch. The contenders of a workload set up side by side, and are timed in turns.
+"""Time and device memory beside PyTorch. All contenders set up side by side, and are then timed in turns.
 
 A contender's memory is what the driver gets back when its process ends, with the context and the loaded code.
 Neither framework's allocator returns memory before that, so it is the peak.
 """
 
+import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +15,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from kernels import Launch, busy_time, launches_of, table
 from models import WORKLOADS, seeded
 from place import Place
+from report import Report
 from steps import ADAMW, ortclip_training, torch_training
-from turns import Contender
+from tiles import prefer
+from turns import Contender, serve
 
 import ortclip.torch
 
@@ -26,7 +31,9 @@ ROUNDS, TINY_ROUNDS = 7, 1
 BURST, TINY_BURST = 8, 1
 # For the first loss in 16 bits, or the first norm. It only shows that all run the same model.
 SAME_RESULT = 2e-2
-RELEASE_SECONDS = 1.0
+RELEASE_SECONDS = 0.5
+# A contender takes about this many while it sets up.
+CORES_EACH = 1.25
 
 
 def burst_length(place: Place) -> int:
@@ -85,6 +92,16 @@ CONTENDERS = {
 }
 
 
+def contend(name: str, workload: str, precision: str, place: Place, folder: Path) -> None:
+    """One contender's process. Any other name than those above is ortclip with those tile sizes."""
+    if name not in CONTENDERS:
+        prefer(name)
+    stages, last = CONTENDERS.get(name, ortclip_stages)(workload, precision, place), []
+    serve(last.append(stage) or stage for stage in stages)
+    launches = [] if place.tiny else launches_of(last[-1])
+    Path(folder, f"{workload}-{name}.json").write_text(json.dumps(launches))
+
+
 def stopped(contender: Contender, place: Place) -> float:
     """Ends its process, and returns its memory in MiB. Without a GPU that is the host's."""
     before = place.free_megabytes()
@@ -97,34 +114,52 @@ def against(ratio: float, goal: float) -> str:
     return f"{ratio:.2f} (goal {goal}: {'met' if ratio <= goal else 'MISSED'})"
 
 
-def measure(workload: str, precision: str, place: Place, folder: Path) -> bool:
-    command = [sys.executable, Path(__file__).parent, workload, "--precision", precision, *["--tiny"] * place.tiny]
-    everyone = [Contender(name, [*command, "--serve", name], folder, {}) for name in CONTENDERS]
-    running = [contender for contender in everyone if contender.wait_for_start().start]
-    for contender in (contender for contender in everyone if contender not in running):
-        contender.stop()
-        print(f"| {workload} | {contender.name} | FAILED: {contender.refusal()} |", flush=True)
+def started(workload: str, name: str, precision: str, place: Place, folder: Path) -> Contender:
+    options = ["--precision", precision, "--output", folder, "--serve", name, *["--tiny"] * place.tiny]
+    return Contender(f"{workload}-{name}", [sys.executable, Path(__file__).parent, workload, *options], folder, {})
+
+
+def measure(workload: str, everyone: dict[str, Contender], place: Place, report: Report) -> bool:
+    running = {name: contender for name, contender in everyone.items() if contender.start}
+    for name in everyone.keys() - running.keys():
+        everyone[name].stop()
+        report.row([workload, name, f"FAILED: {everyone[name].refusal()}"])
     for _ in range(TINY_ROUNDS if place.tiny else ROUNDS):
-        for contender in running:
+        for contender in running.values():
             contender.run_round()
-    memory = {contender: stopped(contender, place) for contender in running}
-    seconds = {contender: np.median(contender.seconds) / burst_length(place) for contender in running}
-    peer = min((c for c in running if c.name != "ortclip"), key=seconds.__getitem__, default=None)
+    memory = {name: stopped(contender, place) for name, contender in running.items()}
+    seconds = {name: np.median(contender.seconds) / burst_length(place) for name, contender in running.items()}
+    peer = min((name for name in ("eager", "compile") if name in running), key=seconds.__getitem__, default=None)
     passed = running == everyone
-    for c in running:
-        cells = [f"{seconds[c] * 1e3:.4g}", f"{memory[c]:.0f}", f"{c.start['first']:.0f}", "", ""]
-        if peer and not abs(c.start["results"][0] / peer.start["results"][0] - 1) < SAME_RESULT:
-            cells[3], passed = f"FAILED: its first result is {c.start['results'][0]}, unlike {peer.name}'s", False
-        elif peer and c.name == "ortclip":
-            cells[3:] = against(seconds[c] / seconds[peer], TIME_GOAL), against(memory[c] / memory[peer], MEMORY_GOAL)
-        print(f"| {workload} | {c.name} | {' | '.join(cells)} |", flush=True)
+    for name, contender in running.items():
+        path = Path(report.folder, f"{contender.name}.json")
+        launches = [Launch(*fields) for fields in json.loads(path.read_text())]
+        path.with_suffix(".md").write_text("\n".join(table(launches, BURST)), encoding="utf-8")
+        first, busy = contender.start["results"][0], busy_time(launches) / BURST / 1e3
+        cells = [f"{seconds[name] * 1e3:.4g}", f"{busy:.4g}", f"{memory[name]:.0f}", f"{contender.start['first']:.0f}"]
+        if peer and not abs(first / running[peer].start["results"][0] - 1) < SAME_RESULT:
+            cells, passed = [*cells, f"FAILED: its first result is {first}, unlike {peer}'s"], False
+        elif peer and name not in ("eager", "compile"):
+            cells += (
+                against(seconds[name] / seconds[peer], TIME_GOAL),
+                against(memory[name] / memory[peer], MEMORY_GOAL),
+            )
+        report.row([workload, name, *cells, "", ""][:8])
     return passed
 
 
-def compare(workloads: Sequence[str], precision: str, place: Place, folder: Path) -> bool:
-    print(
-        f"\n| Work, {precision} | Contender | ms | Peak MiB | Setup, s | Time ÷ the faster PyTorch's | Memory ÷ its |"
-    )
-    print("| --- " * 7 + "|", flush=True)
-    passed = [measure(workload, precision, place, folder) for workload in workloads]
-    return all(passed)
+def compare(workloads: Sequence[str], names: Sequence[str], precision: str, place: Place, report: Report) -> bool:
+    """As many workloads set up at once as the cores allow. Nothing sets up while another is timed."""
+    ratios = "Time ÷ the faster PyTorch's", "Memory ÷ its"
+    report.header(f"Work, {precision}", "Contender", "ms", "GPU busy, ms", "Peak MiB", "Setup, s", *ratios)
+    at_once, passed = max(int((os.cpu_count() or 1) / CORES_EACH / len(names)), 1), True
+    for first in range(0, len(workloads), at_once):
+        group = {
+            workload: {name: started(workload, name, precision, place, report.folder) for name in names}
+            for workload in workloads[first : first + at_once]
+        }
+        for contender in (contender for everyone in group.values() for contender in everyone.values()):
+            contender.wait_for_start()
+        for workload, everyone in group.items():
+            passed &= measure(workload, everyone, place, report)
+    return passed

@@ -41,6 +41,8 @@ def ortclip_training(
 def torch_training(case: Case, precision: str, device: str, compiler: str | None = None) -> Callable[[], torch.Tensor]:
     """It trains the case's own module."""
     module, x, labels = case
+    if device != "cpu":  # as a DataLoader hands them over at its best
+        x, labels = x.pin_memory(), labels.pin_memory()
     layout = torch.channels_last if x.ndim == 4 else torch.preserve_format
     parameters = list(module.to(device, memory_format=layout).parameters())
     optimizer = torch.optim.AdamW(parameters, fused=True, **ADAMW)

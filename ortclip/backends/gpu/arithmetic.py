@@ -48,6 +48,7 @@ _FORMULAS = {
 _DEFAULTS = {"LeakyRelu": {"alpha": 0.01}, "Elu": {"alpha": 1.0}, "HardSigmoid": {"alpha": 0.2, "beta": 0.5}}
 _INTERNAL = {"quotient": "{0} // {1}", "remainder": "{0} % {1}", "uniform": "device.uniform({0}, {1}, {2}, {3})"}
 _INTERNAL |= {"exp2": "tl.exp2({0})", "fma": "device.fma({0}, {1}, {2})"}
+_INTERNAL |= {"survives": "device.survives({0}, {1}, {2}, {3}, {4})"}
 # The operators that the planner may put into a kernel.
 ARITHMETIC = frozenset({*_FORMULAS, "Cast", "Clip"})
 

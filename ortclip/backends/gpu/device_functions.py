@@ -102,8 +102,20 @@ def mixed(x):
 
 
 @triton.jit
-def uniform(counter, salt, row, column):
-    """The formula of the same name in fusion/intrinsics.py."""
+def random_bits(counter, salt, row, column):
     seed = mixed(mixed(counter.to(tl.uint32)) + salt.to(tl.uint32))
     key = mixed(row.to(tl.uint32) + seed) ^ seed
-    return (mixed(key + column.to(tl.uint32) * STRIDE) >> 8).to(tl.float32) * 5.9604644775390625e-08
+    return mixed(key + column.to(tl.uint32) * STRIDE)
+
+
+@triton.jit
+def uniform(counter, salt, row, column):
+    """The formula of the same name in fusion/intrinsics.py."""
+    return (random_bits(counter, salt, row, column) >> 8).to(tl.float32) * 5.9604644775390625e-08
+
+
+@triton.jit
+def survives(counter, salt, row, column, rate):
+    """uniform(...) >= rate, with no conversion for each element."""
+    least = tl.ceil(tl.clamp(rate, 0.0, 1.0) * 16777216.0).to(tl.uint32)
+    return (random_bits(counter, salt, row, column) >= least << 8) & (least < 16777216)

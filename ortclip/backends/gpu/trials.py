@@ -35,7 +35,7 @@ from ortclip.graph.flow import ancestors
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.inference import Inferred
 from ortclip.graph.replay import Inputs, Replay
-from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Tensor
+from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
 
 Launches = Sequence[tuple[Launch, Loaded]]
 
@@ -120,9 +120,8 @@ class Trials:
         operands = [op.constant(orders.words), op.constant([*(sizes.get(atom, 1) for atom in orders.atoms), 0])]
         operands += [replay[x.value] for x in region.read]
         types = [Inferred(ir.TensorType(y.dtype), shape_of(y, sizes)) for y in region.written]
-        types += [Inferred(ir.TensorType(INT64), (size,)) for size in orders.tables]
         op.graph.opset_imports[DOMAIN] = 1
-        return _with_outputs(op, op.emit(f"{DOMAIN}::Launch", operands, outputs=types)[: len(region.written)])
+        return _with_outputs(op, op.emit(f"{DOMAIN}::Launch", operands, outputs=types))
 
 
 class _SpellingOut(Replay):

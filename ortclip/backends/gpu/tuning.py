@@ -31,7 +31,7 @@ def power_of_two(size: int) -> int:
 
 def tunings(loop: Loop) -> Iterator[Tuning]:
     """Best first. Each later one needs fewer registers and less shared memory."""
-    tuning, least = _preferred(loop), SMALLEST_PRODUCT if loop.shape is Shape.TILES else 1
+    tuning, least = preferred(loop), SMALLEST_PRODUCT if loop.shape is Shape.TILES else 1
     yield tuning
     for _ in range(4):
         if tuning.along > least and (tuning.rows == least or (loop.shape is Shape.TILES and tuning.along > 32)):
@@ -52,7 +52,7 @@ def among_many(loop: Loop, attempt: int) -> Tuning:
     return Tuning(1, 2048 >> attempt, 4) if loop.rows == 1 else Tuning(32, 32 >> attempt, 4)
 
 
-def _preferred(loop: Loop) -> Tuning:
+def preferred(loop: Loop) -> Tuning:
     if loop.shape is Shape.TILES:
         return _for_matmuls(loop)
     if loop.shape is Shape.MAP:

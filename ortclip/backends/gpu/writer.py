@@ -62,7 +62,7 @@ class Writer:
             out.masks |= {"along": "(along < end)", "along_down": "(along_down < end)"}
 
     def _longest_first(self) -> tuple[str, str]:
-        """A program's tile and head. Under a causal mask, the short tiles then fill the gaps that the long ones leave."""
+        """A program's tile and head. Under a causal mask, the short tiles then fill the long ones' gaps."""
         self._out.add(
             f"first_head = program // tiles // {_HEADS_AT_ONCE} * {_HEADS_AT_ONCE}",
             f"heads = tl.minimum(tl.num_programs(0) // tiles - first_head, {_HEADS_AT_ONCE})",
@@ -136,7 +136,7 @@ class Writer:
 
     def _walks(self, needed: Sequence[Expr]) -> Iterator[Mapping[Expr, Expr]]:
         """Opens each loop over the tiles of the row in turn, and yields the cheaper forms that hold in it."""
-        out, loop, step = self._out, self._loop, self._tuning.along
+        out, loop, step, stages = self._out, self._loop, self._tuning.along, self._tuning.stages
         if self._is_single:
             if "along" not in out.names:
                 self._enter_tile("start")
@@ -146,22 +146,22 @@ class Writer:
             if not x.walks:
                 out.name(x)
         if not loop.unmasked:
-            yield from self._walk(f"(end - start + {step - 1}) // {step}", f"start + tile * {step}", {})
+            yield from self._walk(f"(end - start + {step - 1}) // {step}", f"start + tile * {step}", {}, stages)
             return
         masks, out.masks = out.masks, {lane: test for lane, test in out.masks.items() if not lane.startswith("along")}
-        yield from self._walk("unmasked_count", f"(first_unmasked + tile) * {step}", loop.unmasked)
+        yield from self._walk("unmasked_count", f"(first_unmasked + tile) * {step}", loop.unmasked, stages)
         out.masks = masks
         if loop.spans or "along" in masks:
             past_unmasked = "tl.where(first_tile + tile < first_unmasked, 0, unmasked_count)"
             first = f"(first_tile + tile + {past_unmasked}) * {step}"
-            yield from self._walk("tile_count - unmasked_count", first, {}, ", num_stages=1" if not loop.spans else "")
+            yield from self._walk("tile_count - unmasked_count", first, {}, stages if loop.spans else 1)
 
-    def _walk(
-        self, count: str, first: str, forms: Mapping[Expr, Expr], options: str = ""
-    ) -> Iterator[Mapping[Expr, Expr]]:
+    def _walk(self, count: str, first: str, forms: Mapping[Expr, Expr], stages: int) -> Iterator[Mapping[Expr, Expr]]:
         """It counts from 0, because Triton does not pipeline a loop whose start is computed."""
         out, outer = self._out, self._out.indent
-        out.add(f"for tile in tl.range(0, {count}{options}):")
+        # Left to itself, Triton prefetches only what a matmul reads.
+        by_default = stages == self._tuning.stages and (stages == 1 or self._loop.shape is Shape.TILES)
+        out.add(f"for tile in tl.range(0, {count}{'' if by_default else f', num_stages={stages}'}):")
         out.indent, out.names = outer + "    ", out.names.new_child()
         self._enter_tile(out.assign(first))
         yield forms

@@ -328,8 +328,7 @@ def _alters_gradients(body: Any) -> bool:
 
 
 def _is_in_place(func: Any) -> bool:
-    arguments = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
-    return bool(arguments) and arguments[0].is_write
+    return isinstance(func, torch._ops.OpOverload) and any(x.is_write for x in func._schema.arguments[:1])
 
 
 def _is_question(func: Any, args: Sequence[Any]) -> bool:
