@@ -123,3 +123,8 @@ def test_export_keeps_inputs_outputs_and_opset(tmp_path, opset):
     )
     for tensor in tuned.graph.initializer:
         assert_allclose(onnx.numpy_helper.to_array(tensor), trainer.weights()[tensor.name], rtol=0)
+
+
+def test_a_step_with_fixed_sizes_keeps_the_count_that_ranks_replace():
+    step = ortclip.transform(mlp(), loss="mse", shapes={"batch": 4})
+    assert step.signature.cut["count"] in {x.name for node in step.model.graph for x in node.inputs if x is not None}

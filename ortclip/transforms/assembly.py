@@ -90,7 +90,9 @@ def forward_and_backward(
     def at_cut(x: Tensor, namespace: str, name: str) -> Tensor:
         """A value of its own, which data parallelism can replace without touching other readers."""
         with op.scope(namespace):
-            return op.named(name, op.Identity(x))
+            y = op.named(name, op.Identity(x))
+        y.contents = None  # or its readers would be folded where the sizes are fixed
+        return y
 
     means, shares = [result(term.mean) for term in objective.terms], []
     with op.scope("loss"):
