@@ -305,7 +305,7 @@ def sent_from_pageable_memory(calls):
 def test_a_steady_step_uploads_no_table(capture):
     before, trainer = held(), trainer_of(layers(3, fixed=True), fused=True, capture=None if capture else False)
     first = work(trainer.step, BATCH)
-    assert "ortclip_many" in dict(first.commonest(100))
+    assert any(name.startswith("ortclip_many") for name, _ in first.commonest(100))
     for _ in range(3):
         trainer.step(BATCH)
     steady = first[first.index(["capture", "begins"]) : first.index(["capture", "ends"])] if capture else []

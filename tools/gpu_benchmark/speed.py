@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from kernels import Launch, busy_time, launches_of, table
+from kernel_times import Launch, busy_time, launches_of, table
 from models import WORKLOADS, seeded
 from place import Place
 from report import Report
