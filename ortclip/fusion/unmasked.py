@@ -14,7 +14,7 @@ def simplified(algebra: Algebra, roots: Iterable[Expr], known: Mapping[Expr, Exp
 
     def form_of(x: Expr) -> Expr:
         if x not in done:
-            if x in known:
+            if x in known and x.op != "constant":  # a mask of zeros would stand for itself
                 done[x] = form_of(known[x])
             elif x.op in ("load", "product") or not x.args or not x.walks:
                 done[x] = x

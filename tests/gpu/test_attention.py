@@ -28,6 +28,11 @@ SPELLINGS = {
     "kept": ("bool", "scores = Where(mask, product, hidden)", lambda s, m: s.where(m, -3e38)),
     "filled": ("bool", "gone = Not(mask)  scores = Where(gone, hidden, product)", lambda s, m: s.where(m, -3e38)),
     "capped": ("float", "capped = Tanh(product)  scores = Add(capped, mask)", lambda s, m: s.tanh() + m),
+    "beside zeros": (  # T5's cross-attention
+        "float",
+        "sizes = Shape(mask)  zeros = ConstantOfShape(sizes)  biased = Add(product, zeros)  scores = Add(biased, mask)",
+        lambda s, m: s + m,
+    ),
 }
 
 
