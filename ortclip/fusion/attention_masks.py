@@ -12,7 +12,7 @@ from ortclip.fusion.attention import Scores
 from ortclip.fusion.regions import stage_of
 from ortclip.fusion.tracing import Trace, operand, operator_of, volume
 from ortclip.graph.builder import NAMESPACE
-from ortclip.graph.dims import Dim
+from ortclip.graph.dims import Dim, Dims, product
 from ortclip.graph.tensor import FLOAT, Call, Tensor
 
 # Below this, a score has a weight of exactly 0 beside any score above it.
@@ -37,9 +37,10 @@ class Masking:
     """What a softmax's kernels may know beyond its formula."""
 
     peak: Tensor
-    # The scores to which the masks are applied, and for each mask the value with which it does nothing.
+    # The scores after the last mask.
     masked: Tensor
-    neutral: dict[Tensor, float] = field(default_factory=dict)
+    # For each mask, and the scores to which it is applied: the value with which it does nothing.
+    neutral: dict[tuple[Tensor, Tensor], float] = field(default_factory=dict)
     # By whether they run along the keys.
     spans: dict[bool, Spans] = field(default_factory=dict)
     weights: Tensor | None = None
@@ -79,7 +80,9 @@ def _masking_of(op: Trace, scores: Scores) -> Masking | None:
     if len(peaks) != 1 or not _is_plain_product(scores, steps[-1][1] if steps else operand(peaks[0])):
         return None
     (peak,), keys = peaks, scores.dims[-1]
-    if steps and (len({y.dims for y, _ in steps}) > 1 or (isinstance(keys, int) and keys <= _FEWEST_KEYS)):
+    while steps and _scales(*steps[-1]):  # before any mask
+        steps.pop()
+    if steps and isinstance(keys, int) and keys <= _FEWEST_KEYS:
         return None
     masking = Masking(peak, steps[0][0] if steps else operand(peak))
     assert peak.producer is not None
@@ -91,14 +94,22 @@ def _masking_of(op: Trace, scores: Scores) -> Masking | None:
 
 
 def _masking_steps(scores: Scores, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """From the softmax backwards: the scores after and before each addition or selection."""
+    """From the softmax backwards: the scores after and before each addition, selection or scaling."""
     while y.producer is not None and not scores.tiles[y]:
         inner = [x for x in y.producer.inputs if x is not None and x in scores.tiles]
-        if len(inner) != 1 or not inner[0].is_float or operator_of(y) not in ("Cast", "Reshape", "Add", "Where"):
+        if len(inner) != 1 or not (x := inner[0]).is_float:
             return
-        if operator_of(y) in ("Add", "Where"):
-            yield y, inner[0]
-        y = inner[0]
+        if operator_of(y) in ("Add", "Where") or (operator_of(y) == "Sub" and operand(y) is x) or _scales(y, x):
+            yield y, x
+        elif operator_of(y) not in ("Cast", "Reshape"):
+            return
+        y = x
+
+
+def _scales(y: Tensor, x: Tensor) -> bool:
+    """Whether `y` is `x` times a single number, or divided by one."""
+    is_linear = operator_of(y) == "Mul" or (operator_of(y) == "Div" and operand(y) is x)
+    return is_linear and volume(operand(y, int(operand(y) is x))) == 1
 
 
 def _is_plain_product(scores: Scores, y: Tensor) -> bool:
@@ -111,17 +122,20 @@ def _is_plain_product(scores: Scores, y: Tensor) -> bool:
 
 
 def _add_spans(op: Trace, masking: Masking, steps: Sequence[tuple[Tensor, Tensor]], directions: set[bool]) -> None:
-    bias, unmasked = op.constant(0.0), op.constant(True)
+    bias, unmasked, heads = op.constant(0.0), op.constant(True), steps[0][0].dims[:-2]
     for y, x in steps:
-        mask, is_first = operand(y), operand(y, int(operator_of(y) == "Where")) is x
-        if operator_of(y) == "Add":
-            mask = operand(y, int(is_first))
-            masking.neutral[mask], wide = 0, op.cast(mask, FLOAT)
-            bias, unmasked = bias + wide, unmasked & op.Equal(wide, 0)
-        else:
-            masking.neutral[mask], fill = is_first, op.cast(operand(y, 1 + is_first), FLOAT)
+        bias, unmasked = (_regrouped(op, z, heads, y.dims[:-2]) for z in (bias, unmasked))
+        heads = y.dims[:-2]
+        if operator_of(y) == "Where":
+            mask, is_first = operand(y), operand(y, 1) is x
+            masking.neutral[mask, y], fill = is_first, op.cast(operand(y, 1 + is_first), FLOAT)
             keeps = mask if is_first else ~mask
             bias, unmasked = op.Where(keeps, bias, fill), unmasked & keeps
+            continue
+        other = operand(y, int(operand(y) is x))
+        bias = op.arithmetic(operator_of(y), bias, wide := op.cast(other, FLOAT))
+        if not _scales(y, x):
+            masking.neutral[other, y], unmasked = 0, unmasked & op.Equal(wide, 0)
     dims = (1, 1, *bias.dims)[-max(bias.rank, 2) :]
     visible = ~(op.reshaped(bias, dims) < _HIDDEN)  # NaN is
     # The softmax of a query that sees nothing is spread over all keys.
@@ -129,6 +143,16 @@ def _add_spans(op: Trace, masking: Masking, steps: Sequence[tuple[Tensor, Tensor
     for along_keys in sorted(directions):
         axis = -1 if along_keys else -2
         masking.spans[along_keys] = _spans(op, matters, unmasked, axis, masking.masked.dims[axis])
+
+
+def _regrouped(op: Trace, x: Tensor, before: Dims, after: Dims) -> Tensor:
+    """What is broadcast against the scores, once their leading axes have been reshaped."""
+    if before == after:
+        return x
+    if product(x.dims[:-2]) == 1:
+        return op.reshaped(x, x.dims[-2:])
+    dims = (*before, *x.dims[-2:])
+    return op.reshaped(op.assume(op.Expand(x, op.sizes(dims)), dims), (*after, *x.dims[-2:]))
 
 
 def _spans(op: Trace, matters: Tensor, unmasked: Tensor, axis: int, length: Dim) -> Spans:

@@ -139,7 +139,7 @@ class Attention(Nest):
         spans = tuple(tiles.beside(x, masking.masked) for x in masking.spans.get(self._along_keys, ()))
         if spans and not all(x is peak or _vanishes(x.args[0], tiles.tile(scores), peak) for x in sums):
             return loop
-        known = {tiles.beside(x, masking.masked): tiles.constant(y, x.dtype) for x, y in masking.neutral.items()}
+        known = {tiles.beside(x, y): tiles.constant(value, x.dtype) for (x, y), value in masking.neutral.items()}
         if masking.weights is not None and masking.log_sum_exp in self.storage.hints_for(self.members[0]):
             weights, shift = tiles.tile(masking.weights), tiles.beside(masking.log_sum_exp, scores)
             known[weights] = tiles.make("Exp", weights.dtype, tiles.arithmetic("Sub", tiles.tile(scores), shift))

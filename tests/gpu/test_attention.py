@@ -28,6 +28,18 @@ SPELLINGS = {
     "kept": ("bool", "scores = Where(mask, product, hidden)", lambda s, m: s.where(m, -3e38)),
     "filled": ("bool", "gone = Not(mask)  scores = Where(gone, hidden, product)", lambda s, m: s.where(m, -3e38)),
     "capped": ("float", "capped = Tanh(product)  scores = Add(capped, mask)", lambda s, m: s.tanh() + m),
+    "subtracted": ("float", "penalty = Neg(mask)  scores = Sub(product, penalty)", lambda s, m: s + m),
+    "scaled afterwards": (
+        "bool",
+        "two = Constant<value_float=2.0>()  kept = Where(mask, product, hidden)  scores = Div(kept, two)",
+        lambda s, m: s.where(m, -3e38) / 2,
+    ),
+    "before and after a reshape": (  # BLOOM's position bias and mask
+        "float",
+        """axis = Constant<value_ints=[1]>()  flat = Add(product, mask)  heads = Unsqueeze(flat, axis)
+        shift = Constant<value_float=0.0>()  again = Add(heads, shift)  scores = Squeeze(again, axis)""",
+        lambda s, m: s + m,
+    ),
     "beside zeros": (  # T5's cross-attention
         "float",
         "sizes = Shape(mask)  zeros = ConstantOfShape(sizes)  biased = Add(product, zeros)  scores = Add(biased, mask)",
