@@ -93,7 +93,7 @@ def _sum_of_squares(op: Trace, x: Tensor, axes: Sequence[int], parts: int) -> Te
     length = op.sizes((product(x.dims[axis] for axis in axes),))
     counts = op.reshaped(op.cast(stretches(op, length, parts)[1], x.dtype), [parts, 1])
     totals, within = _partial_sums(op, x, axes, parts), _partial_sums(op, x, axes, parts, centred=1)
-    mean = op.ReduceSum(totals, [0], keepdims=0) / op.cast(op.reshaped(length, ()), x.dtype)
+    mean = op.ReduceSum(totals, [0], keepdims=0) / op.Max(op.cast(op.reshaped(length, ()), x.dtype), 1)
     between = totals / op.Max(counts, 1) - mean
     return op.ReduceSum(within + counts * between * between, [0], keepdims=0)
 

@@ -140,6 +140,15 @@ def test_batch_norm_in_one_pass_keeps_a_small_variance_beside_a_large_mean(convo
     assert any(call.attributes.get("centred") for call in left_to_runtime(model)[1].trace.calls)
 
 
+def test_the_squared_distances_of_no_rows_sum_to_zero():
+    graph = """g (float[n, 20, 3] x, bool[n] chosen) => (float y) <int64[2] axes = {0, 1}> {
+        h = Mul(x, gain)  rows = Compress<axis=0>(h, chosen)  mean = ReduceMean(rows, axes)  centred = Sub(rows, mean)
+        squares = Mul(centred, centred)  spread = ReduceSum(squares, axes)  y = ReduceSum<keepdims=0>(spread)
+    }"""
+    batch = {"x": normal(2, 20, 3), "chosen": np.zeros(2, bool)}
+    assert gradients_of(parse(graph, gain=normal(3)), batch, loss="y")[0] == 0
+
+
 @pytest.mark.parametrize(("precision", "half"), [("bf16", ml_dtypes.bfloat16), slow("fp16", np.float16)])
 def test_a_16_bit_convolution_rounds_its_operands_and_its_result(precision, half):
     arrays, x = {"w": normal(8, 8, 3, 3)}, normal(2, 8, 5, 5, seed=1)
