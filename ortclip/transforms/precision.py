@@ -91,8 +91,11 @@ class Autocast(Replay):
 
     def _feeds_convolution(self, node: ir.Node) -> bool:
         """Such an activation is rounded anyway. If all its readers take that, a residual stream has one type."""
+        products = (reader for reader in node.outputs[0].consumers() if qualified_name(reader) in PRODUCTS)
+        if any(self.namespace(other) in self._keep for other in (node, *products)):
+            return False
         return any(
-            self._is_narrowed(reader) if reader.op_type == "Conv" else self._feeds_convolution(reader)
+            reader.op_type == "Conv" or self._feeds_convolution(reader)
             for reader in node.outputs[0].consumers()
             if reader.op_type in ("Conv", "MaxPool") and reader.inputs[0] is node.outputs[0]
         )

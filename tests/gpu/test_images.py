@@ -163,3 +163,17 @@ def test_a_16_bit_convolution_rounds_its_operands_and_its_result(precision, half
     assert on_cpu.step({"x": x}).loss == pytest.approx(expected, rel=1e-6)
     matmuls = [call for call in left_to_runtime(model, precision=precision)[1].trace.calls if "Gemm" in call.operator]
     assert {call.inputs[0].dtype.numpy() for call in matmuls} == {np.dtype(half)}
+
+
+@pytest.mark.parametrize("kept", ["Relu", "exact"])
+def test_a_relu_is_not_rounded_where_float32_is_asked_for(kept):
+    """One convolution takes it in 16 bits, but the other reader is meant to see all its digits."""
+    reader = "Conv(r, one)" if kept == "exact" else "Neg(r)"
+    graph = f"""g (float[n, 1, 1, 1] x) => (float y) {{
+        h = Mul(x, gain)  r = Relu(h)  c = Conv(r, zero)  [exact] d = {reader}
+        both = Add(c, d)  y = ReduceL1<keepdims=0>(both)
+    }}"""
+    one = np.ones((1, 1, 1, 1), np.float32)
+    model = parse(graph, gain=one, zero=0 * one, **({"one": one} if kept == "exact" else {}))
+    loss, _ = gradients_of(model, {"x": 1.001 * one}, loss="y", precision="bf16", keep_fp32=kept)
+    assert loss == pytest.approx(1.001, rel=1e-6)
