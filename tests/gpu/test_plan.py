@@ -137,3 +137,10 @@ def test_positions_pass_through_reshapes_and_transposes_as_in_numpy(seed):
         expected = np.ravel_multi_index(np.array(np.unravel_index(expected, shape))[order], shape[order])
     offset = Algebra().number(index, product(factors))
     assert [evaluated(offset, row, sizes) for row in rows] == expected.tolist()
+
+
+def test_a_value_may_be_two_outputs():
+    """As in ORTModule's forward pass, where a result is also kept for the backward pass."""
+    graph = "g (float[n] x) => (float[n] y, float[n] kept) { kept = Relu(x)  y = Identity(kept) }"
+    primitives, regions = planned(ir.from_proto(parse(graph)), carries_state=False)
+    assert regions and [y.name for y in primitives.model.graph.outputs] == ["y", "kept"]
