@@ -145,7 +145,10 @@ def _filtered(op: Trace, x: Tensor, filters: Tensor, window: Window, sizes: Sequ
     if _is_plain_matmul(window, group):
         rows, filters = op.reshaped(patches, [places, taps * depth]), op.reshaped(filters, [count, taps * depth])
         return products.gemm(op, rows, filters, False, True, op.cast)
-    columns = op.transposed(op.stored(op.reshaped(filters, [group, count, taps * depth])), [0, 2, 1])
+    filters = op.reshaped(filters, [group, count, taps * depth])
+    # Without tensor cores, neighbouring threads read neighbouring filters.
+    columns = op.transposed(filters if x.dtype == FLOAT else op.stored(filters), [0, 2, 1])
+    columns = op.stored(columns) if x.dtype == FLOAT else columns
     return _implicit_gemm(op, _by_group(op, patches, places, taps, group), columns, [group, places, count], [1, 0, 2])
 
 

@@ -104,12 +104,6 @@ class Trace(Builder):
             self._made[key] = super().emit(operator, inputs, attributes, outputs)
         return self._made[key]
 
-    def output(self, name: str, tensor: Tensor) -> Tensor:
-        """Two outputs may be one value here. The name that it had before it became the first is free for the second."""
-        if (holder := self._shared.values.get(name)) is not None and holder.name != name:
-            del self._shared.values[name]
-        return super().output(name, tensor)
-
     def cast(self, tensor: Tensor, dtype: ir.DataType) -> Tensor:
         return super().cast(unwidened(tensor), ir.DataType(dtype))
 

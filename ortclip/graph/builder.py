@@ -291,7 +291,7 @@ class Builder:
     def _claim(self, value: ir.Value, name: str) -> None:
         """Gives `value` this very name. An inner value that had it is renamed."""
         holder = self._shared.values.get(name)
-        if holder is not None and holder is not value:
+        if holder is not None and holder is not value and holder.name == name:  # an output has left its old name
             if holder.graph is self.graph and (holder.is_graph_input() or holder.is_graph_output()):
                 raise Unsupported(f"The name {name!r} is needed for two inputs or outputs. Rename the model's.")
             self._name(holder, name)

@@ -19,7 +19,8 @@ State = Mapping[torch.Tensor, dict[str, Any]]
 SLOTS = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
 MASTER = "master"
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_DEVICE = operator.attrgetter("device")
+_DEVICE, _SHAPE = operator.attrgetter("device"), operator.attrgetter("shape")
+_KIND, _DENSE_FLOAT32 = operator.attrgetter("dtype", "layout", "device"), (torch.float32, torch.strided)
 
 
 class Cohort:
@@ -31,9 +32,11 @@ class Cohort:
         self.step = done + 1
         self.slots = ("m", "v", "v_max") if group["amsgrad"] else ("m", "v")
         self.shapes: list[torch.Size] = []
-        # For each parameter its gradient, its weight and its slots, all float32 and contiguous.
+        # The gradients, then the weights, then each slot: all float32 and contiguous.
         self.tensors: list[torch.Tensor] = []
-        self._found: list[tuple[torch.Tensor, dict[str, Any] | None]] = []
+        self.addresses: tuple[int, ...] = ()
+        self._gradients: list[torch.Tensor] = []
+        self._states: list[dict[str, Any]] = []
         self._counts: list[torch.Tensor] = []
         # The parameters that the graph cannot write itself, with the weights that it writes instead.
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -47,27 +50,36 @@ class Cohort:
         """Equal for cohorts that one graph serves."""
         return self.device, self.slots, *self.shapes
 
-    def add(self, parameter: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any] | None) -> None:
+    def add(self, parameter: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]) -> None:
         self.parameters.append(parameter)
-        self._found.append((gradient, state))
+        self._gradients.append(gradient)
+        self._states.append(state)
 
     def gather(self, states: State) -> None:
         """Makes whatever state is missing. The runtime gets bare addresses, so all else is checked here."""
-        device, negates, tensors = self.device, self.group["maximize"], self.tensors
-        for parameter, (gradient, known) in zip(self.parameters, self._found, strict=True):
-            state, shape, weight = known or states[parameter], parameter.shape, parameter
-            if negates or not _fits(gradient, shape, device):
-                gradient = _gradient_of(parameter, negates)
-            if not _fits(parameter, shape, device):
-                self._copies.append((parameter, weight := _weight_of(state, parameter)))
-            tensors += gradient, weight
-            for slot in self.slots:
-                tensor: Any = state.get(SLOTS[slot])
-                tensors.append(tensor if _fits(tensor, shape, device) else _slot(state, SLOTS[slot], parameter))
+        parameters, negates, weights = self.parameters, self.group["maximize"], self.parameters
+        own = [state or states[parameter] for parameter, state in zip(parameters, self._states, strict=True)]
+        self.shapes, gradients = list(map(_SHAPE, parameters)), self._gradients
+        if negates or not self._all_fit(gradients):
+            gradients = [_gradient_of(parameter, negates) for parameter in parameters]
+        if not self._all_fit(weights):
+            weights = list(map(_weight_of, own, parameters))
+            self._copies = [(p, w) for p, w in zip(parameters, weights, strict=True) if p.data_ptr() != w.data_ptr()]
+        self.tensors = gradients + weights
+        for name in map(SLOTS.__getitem__, self.slots):
+            slots: list[Any] = [state.get(name) for state in own]
+            self.tensors += slots if self._all_fit(slots) else map(_slot, own, [name] * len(own), parameters)
+        self.addresses = tuple(map(torch.Tensor.data_ptr, self.tensors))
+        for state in own:
             if type(count := state.get("step")) is not torch.Tensor or not count.is_cpu:
                 count = state["step"] = torch.tensor(self.step - 1, dtype=torch.float32, device="cpu")
             self._counts.append(count)
-            self.shapes.append(shape)
+
+    def _all_fit(self, tensors: list[Any]) -> bool:
+        """One property at a time, since a loop in Python over all of them takes as long as a GPU's update."""
+        if type(None) in set(map(type, tensors)) or set(map(_KIND, tensors)) != {(*_DENSE_FLOAT32, self.device)}:
+            return False
+        return all(map(torch.Tensor.is_contiguous, tensors)) and list(map(_SHAPE, tensors)) == self.shapes
 
     def finish(self) -> Callable[[], None]:
         """Counts the update, before a GPU has told whether it was skipped. Returns what takes the count back."""
@@ -90,7 +102,7 @@ def cohorts_of(groups: Sequence[dict[str, Any]], states: State) -> list[Cohort]:
     for index, group in enumerate(groups):
         for parameter in group["params"]:
             if (gradient := parameter.grad) is not None:
-                state = states.get(parameter)
+                state = states.get(parameter, {})
                 if (key := (index, float(state["step"]) if state else 0.0)) not in cohorts:
                     cohorts[key] = Cohort(group, key[1])
                 cohorts[key].add(parameter, gradient, state)
@@ -100,11 +112,6 @@ def cohorts_of(groups: Sequence[dict[str, Any]], states: State) -> list[Cohort]:
     if len(set(map(id, parameters))) < len(parameters):
         raise Error("A parameter is in the optimizer twice. Pass each once, as module.parameters() does.")
     return list(cohorts.values())
-
-
-def _fits(x: Any, shape: torch.Size, device: torch.device) -> bool:
-    is_dense = x is not None and x.dtype is torch.float32 and x.layout is torch.strided
-    return is_dense and x.shape == shape and x.device == device and x.is_contiguous()
 
 
 def _gradient_of(parameter: torch.Tensor, negated: bool) -> torch.Tensor:

@@ -28,15 +28,15 @@ _PLAIN = frozenset({float, int, bool, str})
 
 class GraphOptimizer(torch.optim.Optimizer):
     _RECIPE: ClassVar[Callable[..., Optimizer]]
+    _report: Report | None = None
+    # The last update, until its outcome has been read, with what undoes its counts if it was skipped.
+    _queued: tuple[update.Update, list[Callable[[], None]]] | None = None
 
     def __init__(self, params: Parameters, max_norm: float | None, loss_scale: Scale, **defaults: Any) -> None:
         self._policy = parse_options({"max_norm": max_norm, "loss_scale": loss_scale}).loss_scale
         self._recipe(defaults)
         # It may change between steps.
         self.max_norm = max_norm
-        self._report: Report | None = None
-        # The last update, until its outcome has been read, with what undoes its counts if it was skipped.
-        self._queued: tuple[update.Update, list[Callable[[], None]]] | None = None
         initial = self._policy.init if isinstance(self._policy, DynamicLossScale) else self._policy
         self._scaling: dict[str, float] = {} if initial is None else {LOSS_SCALE: float(initial)}
         self._losses: list[torch.Tensor] = []
@@ -133,33 +133,39 @@ class GraphOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
         own = {name: getattr(self, name) for name in ("max_norm", "_report", "_policy", "_scaling")}
-        return super().__getstate__() | own | {"_losses": [], "_updates": {}, "_queued": None}
+        return super().__getstate__() | own | {"_losses": [], "_updates": {}}
 
     def _recipe(self, group: dict[str, Any]) -> Optimizer:
         settings = {"eps": group["eps"], "weight_decay": group["weight_decay"], "amsgrad": group["amsgrad"]}
         return recipe_of(type(self)._RECIPE, group["lr"], group["betas"], **settings)
 
     def _step(self) -> None:
-        cohorts = self._gathered()  # while a GPU still works on the last step
+        queue = self._prepared()  # while a GPU still works on the last step
         if self._settle():
-            cohorts = self._gathered()
-        if cohorts:
-            recipes = [self._recipe(cohort.group) for cohort in cohorts]
-            found = self._update_for(cohorts, recipes)
+            queue = self._prepared()
+        if queue is not None:
+            queue()
+        self._losses.clear()
+
+    def _prepared(self) -> Callable[[], None] | None:
+        """What runs the update, if any parameter has a gradient. It holds unless the last step was skipped."""
+        states = vars(self)["state"]
+        if not (cohorts := cohorts_of(self.param_groups, states)):
+            return None
+        self._check()
+        recipes = [self._recipe(cohort.group) for cohort in cohorts]
+        for cohort in cohorts:
+            cohort.gather(states)
+        found = self._update_for(cohorts, recipes)
+
+        def queue() -> None:
             loss = sum(map(float, self._losses)) if self._losses else None
             found.run(cohorts, recipes, self.max_norm, loss, self._scaling)
             self._queued = found, [cohort.finish() for cohort in cohorts]
             if cohorts[0].device.type == "cpu":
                 self._settle()
-        self._losses.clear()
 
-    def _gathered(self) -> list[Cohort]:
-        states = vars(self)["state"]
-        if cohorts := cohorts_of(self.param_groups, states):
-            self._check()
-        for cohort in cohorts:
-            cohort.gather(states)
-        return cohorts
+        return queue
 
     def _settle(self) -> bool:
         """Waits for the outcome of a queued update. Returns whether there was one, and it was skipped."""

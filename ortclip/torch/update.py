@@ -99,13 +99,23 @@ class Update:
             names = [f"{index}.{i}" for i in range(len(cohort.shapes))]
             weights |= {n: np.broadcast_to(np.float32(0), shape) for n, shape in zip(names, cohort.shapes, strict=True)}
             groups.append(Group(names, **{f.name: getattr(recipe, f.name) for f in fields(recipe)}))
-            self._keys += (key for n in names for key in (f"{n}.grad", n, *(slot_key(s, n) for s in cohort.slots)))
+            self._keys += (
+                *(f"{n}.grad" for n in names),
+                *names,
+                *(slot_key(s, n) for s in cohort.slots for n in names),
+            )
         options: dict[str, Any] = {"max_norm": 1.0 if clips else None, "loss_scale": loss_scale, "groups": groups}
         step = update_step(weights, optimizer=settings[0], **options)
         self._device = cohorts[0].device
         self._session = session = memory.open_session(step.model, self._device, "The optimizer's step")
-        self._in_place = updatable_in_place(session.model.graph) if session.provider.in_place else set()
+        in_place = updatable_in_place(session.model.graph) if session.provider.in_place else set()
         self._written = step.state.keys() & self._keys
+        # Where the new values go that cannot be written in place, as those of a single number, by their places.
+        self._spares = {
+            index: torch.empty(step.state[key].shape, dtype=torch.float32, device=self._device)
+            for index, key in enumerate(self._keys)
+            if key in self._written and key not in in_place
+        }
         small = {key: array for key, array in step.state.items() if key not in self._written}
         results = {
             name: np.zeros((), dtype.numpy())
@@ -149,7 +159,7 @@ class Update:
             tensors += cohort.tensors
         self._given.write(given)
         self._settings[:] = settings
-        self._has_loss, addresses = loss is not None, tuple(map(torch.Tensor.data_ptr, tensors))
+        self._has_loss, addresses = loss is not None, sum((cohort.addresses for cohort in cohorts), ())
         if (binding := self._graphs.get(addresses)) is not None:
             self._start(binding, {})
         elif addresses != self._addresses:
@@ -160,6 +170,8 @@ class Update:
             self._repeats += 1
             if self._may_capture and self._repeats == _REPEATS_BEFORE_CAPTURE:
                 self._capture(addresses)
+        for index, spare in self._spares.items():
+            tensors[index].detach().copy_(spare)
 
     def outcome(self) -> tuple[Report, dict[str, float]]:
         """The last run's report, and the next loss scale with its counters. It waits for the device."""
@@ -172,6 +184,7 @@ class Update:
         self._binding = self._session.binding(queued=True)
         self._binding.take(self._given.buffers)
         self._binding.give({name: x for name, x in self._results.buffers.items() if name not in self._constants})
+        self._binding.give({self._keys[index] + NEXT: memory.as_buffer(x) for index, x in self._spares.items()})
         self._addresses: tuple[int | None, ...] = (None,) * len(self._keys)
         self._repeats = 0
 
@@ -198,16 +211,14 @@ class Update:
         inputs, outputs, temporary = dict(self._scalars), {}, []
         for index, (key, x) in enumerate(zip(self._keys, tensors, strict=True)):
             if addresses[index] != x.data_ptr():
-                old = new = memory.laid_out(x)
-                inputs[key] = memory.as_buffer(old)
-                if key in self._written:
-                    new = old if key in self._in_place else torch.empty_like(old)
-                    outputs[key + NEXT] = memory.as_buffer(new)
-                addresses[index] = x.data_ptr() if new is x and key not in self._copied else None
-                temporary.append((key, x, old, new))
+                inputs[key] = memory.as_buffer(aligned := memory.laid_out(x))
+                if is_written := key in self._written and index not in self._spares:
+                    outputs[key + NEXT] = inputs[key]
+                addresses[index] = x.data_ptr() if aligned is x and key not in self._copied else None
+                temporary.append((x, aligned, is_written))
         self._binding.give(outputs)
         self._start(self._binding, inputs)
-        for key, x, _, new in temporary:
-            if key in self._written and new is not x:
-                x.detach().copy_(new)
+        for x, aligned, is_written in temporary:
+            if is_written and aligned is not x:
+                x.detach().copy_(aligned)
         self._addresses = tuple(addresses)

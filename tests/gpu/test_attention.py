@@ -63,7 +63,7 @@ def attention(spelling, rows, length="length"):
 @pytest.mark.parametrize(
     ("pattern", "spelling", "length"),
     [
-        ("documents", "added", LENGTH),
+        ("documents", "added", "length"),
         *(pytest.param(name, "kept", "length", marks=pytest.mark.slow) for name in VISIBLE),
         *(pytest.param("padded on the left", name, LENGTH, marks=pytest.mark.slow) for name in SPELLINGS),
     ],

@@ -62,7 +62,7 @@ def ortclip_stages(workload: str, precision: str, place: Place) -> Iterator[Any]
     yield
     if workload == "optimizer":  # unlike a Trainer, this reads gradients that are on the device already
         optimizer = ortclip.torch.AdamW(parameters_with_gradients(place), max_norm=1.0, **ADAMW)
-        yield in_bursts(lambda: optimizer.step() or optimizer.report, lambda report: report.grad_norm, place)
+        yield in_bursts(optimizer.step, lambda _: optimizer.report.grad_norm, place)
     _, step = ortclip_training(seeded(WORKLOADS[workload][place.tiny]), precision, place.provider, dynamic=False)
     yield in_bursts(step, lambda report: report.loss, place)
 

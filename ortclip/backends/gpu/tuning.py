@@ -1,4 +1,7 @@
-"""The sizes of a kernel's tiles. They follow from the loop alone: nothing is timed, so results repeat."""
+"""The sizes of a kernel's tiles. They follow from the loop alone: nothing is timed, so results repeat.
+
+The rules were chosen on an H100 and an H200. `tools/gpu_benchmark --tiles` times other sizes beside them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +14,7 @@ from ortclip.graph.tensor import FLOAT
 
 # The least that a matrix instruction takes along each axis.
 SMALLEST_PRODUCT = 16
-_LONGEST_ROW_HELD = 8192
+_LONGEST_ROW_HELD, _LARGE_MAP = 8192, 2**23
 # Few columns are shared among more programs, down to the width that memory is read in.
 _FEWEST_PROGRAMS, _FEWEST_COLUMNS = 128, 8
 
@@ -56,19 +59,22 @@ def preferred(loop: Loop) -> Tuning:
     if loop.shape is Shape.TILES:
         return _for_matmuls(loop)
     if loop.shape is Shape.MAP:
-        rows, along = _fitted(loop.rows, 1024), 1
-    elif loop.shape is Shape.COLUMNS:
+        return Tuning(2048, 1, 4) if typical(loop.rows) > _LARGE_MAP else _spread(_fitted(loop.rows, 1024), 1, 8)
+    if loop.shape is Shape.COLUMNS:
         rows = _fitted(loop.rows, COLUMNS)
         while rows > _FEWEST_COLUMNS and typical(loop.rows) // rows * loop.parts < _FEWEST_PROGRAMS:
             rows //= 2
         along = _fitted(loop.length, 2048 // max(rows, _FEWEST_COLUMNS))
-    else:
-        is_held = isinstance(loop.length, int) and loop.length <= _LONGEST_ROW_HELD and loop.parts == 1
-        along = (
-            power_of_two(typical(loop.length)) if is_held else min(max(power_of_two(typical(loop.length)), 256), 4096)
-        )
-        rows = _fitted(loop.rows, max(1024 // along, 1))
-    return Tuning(rows, along, min(max(rows * along // 256, 1), 16))
+        # The parts of a sum are few programs that read much, so each must have several tiles on their way.
+        return _spread(rows, along, 8) if loop.parts == 1 else replace(_spread(rows, along, 16), stages=3)
+    along = power_of_two(typical(loop.length))
+    if not isinstance(loop.length, int) or loop.length > _LONGEST_ROW_HELD or loop.parts > 1:
+        along = min(max(along, 256), _LONGEST_ROW_HELD)
+    return _spread(_fitted(loop.rows, max(1024 // along, 1)), along, 16)
+
+
+def _spread(rows: int, along: int, each_thread: int) -> Tuning:
+    return Tuning(rows, along, min(max(rows * along // (32 * each_thread), 1), 16))
 
 
 def _for_matmuls(loop: Loop) -> Tuning:

@@ -6,6 +6,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import onnx_ir as ir
@@ -279,7 +280,7 @@ class ORTFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> Any:
-        runtime, inputs = ctx.runtime, ctx._raw_saved_tensors
+        runtime = ctx.runtime
         if ctx.saved is None:
             raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True.")
         if torch.is_grad_enabled():
@@ -290,7 +291,7 @@ class ORTFunction(torch.autograd.Function):
             gradients = runtime.backward_in_pytorch(ctx.saved_tensors, seeds)
         else:
             try:
-                gradients = runtime.backward(inputs, ctx.saved, seeds)
+                gradients = runtime.backward(_packed_inputs(ctx), ctx.saved, seeds)
             except Failure as failure:
                 if not ctx.forgiving:
                     raise
@@ -299,6 +300,13 @@ class ORTFunction(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.saved = None  # the context itself lives as long as the loss
         return None, None, *gradients
+
+
+def _packed_inputs(ctx: Any) -> Sequence[Any]:
+    """PyTorch 2.11 unpacks only all at once, so there the inputs that are not read must be unchanged too."""
+    if hasattr(torch._C._autograd.SavedTensor, "unpack"):
+        return list(ctx._raw_saved_tensors)
+    return [SimpleNamespace(unpack=lambda x=x: x) for x in ctx.saved_tensors]
 
 
 def _kind(x: Any) -> type:
