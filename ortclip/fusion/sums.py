@@ -9,7 +9,7 @@ from ortclip.graph.dims import Dim, product
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
 
 # About as many programs as keep a large GPU busy, and what each should have to do at least.
-_PROGRAMS, _SHORTEST_COLUMN, _SHORTEST_ROW = 528, 128, 16384
+_PROGRAMS, _SHORTEST_COLUMN, _SHORTEST_ROW = 528, 64, 16384
 # A row that is one axis long is likely a softmax's, whose passes are one kernel only while the row stays whole.
 _FEWEST_WHOLE_ROWS = 32
 # Neighbouring columns that one program sums.

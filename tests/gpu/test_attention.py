@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import ortclip
+from ortclip.backends.gpu import trials
 from ortclip.backends.gpu.fuse import planned
 from tests.gpu.test_kernels import assert_same, gradients_of, tensors
 from tests.support import normal, parse
@@ -86,3 +87,26 @@ def test_each_spelling_of_a_mask_is_understood(spelling):
     loops = [loop for region in planned(step.model, carries_state=True)[1] for loop in region.loops]
     tiled = [loop for loop in loops if any(x.op == "product" for x in loop.expressions())]
     assert len(tiled) >= 3 and all(loop.spans and loop.unmasked for loop in tiled)
+
+
+@pytest.mark.slow
+def test_the_trials_of_wide_heads_stay_far_from_float16_s_limit(monkeypatch, tmp_path):
+    """Near it, a right kernel and its body overflow in different places."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    graph = """g (float[1, 130, 4] x) => (float[1, 130, 256] y) {
+        q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)
+        turned = Transpose<perm=[0, 2, 1]>(k)  scores = MatMul(q, turned)  p = Softmax(scores)  y = MatMul(p, v)
+    }"""
+    model, agree, largest = (
+        parse(graph, **dict(zip(("wq", "wk", "wv"), normal(3, 4, 256), strict=True))),
+        trials._agree,
+        [],
+    )
+
+    def watched(actual, expected, tolerance):
+        largest.append(np.abs(expected).max() if expected.dtype == np.float16 else 0)
+        return agree(actual, expected, tolerance)
+
+    monkeypatch.setattr(trials, "_agree", watched)
+    assert ortclip.Trainer(ortclip.transform(model, loss="mse", precision="fp16"), "cuda", fused=True).fused
+    assert 0 < np.max(largest) < 1000

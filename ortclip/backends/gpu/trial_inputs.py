@@ -49,11 +49,19 @@ def declared(op: Builder, index: int, x: Tensor, sizes: Sizes) -> Tensor:
 
 
 def values_for(
-    trace: Trace, body: Builder, read: Sequence[Tensor], sizes: Sizes, *, signed: bool, blank: Collection[Tensor] = ()
+    trace: Trace,
+    body: Builder,
+    read: Sequence[Tensor],
+    sizes: Sizes,
+    *,
+    signed: bool,
+    scale: float = 1.0,
+    blank: Collection[Tensor] = (),
 ) -> dict[str, Array]:
     """Sums and single numbers stay positive, since roots and logarithms are often taken of them.
 
-    The `blank` tensors are what masks are made from, and get values that are likely to hide nothing.
+    Signed values are multiplied by `scale`. The `blank` tensors are what masks are made from, and get values that
+    are likely to hide nothing.
     """
     rows = min([100, *(size for call in body.calls for size in _sizes_indexed(call))])
     divides = any(
@@ -77,7 +85,7 @@ def values_for(
         else:
             data = 0.25 + 0.5 * random.random(shape, np.float32)
             if signed and math.prod(shape) > 1 and operator_of(x) not in REDUCTIONS:
-                data *= random.choice(np.array([-1, 1], np.int8), shape)
+                data *= random.choice(np.array([-scale, scale], np.float32), shape)
         feeds[f"input{index}"] = np.asarray(data).astype(x.dtype.numpy())
     return feeds
 

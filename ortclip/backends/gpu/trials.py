@@ -82,11 +82,12 @@ class Trials:
         types = {y.dtype for call in body.calls for y in call.outputs}
         tolerance = next((share for dtype, share in _TOLERANCES.items() if dtype in types), 1e-9)
         given = [x for x in region.read if x not in region.hints]
-        feeds = [values_for(self.trace, body, given, sizes, signed=True)]
+        values = functools.partial(values_for, self.trace, body, given, sizes, scale=_scale_for(region))
+        feeds = [values(signed=True)]
         if region.hints:  # random masks leave no tile unmasked
-            feeds.append(values_for(self.trace, body, given, sizes, signed=True, blank=_mask_sources(region)))
+            feeds.append(values(signed=True, blank=_mask_sources(region)))
         elif all(loop.shape is not Shape.TILES for loop in region.loops):  # long sums of products would overflow
-            feeds.append(values_for(self.trace, body, given, sizes, signed=False))
+            feeds.append(values(signed=False))
         # Fixed sizes cannot be made small, and one core would take minutes over them.
         is_large = most_elements([*region.read, *results], sizes) > MOST_ELEMENTS
         try:
@@ -142,6 +143,15 @@ def _sample(region: LoopRegion, launches: Launches) -> tuple[LoopRegion, Launche
     read = list(dict.fromkeys(x for loop in loops for x in loop.loaded()))
     written = [store.tensor for loop in loops for store in loop.stores]
     return replace(region, read=read, written=written), [(replace(launch, work=list(chosen.values())), loaded)]
+
+
+def _scale_for(region: LoopRegion) -> float:
+    """Keeps attention's scores near 1, whatever the width of a head.
+
+    The backward pass gets random maxima, so large scores would overflow, and rounding would decide which of them do.
+    """
+    widths = [x.detail for loop in region.loops for x in loop.expressions() if x.op == "product"]
+    return min(1.0, 1.5 / math.pow(max(widths, default=1), 0.25))
 
 
 def _mask_sources(region: LoopRegion) -> set[Tensor]:
