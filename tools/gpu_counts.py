@@ -120,10 +120,9 @@ def measure(work: str, folder: Path, portable: bool) -> dict[str, float | None]:
 
     step, batch = step_and_batch(work, folder)
     start = time.perf_counter()
-    with recorded() as calls:
-        capture = None if work == "bert-fixed" else False  # a graph would hide the launches
-        trainer = ortclip.Trainer(step, "cuda", fused=False if portable else None, capture=capture)
-    idle = calls.summary()["device MiB"]
+    capture = None if work == "bert-fixed" else False  # a graph would hide the launches
+    trainer = ortclip.Trainer(step, "cuda", fused=False if portable else None, capture=capture)
+    state = sum(buffer.size for buffer in trainer._bound._buffers[0].values()) >> 20
     trainer.step(batch)
     first = time.perf_counter() - start
     for _ in range(2):
@@ -133,7 +132,7 @@ def measure(work: str, folder: Path, portable: bool) -> dict[str, float | None]:
     assert trainer.fused != portable and "invalid" not in counts
     waits, graphs, held = counts.get("wait", 0), counts.get("graph", 0), counts["device MiB"]
     return dict(
-        zip(COLUMNS, (counts["launches"], waits, graphs, held, held - idle, moved, round(first, 1)), strict=True)
+        zip(COLUMNS, (counts["launches"], waits, graphs, held, held - state, moved, round(first, 1)), strict=True)
     )
 
 

@@ -69,9 +69,12 @@ def test_resnet_s_convolutions_and_batch_norms(kernels):
     for kernel in convolutions:
         assert kernel["tensor cores"] and min(map(int, kernel["loads by bytes"])) >= 8
         assert max(kernel["loop instructions"]) <= 500
-    norms = [kernel for kernel in found if kernel["layer"].endswith(("BatchNormalization", "Relu", "Add"))]
-    assert 8_000 < sum(kernel["MB moved"] for kernel in norms) <= 15_000
-    assert min(kernel["blocks"] for kernel in norms if kernel["MB moved"] > 3 * kernel["launches"]) >= 264
+    # All but the pooling and the update is BatchNorm's, with its ReLUs and residual sums.
+    norms = [x for x in found if x["kind"] in ("map", "columns") and not x["layer"].endswith("MaxPool")]
+    assert 10_000 < sum(kernel["MB moved"] for kernel in norms) <= 15_000
+    for kernel in norms:
+        large = 3 if kernel["layer"].endswith("BatchNormalization") else 10
+        assert kernel["blocks"] >= 264 or kernel["MB moved"] < large * kernel["launches"]
 
 
 def test_a_scan_whose_rows_are_not_aligned_takes_fewer_launches(wheel):
