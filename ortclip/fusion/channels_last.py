@@ -52,10 +52,10 @@ class ChannelsLast:
         inputs = op.as_tensors(operator, operands)
         if any(x is not None and (x.known_dims is None or x.rank > rank or not op.knows(x.dims)) for x in inputs):
             return None
-        moved = [x if x is None or not x.rank else self._moved(x, rank) for x in inputs]
-        axis = {"axis": last_axis(attributes["axis"], rank)} if operator == "Concat" else {}
         if operator == "Cast":
             return (self.view(op.cast(operand(view), attributes["to"])),)
+        moved = [x if x is None or not x.rank else self._moved(x, rank) for x in inputs]
+        axis = {"axis": last_axis(attributes["axis"], rank)} if operator == "Concat" else {}
         y = op.emit(operator, moved, {**attributes, **axis})[0]
         op.measure(y)
         return (self.view(y),)

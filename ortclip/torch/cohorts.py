@@ -76,7 +76,6 @@ class Cohort:
             self._counts.append(count)
 
     def _all_fit(self, tensors: list[Any]) -> bool:
-        """One property at a time, since a loop in Python over all of them takes as long as a GPU's update."""
         if type(None) in set(map(type, tensors)) or set(map(_KIND, tensors)) != {(*_DENSE_FLOAT32, self.device)}:
             return False
         return all(map(torch.Tensor.is_contiguous, tensors)) and list(map(_SHAPE, tensors)) == self.shapes

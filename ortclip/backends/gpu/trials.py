@@ -81,8 +81,7 @@ class Trials:
         body = self._body(region, results, sizes)
         types = {y.dtype for call in body.calls for y in call.outputs}
         tolerance = next((share for dtype, share in _TOLERANCES.items() if dtype in types), 1e-9)
-        given = [x for x in region.read if x not in region.hints]
-        values = functools.partial(values_for, self.trace, body, given, sizes, scale=_scale_for(region))
+        values = functools.partial(values_for, self.trace, body, _given(region), sizes, scale=_scale_for(region))
         feeds = [values(signed=True)]
         if region.hints:  # random masks leave no tile unmasked
             feeds.append(values(signed=True, blank=_mask_sources(region)))
@@ -103,7 +102,7 @@ class Trials:
 
     def _replay(self, region: LoopRegion, sizes: Sizes, wanted: Sequence[Tensor]) -> Replay:
         """A new graph that computes these from the region's inputs, other than its hints."""
-        op, given = Builder("trial", self.trace.opset), [x for x in region.read if x not in region.hints]
+        op, given = Builder("trial", self.trace.opset), _given(region)
         bound = {x.value: declared(op, index, x, sizes) for index, x in enumerate(given)}
         bound |= {x.value: op.constant([sizes.get(atom, 1)]) for atom, x in self.trace.measured.items()}
         needed = ancestors((y.value for y in wanted), lambda node: any(value in bound for value in node.outputs))
@@ -154,8 +153,13 @@ def _scale_for(region: LoopRegion) -> float:
     return min(1.0, 1.5 / math.pow(max(widths, default=1), 0.25))
 
 
+def _given(region: LoopRegion) -> list[Tensor]:
+    """What a trial feeds. The hints follow from it."""
+    return [x for x in region.read if x not in region.hints]
+
+
 def _mask_sources(region: LoopRegion) -> set[Tensor]:
-    given = {x.value: x for x in region.read if x not in region.hints and operator_of(x) not in REDUCTIONS}
+    given = {x.value: x for x in _given(region) if operator_of(x) not in REDUCTIONS}
     spans = (x.value for x in region.hints if operator_of(x) in REDUCTIONS)
     nodes = ancestors(spans, lambda node: node.outputs[0] in given)
     return {given[value] for node in nodes for value in node.inputs if value in given}
