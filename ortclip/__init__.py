@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from ortclip.inspection.overview.inspect import Inspection, inspect
     from ortclip.losses import Loss
     from ortclip.optim.groups import Group
+    from ortclip.optim.loss_scaling import DynamicLossScale
+    from ortclip.optim.optimizers import SGD, Adam, AdamW, Lamb, Muon, Optimizer
     from ortclip.optim.parameter import Parameter
-    from ortclip.optim.recipes import SGD, Adam, AdamW, Lamb, Muon, Optimizer
-    from ortclip.optim.scaling import DynamicLossScale
     from ortclip.optim.schedules import Schedule
     from ortclip.runtime.report import Report
     from ortclip.transforms.pipeline import gradients, transform
@@ -70,8 +70,8 @@ _HOMES = {
     "losses": ["Loss"],
     "optim.groups": ["Group"],
     "optim.parameter": ["Parameter"],
-    "optim.recipes": ["SGD", "Adam", "AdamW", "Lamb", "Muon", "Optimizer"],
-    "optim.scaling": ["DynamicLossScale"],
+    "optim.optimizers": ["SGD", "Adam", "AdamW", "Lamb", "Muon", "Optimizer"],
+    "optim.loss_scaling": ["DynamicLossScale"],
     "optim.schedules": ["Schedule"],
     "transforms.pipeline": ["gradients", "transform"],
     "fit.evaluation": ["Evaluation"],

@@ -64,7 +64,7 @@ def same_bits(first, second):
 
 
 def provider_under_test():
-    """tests/gpu runs the tests of the update's arithmetic again, on the generated kernels."""
+    """tests/backends/gpu runs the tests of the update's arithmetic again, on the generated kernels."""
     return os.environ.get("ORTCLIP_TEST_PROVIDER", "cpu")
 
 

@@ -102,8 +102,8 @@ def bytes_moved(step: ortclip.Step, shape: tuple[int, ...]) -> int:
     """If each launch read each of its operands once, and wrote each result once."""
     from ortclip.backends.gpu.arithmetic import ARITHMETIC
     from ortclip.backends.gpu.fuse import planned
-    from ortclip.fusion.storage import Storage
-    from ortclip.fusion.tracing import value_of, volume
+    from ortclip.backends.gpu.schedule.storage import Storage
+    from ortclip.fusion.canonical.trace import value_of, volume
 
     primitives, regions = planned(step.model, carries_state=True)
     storage, sizes = Storage(primitives.trace, ARITHMETIC), sizes_of(shape)

@@ -12,13 +12,13 @@ from typing import Any
 import onnx_ir as ir
 import triton
 
+from ortclip.backends.gpu.codegen import Launch, launches_of
 from ortclip.backends.gpu.compiler import Target, compiled
 from ortclip.backends.gpu.fuse import planned
-from ortclip.backends.gpu.generate import Launch, launches_of
-from ortclip.backends.gpu.lines import Pointer
-from ortclip.fusion.loops import Shape
-from ortclip.fusion.schedule import LoopRegion
-from ortclip.fusion.tracing import value_of, volume
+from ortclip.backends.gpu.schedule.loops import Shape
+from ortclip.backends.gpu.schedule.scheduler import LoopRegion
+from ortclip.backends.gpu.source_lines import Pointer
+from ortclip.fusion.canonical.trace import value_of, volume
 from ortclip.graph.builder import NAMESPACE
 
 H100, SHARED_BYTES = Target("cuda", 90), 227 << 10

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ortclip.autodiff.late import gate
+from ortclip.autodiff.barriers import gate
 from ortclip.graph.builder import NAMESPACE, Builder
-from ortclip.graph.flow import ancestors, subgraphs
+from ortclip.graph.dataflow import ancestors, subgraphs
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import Call, Tensor
-from ortclip.graph.traits import PRODUCTS, RANDOM
+from ortclip.graph.traits import MATMULS, RANDOM
 
 
 def recompute_activations(op: Builder, seed: Tensor, gradients: Sequence[Tensor], blocks: int) -> None:
@@ -35,9 +35,9 @@ def _is_float_tensor(tensor: Tensor) -> bool:
 
 
 def _blocks_of_dropped_values(forward: Sequence[Call], blocks: int) -> dict[Tensor, int]:
-    products, seen, place = max(1, sum(call.operator in PRODUCTS for call in forward)), 0, {}
+    products, seen, place = max(1, sum(call.operator in MATMULS for call in forward)), 0, {}
     for call in forward:
-        seen += call.operator in PRODUCTS
+        seen += call.operator in MATMULS
         place[call] = max(seen - 1, 0) * blocks // products
     made_in = {y: block for call, block in place.items() for y in call.outputs}
     crossing = {x for call, block in place.items() for x in call.operands if x in made_in and made_in[x] != block}
@@ -45,7 +45,7 @@ def _blocks_of_dropped_values(forward: Sequence[Call], blocks: int) -> dict[Tens
     activations: set[Tensor] = set()
     dropped = {}
     for call in forward:
-        if call.operator in (*PRODUCTS, "Gather") or not activations.isdisjoint(call.operands):
+        if call.operator in (*MATMULS, "Gather") or not activations.isdisjoint(call.operands):
             # The last block's values are needed at once, and a random value cannot be had twice.
             repeatable = not (any(subgraphs(call.node)) or call.node.domain or call.operator in RANDOM)
             reads_activation = not activations.isdisjoint(call.inputs)

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ortclip.fusion.patterns import dims_of, made_by, order_of
+from ortclip.fusion.patterns.nodes import dims_of, made_by, order_of
 from ortclip.graph.editor import Editor
 
 

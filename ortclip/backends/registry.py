@@ -1,8 +1,8 @@
 """Every backend by its name."""
 
 from ortclip.backends.backend import Backend
-from ortclip.backends.gpu.providers import Cuda, Rocm
-from ortclip.backends.host import Cpu
+from ortclip.backends.cpu.backend import Cpu
+from ortclip.backends.gpu.backend import Cuda, Rocm
 from ortclip.backends.migraphx import MIGraphX
 from ortclip.backends.web import Web
 

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ortclip.errors import Error
-from ortclip.graph.collector import without_collecting
+from ortclip.graph.gc_pause import without_collecting
 
 _NON_BLOCKING, _UNTIMED, _THREAD_LOCAL = 1, 2, 1
 

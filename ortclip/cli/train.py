@@ -97,9 +97,9 @@ def train(
     from ortclip.cli.config import _assignment, _literal
     from ortclip.cli.progress import progress
     from ortclip.data.model_files import find_model
-    from ortclip.data.options import Reading, ReadingOptions
+    from ortclip.data.options import DataOptions, ReadingOptions
     from ortclip.fit.job import Job
-    from ortclip.fit.loop import Loop
+    from ortclip.fit.loop import TrainingLoop
     from ortclip.fit.run_plan import RunOptions
     from ortclip.format.signature import UPDATES
 
@@ -114,7 +114,7 @@ def train(
         {name: value for name, value in context.params.items() if name in RunOptions.__annotations__}
         | {"arrays": dict(_assignment("--array", text) for text in array or ())}
         | {"validation": _share_or_path(validation), "checkpoint": checkpoint, "output": output},
-        Reading(**reading),
+        DataOptions(**reading),
     )
     # torchrun sets all three. Other launchers leave one or another in the environment of single processes too.
     parallel = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
@@ -140,7 +140,7 @@ def train(
         else:
             trainer = ortclip.Trainer(step, provider, threads=threads, device_id=device_id, capture=capture)
         del step  # the trainer has its own copy of the state
-        loop = stack.enter_context(Loop(trainer, job.data, plan))
+        loop = stack.enter_context(TrainingLoop(trainer, job.data, plan))
         in_force = trainer._scalars_now()
         if state is not None and not loop.position.step:
             moments = "and moments" if in_force.get(UPDATES) else "alone, with new moments,"
@@ -173,7 +173,7 @@ def _step(
 ) -> tuple["Step", dict[str, float]]:
     """The step, and the hyperparameters that win over a checkpoint's."""
     from ortclip.cli.config import as_before, merged_options
-    from ortclip.fit.rates import LENGTH
+    from ortclip.fit.learning_rates import LENGTH
     from ortclip.format.signature import METADATA_KEY, PREFIX, entries_of
     from ortclip.graph.io import load_model
 

@@ -12,7 +12,7 @@ import typer
 import ortclip
 from ortclip.cli.output import Json, show
 from ortclip.errors import listing
-from ortclip.graph.collector import without_collecting
+from ortclip.graph.gc_pause import without_collecting
 
 if TYPE_CHECKING:
     from ortclip.transforms.step import Step

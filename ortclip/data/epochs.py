@@ -16,7 +16,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from ortclip.data.array_files import ArrayFiles
-from ortclip.data.examples import BATCH_SIZE, Batch, Consumer, Examples, Items
+from ortclip.data.examples import BATCH_SIZE, Batch, Examples, Items, ModelSpec
 from ortclip.data.kinds import is_dataset
 from ortclip.errors import Error, listing, suggestion
 from ortclip.files import Array, PathLike, as_path
@@ -283,7 +283,7 @@ class Stream:
 def open_data(data: Data, batching: Batching) -> Rows | Stream:
     if is_dataset(data):
         *others, last = batching.inputs
-        data = Items(data, Consumer({name: batching.inputs[name] for name in others}, last))
+        data = Items(data, ModelSpec({name: batching.inputs[name] for name in others}, last))
     if isinstance(data, Examples):
         return Prepared(data, batching)
     if isinstance(data, str | os.PathLike | Mapping):

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ortclip.data.model_files import Beside
+from ortclip.data.model_files import ModelFiles
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import Array
 from ortclip.runtime.batch import Input, as_array
@@ -19,13 +19,13 @@ BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
-class Consumer:
+class ModelSpec:
     """The model that the examples are for."""
 
     # Without the labels, whose input is named next.
     inputs: Mapping[str, Input]
     labels: str = "labels"
-    beside: Beside = field(default_factory=Beside)
+    beside: ModelFiles = field(default_factory=ModelFiles)
     # The loss, if it is chosen already.
     loss: str | None = None
     # How many values it gives for each row. None if it gives a sequence or an image.
@@ -65,7 +65,7 @@ class Examples(ABC):
 class Items(Examples):
     """A PyTorch Dataset of arrays. It is read in each epoch, so that its augmentations take effect."""
 
-    def __init__(self, dataset: Any, model: Consumer) -> None:
+    def __init__(self, dataset: Any, model: ModelSpec) -> None:
         super().__init__()
         self._dataset, self._names = dataset, [*model.inputs, model.labels]
         if not len(dataset):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ortclip.data.examples import Batch, Consumer, Examples
+from ortclip.data.examples import Batch, Examples, ModelSpec
 from ortclip.data.numbers import Numbers, holds_lists, lists
 from ortclip.data.spool import EvenRows
 from ortclip.data.tables import Column, Table
@@ -16,7 +16,7 @@ from ortclip.runtime.batch import Input
 
 
 def choose_columns(
-    table: Table, model: Consumer, features: Sequence[str], label: str | None, arrays: Mapping[str, str]
+    table: Table, model: ModelSpec, features: Sequence[str], label: str | None, arrays: Mapping[str, str]
 ) -> dict[str, list[str]]:
     """The columns of each input. One that has no column of its name takes the `features`, or else all the rest."""
     known = [column for columns in model.columns.values() for column in columns]
@@ -44,7 +44,7 @@ def choose_columns(
 
 
 class Features(Examples):
-    def __init__(self, table: Table, columns: Mapping[str, Sequence[str]], model: Consumer, numbers: Numbers):
+    def __init__(self, table: Table, columns: Mapping[str, Sequence[str]], model: ModelSpec, numbers: Numbers):
         super().__init__()
         self._rows = {name: numbers_of(table, own, model.inputs[name], numbers) for name, own in columns.items()}
         self.checksum = sum(rows.checksum for rows in self._rows.values())

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ortclip.data.examples import Batch, Examples
-from ortclip.data.pixels import Pixels, opened
+from ortclip.data.image_processing import Pixels, opened
 from ortclip.data.tables import Column, folded
 from ortclip.errors import Error, listing
 from ortclip.files import Array

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ortclip.data.array_files import holds_arrays, npy_files
-from ortclip.data.options import Reading
+from ortclip.data.options import DataOptions
 
 _TABLE_SUFFIXES = {
     ".csv",
@@ -24,7 +24,7 @@ _TABLE_SUFFIXES = {
 }
 
 
-def needs_reading(data: Any, reading: Reading) -> bool:
+def needs_reading(data: Any, reading: DataOptions) -> bool:
     """Whether it is a table or a folder of images, rather than arrays or batches."""
     if isinstance(data, str | os.PathLike):
         path = Path(data)

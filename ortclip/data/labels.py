@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from ortclip.data.examples import Consumer
+from ortclip.data.examples import ModelSpec
 from ortclip.data.numbers import PATTERNS
 from ortclip.data.tables import Column, folded
 from ortclip.errors import Error, listing
@@ -59,7 +59,7 @@ class _Spelling:
     cell: Column
 
 
-def find_task(pieces: Iterable[Column], model: Consumer, named: Sequence[str] = ()) -> Task:
+def find_task(pieces: Iterable[Column], model: ModelSpec, named: Sequence[str] = ()) -> Task:
     """`named` are the classes, if the user lists them."""
     if named:
         if len(set(named)) < len(named):
@@ -129,7 +129,7 @@ def _check_words(spellings: Mapping[str, _Spelling], words: Sequence[str], rows:
         )
 
 
-def _are_amounts(texts: Sequence[str], rows: int, model: Consumer) -> bool:
+def _are_amounts(texts: Sequence[str], rows: int, model: ModelSpec) -> bool:
     keys = set(map(_key, texts))
     if not all(map(_WHOLE.fullmatch, keys)):
         return True
@@ -139,7 +139,7 @@ def _are_amounts(texts: Sequence[str], rows: int, model: Consumer) -> bool:
     return not fits_the_model and len(keys) > min(_MOST_NUMBERED_CLASSES, max(rows // 2, 20))
 
 
-def _are_indices(texts: Sequence[str], model: Consumer) -> bool:
+def _are_indices(texts: Sequence[str], model: ModelSpec) -> bool:
     """Labels 0 to 9 are hardly meant as the first ten of a model's thousand classes."""
     keys, width = set(map(_key, texts)) - {str(IGNORED_LABEL)}, model.width or 0
     if any(_WHOLE.fullmatch(name) and _key(name) != str(index) for index, name in enumerate(model.classes)):
@@ -168,7 +168,7 @@ def _merged(spellings: Mapping[str, _Spelling]) -> tuple[list[str], list[str]]:
     return names, notes
 
 
-def _classification(names: Sequence[str], model: Consumer, notes: Sequence[str]) -> Task:
+def _classification(names: Sequence[str], model: ModelSpec, notes: Sequence[str]) -> Task:
     if len(names) < 2:
         raise Error(f"has only the class {listing(names)}, and there is nothing to learn from one.")
     if len(names) == 2 and (model.loss == "bce_with_logits" or (model.width == 1 and model.loss is None)):
@@ -181,7 +181,7 @@ def _classification(names: Sequence[str], model: Consumer, notes: Sequence[str])
     return Task("cross_entropy", names, head, [*notes, f"The {len(names):,} classes, in order: {listing(names)}."])
 
 
-def _regression(model: Consumer) -> Task:
+def _regression(model: ModelSpec) -> Task:
     if model.loss not in (None, "mse", "l1", "huber", "bce_with_logits"):
         return Task(model.loss)
     note = "The labels are taken for amounts. For classes, give --loss cross_entropy."
@@ -189,7 +189,7 @@ def _regression(model: Consumer) -> Task:
     return Task(model.loss or "mse", (), head, notes, is_amount=model.loss != "bce_with_logits")
 
 
-def _head(model: Consumer, width: int, what: str) -> int | None:
+def _head(model: ModelSpec, width: int, what: str) -> int | None:
     if model.width == width:
         return None
     if not model.takes_head:

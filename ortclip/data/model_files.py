@@ -25,7 +25,7 @@ _SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Beside:
+class ModelFiles:
     """The folders in which a model's settings are looked for. There are none for a model in memory."""
 
     folders: tuple[Path, ...] = ()
@@ -49,10 +49,10 @@ class Beside:
             raise Error(f"{self.file(name)}: is not a JSON object ({first_line(error)}).") from error
 
 
-def beside(model: Path) -> Beside:
+def beside(model: Path) -> ModelFiles:
     """Hub repositories keep their ONNX files in a folder `onnx`, below the settings."""
     folder = model.absolute() if model.is_dir() else model.absolute().parent
-    return Beside((folder, folder.parent) if folder.name == "onnx" else (folder,))
+    return ModelFiles((folder, folder.parent) if folder.name == "onnx" else (folder,))
 
 
 def is_hub_name(given: PathLike) -> bool:
@@ -77,10 +77,10 @@ def find_model(given: PathLike, file: str | None = None) -> Path:
     return existing_file(path / (file or _chosen(path, found)))
 
 
-def find_settings(given: PathLike) -> Beside:
+def find_settings(given: PathLike) -> ModelFiles:
     """Of a folder, a file in it, or a hub name."""
     if is_hub_name(given):
-        return Beside((_snapshot(os.fspath(given), list(_SETTINGS)),))
+        return ModelFiles((_snapshot(os.fspath(given), list(_SETTINGS)),))
     path = as_path(given)
     return beside(path if os.path.isdir(path) else existing_file(path))
 

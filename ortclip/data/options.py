@@ -29,7 +29,7 @@ class ReadingOptions(TypedDict, total=False):
 
 
 @dataclass
-class Reading:
+class DataOptions:
     label: str | None = None
     text: Sequence[str] = ()
     messages: str | None = None

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from ortclip.data import texts
-from ortclip.data.examples import Batch, Consumer, Examples
+from ortclip.data.examples import Batch, Examples, ModelSpec
 from ortclip.data.features import Features, choose_columns, numbers_of
 from ortclip.data.labels import Task, find_task
 from ortclip.data.numbers import Numbers, holds_lists, lists
-from ortclip.data.options import Reading, data_extra
+from ortclip.data.options import DataOptions, data_extra
 from ortclip.data.spool import EvenRows, RaggedRows
 from ortclip.data.tables import ArrowTable, Column, Records, Table
 from ortclip.data.tokens import Tokens, Vocabulary, length_limit, token_input
@@ -32,7 +32,7 @@ _CHAT_COLUMNS = (["messages"], ["conversations"], ["prompt", "completion"])
 class Reader:
     """The first data that it reads settles the task and the columns. Validation data then follows those."""
 
-    def __init__(self, model: Consumer, reading: Reading, arrays: Mapping[str, str]) -> None:
+    def __init__(self, model: ModelSpec, reading: DataOptions, arrays: Mapping[str, str]) -> None:
         self._model, self._reading, self._arrays = model, reading, arrays
         # For a table of numbers, the columns of each input.
         self.columns: dict[str, list[str]] = {}
@@ -63,8 +63,8 @@ class Reader:
 
     def _images(self, folder: Path) -> Examples:
         with data_extra():
+            from ortclip.data.image_processing import Pixels
             from ortclip.data.images import Images
-            from ortclip.data.pixels import Pixels
         if self._reading.columns:
             raise Error(f"is a folder of images, so it has no columns {listing(self._reading.columns)}.")
         images = Images(folder, Pixels.for_model(self._model, self._reading))
@@ -138,7 +138,7 @@ class Reader:
             return Tokens(texts.ready_tokens(table, name, label or name, limit), model, padding, limit)
         return self._labelled(Tokens(texts.ready_tokens(table, name, None, limit), model, padding, limit), table, label)
 
-    def _tokens(self, pieces: Any, model: Consumer, *, paired: bool = False) -> Tokens:
+    def _tokens(self, pieces: Any, model: ModelSpec, *, paired: bool = False) -> Tokens:
         return Tokens(pieces, model, self._vocabulary.padding, self._vocabulary.limit, paired=paired)
 
     @cached_property

@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ortclip.data.options import Reading
+from ortclip.data.options import DataOptions
 from ortclip.data.tables import MOST_ROW_BYTES, ROWS_IN_PIECE, Table, folded
 from ortclip.errors import Error, first_line
 from ortclip.files import Array, existing_file
@@ -38,7 +38,7 @@ _SPARE_COLUMNS = 8
 _ROWS_TO_HEADER = 50
 
 
-def open_table(path: Path, reading: Reading) -> Table:
+def open_table(path: Path, reading: DataOptions) -> Table:
     if path.is_dir():
         return ParquetFiles(sorted(path.glob("[!.]*.parquet")))
     existing_file(path)
@@ -62,7 +62,7 @@ class ParquetFiles(Table):
 
 
 class JsonFile(Table):
-    def __init__(self, path: Path, reading: Reading) -> None:
+    def __init__(self, path: Path, reading: DataOptions) -> None:
         self._path = _as_utf8(self, path, reading.encoding)
         self._source = f"read_json($path, records=true, maximum_object_size={MOST_ROW_BYTES}, {{}})"
         keys = "maximum_depth=1, sample_size=-1, map_inference_threshold=-1, field_appearance_threshold=0"
@@ -78,7 +78,7 @@ class JsonFile(Table):
 class SeparatedFile(Table):
     """DuckDB's sniffer is asked for the separator alone. Left to itself, it would drop rows that do not fit."""
 
-    def __init__(self, path: Path, reading: Reading) -> None:
+    def __init__(self, path: Path, reading: DataOptions) -> None:
         self._path = _as_utf8(self, path, reading.encoding)
         wanted, self._failure = {folded(name) for name in reading.columns}, Error("is empty.")
         readings = [(dialect, *_header(self._top(dialect), wanted)) for dialect in self._dialects(reading.separator)]

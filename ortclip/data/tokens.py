@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ortclip.data.examples import Batch, Consumer, Examples
-from ortclip.data.model_files import Beside, find_settings
-from ortclip.data.options import Reading, data_extra
+from ortclip.data.examples import Batch, Examples, ModelSpec
+from ortclip.data.model_files import ModelFiles, find_settings
+from ortclip.data.options import DataOptions, data_extra
 from ortclip.data.spool import RaggedRows
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
@@ -38,7 +38,7 @@ class Encoded:
 class Vocabulary:
     """A model's tokenizer and its settings."""
 
-    def __init__(self, model: Consumer, reading: Reading) -> None:
+    def __init__(self, model: ModelSpec, reading: DataOptions) -> None:
         self.beside = model.beside if reading.tokenizer is None else find_settings(reading.tokenizer)
         self.settings = self.beside.settings("special_tokens_map.json") | self.beside.settings("tokenizer_config.json")
         self.tokenizer = _load(self.beside)
@@ -58,7 +58,7 @@ class Tokens(Examples):
     """With `paired`, every two sequences are one row, and its arrays are [rows, 2, length]."""
 
     def __init__(
-        self, pieces: Iterable[Sequence[Encoded]], model: Consumer, padding: int, limit: int, *, paired: bool = False
+        self, pieces: Iterable[Sequence[Encoded]], model: ModelSpec, padding: int, limit: int, *, paired: bool = False
     ) -> None:
         super().__init__()
         self._name, self._labels, self._paired = token_input(model) or "input_ids", model.labels, paired
@@ -106,20 +106,20 @@ class Tokens(Examples):
         return {name: x.reshape(-1, 2, x.shape[-1]) for name, x in batch.items()} if self._paired else batch
 
 
-def token_input(model: Consumer) -> str | None:
+def token_input(model: ModelSpec) -> str | None:
     whole = [name for name, x in model.inputs.items() if x.dtype.kind in "iu" and len(x.dims or (0, 0)) > 1]
     others = [name for name in whole if name not in ("attention_mask", "token_type_ids", "position_ids")]
     return "input_ids" if "input_ids" in whole else others[0] if others else None
 
 
-def fixed_length(model: Consumer) -> int | None:
+def fixed_length(model: ModelSpec) -> int | None:
     if (name := token_input(model)) is None or not (dims := model.inputs[name].dims):
         return None
     length = dims[0 if model.inputs[name].row_axis == len(dims) - 1 else -1]
     return length if isinstance(length, int) else None
 
 
-def length_limit(model: Consumer, asked: int | None, tokenizer: dict[str, Any]) -> int:
+def length_limit(model: ModelSpec, asked: int | None, tokenizer: dict[str, Any]) -> int:
     genai = model.beside.settings("genai_config.json").get("model")
     settings = (tokenizer, model.beside.settings("config.json"), genai if isinstance(genai, dict) else {})
     stated = [fixed_length(model), *(table.get(name) for table in settings for name in _LENGTH_SETTINGS)]
@@ -129,7 +129,7 @@ def length_limit(model: Consumer, asked: int | None, tokenizer: dict[str, Any]) 
     return asked or min(most, USUAL_LENGTH)
 
 
-def _load(beside: Beside) -> "Tokenizer":
+def _load(beside: ModelFiles) -> "Tokenizer":
     with data_extra():
         from tokenizers import Tokenizer
     if (text := beside.text("tokenizer.json")) is None:

@@ -8,18 +8,18 @@ import onnx_ir as ir
 
 from ortclip import validate
 from ortclip.errors import Error, listing, suggestion
-from ortclip.finetune.initial import linear_init
-from ortclip.finetune.products import as_product
+from ortclip.finetune.initialization import linear_init
+from ortclip.finetune.matmul import as_product
 from ortclip.frontends.source import Source
 from ortclip.graph.builder import Builder, declared_dims
+from ortclip.graph.dataflow import ancestors
 from ortclip.graph.editor import Editor
-from ortclip.graph.flow import ancestors
-from ortclip.graph.meaning import LOGITS, Meanings
+from ortclip.graph.extract import keep_only
 from ortclip.graph.opset import modernized
-from ortclip.graph.parts import keep_only
 from ortclip.graph.replay import Replay, label
+from ortclip.graph.semantics import LOGITS, Semantics
 from ortclip.graph.tensor import FLOAT, FLOAT_TYPES, Tensor
-from ortclip.graph.traits import COPIES, PRODUCTS, SHAPE_READERS, behind
+from ortclip.graph.traits import COPIES, MATMULS, SHAPE_READERS, behind
 
 POOLINGS = ("mean", "first", "last", "none")
 _AFTER_CLASSIFIER = ("Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze")
@@ -130,7 +130,7 @@ def _default_place(model: ir.Model) -> _Place:
         biased = node.op_type == "Add" and len(computed) == 1
         value = computed[0] if biased or (computed and node.op_type in _AFTER_CLASSIFIER) else None
     op, tensors = traced(model, outputs[0].name)
-    if Meanings(op).kind(tensors[outputs[0].name]) == LOGITS:
+    if Semantics(op).kind(tensors[outputs[0].name]) == LOGITS:
         return _Place(outputs[0], " (a guess: the first output)")
     return _behind_probabilities(outputs[0], tensors)
 
@@ -142,8 +142,8 @@ def _before(old_head: ir.Node, x: ir.Value, pooling: str) -> _Place:
 
 def _behind_probabilities(output: ir.Value, tensors: dict[str | None, Tensor]) -> _Place:
     """The input of the one layer that they all come from."""
-    tail = ancestors([output], stop=lambda node: node.op_type in PRODUCTS | SHAPE_READERS)
-    layers = {layer for node in tail for layer in node.predecessors() if layer.op_type in PRODUCTS}
+    tail = ancestors([output], stop=lambda node: node.op_type in MATMULS | SHAPE_READERS)
+    layers = {layer for node in tail for layer in node.predecessors() if layer.op_type in MATMULS}
     layer = layers.pop() if len(layers) == 1 else None
     is_layer = layer is not None and (layer.op_type == "Conv" or ((found := as_product(layer)) and found.side == 1))
     if layer is None or not is_layer or (x := layer.inputs[0]) is None:

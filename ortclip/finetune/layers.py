@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import onnx_ir as ir
 
-from ortclip.finetune.products import Product
+from ortclip.finetune.matmul import WeightMatMul
 from ortclip.frontends.repair import evidence
 from ortclip.frontends.repair.scopes import module_of
 from ortclip.graph.replay import label
@@ -29,7 +29,7 @@ class Layer:
     columns: tuple[int, int] | None = None
 
 
-def layers_of(product: Product) -> list[Layer]:
+def layers_of(product: WeightMatMul) -> list[Layer]:
     stored = product.weight.name or ""
     weight = _QUANTIZED.sub("", stored) if product.is_quantized else stored
     scope = module_of(product.node) or None
@@ -48,7 +48,7 @@ def layers_of(product: Product) -> list[Layer]:
     return [Layer(name, scope if is_borrowed else name, frozenset(aliases))]
 
 
-def _packed_widths(product: Product) -> list[int] | None:
+def _packed_widths(product: WeightMatMul) -> list[int] | None:
     """Of the queries, the keys and the values, by the node that takes them apart."""
     readers: list[ir.Node] = list(product.node.successors())
     readers += [following for node in readers if node.op_type == "Add" for following in node.successors()]

@@ -15,17 +15,17 @@ from onnx_ir.passes import common as passes
 from ortclip import validate
 from ortclip.errors import Error, listing, suggestion
 from ortclip.files import PathLike
-from ortclip.finetune.branches import Adapter, Mark, attach, is_read_elsewhere
-from ortclip.finetune.initial import linear_init
+from ortclip.finetune.initialization import linear_init
 from ortclip.finetune.layers import Layer, layers_of
+from ortclip.finetune.lora_branches import Adapter, Mark, attach, is_read_elsewhere
+from ortclip.finetune.matmul import WeightMatMul, as_product
 from ortclip.finetune.peft_folder import Factors, files_in, read_peft
-from ortclip.finetune.products import Product, as_product
 from ortclip.frontends.source import Source
 from ortclip.globs import matching
 from ortclip.graph.editor import Editor
 from ortclip.graph.io import FILES, files_of
 
-_Found = Sequence[tuple[Layer, Product]]
+_Found = Sequence[tuple[Layer, WeightMatMul]]
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _chosen(found: _Found, targets: Sequence[str]) -> Mapping[object, _Found]:
     aliases = sorted({alias for layer, _ in found for alias in layer.aliases})
     known = dict.fromkeys([*(product.weight.name or "" for _, product in found), *aliases])
     matched = matching("lora", targets, known, "weight or node of a MatMul or Gemm")
-    chosen = defaultdict[object, list[tuple[Layer, Product]]](list)
+    chosen = defaultdict[object, list[tuple[Layer, WeightMatMul]]](list)
     for layer, product in found:
         if layer.aliases & matched:
             chosen[product.weight, layer.columns].append((layer, product))
@@ -139,8 +139,8 @@ def _continuing(lora: LoRA, given: Mapping[str, Factors]) -> LoRA:
     return replace(lora, targets=(*given, *lora.targets), rank=rank, alpha=scale * rank, start=None)
 
 
-def _notes(products: Sequence[Product], lora: LoRA) -> list[str]:
-    readers = defaultdict[ir.Value, list[Product]](list)
+def _notes(products: Sequence[WeightMatMul], lora: LoRA) -> list[str]:
+    readers = defaultdict[ir.Value, list[WeightMatMul]](list)
     for product in products:
         readers[product.weight].append(product)
     floats = {weight: own for weight, own in readers.items() if not any(product.is_quantized for product in own)}

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.files import Array
-from ortclip.finetune.branches import attach, detach
+from ortclip.finetune.lora_branches import attach, detach
 from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import FLOAT
 

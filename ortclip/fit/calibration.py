@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ortclip.data.epochs import Batching, Prepared
 from ortclip.data.examples import Examples
 from ortclip.files import Array
-from ortclip.finetune.products import as_product
+from ortclip.finetune.matmul import as_product
 from ortclip.fit.recipe import Pace, is_untouched, takes_adams_steps
 from ortclip.fit.run_plan import Plan
 from ortclip.frontends.parameters import choose_trainable

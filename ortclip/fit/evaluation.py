@@ -12,15 +12,15 @@ import onnx_ir as ir
 from ortclip.errors import Error, listing
 from ortclip.files import Array
 from ortclip.fit.indices import ComputedIndices
-from ortclip.fit.scores import Scores
+from ortclip.fit.metrics import Metrics
 from ortclip.format.signature import PREFIX
 from ortclip.frontends.source import Source
-from ortclip.graph.flow import ancestors, is_read, reads
+from ortclip.graph.dataflow import ancestors, is_read, reads
+from ortclip.graph.extract import keep_only, part
 from ortclip.graph.modes import switch_to_inference
-from ortclip.graph.parts import keep_only, part
 from ortclip.graph.tensor import Tensor
 from ortclip.losses.stored import restored_loss
-from ortclip.optim.averaging import served_key
+from ortclip.optim.ema import served_key
 from ortclip.runtime.batch import Input, checked_batch, describe_inputs, row_count
 from ortclip.runtime.bound import BoundStep
 from ortclip.transforms.assembly import finished_model
@@ -71,7 +71,7 @@ class Inference:
             totals: dict[str, Tensor] = {}
             for number, term in enumerate(objective.terms if losses else ()):
                 totals |= {f"{_LOSS}{number}": term.mean, f"{_COUNT}{number}": term.count}
-            self._scores = Scores(op, attached.compared, len(objective.terms))
+            self._scores = Metrics(op, attached.compared, len(objective.terms))
             totals |= {f"{_SCORED}{number}": tensor for number, tensor in enumerate(self._scores.tensors)}
             self._readings = {f"{_READ}{number}": reading for number, reading in enumerate(attached.readings)}
             for name, tensor in (results | totals | {name: x.output for name, x in self._readings.items()}).items():

@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, listing
 from ortclip.graph.builder import NAMESPACE
-from ortclip.graph.flow import ancestors
+from ortclip.graph.dataflow import ancestors
+from ortclip.graph.extract import part
 from ortclip.graph.lookups import CONDITION, Lookup, find_lookups, foreseen_shape, size_names
-from ortclip.graph.parts import part
 from ortclip.runtime.batch import Input, outside
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.session import Session

@@ -16,23 +16,23 @@ import onnx_ir as ir
 
 from ortclip import validate
 from ortclip.data.epochs import Data
-from ortclip.data.examples import Consumer, Examples, Items
+from ortclip.data.examples import Examples, Items, ModelSpec
 from ortclip.data.kinds import is_dataset, needs_reading
-from ortclip.data.model_files import Beside, beside, find_model
-from ortclip.data.options import Reading, ReadingOptions, data_extra
+from ortclip.data.model_files import ModelFiles, beside, find_model
+from ortclip.data.options import DataOptions, ReadingOptions, data_extra
 from ortclip.errors import Error, listing, suggestion
 from ortclip.files import MODEL, Claim, as_path, check_writable
 from ortclip.finetune.head import Head
 from ortclip.fit import recipe
 from ortclip.fit.calibration import calibrate
-from ortclip.fit.consumers import CLASS_NAMES, COLUMNS, model_as_consumer, record, step_as_consumer
-from ortclip.fit.loop import Loop, Observer, Run
+from ortclip.fit.loop import Observer, Run, TrainingLoop
+from ortclip.fit.model_spec import CLASS_NAMES, COLUMNS, record, spec_of_model, spec_of_step
 from ortclip.fit.run_plan import Plan, RunOptions
 from ortclip.fit.trainer import Trainer
 from ortclip.format.signature import METADATA_KEY
 from ortclip.graph.io import ModelLike, load_model
 from ortclip.losses import Loss
-from ortclip.optim.recipes import Optimizer
+from ortclip.optim.optimizers import Optimizer
 from ortclip.transforms.pipeline import build_step, prepare, transform
 from ortclip.transforms.settings import Options, parse_options
 from ortclip.transforms.step import Step
@@ -63,7 +63,7 @@ def train(trainer: Trainer | Step | ModelLike, data: Data, *, on_record: Observe
         raise Error(f"{listing(runtime)} cannot apply to a Trainer that is made already. Give them to Trainer.")
     if not (isinstance(trainer, Trainer) or run.get("output") or run.get("adapter")):
         raise Error("train needs output, the name of the tuned model, unless it is given a Trainer to keep the result.")
-    job = Job(data, run, Reading(**reading))
+    job = Job(data, run, DataOptions(**reading))
     model = find_model(trainer, file) if isinstance(trainer, str | os.PathLike) else trainer
     step = job.step_for(model._step if isinstance(model, Trainer) else model, options, rate)
     notes = [*job.notes, *(step.notes if job.transformed else ())]
@@ -71,7 +71,7 @@ def train(trainer: Trainer | Step | ModelLike, data: Data, *, on_record: Observe
         _log.info("%s", note)
     trainer = model if isinstance(model, Trainer) else Trainer(step, **runtime)
     del step  # the trainer has its own copy of the state
-    with Loop(trainer, job.data, job.plan, steered=on_record is not None) as loop:
+    with TrainingLoop(trainer, job.data, job.plan, steered=on_record is not None) as loop:
         result = loop.run(on_record)
     if loop.signal is not None:
         signal.raise_signal(loop.signal)
@@ -81,7 +81,7 @@ def train(trainer: Trainer | Step | ModelLike, data: Data, *, on_record: Observe
 class Job:
     """Reads the data for the model, and then makes the step for the data: its loss, its head and its rates."""
 
-    def __init__(self, data: Data, options: Mapping[str, Any], reading: Reading) -> None:
+    def __init__(self, data: Data, options: Mapping[str, Any], reading: DataOptions) -> None:
         self.data, self.plan, self._reading = data, Plan.from_options(options), reading
         self._has_length = any(options.get(name) is not None for name in ("epochs", "steps"))
         self._reads = needs_reading(data, reading)
@@ -96,7 +96,7 @@ class Job:
 
     def step_for(self, model: Step | ModelLike, options: Mapping[str, Any], lr: float | None = None) -> Step:
         """`options` are those of `transform`, and `lr` applies to a step too. A path is one that `find_model` gave."""
-        settings = beside(model) if isinstance(model, Path) else Beside()
+        settings = beside(model) if isinstance(model, Path) else ModelFiles()
         is_folder = isinstance(model, Path) and model.is_dir()
         loaded = None if isinstance(model, Step) or is_folder else load_model(model)
         if isinstance(model, Step) or (loaded is not None and METADATA_KEY in loaded.metadata_props):
@@ -105,12 +105,12 @@ class Job:
             step = model if isinstance(model, Step) else Step.load(as_path(model))
             self.plan.hyperparameters = {} if lr is None else {"lr": lr}
         elif loaded is not None and self._has_examples:
-            return self._tuning_step(model, self._model_as_consumer(loaded, settings, options), _at_rate(options, lr))
+            return self._tuning_step(model, self._spec_of(loaded, settings, options), _at_rate(options, lr))
         else:
             del loaded
             step, self.transformed = transform(model, **_at_rate(options, lr)), True
         if self._has_examples:
-            self._read(step_as_consumer(step, settings))
+            self._read(spec_of_step(step, settings))
             self._describe_in(step)
             self._choose_length(step)
         return step
@@ -119,23 +119,23 @@ class Job:
     def _has_examples(self) -> bool:
         return self._reads or is_dataset(self.data)
 
-    def _model_as_consumer(self, model: ir.Model, settings: Beside, options: Mapping[str, Any]) -> Consumer:
+    def _spec_of(self, model: ir.Model, settings: ModelFiles, options: Mapping[str, Any]) -> ModelSpec:
         head: Any = options.get("head")
         is_open = isinstance(head, Mapping) and "classes" not in head
         parsed = parse_options({**options, "head": {"classes": 1, **head}} if is_open else options)
-        consumer = model_as_consumer(model, settings, parsed.loss[0])
+        spec = spec_of_model(model, settings, parsed.loss[0])
         if parsed.head is None:
-            return consumer
-        return replace(consumer, width=None if is_open else parsed.head.classes, classes=(), takes_head=is_open)
+            return spec
+        return replace(spec, width=None if is_open else parsed.head.classes, classes=(), takes_head=is_open)
 
-    def _tuning_step(self, model: ModelLike, consumer: Consumer, given: Mapping[str, Any]) -> Step:
-        task, options = self._read(consumer), recipe.with_schedule(given)
+    def _tuning_step(self, model: ModelLike, spec: ModelSpec, given: Mapping[str, Any]) -> Step:
+        task, options = self._read(spec), recipe.with_schedule(given)
         head = options.get("head")
-        if task is not None and consumer.loss is None and task.loss is not None:
+        if task is not None and spec.loss is None and task.loss is not None:
             options["loss"] = _named(options.get("loss"), task.loss)
         if task is not None and (task.head or (head is not None and (task.classes or task.loss == "mse"))):
             table = vars(head) if isinstance(head, Head) else head if isinstance(head, Mapping) else {"classes": head}
-            usual = {"pooling": "last" if consumer.is_decoder else "mean"}  # a label is for the whole row
+            usual = {"pooling": "last" if spec.is_decoder else "mean"}  # a label is for the whole row
             chosen = {name: value for name, value in table.items() if value is not None}
             options["head"] = usual | chosen | ({"classes": task.head} if task.head else {})
         source, settings = prepare(model, options)  # type: ignore[arg-type]
@@ -149,14 +149,14 @@ class Job:
         self._choose_length(step)
         return step
 
-    def _read(self, consumer: Consumer) -> "Task | None":
+    def _read(self, spec: ModelSpec) -> "Task | None":
         if not self._reads:
-            self.data = Items(self.data, consumer)
+            self.data = Items(self.data, spec)
             return None
         with data_extra():
             from ortclip.data.reader import Reader
         plan = self.plan
-        reader = Reader(consumer, self._reading, plan.arrays)
+        reader = Reader(spec, self._reading, plan.arrays)
         self.data = examples = reader.read(self.data)
         self.notes += [*examples.notes, *(reader.task.notes if reader.task else ())]
         if not isinstance(plan.validation, int | float | None) and needs_reading(plan.validation, self._reading):

@@ -20,16 +20,16 @@ import numpy as np
 from ortclip.data.epochs import Batching, Data, Rows, Stream, open_data
 from ortclip.errors import Error
 from ortclip.files import Array
-from ortclip.fit.board import Board
+from ortclip.fit.accumulation import in_window
 from ortclip.fit.evaluation import Evaluation
-from ortclip.fit.futility import check_rates, why_untrained
-from ortclip.fit.handover import continued, restarted
+from ortclip.fit.learning_rates import LENGTH, Rates, fit_schedule
 from ortclip.fit.log import Log
 from ortclip.fit.outputs import Outputs
-from ortclip.fit.rates import LENGTH, Rates, fit_schedule
+from ortclip.fit.resume import continued, restarted
+from ortclip.fit.run_checks import check_rates, why_untrained
 from ortclip.fit.run_plan import Plan, Position, saved_position
+from ortclip.fit.tensorboard import Board
 from ortclip.fit.trainer import Trainer
-from ortclip.fit.window import in_window
 from ortclip.format.signature import PREFIX, REPORTS, entries_of, typed
 from ortclip.runtime.report import Report
 from ortclip.transforms.step import read_state
@@ -59,7 +59,7 @@ class Run:
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
 
-class Loop:
+class TrainingLoop:
     """Making one checks the data. Entering it reserves the outputs, and resumes.
 
     It is `steered` if the caller's code runs between steps, and so may change the learning rate.

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortclip.frontends.source import Source
 from ortclip.optim.groups import Group
-from ortclip.optim.recipes import Adam, AdamW, Muon, Optimizer
+from ortclip.optim.optimizers import Adam, AdamW, Muon, Optimizer
 from ortclip.transforms.settings import Settings
 
 SCHEDULE = {"decay": "linear", "warmup": 0.1}

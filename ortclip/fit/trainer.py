@@ -14,17 +14,17 @@ import onnx_ir as ir
 from ortclip import validate
 from ortclip.errors import Error, first_line, suggestion
 from ortclip.files import STATE, Array, Claim, PathLike, staged, write_tensors
+from ortclip.fit.accumulation import closed_window
 from ortclip.fit.evaluation import Evaluation, Inference
+from ortclip.fit.fair_lock import FairLock, locked
 from ortclip.fit.indices import ComputedIndices
-from ortclip.fit.turns import Turns, in_turn
-from ortclip.fit.window import closed_window
 from ortclip.format.integrity import checksum, model_mark
 from ortclip.format.signature import PREFIX
-from ortclip.graph.collector import without_collecting
+from ortclip.graph.gc_pause import without_collecting
 from ortclip.graph.io import files_of
 from ortclip.optim.accumulate import POSITION
-from ortclip.optim.averaging import served_key
-from ortclip.optim.recipes import check_hyperparameter
+from ortclip.optim.ema import served_key
+from ortclip.optim.optimizers import check_hyperparameter
 from ortclip.optim.schedules import TOTAL
 from ortclip.runtime.batch import check_finite, conformed, describe_inputs
 from ortclip.runtime.device import bind
@@ -89,7 +89,7 @@ class Trainer:
         self._indices = ComputedIndices(step.model, self._inputs)
         self._may_lack_length = PREFIX + TOTAL in self._keys
         self._in_doubt = bool(step.signature.evaluation.get("in_doubt"))
-        self._threads, self._stalled, self._turn = threads, 0, Turns()
+        self._threads, self._stalled, self._lock = threads, 0, FairLock()
         _log.info("Training on %s.", self.provider)
 
     def __repr__(self) -> str:
@@ -105,7 +105,7 @@ class Trainer:
         """Whether compiled kernels are in use."""
         return self._bound.session.fused
 
-    @in_turn
+    @locked
     def step(self, batch: Mapping[str, Any]) -> Report:
         """Runs one batch. A batch that is refused, or on which the model fails, changes nothing."""
         self._require_length()
@@ -114,7 +114,7 @@ class Trainer:
         self._bound.run(arrays)
         return self._report()
 
-    @in_turn
+    @locked
     def flush(self) -> Report | None:
         """Applies an open accumulation window now, as a shorter one. None if there is none. The loss is NaN."""
         if POSITION not in self._keys or not self._bound.read(POSITION):
@@ -123,12 +123,12 @@ class Trainer:
         self._restore({key: closed.read(key) for key in self._keys})
         return closed.report()
 
-    @in_turn
+    @locked
     def predict(self, batch: Mapping[str, Any]) -> dict[str, Array]:
         """The model's outputs by name, in inference mode. Those that need labels are left out if there are none."""
         return self._inference.predict(batch)
 
-    @in_turn
+    @locked
     def evaluate(self, batches: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> Evaluation:
         """The step's loss, and the accuracy, over one batch or several, in inference mode. It changes nothing."""
         if not isinstance(batches, Iterable) or isinstance(batches, str):
@@ -136,12 +136,12 @@ class Trainer:
         sums = self._inference.sums([batches] if isinstance(batches, Mapping) else batches)
         return self._inference.evaluation(self._ranks.total(sums.tolist()))
 
-    @in_turn
+    @locked
     def weights(self) -> dict[str, Array]:
         """Float32 copies of the trainable parameters."""
         return {name: self._bound.read(name).copy() for name in self._step.parameters}
 
-    @in_turn
+    @locked
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Replaces some or all parameters and running statistics, by name. The optimizer's state stays."""
         validate.instance("weights", weights, Mapping)
@@ -160,12 +160,12 @@ class Trainer:
             for key in {name, served_key(name, self._keys)}:  # an average starts again from here
                 self._bound.write(key, array)
 
-    @in_turn
+    @locked
     def state(self) -> dict[str, Array]:
         """Copies of everything that a checkpoint holds."""
         return {key: array.copy() for key, array in self._views().items()}
 
-    @in_turn
+    @locked
     def set(self, **hyperparameters: float) -> None:
         """Changes hyperparameters from the next step on: `set(lr=1e-4)`, or `set(**{"group0/lr": 1e-2})`."""
         known = [key.removeprefix(PREFIX) for key in self._step.signature.hyperparameters]
@@ -188,12 +188,12 @@ class Trainer:
         properties = self._load(path).get("properties")
         return properties if isinstance(properties, dict) else {}
 
-    @in_turn
+    @locked
     def export(self, path: PathLike) -> None:
         """Writes the original model, with its own inputs, outputs and opset, and the trained weights."""
         write_export(self._step, self._weight_views(), path)
 
-    @in_turn
+    @locked
     def export_adapter(self, path: PathLike) -> None:
         """Writes the adapters alone: a folder in PEFT's format, or NAME.onnx_adapter with NAME.base.onnx."""
         write_adapter(self._step, self._weight_views(), path)
@@ -209,7 +209,7 @@ class Trainer:
     def _model_mark(self) -> int:
         return model_mark(self._step.model, self._step.signature)
 
-    @in_turn
+    @locked
     def _save(self, path: PathLike, entries: Mapping[str, Any]) -> None:
         spared = (*files_of(self._step.model), *origin_at(self._step, path))
         with staged(path, *spared, claim=Claim(STATE)) as stand_in:
@@ -222,7 +222,7 @@ class Trainer:
         self._restore(state)
         return entries
 
-    @in_turn
+    @locked
     def _adopt(self, choose: Callable[[], Mapping[str, Array]]) -> None:
         """All ranks take the state that the first one chooses. Keys that the step lacks are left out."""
         keys = set(self._keys)
@@ -232,7 +232,7 @@ class Trainer:
     def _follow_first(self) -> None:
         """With one rank there is nobody to follow."""
 
-    @in_turn
+    @locked
     def _restore(self, state: Mapping[str, Array]) -> None:
         for key, array in state.items():
             self._bound.write(key, array)
@@ -261,7 +261,7 @@ class Trainer:
             )
         self._may_lack_length = False  # reading waits for a GPU, so it is done once
 
-    @in_turn
+    @locked
     def _scalars_now(self) -> dict[str, Array]:
         """Copies of the hyperparameters, the loss scale and the counters."""
         scalars = [v.name or "" for v in self._step.model.graph.inputs if v.shape == () and v.name not in self._inputs]

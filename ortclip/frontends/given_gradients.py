@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, listing, suggestion
 from ortclip.frontends.parameters import float_initializers
-from ortclip.graph.degrees import Degrees
+from ortclip.graph.homogeneity import Degrees
 from ortclip.graph.tensor import FLOAT_TYPES
 from ortclip.graph.traits import constant_of
 

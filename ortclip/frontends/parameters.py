@@ -13,7 +13,7 @@ from ortclip.frontends.repair.evidence import readers as readers
 from ortclip.frontends.repair.metadata import Inventory
 from ortclip.frontends.source import Source
 from ortclip.globs import matching
-from ortclip.graph.flow import ancestors
+from ortclip.graph.dataflow import ancestors
 from ortclip.graph.tensor import FLOAT_TYPES
 from ortclip.graph.traits import SCALE, SETTINGS, STATISTIC, constant_of
 

@@ -11,7 +11,7 @@ from ortclip.format.signature import METADATA_KEY
 from ortclip.frontends import ort_training
 from ortclip.frontends.given_gradients import find_gradients
 from ortclip.frontends.parameters import find_constants, float_initializers
-from ortclip.frontends.repair.mend import needs_repaired_names, repair
+from ortclip.frontends.repair.passes import needs_repaired_names, repair
 from ortclip.frontends.source import Source
 from ortclip.frontends.weights import Weights, bind_weights, read_arrays
 from ortclip.graph.io import ModelLike, load_model

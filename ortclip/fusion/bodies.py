@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ortclip.fusion.patterns import is_a
+from ortclip.fusion.patterns.nodes import is_a
 from ortclip.graph import loops
-from ortclip.graph.contents import MOST_ELEMENTS
-from ortclip.graph.flow import reads, subgraphs
+from ortclip.graph.constant_propagation import MOST_ELEMENTS
+from ortclip.graph.dataflow import reads, subgraphs
 from ortclip.graph.traits import constant_of
 
 

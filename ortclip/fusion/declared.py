@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from ortclip.fusion.tracing import Trace
-from ortclip.graph.contents import MOST_ELEMENTS
+from ortclip.fusion.canonical.trace import Trace
+from ortclip.graph.constant_propagation import MOST_ELEMENTS
+from ortclip.graph.dataflow import reads
 from ortclip.graph.dims import symbol
-from ortclip.graph.flow import reads
 from ortclip.graph.tensor import Call, Tensor
 from ortclip.graph.traits import SHAPE_READERS, constant_of
 

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortclip.graph import contents
+from ortclip.graph.constant_propagation import MOST_ELEMENTS, evaluate
 from ortclip.graph.dims import Dim, Dims, symbol
 from ortclip.graph.inference import Inferred, find_schema, infer
 from ortclip.graph.tensor import BOOL, FLOAT, INT64, Call, Operand, Tensor, Unsupported
@@ -232,7 +232,7 @@ class Builder:
             raise Unsupported(f"{operator}({', '.join(map(repr, inputs))}) is invalid: {error}") from error
         results = tuple(itertools.starmap(self._tensor, zip(node.outputs, types, strict=True)))
         if schema is not None and len(results) == 1:
-            results[0].contents = contents.evaluate(op_type, inputs, values, results[0])
+            results[0].contents = evaluate(op_type, inputs, values, results[0])
         bodies = [value for value in values.values() if isinstance(value, Builder)]
         captures = tuple(dict.fromkeys(tensor for body in bodies for tensor in body.captures))
         self._append(Call(node, inputs, results, values, captures))
@@ -269,7 +269,7 @@ class Builder:
 
     def _fixed(self, value: ir.Value, data: ir.TensorProtocol) -> Tensor:
         tensor = self._tensor(value, Inferred(ir.TensorType(data.dtype), tuple(data.shape.numpy())))
-        if data.size <= contents.MOST_ELEMENTS and data.dtype != ir.DataType.STRING and data.dtype.bitwidth >= 8:
+        if data.size <= MOST_ELEMENTS and data.dtype != ir.DataType.STRING and data.dtype.bitwidth >= 8:
             tensor.contents = data.numpy()
         return tensor
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortclip.files import Array
 from ortclip.graph.builder import NAMESPACE, OPSET
-from ortclip.graph.flow import is_read
+from ortclip.graph.dataflow import is_read
 from ortclip.graph.io import aliased
 from ortclip.graph.tensor import FLOAT
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import onnx_ir as ir
 
 from ortclip.graph.builder import Builder
-from ortclip.graph.flow import remove_dead_nodes
+from ortclip.graph.dataflow import remove_dead_nodes
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import Tensor
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ortclip.graph.builder import Builder
-from ortclip.graph.meaning import MOVES, operand, share_of
+from ortclip.graph.semantics import MOVES, operand, share_of
 from ortclip.graph.tensor import DOUBLE, Tensor
 
 

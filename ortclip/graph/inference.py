@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ortclip.errors import first_line
-from ortclip.graph.contents import elements
+from ortclip.graph.constant_propagation import elements
 from ortclip.graph.dims import Dim, Dims, Symbol, broadcast, product, quotient, symbol
 from ortclip.graph.tensor import Tensor, Unsupported
 from ortclip.graph.traits import BROADCASTING, REDUCTIONS

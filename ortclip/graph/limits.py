@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ortclip.files import Array
-from ortclip.graph.flow import subgraphs
+from ortclip.graph.dataflow import subgraphs
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.traits import constant_of
 

@@ -5,7 +5,7 @@ import math
 
 import onnx_ir as ir
 
-from ortclip.graph.flow import reads
+from ortclip.graph.dataflow import reads
 from ortclip.graph.traits import RESHAPES
 
 

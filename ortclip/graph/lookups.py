@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ortclip.graph.flow import reads, subgraphs
+from ortclip.graph.dataflow import reads, subgraphs
 from ortclip.graph.tensor import qualified_name
-from ortclip.graph.traits import GATHERS, PRODUCTS, SHAPE_READERS, VIEWS, behind, draws_random_numbers
+from ortclip.graph.traits import GATHERS, MATMULS, SHAPE_READERS, VIEWS, behind, draws_random_numbers
 
 # Begins the name of a lookup that serves as an assertion, which ONNX lacks. The condition follows.
 CONDITION = "The module was traced for batches with "
@@ -61,7 +61,7 @@ def find_lookups(graph: ir.Graph, batch: Collection[ir.Value]) -> Iterator[Looku
         if varying := [sources[value] for value in inputs if value in sources]:
             read = frozenset[str]().union(*([] if node.op_type in SHAPE_READERS else varying))
             sources |= dict.fromkeys(node.outputs, read)
-        costly = node.domain or node.op_type in PRODUCTS or any(subgraphs(node)) or draws_random_numbers(node)
+        costly = node.domain or node.op_type in MATMULS or any(subgraphs(node)) or draws_random_numbers(node)
         if (not costly and known.issuperset(inputs)) or foreseen_shape(node, named) is not None:
             known.update(node.outputs)
 

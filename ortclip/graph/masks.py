@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.graph.dataflow import remove_unread
 from ortclip.graph.editor import Editor, Use
-from ortclip.graph.flow import remove_unread
 from ortclip.graph.traits import VIEWS, behind, scalar_of
 
 _SPREADS = VIEWS | {"Expand", "Tile"}

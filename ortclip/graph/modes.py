@@ -5,8 +5,8 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ortclip.errors import Error
+from ortclip.graph.dataflow import is_read
 from ortclip.graph.editor import Editor
-from ortclip.graph.flow import is_read
 from ortclip.graph.masks import keep_everything
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import label

@@ -7,7 +7,7 @@ from onnx_ir.passes import common as passes
 
 from ortclip.errors import Error, first_line
 from ortclip.graph.builder import OPSET
-from ortclip.graph.contents import MOST_ELEMENTS
+from ortclip.graph.constant_propagation import MOST_ELEMENTS
 from ortclip.graph.inference import find_schema
 from ortclip.graph.io import to_proto
 from ortclip.graph.maps import without_maps

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ortclip.graph.builder import NAMESPACE, Builder, declared_dims
-from ortclip.graph.contents import MOST_ELEMENTS
+from ortclip.graph.constant_propagation import MOST_ELEMENTS
 from ortclip.graph.editor import hand_over
 from ortclip.graph.replay import Replay
 from ortclip.graph.tensor import FLOAT, Tensor

@@ -37,9 +37,9 @@ ELEMENTWISE = BROADCASTING | _named("""
 REDUCTIONS = frozenset(f"Reduce{kind}" for kind in _named("Sum Mean Max Min Prod L1 L2 LogSum LogSumExp SumSquare"))
 
 # Sums of products. An input after the second, except in Einsum, is added to the result.
-PRODUCTS = _named("MatMul Gemm Conv ConvTranspose Einsum")
+MATMULS = _named("MatMul Gemm Conv ConvTranspose Einsum")
 # The runtime's own products of an activation and a matrix of a few bits for each weight.
-PACKED_PRODUCTS = _named("com.microsoft::MatMulNBits com.microsoft::MatMulBnb4")
+QUANTIZED_MATMULS = _named("com.microsoft::MatMulNBits com.microsoft::MatMulBnb4")
 # Layers that go through a whole sequence, with the same inputs in the same order.
 RECURRENT = _named("LSTM GRU RNN")
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ortclip.format.signature import NEXT, PREFIX
-from ortclip.graph.flow import ancestors
+from ortclip.graph.dataflow import ancestors
 from ortclip.graph.tensor import HALF_TYPES
 from ortclip.inspection.step_stages import stage_of
 from ortclip.inspection.subject import Subject

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from ortclip import validate
-from ortclip.backends.host import Cpu
+from ortclip.backends.cpu.backend import Cpu
 from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike
 from ortclip.frontends.weights import read_arrays

@@ -10,8 +10,8 @@ from ortclip.format.signature import IGNORED_LABEL
 from ortclip.graph.builder import declared_dims
 from ortclip.graph.dims import product, symbol
 from ortclip.graph.io import load_model
-from ortclip.graph.meaning import PROBABILITIES
 from ortclip.graph.opset import modernized
+from ortclip.graph.semantics import PROBABILITIES
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
 from ortclip.losses.attached import Attached, output_of
 from ortclip.losses.built_in import built_in, with_class_axis
@@ -45,7 +45,7 @@ def _guessed(model: Attached, loss: Loss) -> Loss:
 def _guess_for(model: Attached, loss: Loss, name: str, output: Tensor) -> tuple[str, str]:
     """A built-in loss, and why."""
     if loss.follows_graph and loss.class_axis is None:
-        if model.meanings.kind(output) == PROBABILITIES and not model.meanings.are_exclusive(output):
+        if model.semantics.kind(output) == PROBABILITIES and not model.semantics.are_exclusive(output):
             return "bce_with_logits", f"{name!r} holds independent probabilities"
         if loss.ignore_index == IGNORED_LABEL and is_decoder(model.op, model.inputs, output):
             return "causal_lm", f"{name!r} scores the model's own tokens under a causal mask"

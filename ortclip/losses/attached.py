@@ -9,12 +9,12 @@ import onnx_ir as ir
 from ortclip.errors import Error, suggestion
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dim
-from ortclip.graph.meaning import Meanings
 from ortclip.graph.replay import Replay
+from ortclip.graph.semantics import Semantics
 from ortclip.graph.tensor import Tensor
 from ortclip.losses.formulas import Total
 from ortclip.losses.loss import Loss
-from ortclip.losses.reading import Reading
+from ortclip.losses.output_kind import OutputKind
 
 
 @dataclass
@@ -37,11 +37,11 @@ class Attached:
     notes: list[str] = field(default_factory=list)
     # Each built-in loss, with the output and the labels that it compares.
     compared: list[tuple[Loss, Tensor, Tensor]] = field(default_factory=list)
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[OutputKind] = field(default_factory=list)
 
     @cached_property
-    def meanings(self) -> Meanings:
-        return Meanings(self.op)
+    def semantics(self) -> Semantics:
+        return Semantics(self.op)
 
 
 def output_of(model: Attached, loss: Loss) -> tuple[str, Tensor]:

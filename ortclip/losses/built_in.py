@@ -10,8 +10,8 @@ from ortclip.frontends.feeding import note_feeding
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dim, Dims, symbol
-from ortclip.graph.meaning import LOGITS, PROBABILITIES, source_of
 from ortclip.graph.replay import origin
+from ortclip.graph.semantics import LOGITS, PROBABILITIES, source_of
 from ortclip.graph.tensor import FLOAT, INT64, Tensor
 from ortclip.graph.traits import VIEWS
 from ortclip.losses.attached import Attached, output_of
@@ -21,7 +21,7 @@ from ortclip.losses.embeddings import contrastive, members_apart, pooled
 from ortclip.losses.formulas import FORMULAS, Total, beside_classes, class_axis
 from ortclip.losses.logits import binary_logits, class_logits
 from ortclip.losses.loss import BUILT_IN, Loss
-from ortclip.losses.reading import Reading
+from ortclip.losses.output_kind import OutputKind
 
 # sentence-transformers' exports have this output beside the tokens'.
 _POOLED = "sentence_embedding"
@@ -60,7 +60,7 @@ def _dice(model: Attached, loss: Loss, name: str, output: Tensor) -> Total:
         raise Error(f"dice needs a mask for each row, and cannot read {output}.")
     axis = _axis_of_masks(model, loss, output)
     has_classes = axis is not None and output.dims[axis] != 1
-    is_independent = model.meanings.kind(output) == PROBABILITIES and not model.meanings.are_exclusive(output)
+    is_independent = model.semantics.kind(output) == PROBABILITIES and not model.semantics.are_exclusive(output)
     has_masks = loss.labels in model.inputs and model.inputs[loss.labels].is_float
     exclusive = has_classes and not (is_independent or has_masks) if loss.exclusive is None else loss.exclusive
     output = _logits(model, loss, name, output, axis if exclusive else None)
@@ -82,9 +82,9 @@ def _axis_of_masks(model: Attached, loss: Loss, output: Tensor) -> int | None:
     """None if each row is one mask."""
     if loss.class_axis is not None:
         return class_axis(output, loss)
-    if output.rank == 2 or (1 in output.dims[1:] and not model.meanings.are_exclusive(output)):
+    if output.rank == 2 or (1 in output.dims[1:] and not model.semantics.are_exclusive(output)):
         return None
-    return model.meanings.channel_axis(output) or (1 if output.rank > 3 else None)
+    return model.semantics.channel_axis(output) or (1 if output.rank > 3 else None)
 
 
 def _ctc(model: Attached, loss: Loss, name: str, output: Tensor) -> Total:
@@ -116,7 +116,7 @@ def _ctc(model: Attached, loss: Loss, name: str, output: Tensor) -> Total:
 
 def _rows_frames_classes(model: Attached, loss: Loss, output: Tensor) -> list[int]:
     """These three axes, and then any others, which have the size 1."""
-    axis = model.meanings.channel_axis(output) if loss.class_axis is None else class_axis(output, loss)
+    axis = model.semantics.channel_axis(output) if loss.class_axis is None else class_axis(output, loss)
     classes = axis or output.rank - 1
     others = [other for other in range(output.rank) if other != classes]
     ones = [other for other in others[:0:-1] if output.dims[other] == 1][: max(output.rank - 3, 0)]
@@ -167,9 +167,9 @@ def _note(model: Attached, loss: Loss, name: str, how: str = "") -> None:
 
 def _logits(model: Attached, loss: Loss, name: str, output: Tensor, axis: int | None) -> Tensor:
     """For a softmax along `axis`, or else a sigmoid. The reading is kept, so that a batch can confirm it."""
-    kind, is_unbounded = _kind(model, loss, output), model.meanings.is_unbounded(output)
-    in_doubt = not (is_unbounded or loss.reads) if kind == LOGITS else kind != model.meanings.kind(output)
-    model.readings.append(Reading(name, output, kind, axis, is_unbounded, in_doubt))
+    kind, is_unbounded = _kind(model, loss, output), model.semantics.is_unbounded(output)
+    in_doubt = not (is_unbounded or loss.reads) if kind == LOGITS else kind != model.semantics.kind(output)
+    model.readings.append(OutputKind(name, output, kind, axis, is_unbounded, in_doubt))
     if kind == LOGITS:
         return output
     model.notes.append(f"{name!r} holds {kind.replace('_', '-')}, so the loss reads the logits behind them.")
@@ -179,14 +179,14 @@ def _logits(model: Attached, loss: Loss, name: str, output: Tensor, axis: int | 
 def with_class_axis(model: Attached, loss: Loss, output: Tensor) -> Loss:
     if loss.class_axis is not None or not loss.follows_graph:
         return loss
-    axis = model.meanings.channel_axis(output)
-    is_batch = axis == 0 and not model.meanings.are_exclusive(output)
+    axis = model.semantics.channel_axis(output)
+    is_batch = axis == 0 and not model.semantics.are_exclusive(output)
     return loss if is_batch else replace(loss, class_axis=axis)
 
 
 def _kind(model: Attached, loss: Loss, output: Tensor) -> str:
     if loss.follows_graph:
-        return loss.reads or model.meanings.kind(output)
+        return loss.reads or model.semantics.kind(output)
     call = source_of(output, VIEWS).producer
     activation = "Sigmoid" if loss.name == "bce_with_logits" else "Softmax"
     return PROBABILITIES if call is not None and origin(call.node)[0] == activation else LOGITS

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ortclip.graph.builder import Builder
-from ortclip.graph.meaning import source_of
+from ortclip.graph.semantics import source_of
 from ortclip.graph.tensor import Call, Tensor
 from ortclip.graph.traits import COMPARISONS, constant_of
 

@@ -2,7 +2,7 @@
 
 from ortclip.graph.builder import Builder
 from ortclip.graph.idioms import exact_log, exact_logit, moved, softplus
-from ortclip.graph.meaning import LOG_PROBABILITIES, PROBABILITIES, operand
+from ortclip.graph.semantics import LOG_PROBABILITIES, PROBABILITIES, operand
 from ortclip.graph.tensor import Tensor
 
 # What float32 can still tell from 0, with room for the gradient, and from 1.

@@ -9,7 +9,7 @@ import numpy as np
 from ortclip import validate
 from ortclip.errors import Error
 from ortclip.format.signature import IGNORED_LABEL
-from ortclip.graph.meaning import KINDS
+from ortclip.graph.semantics import KINDS
 
 _CLASSIFICATION = ("reads", "class_axis", "label_smoothing", "class_weights", "ignore_index")
 # The settings that each built-in loss reads, beside `output`, `labels` and `weight`.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Symbol, product
-from ortclip.graph.meaning import operand, source_of
 from ortclip.graph.replay import origin
+from ortclip.graph.semantics import operand, source_of
 from ortclip.graph.tensor import FLOAT, Tensor
 from ortclip.graph.traits import COPIES, RANDOM
 from ortclip.losses.formulas import Total

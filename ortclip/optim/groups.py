@@ -7,7 +7,7 @@ from typing import Any
 from ortclip import validate
 from ortclip.errors import Error, suggestion
 from ortclip.globs import matching
-from ortclip.optim.recipes import AdamW, Optimizer, as_optimizer
+from ortclip.optim.optimizers import AdamW, Optimizer, as_optimizer
 
 
 @dataclass(init=False)
@@ -36,7 +36,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Cohort:
+class ParamGroup:
     """Parameters that share all their settings."""
 
     optimizer: Optimizer
@@ -45,29 +45,29 @@ class Cohort:
     parameters: list[str]
 
 
-def cohorts(
+def param_groups(
     optimizer: Optimizer, groups: Sequence[Group], parameters: Sequence[str], undecayed: Collection[str]
-) -> list[Cohort]:
+) -> list[ParamGroup]:
     membership: dict[str, int] = {}
     for index, group in enumerate(groups):
         for name in sorted(matching("groups", group.params, parameters, "trainable parameter")):
             if (other := membership.setdefault(name, index)) != index:
                 raise Error(f"{name!r} is in two groups: {list(groups[other].params)} and {list(group.params)}.")
-    found: dict[tuple[int | None, bool], Cohort] = {}
+    found: dict[tuple[int | None, bool], ParamGroup] = {}
     for name in parameters:
         key = member_of, exempt = membership.get(name), name in undecayed
         if key not in found:
             layers = [] if member_of is None else [(f"group{member_of}/", groups[member_of])]
             layers += [("no_decay/", Group(name, weight_decay=0.0))] if exempt else []
-            found[key] = _cohort(optimizer, layers)
+            found[key] = _param_group(optimizer, layers)
         found[key].parameters.append(name)
     return list(found.values())
 
 
-def _cohort(optimizer: Optimizer, layers: Sequence[tuple[str, Group]]) -> Cohort:
+def _param_group(optimizer: Optimizer, layers: Sequence[tuple[str, Group]]) -> ParamGroup:
     folders: dict[str, str] = {}
     for folder, group in layers:
         optimizer = group.applied_to(optimizer)
         for setting in optimizer.hyperparameters() if "optimizer" in group.settings else group.settings:
             folders |= dict.fromkeys(("beta1", "beta2") if setting == "betas" else (setting,), folder)
-    return Cohort(optimizer, folders, [])
+    return ParamGroup(optimizer, folders, [])

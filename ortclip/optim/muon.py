@@ -4,7 +4,7 @@ import math
 
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import DOUBLE, FLOAT, Tensor
-from ortclip.optim.norm import sum_of_squares
+from ortclip.optim.grad_norm import sum_of_squares
 from ortclip.optim.parameter import Parameter
 
 # Of the quintic that pushes every singular value towards 1.

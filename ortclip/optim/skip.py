@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
-from ortclip.optim import norm
-from ortclip.optim.norm import GlobalNorm
+from ortclip.optim.grad_norm import GlobalNorm, squared_norm, total
 from ortclip.optim.state import State
 from ortclip.optim.wrapping import Gradients, Outcome, Update
 
@@ -35,5 +34,5 @@ def _all_finite(op: Builder, grad_norm: Tensor, batch: Gradients) -> Tensor:
     """NaN fails every comparison. IsNaN and IsInf would send some providers back to the host."""
     finite = (grad_norm < math.inf) & (op.Abs(batch.loss) < math.inf)
     if batch.statistics:
-        finite &= norm.total(op, [norm.squared_norm(op, x) for x in batch.statistics.values()]) < math.inf
+        finite &= total(op, [squared_norm(op, x) for x in batch.statistics.values()]) < math.inf
     return finite

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import DOUBLE, FLOAT, Tensor
-from ortclip.optim.norm import sum_of_squares
+from ortclip.optim.grad_norm import sum_of_squares
 from ortclip.optim.parameter import Parameter
 
 Scalars = Callable[[str], Tensor]

@@ -16,14 +16,14 @@ from ortclip.graph.builder import Builder
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import DOUBLE, FLOAT, Tensor
 from ortclip.graph.traits import COPIES
-from ortclip.optim import norm, stages
+from ortclip.optim import grad_norm, stages
 from ortclip.optim.accumulate import accumulating
-from ortclip.optim.averaging import AVERAGE, track_average
-from ortclip.optim.groups import Cohort, Group, cohorts
-from ortclip.optim.norm import GlobalNorm
+from ortclip.optim.ema import AVERAGE, track_average
+from ortclip.optim.grad_norm import GlobalNorm
+from ortclip.optim.groups import Group, ParamGroup, param_groups
+from ortclip.optim.loss_scaling import SMALLEST_SCALE, DynamicLossScale, LossScale, adjust_scale, current_scale
+from ortclip.optim.optimizers import AdamW, Form, Optimizer, check_hyperparameter
 from ortclip.optim.parameter import Stage, UpdateRule, trace_rule
-from ortclip.optim.recipes import AdamW, Form, Optimizer, check_hyperparameter
-from ortclip.optim.scaling import SMALLEST_SCALE, DynamicLossScale, LossScale, adjust_scale, current_scale
 from ortclip.optim.schedules import Schedule, lr_factor
 from ortclip.optim.skip import skipping
 from ortclip.optim.state import State
@@ -90,9 +90,9 @@ def append_update(
 
 def _global_norm(op: Builder, norm_type: float, batch: Gradients, divisor: Tensor) -> GlobalNorm:
     with op.scope("norm"):
-        squares = {name: norm.squared_norm(op, gradient) for name, gradient in batch.scaled.items()}
-        l2_norm = op.Sqrt(norm.total(op, list(squares.values())))
-        scaled_norm = norm.p_norm(op, list(batch.scaled.values()), norm_type, l2_norm)
+        squares = {name: grad_norm.squared_norm(op, gradient) for name, gradient in batch.scaled.items()}
+        l2_norm = op.Sqrt(grad_norm.total(op, list(squares.values())))
+        scaled_norm = grad_norm.p_norm(op, list(batch.scaled.values()), norm_type, l2_norm)
     with op.scope("unscale"):
         true_norm = op.named("norm", scaled_norm / divisor)
         return GlobalNorm(true_norm, op.Cast(true_norm, to=FLOAT), squares, divisor)
@@ -146,12 +146,14 @@ def _optimize(
         if (value := getattr(settings, option)) is not None:
             shared[option] = state.hyperparameter(option, value)
     reports: dict[str, dict[str, Tensor]] = {}
-    for cohort in cohorts(settings.optimizer, settings.groups, list(gradients), undecayed if settings.no_decay else ()):
-        for form, names in _by_form(state, cohort).items():
+    for group in param_groups(
+        settings.optimizer, settings.groups, list(gradients), undecayed if settings.no_decay else ()
+    ):
+        for form, names in _by_form(state, group).items():
             extras = {"clips_values": "clip_value" in shared, "averages": "ema" in shared}
-            rule = _registered(op, update_rule(cohort.optimizer, op.opset, form, **extras))
+            rule = _registered(op, update_rule(group.optimizer, op.opset, form, **extras))
             with op.scope("optimizer"):
-                scalars = _scalars(op, state, cohort, rule, shared, factor)
+                scalars = _scalars(op, state, group, rule, shared, factor)
             for name in names:
                 with op.scope(f"optimizer/{name}"):
                     for report, result in _apply_rule(op, state, rule, name, scalars | {"gradient": gradients[name]}):
@@ -159,10 +161,10 @@ def _optimize(
     return reports
 
 
-def _by_form(state: State, cohort: Cohort) -> dict[Form, list[str]]:
+def _by_form(state: State, group: ParamGroup) -> dict[Form, list[str]]:
     found: dict[Form, list[str]] = {}
-    for name in cohort.parameters:
-        form = cohort.optimizer.form_of(state.initial[name].shape, looked_up=_is_looked_up(state[name].value))
+    for name in group.parameters:
+        form = group.optimizer.form_of(state.initial[name].shape, looked_up=_is_looked_up(state[name].value))
         found.setdefault(form, []).append(name)
     return found
 
@@ -191,9 +193,9 @@ def _registered(op: Builder, rule: UpdateRule) -> UpdateRule:
 
 
 def _scalars(
-    op: Builder, state: State, cohort: Cohort, rule: UpdateRule, shared: Mapping[str, Tensor], factor: Tensor | None
+    op: Builder, state: State, group: ParamGroup, rule: UpdateRule, shared: Mapping[str, Tensor], factor: Tensor | None
 ) -> dict[str, Tensor]:
-    values = cohort.optimizer.hyperparameters()
+    values = group.optimizer.hyperparameters()
 
     @functools.cache
     def scalar(name: str) -> Tensor:
@@ -201,7 +203,7 @@ def _scalars(
             return op.cast(shared[name], DOUBLE)
         if name not in values:
             raise Error(f"A stage reads the unknown scalar {name!r}. {suggestion(name, [*values, 't'])}")
-        value = op.cast(state.hyperparameter(cohort.folders.get(name, "") + name, values[name]), DOUBLE)
+        value = op.cast(state.hyperparameter(group.folders.get(name, "") + name, values[name]), DOUBLE)
         return value * factor if name == "lr" and factor is not None else value
 
     return {name: op.named(name, op.Cast(formula(op, scalar), to=FLOAT)) for name, formula in rule.formulas.items()}

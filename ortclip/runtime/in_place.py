@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ortclip.format.signature import NEXT
 from ortclip.fusion.regions import may_overwrite
-from ortclip.graph.flow import reads
+from ortclip.graph.dataflow import reads
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.traits import SHAPE_READERS, VIEWS
 

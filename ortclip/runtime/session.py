@@ -16,16 +16,16 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.backends.backend import Backend, Fused, Request
+from ortclip.backends.cpu.backend import Cpu
 from ortclip.backends.graph_optimizers import unsafe_optimizers
-from ortclip.backends.host import Cpu
 from ortclip.backends.stream import Handle
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
 from ortclip.graph.io import is_large, write_model
 from ortclip.graph.liveness import peak_bytes
-from ortclip.runtime.extent import ExtentGuard, Shapes
 from ortclip.runtime.memory import Buffer, GpuMemory, Memory, OpaqueMemory
 from ortclip.runtime.providers import did_not_start, onnxruntime, plugin_device, runtime_version, stream_of
+from ortclip.runtime.size_guard import ExtentGuard, Shapes
 from ortclip.runtime.weights import lend_weights, serialized_without
 
 _FATAL_ONLY = 4  # errors arrive as exceptions, and the log would print them a second time

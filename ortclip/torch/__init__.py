@@ -5,7 +5,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from ortclip.errors import Error
-from ortclip.graph.collector import without_collecting
+from ortclip.graph.gc_pause import without_collecting
 
 if TYPE_CHECKING:
     from ortclip.torch.module.debug import DebugOptions, LogLevel

@@ -15,10 +15,10 @@ from ortclip import validate
 from ortclip.backends.rewrites.randomness import COUNTER, PRIME
 from ortclip.errors import Error, first_line
 from ortclip.files import Array, PathLike
+from ortclip.fit.fair_lock import locked
 from ortclip.fit.trainer import Trainer
-from ortclip.fit.turns import in_turn
-from ortclip.graph.flow import ancestors, reads
-from ortclip.graph.parts import part
+from ortclip.graph.dataflow import ancestors, reads
+from ortclip.graph.extract import part
 from ortclip.runtime.batch import checked_batch, row_count
 from ortclip.runtime.bound import UNCHANGED
 from ortclip.runtime.memory import Buffer
@@ -85,7 +85,7 @@ class DistributedTrainer(Trainer):
         """Ends the process group, if this trainer made it."""
         self._ranks.close()
 
-    @in_turn
+    @locked
     def step(self, batch: Mapping[str, Any] | None) -> Report:
         """One step on all the ranks' batches. None stands for no rows. If one rank's batch fails, all raise."""
         self._require_length()

@@ -12,11 +12,11 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from ortclip import validate
 from ortclip.errors import Error
 from ortclip.format.signature import LOSS_SCALE, PREFIX
-from ortclip.optim.recipes import Optimizer
-from ortclip.optim.scaling import SMALLEST_SCALE, DynamicLossScale
+from ortclip.optim.loss_scaling import SMALLEST_SCALE, DynamicLossScale
+from ortclip.optim.optimizers import Optimizer
 from ortclip.runtime.report import Report
 from ortclip.torch import update
-from ortclip.torch.cohorts import MASTER, SLOTS, Cohort, cohorts_of
+from ortclip.torch.tensor_groups import MASTER, SLOTS, TensorGroup, tensor_groups_of
 from ortclip.transforms.settings import parse_options
 
 Parameters = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
@@ -150,19 +150,19 @@ class GraphOptimizer(torch.optim.Optimizer):
     def _prepared(self) -> Callable[[], None] | None:
         """What runs the update, if any parameter has a gradient. It holds unless the last step was skipped."""
         states = vars(self)["state"]
-        if not (cohorts := cohorts_of(self.param_groups, states)):
+        if not (tensor_groups := tensor_groups_of(self.param_groups, states)):
             return None
         self._check()
-        recipes = [self._recipe(cohort.group) for cohort in cohorts]
-        for cohort in cohorts:
-            cohort.gather(states)
-        found = self._update_for(cohorts, recipes)
+        recipes = [self._recipe(tensor_group.group) for tensor_group in tensor_groups]
+        for tensor_group in tensor_groups:
+            tensor_group.gather(states)
+        found = self._update_for(tensor_groups, recipes)
 
         def queue() -> None:
             loss = sum(map(float, self._losses)) if self._losses else None
-            found.run(cohorts, recipes, self.max_norm, loss, self._scaling)
-            self._queued = found, [cohort.finish() for cohort in cohorts]
-            if cohorts[0].device.type == "cpu":
+            found.run(tensor_groups, recipes, self.max_norm, loss, self._scaling)
+            self._queued = found, [tensor_group.finish() for tensor_group in tensor_groups]
+            if tensor_groups[0].device.type == "cpu":
                 self._settle()
 
         return queue
@@ -189,10 +189,10 @@ class GraphOptimizer(torch.optim.Optimizer):
         if self.max_norm is not None:
             validate.number("max_norm", self.max_norm, above=0, infinite=True)
 
-    def _update_for(self, cohorts: list[Cohort], recipes: list[Optimizer]) -> update.Update:
+    def _update_for(self, tensor_groups: list[TensorGroup], recipes: list[Optimizer]) -> update.Update:
         clips = self.max_norm is not None
-        key = (clips, *map(type, recipes), *[cohort.layout for cohort in cohorts])
-        found = self._updates.pop(key, None) or update.Update(cohorts, recipes, clips, self._policy)
+        key = (clips, *map(type, recipes), *[tensor_group.layout for tensor_group in tensor_groups])
+        found = self._updates.pop(key, None) or update.Update(tensor_groups, recipes, clips, self._policy)
         self._updates[key] = found
         if len(self._updates) > _GRAPHS_KEPT:
             del self._updates[next(iter(self._updates))]

@@ -13,20 +13,20 @@ from ortclip.errors import Error
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT, PREFIX, REPORTS, slot_key
 from ortclip.graph.builder import Builder
-from ortclip.graph.collector import without_collecting
+from ortclip.graph.gc_pause import without_collecting
 from ortclip.graph.tensor import Tensor
 from ortclip.graph.traits import COPIES, behind, constant_of
-from ortclip.optim import recipes
+from ortclip.optim import optimizers
 from ortclip.optim.groups import Group
+from ortclip.optim.loss_scaling import LossScale
 from ortclip.optim.parameter import Formula, Parameter, Stage
-from ortclip.optim.scaling import LossScale
 from ortclip.runtime.in_place import updatable_in_place
 from ortclip.runtime.memory import Scalars
 from ortclip.runtime.providers import runtime_version
 from ortclip.runtime.report import Report, read_report
 from ortclip.runtime.session import Binding
 from ortclip.torch import memory
-from ortclip.torch.cohorts import Cohort
+from ortclip.torch.tensor_groups import TensorGroup
 from ortclip.transforms.pipeline import update_step
 
 _MAX_NORM = PREFIX + "max_norm"
@@ -62,7 +62,7 @@ def _counting(stage: Stage) -> Stage:
 
 
 @dataclass(frozen=True)
-class Adam(recipes.Adam):
+class Adam(optimizers.Adam):
     step: float = 1.0
 
     def stages(self) -> Iterator[Stage]:
@@ -70,7 +70,7 @@ class Adam(recipes.Adam):
 
 
 @dataclass(frozen=True)
-class AdamW(recipes.AdamW):
+class AdamW(optimizers.AdamW):
     step: float = 1.0
 
     def stages(self) -> Iterator[Stage]:
@@ -78,7 +78,7 @@ class AdamW(recipes.AdamW):
 
 
 @dataclass(frozen=True)
-class Lamb(recipes.Lamb):
+class Lamb(optimizers.Lamb):
     step: float = 1.0
 
     def stages(self) -> Iterator[Stage]:
@@ -86,27 +86,33 @@ class Lamb(recipes.Lamb):
 
 
 class Update:
-    """The graph for one layout of cohorts. Tensors and hyperparameters come anew with each run."""
+    """The graph for one layout of tensor groups. Tensors and hyperparameters come anew with each run."""
 
     @without_collecting()
     def __init__(
-        self, cohorts: Sequence[Cohort], settings: Sequence[recipes.Optimizer], clips: bool, loss_scale: LossScale
+        self,
+        tensor_groups: Sequence[TensorGroup],
+        settings: Sequence[optimizers.Optimizer],
+        clips: bool,
+        loss_scale: LossScale,
     ) -> None:
         weights, groups = dict[str, Array](), []
-        # In the order of the cohorts' tensors.
+        # In the order of the groups' tensors.
         self._keys: list[str] = []
-        for index, (cohort, recipe) in enumerate(zip(cohorts, settings, strict=True)):
-            names = [f"{index}.{i}" for i in range(len(cohort.shapes))]
-            weights |= {n: np.broadcast_to(np.float32(0), shape) for n, shape in zip(names, cohort.shapes, strict=True)}
+        for index, (tensor_group, recipe) in enumerate(zip(tensor_groups, settings, strict=True)):
+            names = [f"{index}.{i}" for i in range(len(tensor_group.shapes))]
+            weights |= {
+                n: np.broadcast_to(np.float32(0), shape) for n, shape in zip(names, tensor_group.shapes, strict=True)
+            }
             groups.append(Group(names, **{f.name: getattr(recipe, f.name) for f in fields(recipe)}))
             self._keys += (
                 *(f"{n}.grad" for n in names),
                 *names,
-                *(slot_key(s, n) for s in cohort.slots for n in names),
+                *(slot_key(s, n) for s in tensor_group.slots for n in names),
             )
         options: dict[str, Any] = {"max_norm": 1.0 if clips else None, "loss_scale": loss_scale, "groups": groups}
         step = update_step(weights, optimizer=settings[0], **options)
-        self._device = cohorts[0].device
+        self._device = tensor_groups[0].device
         self._session = session = memory.open_session(step.model, self._device, "The optimizer's step")
         in_place = updatable_in_place(session.model.graph) if session.provider.in_place else set()
         self._written = step.state.keys() & self._keys
@@ -139,27 +145,30 @@ class Update:
         # By the addresses of the tensors that they were captured with.
         self._graphs: dict[tuple[int, ...], Binding] = {}
         # What stays in force from one run to the next.
-        self._settings: list[recipes.Optimizer | None] = [None] * len(cohorts)
+        self._settings: list[optimizers.Optimizer | None] = [None] * len(tensor_groups)
         self._bind_anew()
 
     def run(
         self,
-        cohorts: Sequence[Cohort],
-        settings: Sequence[recipes.Optimizer],
+        tensor_groups: Sequence[TensorGroup],
+        settings: Sequence[optimizers.Optimizer],
         max_norm: float | None,
         loss: float | None,
         scaling: Mapping[str, float],
     ) -> None:
         """`scaling` holds the loss scale and its counters. On a GPU the run is only queued."""
         given, tensors = {"batch_loss": loss or 0.0, _MAX_NORM: max_norm, **scaling}, list[torch.Tensor]()
-        for index, cohort in enumerate(cohorts):
+        for index, tensor_group in enumerate(tensor_groups):
             if (recipe := settings[index]) is not self._settings[index]:
                 given |= {f"{PREFIX}group{index}/{name}": x for name, x in recipe.hyperparameters().items()}
-            given[f"{PREFIX}group{index}/step"] = cohort.step
-            tensors += cohort.tensors
+            given[f"{PREFIX}group{index}/step"] = tensor_group.step
+            tensors += tensor_group.tensors
         self._given.write(given)
         self._settings[:] = settings
-        self._has_loss, addresses = loss is not None, sum((cohort.addresses for cohort in cohorts), ())
+        self._has_loss, addresses = (
+            loss is not None,
+            sum((tensor_group.addresses for tensor_group in tensor_groups), ()),
+        )
         if (binding := self._graphs.get(addresses)) is not None:
             self._start(binding, {})
         elif addresses != self._addresses:

@@ -15,11 +15,11 @@ from ortclip.files import Array, PathLike, read_tensors
 from ortclip.fit.trainer import Trainer
 from ortclip.format.signature import PREFIX
 from ortclip.frontends.parameters import float_initializers
-from ortclip.graph.flow import remove_dead_nodes
+from ortclip.graph.dataflow import remove_dead_nodes
 from ortclip.graph.traits import behind
 from ortclip.torch.module.call import Call, exporting
+from ortclip.torch.module.guards import Surroundings, readable
 from ortclip.torch.module.interception import Assumption, FunctionCall
-from ortclip.torch.module.surroundings import Surroundings, readable
 from ortclip.torch.module.trace import Trace, trace
 from ortclip.torch.module.wrapper import ORTModule
 from ortclip.torch.operators.conversion import to_onnx

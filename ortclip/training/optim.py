@@ -4,7 +4,7 @@ import enum
 from typing import Any, TypeVar
 
 from ortclip.errors import Error
-from ortclip.optim.recipes import Optimizer
+from ortclip.optim.optimizers import Optimizer
 from ortclip.torch import update
 from ortclip.torch.optimizers import GraphOptimizer, Parameters, recipe_of
 

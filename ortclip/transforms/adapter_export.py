@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, listing
 from ortclip.files import MODEL, Array, Claim, PathLike, as_path, check_writable, staged
-from ortclip.finetune.branches import detach
+from ortclip.finetune.lora_branches import detach
 from ortclip.finetune.peft_folder import CONFIG, FACTORS, Factors, write_peft
 from ortclip.finetune.runtime_adapter import SUFFIX, take_adapters_out, write_runtime_adapter
 from ortclip.graph.io import write_model

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ortclip.autodiff import backward, differentiable_ancestors
 from ortclip.autodiff.recompute import recompute_activations
-from ortclip.autodiff.stops import remove_stops
+from ortclip.autodiff.stop_gradient import remove_stops
 from ortclip.backends.graph_optimizers import suit_unsafe_optimizers
 from ortclip.backends.registry import BACKENDS
 from ortclip.backends.rewrites.fixed_sizes import fold_sizes
@@ -17,15 +17,15 @@ from ortclip.format.signature import NEXT, PREFIX, REPORTS, Signature
 from ortclip.frontends.source import Source
 from ortclip.graph import functions
 from ortclip.graph.builder import Builder
-from ortclip.graph.flow import remove_dead_nodes
+from ortclip.graph.dataflow import remove_dead_nodes
 from ortclip.graph.tensor import FLOAT, Tensor
 from ortclip.losses.terms import total
 from ortclip.optim.accumulate import running_statistic
-from ortclip.optim.scaling import current_scale
+from ortclip.optim.loss_scaling import current_scale
 from ortclip.optim.state import State
 from ortclip.optim.wrapping import Gradients, OtherTerm
+from ortclip.transforms.autocast import Autocast, replay_lowered
 from ortclip.transforms.objective import Objective
-from ortclip.transforms.precision import Autocast, replay_lowered
 from ortclip.transforms.settings import Settings
 from ortclip.transforms.step import Step
 

@@ -17,16 +17,16 @@ from ortclip.frontends.source import Source
 from ortclip.globs import matching
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder, declared_dims
+from ortclip.graph.dataflow import ancestors, reads
 from ortclip.graph.dims import Dim, symbol
-from ortclip.graph.flow import ancestors, reads
 from ortclip.graph.modes import batch_norm_notes, for_training, normalizes_by_batch
 from ortclip.graph.replay import Inputs, label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, Unsupported, qualified_name
-from ortclip.graph.traits import PRODUCTS, SHAPE_READERS
+from ortclip.graph.traits import MATMULS, SHAPE_READERS
 from ortclip.losses import Attached, Loss, attach_losses
 from ortclip.losses.loss import BUILT_IN
 from ortclip.losses.terms import Term, joined, total
-from ortclip.transforms.any_batch import with_any_batch
+from ortclip.transforms.dynamic_batch import with_any_batch
 from ortclip.transforms.forward import Forward, in_groups
 from ortclip.transforms.inputs import BATCH, note_decoder, note_rows, row_axes, rows_of_one
 from ortclip.transforms.settings import Settings
@@ -280,7 +280,7 @@ def _without_parameters(model: _Model, source: Source) -> set[str]:
         operands = node.inputs[:1] if node.op_type == "CastLike" else reads(node)
         if node.op_type not in SHAPE_READERS and any(x in fed for x in operands):
             fed.update(node.outputs)
-        elif node.op_type in PRODUCTS:
+        elif node.op_type in MATMULS:
             products.add(model.namespace(node))
     return products
 

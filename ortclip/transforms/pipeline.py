@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortclip import validate
 from ortclip.autodiff import backward
-from ortclip.autodiff.stops import remove_stops
+from ortclip.autodiff.stop_gradient import remove_stops
 from ortclip.backends.rewrites.fixed_sizes import with_sizes
 from ortclip.errors import Error, listing
 from ortclip.files import Array
@@ -22,7 +22,7 @@ from ortclip.frontends.reader import read_source
 from ortclip.frontends.source import Source
 from ortclip.globs import matching
 from ortclip.graph.builder import Builder
-from ortclip.graph.collector import without_collecting
+from ortclip.graph.gc_pause import without_collecting
 from ortclip.graph.io import FILES, ModelLike, files_of, to_proto
 from ortclip.graph.tensor import FLOAT
 from ortclip.losses.stored import stored_loss
@@ -30,9 +30,9 @@ from ortclip.optim.state import State
 from ortclip.optim.update import append_update
 from ortclip.optim.wrapping import Gradients
 from ortclip.transforms.assembly import finished_model, finished_step, forward_and_backward, replay_objective, state_key
+from ortclip.transforms.autocast import own_precision
 from ortclip.transforms.inputs import sizes_of_the_model
 from ortclip.transforms.objective import trace_objective
-from ortclip.transforms.precision import own_precision
 from ortclip.transforms.settings import Globs, LossLike, Options, Settings, parse_options, source_settings
 from ortclip.transforms.step import Step, embed_original
 

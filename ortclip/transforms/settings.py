@@ -19,11 +19,11 @@ from ortclip.frontends.weights import Weights
 from ortclip.graph.modes import BATCH_NORM_MODES
 from ortclip.losses import Loss
 from ortclip.optim.groups import Group
-from ortclip.optim.recipes import AdamW, Optimizer, as_optimizer
-from ortclip.optim.scaling import DynamicLossScale
+from ortclip.optim.loss_scaling import DynamicLossScale
+from ortclip.optim.optimizers import AdamW, Optimizer, as_optimizer
 from ortclip.optim.schedules import Schedule
 from ortclip.optim.update import UpdateSettings
-from ortclip.transforms.precision import PRECISIONS
+from ortclip.transforms.autocast import PRECISIONS
 
 _T = TypeVar("_T")
 Table = Mapping[str, Any]

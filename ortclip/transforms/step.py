@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import MODEL, Array, Claim, PathLike, as_path, read_tensors, staged, write_tensors
-from ortclip.finetune.branches import merge_adapters
+from ortclip.finetune.lora_branches import merge_adapters
 from ortclip.format.integrity import check_meaning, verify
 from ortclip.format.origin import is_origin, origin_of, record_origin
 from ortclip.format.signature import (
@@ -29,7 +29,7 @@ from ortclip.format.signature import (
 from ortclip.frontends.repair.undo import undo_repairs
 from ortclip.graph.io import files_of, load_model, write_model
 from ortclip.graph.modes import switch_to_inference
-from ortclip.optim.averaging import served
+from ortclip.optim.ema import served
 
 _MOST_EMBEDDED_BYTES = 1024
 _NAMED_MODEL = Claim(MODEL)

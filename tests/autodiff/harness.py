@@ -7,7 +7,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from ortclip.autodiff import Lower, backward
 from ortclip.graph.builder import Builder, declared_dims
-from ortclip.graph.flow import remove_dead_nodes
+from ortclip.graph.dataflow import remove_dead_nodes
 from ortclip.graph.io import load_model, to_proto
 from ortclip.graph.opset import modernized
 from ortclip.graph.replay import Replay

@@ -106,5 +106,5 @@ def test_pytorch_formula_is_what_the_runtime_computes(case):
 
 def test_every_rule_has_a_case():
     covered = {qualified_name(node) for case in CASES for node in load_model(case.model()[0]).graph.all_nodes()}
-    covered.add("ortclip.torch::StopGradient")  # no runtime has it; tests/torch_api holds it to `detach`
+    covered.add("ortclip.torch::StopGradient")  # no runtime has it; tests/torch holds it to `detach`
     assert (GRADIENTS.keys() | LOWERINGS.keys()) - covered == set()

@@ -7,7 +7,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from ortclip.graph.editor import Editor, replace
-from ortclip.graph.parts import keep_only, part
+from ortclip.graph.extract import keep_only, part
 from ortclip.graph.traits import behind, constant_of, linear_inputs
 
 X = np.array([[1, -2], [3, 4]], np.float32)

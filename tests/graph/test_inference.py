@@ -17,13 +17,13 @@ def test_claimed_sizes_and_contents_hold(seed):
     program = Program(seed)
     tensors = [x for x, _ in program.inputs] + [x for call in program.op.calls for x in call.outputs]
     arrays = run(finished(program.op, tensors), program.feeds)
-    meanings = {}
+    semantics = {}
     for tensor, array in zip(tensors, arrays, strict=True):
         claims = list(zip(tensor.dims, array.shape, strict=True))
         claims += [] if tensor.contents is None else zip(tensor.contents.flat, array.flat, strict=True)
         for claim, actual in claims:
             if claim is not None:
-                assert actual == (meanings.setdefault(claim, actual) if isinstance(claim, Symbol) else claim), tensor
+                assert actual == (semantics.setdefault(claim, actual) if isinstance(claim, Symbol) else claim), tensor
 
 
 def test_a_broadcast_of_two_symbols_is_neither():

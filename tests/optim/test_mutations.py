@@ -12,7 +12,7 @@ from tests.support import ROOT
 pytestmark = pytest.mark.slow
 
 BOTH = ("portable", "fused")
-UPDATE, STAGES, NORM = "optim/update.py", "optim/stages.py", "optim/norm.py"
+UPDATE, STAGES, NORM = "optim/update.py", "optim/stages.py", "optim/grad_norm.py"
 ADAM, SUMS, MANY = (f"backends/cpu/src/{name}.c" for name in ("adam", "sums", "many_tensors"))
 HALF = "op.Cast(op.Cast({}, to=10), to=1)"
 NEXT_V = 'p.scalar("beta2") * p.slot("v") + second * gradient * gradient'
@@ -69,11 +69,11 @@ MUTATIONS = [
         "w - k.lr * direction(&k, w, m, v)",
         "(_Float16)(w - k.lr * direction(&k, w, m, v))",
     ),
-    ("tied_weight", BOTH, "autodiff/walk.py", "parts[tensor].append(part)", "parts[tensor] = [part]"),
+    ("tied_weight", BOTH, "autodiff/reverse_mode.py", "parts[tensor].append(part)", "parts[tensor] = [part]"),
     (
         "scale_has_a_floor",
         BOTH,
-        "optim/scaling.py",
+        "optim/loss_scaling.py",
         "policy.backoff_factor, policy.floor)",
         "policy.backoff_factor, 0)",
     ),

@@ -4,7 +4,7 @@ import argparse
 import re
 
 from ortclip.backends.gpu import tuning
-from ortclip.fusion.loops import Loop, Shape
+from ortclip.backends.gpu.schedule.loops import Loop, Shape
 
 KINDS = ("attention", "convolution", "columns", "rows", "map")
 

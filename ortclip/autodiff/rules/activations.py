@@ -7,7 +7,7 @@ import onnx_ir as ir
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
-from ortclip.graph.meaning import operand, source_of
+from ortclip.graph.semantics import operand, source_of
 from ortclip.graph.tensor import BOOL, Tensor
 from ortclip.graph.traits import COPIES
 

@@ -4,7 +4,7 @@ import math
 from functools import reduce
 from typing import Any
 
-from ortclip.autodiff.kinds import gradient_type
+from ortclip.autodiff.gradient_types import gradient_type
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ortclip.autodiff.registry import gradient
-from ortclip.autodiff.walk import Blocked, backward
+from ortclip.autodiff.reverse_mode import Blocked, backward
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import symbol
 from ortclip.graph.inference import Inferred

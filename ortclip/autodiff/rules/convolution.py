@@ -69,7 +69,7 @@ def spread(op: Builder, dy: Tensor, kernel: Tensor, x: Tensor, window: Window, b
     return op.Slice(padded, before, shapes.shape(op, x, 2) + before, window.axes)
 
 
-def kernel_gradient(op: Builder, x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:
+def conv_weight_grad(op: Builder, x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:
     """Correlates `x` with `dy`: a convolution in which batch and channels swap roles, as do stride and dilation."""
     spatial = shapes.shape(op, x, 2)
     if group == 1:
@@ -110,7 +110,7 @@ def conv(
 ) -> tuple[Tensor, ...]:
     window = Window.of(w.dims[2:], **attributes)
     dx = spread(op, dy, w, x, window, op.constant(window.pads[: x.rank - 2]), group)
-    return dx, kernel_gradient(op, x, dy, window, group), shapes.total(op, dy, [0, *window.axes])
+    return dx, conv_weight_grad(op, x, dy, window, group), shapes.total(op, dy, [0, *window.axes])
 
 
 @lowering("ConvTranspose")
@@ -155,7 +155,7 @@ def conv_transpose(
     else:
         whole, window = shapes.pad(op, dy, pads, window.axes), replace(window, pads=[0] * 2 * count)
     dx = op.Conv(whole, w, group=group, **window.attributes)
-    return dx, kernel_gradient(op, whole, x, window, group), shapes.total(op, dy, [0, *window.axes])
+    return dx, conv_weight_grad(op, whole, x, window, group), shapes.total(op, dy, [0, *window.axes])
 
 
 @lowering("CausalConvWithState")

@@ -9,13 +9,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortclip.autodiff import kinds
+from ortclip.autodiff import gradient_types
 from ortclip.autodiff.registry import gradient
+from ortclip.autodiff.reverse_mode import backward, differentiable_ancestors, differentiable_descendants
 from ortclip.autodiff.rules.indexing import gather
-from ortclip.autodiff.walk import backward, differentiable_ancestors, differentiable_descendants
 from ortclip.graph import loops, shapes
 from ortclip.graph.builder import NAMESPACE, Builder
-from ortclip.graph.flow import is_read, subgraphs
+from ortclip.graph.dataflow import is_read, subgraphs
 from ortclip.graph.replay import Replay
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Call, Tensor, Unsupported
 from ortclip.graph.traits import SHAPE_READERS, draws_random_numbers
@@ -182,12 +182,12 @@ def loop(
         sources = [again[x.value] for x in (*(steps.states[i] for i in carried), *summed.values(), *rows)]
         found = backward(body, seeds, sources)
         for place in range(len(carried), len(later)):
-            found[place] = kinds.add(body, later[place], _widened(body, found[place]))
+            found[place] = gradient_types.add(body, later[place], _widened(body, found[place]))
         positions = [body.cast(again[pick.node.inputs[1]], INT64) for _, pick in picks]  # type: ignore[index]
         return [*found, *positions, *(steps.position(body, step, "input", i)[0] for i in scanned.values())]
 
-    start = [kinds.zeros(op, ys[i]) if (dy := dys[i]) is None else dy for i in carried]
-    start += [_widened(op, kinds.zeros(op, x)) for x in summed.values()]
+    start = [gradient_types.zeros(op, ys[i]) if (dy := dys[i]) is None else dy for i in carried]
+    start += [_widened(op, gradient_types.zeros(op, x)) for x in summed.values()]
     dims = [
         *(loops.lasting(steps.states[i].known_dims, steps.initial[i]) for i in carried),
         *(x.known_dims for x in summed.values()),
@@ -203,6 +203,6 @@ def loop(
         found[place] = found[place] + part if place in found else part
     gradients: list[Tensor | None] = [None] * len(operands)
     for place, x in wanted.items():
-        dx = found[place] if place in found else kinds.zeros(op, x)
-        gradients[place] = dx if dx.is_sequence else op.cast(dx, kinds.gradient_type(x))
+        dx = found[place] if place in found else gradient_types.zeros(op, x)
+        gradients[place] = dx if dx.is_sequence else op.cast(dx, gradient_types.gradient_type(x))
     return gradients

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortclip.autodiff.late import constant_after, gate, one_after
+from ortclip.autodiff.barriers import constant_after, gate, one_after
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.files import Array
 from ortclip.graph import shapes

@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any
 
-from ortclip.autodiff.late import one_after
+from ortclip.autodiff.barriers import one_after
 from ortclip.autodiff.registry import gradient, lowering
-from ortclip.autodiff.walk import through
+from ortclip.autodiff.reverse_mode import through
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import FLOAT, Call, Tensor

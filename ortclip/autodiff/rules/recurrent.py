@@ -11,7 +11,7 @@ from functools import reduce
 from typing import Any
 
 from ortclip.autodiff.registry import gradient, lowering
-from ortclip.autodiff.walk import backward
+from ortclip.autodiff.reverse_mode import backward
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import Inferred

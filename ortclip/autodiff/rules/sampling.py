@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortclip.autodiff.registry import gradient, lowering
+from ortclip.autodiff.reverse_mode import through
 from ortclip.autodiff.rules.convolution import Window
-from ortclip.autodiff.walk import through
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import INT64, Tensor, Unsupported

@@ -6,7 +6,7 @@ so that exports of `split`, `chunk` and `unbind` leave no sequence behind. The r
 
 from collections.abc import Sequence
 
-from ortclip.autodiff import kinds
+from ortclip.autodiff import gradient_types
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
@@ -121,7 +121,7 @@ def construct(op: Builder, dy: Tensor, y: Tensor, *elements: Tensor) -> list[Ten
 @gradient("SequenceAt")
 def element(op: Builder, dy: Tensor, y: Tensor, sequence: Tensor, position: Tensor) -> Tensor:
     at = _from_start(op, sequence, position)
-    return op.SequenceInsert(op.SequenceErase(kinds.zeros(op, sequence), at), dy, at)
+    return op.SequenceInsert(op.SequenceErase(gradient_types.zeros(op, sequence), at), dy, at)
 
 
 @gradient("SequenceInsert")
@@ -153,4 +153,6 @@ def concat(op: Builder, dy: Tensor, y: Tensor, sequence: Tensor, *, axis: int, n
     def length(body: Builder, x: Tensor) -> Tensor:
         return body.Gather(body.Shape(x), [axis])
 
-    return op.SplitToSequence(dy, op.ConcatFromSequence(kinds.for_each(op, length, sequence), axis=0), axis=axis)
+    return op.SplitToSequence(
+        dy, op.ConcatFromSequence(gradient_types.for_each(op, length, sequence), axis=0), axis=axis
+    )

@@ -1,7 +1,7 @@
 """Fourier transforms. A last axis of size 2 holds complex numbers, and one of size 1 real numbers."""
 
 from ortclip.autodiff.registry import gradient
-from ortclip.autodiff.walk import through
+from ortclip.autodiff.reverse_mode import through
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import INT64, Tensor

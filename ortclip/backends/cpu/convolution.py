@@ -9,7 +9,15 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ortclip.backends.cpu.kernel import Kernel
-from ortclip.fusion.patterns import integers_of, is_a, is_float32, only_reader, operands_of, rank_of, swaps_first_axis
+from ortclip.fusion.patterns.nodes import (
+    integers_of,
+    is_a,
+    is_float32,
+    only_reader,
+    operands_of,
+    rank_of,
+    swaps_first_axis,
+)
 from ortclip.graph.editor import Editor
 
 _AXES = 3

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ortclip.backends.cpu.kernel import Kernel
-from ortclip.fusion.patterns import dims_of, integers_of, is_a, is_float32, number_of, operands_of
+from ortclip.fusion.patterns.nodes import dims_of, integers_of, is_a, is_float32, number_of, operands_of
 from ortclip.fusion.regions import Kind, stage_of
 from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import BOOL, FLOAT

@@ -6,26 +6,26 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ortclip.backends.backend import inline
-from ortclip.backends.cpu.attention import find_attention, scores_in, unstored_in
-from ortclip.backends.cpu.classifier import find_classifiers, heads_in
 from ortclip.backends.cpu.convolution import find_convolutions
+from ortclip.backends.cpu.cross_entropy import find_likelihoods
+from ortclip.backends.cpu.dropout import find_masks
 from ortclip.backends.cpu.elementwise import find_chains
+from ortclip.backends.cpu.flash_attention import find_attention, scores_in, unstored_in
 from ortclip.backends.cpu.idle_nodes import settle_sizes
 from ortclip.backends.cpu.kernel import Kernel, install
-from ortclip.backends.cpu.likelihood import find_likelihoods
-from ortclip.backends.cpu.many_tensors import bodies_in, find_many_tensors
-from ortclip.backends.cpu.masks import find_masks
-from ortclip.backends.cpu.maxima import find_maxima
-from ortclip.backends.cpu.products import find_products
-from ortclip.backends.cpu.recurrence import find_recurrences
+from ortclip.backends.cpu.linear_loss import find_classifiers, heads_in
+from ortclip.backends.cpu.matmul import find_matmuls
+from ortclip.backends.cpu.max_pool import find_max_pools
+from ortclip.backends.cpu.multi_tensor.kernel import bodies_in, find_multi_tensors
+from ortclip.backends.cpu.recurrent_cell import find_recurrences
 from ortclip.backends.cpu.replayed_layers import drop_replayed_layers
 from ortclip.backends.cpu.scalars import find_scalars
 from ortclip.backends.cpu.scatter import find_scatters
 from ortclip.backends.cpu.sizes import spare_shapes
 from ortclip.fusion.bodies import loops_in
 from ortclip.fusion.plan import Finder, plan
+from ortclip.graph.dataflow import remove_dead_nodes
 from ortclip.graph.editor import Editor
-from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.functions import DOMAIN
 
 
@@ -51,7 +51,7 @@ def fuse_passes(model: ir.Model, threads: int) -> bool:
     _fuse_classifiers(edit, threads)
     _fuse_products_and_chains(edit, model.graph, threads)
     # Late, because replacing one input of a node costs time in proportion to all of them.
-    install(edit, plan(model.graph, [partial(find_many_tensors, bodies=bodies_in(model))]))
+    install(edit, plan(model.graph, [partial(find_multi_tensors, bodies=bodies_in(model))]))
     model.graph.sort()
     install(edit, plan(model.graph, [find_scalars]))
     inline(model)  # a call inside a subgraph has no region
@@ -62,9 +62,9 @@ def _fuse_products_and_chains(edit: Editor, graph: ir.Graph, threads: int) -> No
     """Each round is planned on what the last has left: a reader that is gone no longer keeps a value stored."""
     templates: list[Finder[Kernel]] = [
         find_convolutions,
-        partial(find_products, threads=threads),
+        partial(find_matmuls, threads=threads),
         find_likelihoods,
-        find_maxima,
+        find_max_pools,
         find_scatters,
         find_masks,
         partial(find_recurrences, threads=threads),

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.fusion.patterns import dims_of, is_a, order_of
+from ortclip.fusion.patterns.nodes import dims_of, is_a, order_of
 from ortclip.fusion.regions import stage_of
 from ortclip.graph.editor import Editor, bypass, replace
 from ortclip.graph.traits import constant_of

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.fusion.regions import Kind, Region, stand_in
+from ortclip.graph.dataflow import remove_dead_nodes
 from ortclip.graph.editor import Editor, redirect
-from ortclip.graph.flow import remove_dead_nodes
 
 
 @dataclass(eq=False, kw_only=True)

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from ortclip.fusion.patterns import dims_of, integers_of, is_a, is_float32
+from ortclip.fusion.patterns.nodes import dims_of, integers_of, is_a, is_float32
 from ortclip.graph.editor import Editor, replace
 from ortclip.graph.tensor import DOUBLE, FLOAT
 

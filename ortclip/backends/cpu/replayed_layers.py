@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.autodiff.rules.recurrent import REPLAYED_BY
-from ortclip.fusion.patterns import is_a, is_float32, operands_of
+from ortclip.fusion.patterns.nodes import is_a, is_float32, operands_of
+from ortclip.graph.dataflow import ancestors, is_read, reads
 from ortclip.graph.editor import Editor
-from ortclip.graph.flow import ancestors, is_read, reads
 from ortclip.graph.tensor import INT64
 
 _END = 2**63 - 1

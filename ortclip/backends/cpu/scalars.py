@@ -8,10 +8,10 @@ from typing import TypeGuard
 import onnx_ir as ir
 
 from ortclip.backends.cpu.kernel import Kernel
-from ortclip.fusion.patterns import dims_of, scalars_joined_in
+from ortclip.fusion.patterns.nodes import dims_of, scalars_joined_in
 from ortclip.fusion.regions import Kind, stage_of
+from ortclip.graph.dataflow import reads
 from ortclip.graph.editor import Editor
-from ortclip.graph.flow import reads
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, INT64
 
 _REAL = (FLOAT, DOUBLE)

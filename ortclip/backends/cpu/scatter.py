@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ortclip.backends.cpu.kernel import Kernel
-from ortclip.fusion.patterns import index_per_slice, is_float32, operands_of, rank_of, sizes_of_zeros
+from ortclip.fusion.patterns.nodes import index_per_slice, is_float32, operands_of, rank_of, sizes_of_zeros
 from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import INT64
 

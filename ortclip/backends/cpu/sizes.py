@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.fusion.patterns import dims_of, is_a, operands_of, order_of, rank_of
+from ortclip.fusion.patterns.nodes import dims_of, is_a, operands_of, order_of, rank_of
 from ortclip.graph.editor import Editor, replace
 from ortclip.graph.traits import ELEMENTWISE, SHAPE_READERS
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from ortclip.fusion.patterns import only_reader, operands_of, order_of, rank_of, scaling_of
+from ortclip.fusion.patterns.nodes import only_reader, operands_of, order_of, rank_of, scaling_of
 
 # RANK in kernel.h.
 MOST_AXES = 8

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ortclip.fusion.loops import Expr
+from ortclip.backends.gpu.schedule.loops import Expr
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, HALF_TYPES, INT64
 
 _T = ir.DataType

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.cache import get_cache_manager
 
-from ortclip.backends.gpu.generate import Kernel
+from ortclip.backends.gpu.codegen import Kernel
 from ortclip.errors import Error, first_line
 
 

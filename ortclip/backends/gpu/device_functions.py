@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ortclip.fusion.intrinsics import MULTIPLIERS
+from ortclip.fusion.canonical.intrinsics import MULTIPLIERS
 
 # The interpreter truncates to bfloat16, and multiplies its bits as integers.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -110,7 +110,7 @@ def random_bits(counter, salt, row, column):
 
 @triton.jit
 def uniform(counter, salt, row, column):
-    """The formula of the same name in fusion/intrinsics.py."""
+    """The formula of the same name in fusion/canonical/intrinsics.py."""
     return (random_bits(counter, salt, row, column) >> 8).to(tl.float32) * 5.9604644775390625e-08
 
 

@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+from ortclip.backends.gpu.codegen import Kernel
 from ortclip.backends.gpu.compiler import Target, choose_assembler, compiled, digest, function_of
-from ortclip.backends.gpu.generate import Kernel
 from ortclip.backends.stream import hip_library
 from ortclip.errors import Error
 

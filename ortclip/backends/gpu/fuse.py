@@ -9,19 +9,19 @@ import onnx_ir as ir
 
 from ortclip.backends.backend import DeviceFault, Fused, Request, warn_once
 from ortclip.backends.gpu.arithmetic import ARITHMETIC
+from ortclip.backends.gpu.lowering.chunked_loss import chunk_classifiers
+from ortclip.backends.gpu.lowering.primitives import Primitives, as_primitives
+from ortclip.backends.gpu.schedule.scheduler import LoopRegion, find_loops
 from ortclip.backends.rewrites.adapt import every_node
 from ortclip.errors import Error, first_line, printable
 from ortclip.fusion.bodies import Detached, loops_in
-from ortclip.fusion.chunks import chunk_classifiers
-from ortclip.fusion.intrinsics import mask_state, spell_out
+from ortclip.fusion.canonical.intrinsics import mask_state, spell_out
+from ortclip.fusion.canonical.trace import typical
 from ortclip.fusion.plan import plan
-from ortclip.fusion.primitives import Primitives, as_primitives
 from ortclip.fusion.regions import stand_in
-from ortclip.fusion.schedule import LoopRegion, find_loops
-from ortclip.fusion.tracing import typical
 from ortclip.graph.builder import NAMESPACE
+from ortclip.graph.dataflow import remove_dead_nodes
 from ortclip.graph.editor import Editor, redirect
-from ortclip.graph.flow import remove_dead_nodes
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.loops import Layout
 
@@ -52,12 +52,12 @@ def fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fu
 
 
 def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fused:
-    from ortclip.backends.gpu import admission, drivers, launcher, trials
+    from ortclip.backends.gpu import build, drivers, launcher, trials
 
     driver = drivers.driver_for(provider, device_id)
     library = launcher.library_for(driver)
     primitives, regions = planned(model, carries_state=request.carries_state)
-    ready, orders = admission.Kernels(regions, driver, trials.Trials(primitives.trace, request.run, library)), {}
+    ready, orders = build.Kernels(regions, driver, trials.Trials(primitives.trace, request.run, library)), {}
     for region in regions:
         with _or_without(f"The GPU kernel for the {describe(region)}", request):
             orders[region] = launcher.Orders(region.read, region.written, ready.of(region))

@@ -5,9 +5,9 @@ import functools
 import importlib.util
 from collections.abc import Hashable, Iterable, Sequence
 
+from ortclip.backends.gpu.codegen import Launch
 from ortclip.backends.gpu.drivers import Driver, Loaded
-from ortclip.backends.gpu.generate import Launch
-from ortclip.backends.gpu.lines import Pointer
+from ortclip.backends.gpu.source_lines import Pointer
 from ortclip.errors import Error
 from ortclip.graph.dims import Dim, Dims
 from ortclip.graph.tensor import Tensor

@@ -5,9 +5,9 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
+from ortclip.backends.gpu.schedule.inlining import REDUCTIONS, is_known
 from ortclip.files import Array
-from ortclip.fusion.inlining import REDUCTIONS, is_known
-from ortclip.fusion.tracing import Trace, atoms_of, operand, operator_of, typical, value_of, volume
+from ortclip.fusion.canonical.trace import Trace, atoms_of, operand, operator_of, typical, value_of, volume
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import BOOL, Call, Tensor
 from ortclip.graph.traits import GATHERS

@@ -10,9 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.backends.backend import Run
+from ortclip.backends.gpu.codegen import Launch, Work
 from ortclip.backends.gpu.drivers import Loaded
-from ortclip.backends.gpu.generate import Launch, Work
 from ortclip.backends.gpu.launcher import Orders
+from ortclip.backends.gpu.schedule.inlining import REDUCTIONS
+from ortclip.backends.gpu.schedule.loops import Shape
+from ortclip.backends.gpu.schedule.scheduler import LoopRegion
 from ortclip.backends.gpu.trial_inputs import (
     MOST_ELEMENTS,
     Sizes,
@@ -25,13 +28,10 @@ from ortclip.backends.gpu.trial_inputs import (
 from ortclip.backends.rewrites.rounding import round_explicitly
 from ortclip.errors import Error
 from ortclip.files import Array
-from ortclip.fusion.inlining import REDUCTIONS
-from ortclip.fusion.intrinsics import formula_of
-from ortclip.fusion.loops import Shape
-from ortclip.fusion.schedule import LoopRegion
-from ortclip.fusion.tracing import Trace, operator_of, typical
+from ortclip.fusion.canonical.intrinsics import formula_of
+from ortclip.fusion.canonical.trace import Trace, operator_of, typical
 from ortclip.graph.builder import Builder
-from ortclip.graph.flow import ancestors
+from ortclip.graph.dataflow import ancestors
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.inference import Inferred
 from ortclip.graph.replay import Inputs, Replay

@@ -6,9 +6,9 @@ The rules were chosen on an H100 and an H200. `tools/gpu_benchmark --tiles` time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ortclip.fusion.loops import Loop, Shape
-from ortclip.fusion.sums import COLUMNS
-from ortclip.fusion.tracing import typical
+from ortclip.backends.gpu.lowering.reductions import COLUMNS
+from ortclip.backends.gpu.schedule.loops import Loop, Shape
+from ortclip.fusion.canonical.trace import typical
 from ortclip.graph.dims import Dim
 from ortclip.graph.tensor import FLOAT
 

@@ -8,7 +8,7 @@ from ortclip.backends.rewrites import opset
 from ortclip.backends.rewrites.operators import Operators
 from ortclip.backends.rewrites.widening import has_kernel, is_shape_arithmetic, widening
 from ortclip.errors import Error
-from ortclip.graph.flow import remove_dead_nodes
+from ortclip.graph.dataflow import remove_dead_nodes
 from ortclip.graph.replay import describe
 from ortclip.graph.splice import Rewrite, inline_where, splice
 from ortclip.graph.tensor import Unsupported

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ortclip import validate
 from ortclip.errors import Error, suggestion
 from ortclip.graph.builder import Builder
-from ortclip.graph.flow import subgraphs
+from ortclip.graph.dataflow import subgraphs
 
 # A size by the name of a dynamic axis, or a whole shape by the name of an input.
 Shapes: TypeAlias = Mapping[str, int | Sequence[int]]

@@ -8,8 +8,8 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from ortclip.graph.dataflow import subgraphs
 from ortclip.graph.editor import Editor, redirect
-from ortclip.graph.flow import subgraphs
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.splice import inline_where
 from ortclip.graph.tensor import FLOAT

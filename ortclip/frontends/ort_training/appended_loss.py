@@ -13,9 +13,9 @@ from onnx_ir.passes import common as passes
 
 from ortclip.format.signature import IGNORED_LABEL
 from ortclip.frontends.ort_training.operators import RUNTIME_IGNORED_LABEL, ignore_labels
-from ortclip.graph.flow import ancestors, reads
+from ortclip.graph.dataflow import ancestors, reads
+from ortclip.graph.extract import keep_only, part
 from ortclip.graph.io import to_proto
-from ortclip.graph.parts import keep_only, part
 from ortclip.graph.traits import scalar_of
 
 # How onnxblock names the values that it adds.

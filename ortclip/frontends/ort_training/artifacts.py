@@ -21,8 +21,8 @@ from ortclip.frontends.ort_training.own_backward import with_gradients_as_output
 from ortclip.frontends.parameters import find_constants, float_initializers
 from ortclip.frontends.source import Source
 from ortclip.frontends.weights import bind_weights
+from ortclip.graph.extract import keep_only
 from ortclip.graph.io import FILES, files_of, load_model, to_proto
-from ortclip.graph.parts import keep_only
 
 ACCUMULATOR = "InPlaceAccumulatorV2"
 BUFFER = "_grad.accumulation.buffer"

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from ortclip.errors import Error, first_line, listing
 from ortclip.format.signature import IGNORED_LABEL
 from ortclip.frontends.ort_training.aten import Rule, aten, fixed
+from ortclip.graph.dataflow import is_read
 from ortclip.graph.editor import Editor, replace
-from ortclip.graph.flow import is_read
+from ortclip.graph.extract import keep_only
 from ortclip.graph.opset import modernized
-from ortclip.graph.parts import keep_only
 from ortclip.graph.replay import describe, label
 from ortclip.graph.tensor import Unsupported
 

@@ -11,8 +11,8 @@ from ortclip.frontends.parameters import find_constants, float_initializers
 from ortclip.frontends.source import Source
 from ortclip.frontends.weights import bind_weights
 from ortclip.graph.editor import Editor
+from ortclip.graph.extract import keep_only
 from ortclip.graph.io import FILES, files_of
-from ortclip.graph.parts import keep_only
 
 _PREFIX = "_original_module."
 _FOUND = "Found a graph saved by ORTModule. Its backward pass is built from standard operators."

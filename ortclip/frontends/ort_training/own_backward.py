@@ -13,8 +13,8 @@ from ortclip.frontends.ort_training.operators import (
     tidy,
 )
 from ortclip.graph.editor import Editor
+from ortclip.graph.extract import keep_only
 from ortclip.graph.inference import find_schema
-from ortclip.graph.parts import keep_only
 from ortclip.graph.tensor import FLOAT_TYPES, INT64, qualified_name
 from ortclip.graph.traits import SHAPE_READERS
 

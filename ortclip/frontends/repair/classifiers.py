@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.errors import listing
+from ortclip.graph.dataflow import ancestors
 from ortclip.graph.editor import Editor
-from ortclip.graph.flow import ancestors
 from ortclip.graph.traits import constant_of
 
 _ML = "ai.onnx.ml"

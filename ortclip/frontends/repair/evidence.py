@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from ortclip.files import Array
 from ortclip.graph.tensor import FLOAT_TYPES
-from ortclip.graph.traits import PRODUCTS, RECURRENT, SHAPE_READERS, VIEWS, behind
+from ortclip.graph.traits import MATMULS, RECURRENT, SHAPE_READERS, VIEWS, behind
 
-MULTIPLYING = PRODUCTS | {"FusedMatMul", *RECURRENT}
+MULTIPLYING = MATMULS | {"FusedMatMul", *RECURRENT}
 # Additive attention masks hold this, or less.
 MASKED = -1e4
 _REARRANGING = VIEWS | {"Slice", "Expand"}

@@ -8,8 +8,8 @@ import msgspec
 import onnx_ir as ir
 
 from ortclip.format.signature import TRAINING_KEY
+from ortclip.graph.dataflow import ancestors, subgraphs
 from ortclip.graph.editor import Editor
-from ortclip.graph.flow import ancestors, subgraphs
 
 # On a node that a repair added.
 ADDED = "ortclip.added"

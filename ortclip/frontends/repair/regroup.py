@@ -12,8 +12,8 @@ from ortclip.files import Array
 from ortclip.frontends.parameters import VERDICT
 from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.report import Report
+from ortclip.graph.dataflow import is_interface
 from ortclip.graph.editor import Editor, Use, redirect
-from ortclip.graph.flow import is_interface
 
 # The folded operators that can be undone.
 _INVERSES: dict[str, Callable[[Array], Array]] = {"Transpose": np.transpose, "Exp": np.log}

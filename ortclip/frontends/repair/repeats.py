@@ -8,8 +8,8 @@ from ortclip.frontends.parameters import find_constants
 from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.metadata import folded_from
 from ortclip.frontends.repair.report import Report
+from ortclip.graph.dataflow import is_interface
 from ortclip.graph.editor import Editor, redirect
-from ortclip.graph.flow import is_interface
 
 # The dynamo exporter folds nothing larger.
 _MOST_ELEMENTS = 512 * 512

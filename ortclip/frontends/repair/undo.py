@@ -11,8 +11,8 @@ from onnx.reference import ReferenceEvaluator
 from ortclip.files import Array
 from ortclip.format.signature import TRAINING_KEY
 from ortclip.frontends.repair.history import ADDED, Stored, nested_graphs, take_changes
+from ortclip.graph.dataflow import ancestors, remove_unread
 from ortclip.graph.editor import Editor, Use, redirect
-from ortclip.graph.flow import ancestors, remove_unread
 from ortclip.graph.io import aliased
 
 # Under this key of a restored value's `meta`: the names of the initializers that its elements come from.

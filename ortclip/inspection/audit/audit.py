@@ -13,8 +13,8 @@ from onnx_ir.passes import common as passes
 from ortclip.backends.rewrites.randomness import COUNTER
 from ortclip.errors import Error, first_line, listing
 from ortclip.format.signature import LOSS_SCALE, NEXT, PREFIX, slot_key
-from ortclip.graph.degrees import UNKNOWN, Degrees
-from ortclip.graph.flow import ancestors, reads, subgraphs
+from ortclip.graph.dataflow import ancestors, reads, subgraphs
+from ortclip.graph.homogeneity import UNKNOWN, Degrees
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT
 from ortclip.graph.traits import COMPARISONS, COPIES, SHAPE_READERS, behind, scalar_of

@@ -7,14 +7,14 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from ortclip.backends.host import Cpu
+from ortclip.backends.cpu.backend import Cpu
 from ortclip.errors import listing
 from ortclip.files import Array
 from ortclip.fit.evaluation import Inference
 from ortclip.frontends.repair.attention import is_idle_attention_dropout
-from ortclip.graph.flow import ancestors, reads
+from ortclip.graph.dataflow import ancestors, reads
+from ortclip.graph.extract import part
 from ortclip.graph.io import to_proto
-from ortclip.graph.parts import part
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import qualified_name
 from ortclip.graph.traits import COMPARISONS, GENERATORS, VIEWS, draws_random_numbers

@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from ortclip.autodiff import differentiable_ancestors
 from ortclip.autodiff.registry import GRADIENTS, LOWERINGS, REFUSALS, ZERO_GRADIENT
-from ortclip.autodiff.walk import Blocked
-from ortclip.backends.host import Cpu
+from ortclip.autodiff.reverse_mode import Blocked
+from ortclip.backends.cpu.backend import Cpu
 from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.frontends.parameters import choose_trainable, float_initializers
 from ortclip.frontends.source import Source
-from ortclip.graph.flow import ancestors, reads
+from ortclip.graph.dataflow import ancestors, reads
 from ortclip.graph.io import ModelLike
 from ortclip.graph.replay import label, origin
 from ortclip.graph.tensor import qualified_name

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.autodiff.stops import STOPPED
-from ortclip.backends.host import Cpu
+from ortclip.autodiff.stop_gradient import STOPPED
+from ortclip.backends.cpu.backend import Cpu
 from ortclip.data.epochs import Arrays, Batching
 from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike
 from ortclip.format.signature import LOSS_SCALE
-from ortclip.graph.parts import part
+from ortclip.graph.extract import part
 from ortclip.graph.traits import GENERATORS
 from ortclip.runtime.batch import describe_inputs
 from ortclip.runtime.ranks import Ranks

@@ -9,7 +9,7 @@ from ortclip import validate
 from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.format.signature import ORIGINAL_KEY, PREFIX
-from ortclip.frontends.repair.mend import repair
+from ortclip.frontends.repair.passes import repair
 from ortclip.frontends.repair.undo import SOURCES
 from ortclip.inspection.diff.changes import (
     Change,

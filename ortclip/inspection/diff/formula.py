@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, suggestion
 from ortclip.format.signature import NEXT, PREFIX
-from ortclip.graph.flow import ancestors, reads
+from ortclip.graph.dataflow import ancestors, reads
 from ortclip.graph.tensor import DOUBLE, FLOAT
 from ortclip.inspection.diff.changes import function_name
 from ortclip.inspection.diff.vertices import attribute_value

@@ -18,7 +18,7 @@ from ortclip.inspection.step_stages import layer_of, stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
 from ortclip.inspection.wording import operator_of
-from ortclip.transforms.precision import PRECISIONS, own_precision
+from ortclip.transforms.autocast import PRECISIONS, own_precision
 
 
 def forward_changes(original: ir.Model, step: Subject) -> Iterator[Change]:

@@ -7,7 +7,7 @@ import shlex
 import sys
 from dataclasses import dataclass, field
 
-from ortclip.backends.cpu import MISSING, cpu_library
+from ortclip.backends.cpu.library import MISSING, cpu_library
 from ortclip.backends.registry import BACKENDS
 from ortclip.errors import Error
 from ortclip.fit.trainer import Trainer

@@ -12,7 +12,7 @@ import onnx.parser
 from ortclip.files import Array
 from ortclip.fit.trainer import Trainer
 from ortclip.format.signature import slot_key
-from ortclip.optim.recipes import SGD
+from ortclip.optim.optimizers import SGD
 from ortclip.transforms.pipeline import transform
 
 # Relative. cuDNN may convolve by transforms, and the providers round 16-bit products at different points.

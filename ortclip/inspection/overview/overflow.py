@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT
+from ortclip.graph.dataflow import reads
 from ortclip.graph.editor import Editor, redirect
-from ortclip.graph.flow import reads
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, HALF_TYPES, INT64
 from ortclip.graph.traits import SHAPE_READERS

@@ -13,10 +13,10 @@ from ortclip.torch.module.aliases import overlapping
 from ortclip.torch.module.attributes import Attributes, Needed
 from ortclip.torch.module.call import Call, exporting
 from ortclip.torch.module.diversion import own_forward
+from ortclip.torch.module.guards import Surroundings, readable
 from ortclip.torch.module.interception import Diverged
 from ortclip.torch.module.program import Program
 from ortclip.torch.module.segment import Context
-from ortclip.torch.module.surroundings import Surroundings, readable
 from ortclip.torch.module.trace import Trace, trace
 
 _MOST_KEPT = 32

@@ -13,11 +13,11 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from ortclip.errors import Error
-from ortclip.graph.collector import without_collecting
+from ortclip.graph.gc_pause import without_collecting
 from ortclip.torch.module.diversion import undiverted
+from ortclip.torch.module.guards import Surroundings
 from ortclip.torch.module.interception import functions_intercepted
 from ortclip.torch.module.nesting import Plan, Tensors, rebuild
-from ortclip.torch.module.surroundings import Surroundings
 
 IMAGE_RANK = 4
 # The tracer keeps its state in globals.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ortclip.torch.module.noise import Draw
+from ortclip.torch.module.random_draws import Draw
 
 aten = torch.ops.aten
 

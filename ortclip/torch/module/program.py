@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from ortclip.torch.module.call import Call
 from ortclip.torch.module.interception import Assumption, Diverged, FunctionCall
 from ortclip.torch.module.nesting import rebuild
-from ortclip.torch.module.noise import hoist_noise
 from ortclip.torch.module.partition import NAME, VARIES, mark_gradients
+from ortclip.torch.module.random_draws import hoist_noise
 from ortclip.torch.module.segment import Context, split
 from ortclip.torch.module.size_conditions import Values
 from ortclip.torch.module.trace import Trace

@@ -13,14 +13,14 @@ import onnx_ir as ir
 import torch
 from torch import fx
 
-from ortclip.autodiff.walk import Blocked
+from ortclip.autodiff.reverse_mode import Blocked
 from ortclip.errors import Error, first_line
 from ortclip.graph.tensor import INT64
 from ortclip.runtime.session import Failure
 from ortclip.torch import memory
 from ortclip.torch.module.call import exporting
 from ortclip.torch.module.comparison import compare
-from ortclip.torch.module.halves import Passes
+from ortclip.torch.module.forward_backward import Passes
 from ortclip.torch.module.partition import NAME, VARIES, extracted, partitioned, sources_of
 from ortclip.torch.operators.conversion import to_onnx
 from ortclip.torch.operators.expansion import is_empty, name_of

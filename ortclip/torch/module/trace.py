@@ -53,7 +53,7 @@ _UNCHECKED = (
 
 
 @dataclass(frozen=True)
-class Manner:
+class TraceOptions:
     """Where a trace departs from stand-ins that are contiguous and of any size."""
 
     has_real_strides: bool = False
@@ -68,7 +68,7 @@ class Trace:
 
     # How many of the first inputs have fixed sizes.
     fixed: int
-    manner: Manner
+    options: TraceOptions
     # Without real strides, the trace holds only while these inputs are contiguous.
     contiguous: Sequence[int] = ()
     module: fx.GraphModule = field(init=False)
@@ -85,7 +85,7 @@ class Trace:
 
     def measures(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[int], ...]:
         """What `sizes` is about."""
-        if self.manner.has_real_strides:
+        if self.options.has_real_strides:
             return tuple((*x.shape, *x.stride()) for x in tensors)
         return tuple(map(torch.Tensor.size, tensors[self.fixed :]))
 
@@ -99,23 +99,23 @@ def trace(call: Call, *, may_fix_images: bool = False) -> Trace:
         raise Error(f"ortclip cannot trace modules on PyTorch {torch.__version__}. Install 'torch<2.14'.")
     _check_tensors(call)
     try:
-        result = _explaining(call, Manner(is_impatient=may_fix_images))
+        result = _explaining(call, TraceOptions(is_impatient=may_fix_images))
     except Intricate:
-        result = _explaining(call, Manner(has_real_image_sizes=True))
+        result = _explaining(call, TraceOptions(has_real_image_sizes=True))
     if result.suits_strides_of(call.tensors):
         return result
-    return _explaining(call, replace(result.manner, has_real_strides=True, is_impatient=False))
+    return _explaining(call, replace(result.options, has_real_strides=True, is_impatient=False))
 
 
-def _explaining(call: Call, manner: Manner) -> Trace:
+def _explaining(call: Call, options: TraceOptions) -> Trace:
     with exporting(), torch.set_grad_enabled(call.differentiable), _compiling_state_context():
         try:
             try:
-                return _traced(call, None, manner)
+                return _traced(call, None, options)
             except Unanswered:
                 with Answers() as answers:
                     call.rehearse()
-                return _traced(call, answers.given, manner)
+                return _traced(call, answers.given, options)
         except (Error, Intricate):
             raise
         except Exception as error:  # the module's own code ran, and may raise anything
@@ -124,13 +124,13 @@ def _explaining(call: Call, manner: Manner) -> Trace:
             markers.forget()
 
 
-def _traced(call: Call, answers: Sequence[bool] | None, manner: Manner) -> Trace:
-    result = Trace(call.surroundings.registered, manner)
+def _traced(call: Call, answers: Sequence[bool] | None, options: TraceOptions) -> Trace:
+    result = Trace(call.surroundings.registered, options)
     mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), allow_non_fake_inputs=True, export=True)
-    inputs = [_stand_in(mode, call, index, manner) for index in range(len(call.tensors))]
+    inputs = [_stand_in(mode, call, index, options) for index in range(len(call.tensors))]
 
     def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        interception = Interception(answers, call.surroundings.effects, _place, manner.is_impatient)
+        interception = Interception(answers, call.surroundings.effects, _place, options.is_impatient)
         return _run(call, tensors, result, interception)
 
     with mode, enable_python_dispatcher():
@@ -149,12 +149,12 @@ def _traced(call: Call, answers: Sequence[bool] | None, manner: Manner) -> Trace
     return result
 
 
-def _stand_in(mode: FakeTensorMode, call: Call, index: int, manner: Manner) -> torch.Tensor:
+def _stand_in(mode: FakeTensorMode, call: Call, index: int, options: TraceOptions) -> torch.Tensor:
     tensor = call.tensors[index]
-    strides = tensor.stride() if manner.has_real_strides else make_contiguous_strides_for(tensor.shape)
+    strides = tensor.stride() if options.has_real_strides else make_contiguous_strides_for(tensor.shape)
     blank = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     kind = DimDynamic.STATIC if index < call.surroundings.registered else DimDynamic.DYNAMIC
-    free = 2 if manner.has_real_image_sizes and tensor.ndim >= IMAGE_RANK else tensor.ndim
+    free = 2 if options.has_real_image_sizes and tensor.ndim >= IMAGE_RANK else tensor.ndim
     context: Any = StatelessSymbolicContext(dynamic_sizes=[kind] * free + [DimDynamic.STATIC] * (tensor.ndim - free))
     fake = mode.from_tensor(blank, source=ConstantSource(f"input{index}"), symbolic_context=context)
     return fake.requires_grad_(call.differentiable and tensor.requires_grad)
@@ -173,7 +173,7 @@ def _run(call: Call, inputs: Sequence[torch.Tensor], result: Trace, interception
     result.changed = [index for index, x in enumerate(tensors) if is_changed(x)]
     if any(torch._functionalize_has_metadata_mutation(x.elem) for x in tensors):  # type: ignore[attr-defined]
         raise Error("Its forward pass changes the shape of an argument or a buffer in place.")
-    if not result.manner.has_real_strides:
+    if not result.options.has_real_strides:
         # A change may have come through `reshape` or `contiguous`, which copy at other strides.
         result.contiguous = range(len(tensors)) if interception.reads_strides else result.changed
     result.views = views_among(list(map(interception.before_detach, numbered.found)), len(tensors))

@@ -13,7 +13,7 @@ from torch.onnx._internal.fx.passes import type_promotion
 
 from ortclip.errors import Error, first_line
 from ortclip.graph.builder import OPSET
-from ortclip.graph.flow import remove_dead_nodes
+from ortclip.graph.dataflow import remove_dead_nodes
 from ortclip.torch.operators.expansion import EXPANSION, FAULT_COUNTS, HELD
 from ortclip.torch.operators.float64 import keep_float64_numbers
 from ortclip.torch.operators.translations import registry

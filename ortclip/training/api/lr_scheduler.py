@@ -1,7 +1,7 @@
 """The training API's one schedule."""
 
 from ortclip import validate
-from ortclip.optim.recipes import check_hyperparameter
+from ortclip.optim.optimizers import check_hyperparameter
 from ortclip.training.api.optimizer import Optimizer
 
 

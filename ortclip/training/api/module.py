@@ -15,9 +15,9 @@ from ortclip.files import PathLike, as_path, staged
 from ortclip.frontends.ort_training.artifacts import batch_and_parameters, forward_pass, is_training_model
 from ortclip.frontends.ort_training.operators import ignore_labels, standardized
 from ortclip.frontends.weights import bind_weights
+from ortclip.graph.extract import keep_only
 from ortclip.graph.io import load_model, write_model
 from ortclip.graph.modes import switch_to_inference
-from ortclip.graph.parts import keep_only
 from ortclip.runtime.batch import checked_batch, describe_inputs
 from ortclip.runtime.providers import candidates, onnxruntime
 from ortclip.runtime.session import Session

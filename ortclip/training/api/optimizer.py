@@ -9,7 +9,7 @@ from ortclip.files import PathLike, as_path
 from ortclip.format.signature import NEXT, PREFIX, UPDATES, slot_key
 from ortclip.frontends.ort_training.checkpoint import Progress
 from ortclip.frontends.ort_training.optimizer import SLOTS, optimizer_state, read_optimizer
-from ortclip.optim.recipes import check_hyperparameter
+from ortclip.optim.optimizers import check_hyperparameter
 from ortclip.training.api.module import Module
 from ortclip.transforms.pipeline import update_step
 

@@ -7,7 +7,7 @@ from onnx.helper import make_tensor_sequence_value_info, make_tensor_value_info
 
 from ortclip import validate
 from ortclip.frontends.ort_training.operators import MICROSOFT
-from ortclip.optim import recipes
+from ortclip.optim import optimizers
 from ortclip.training.onnxblock.blocks import Block, append
 from ortclip.training.onnxblock.onnxblock import ForwardBlock
 
@@ -63,7 +63,7 @@ class AdamW(_Optimizer):
         clip_grad: Block | None = None,
     ) -> None:
         super().__init__(clip_grad)
-        recipes.AdamW(betas=betas, eps=eps, weight_decay=weight_decay)  # refuses nonsense
+        optimizers.AdamW(betas=betas, eps=eps, weight_decay=weight_decay)  # refuses nonsense
         numbers = {"alpha": betas[0], "beta": betas[1], "epsilon": eps, "weight_decay": weight_decay}
         self._settings: dict[str, Any] = {name: float(value) for name, value in numbers.items()}
         self._settings |= {"correct_bias": int(bias_correction), "adam_mode": 1}

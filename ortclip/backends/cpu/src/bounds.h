@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdint.h>
 
-#include "block_product.h"
+#include "block_matmul.h"
 
 // Both are NaN if one of the numbers may be.
 typedef struct {

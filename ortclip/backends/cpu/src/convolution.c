@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "depthwise.h"
-#include "gathered_product.h"
+#include "gathered_matmul.h"
 
 enum { AXES = 3 };  // fewer spatial axes are led by axes of size 1
 enum { MOST_DEPTHWISE_OUTPUTS = 4 };  // in a group

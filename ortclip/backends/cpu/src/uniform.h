@@ -1,4 +1,4 @@
-// Random numbers that can be had again: `uniform` in fusion/intrinsics.py is their definition.
+// Random numbers that can be had again: `uniform` in fusion/canonical/intrinsics.py is their definition.
 #ifndef ORTCLIP_UNIFORM_H
 #define ORTCLIP_UNIFORM_H
 

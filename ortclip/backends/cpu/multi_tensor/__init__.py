@@ -1,0 +1,1 @@
+"""One kernel for all calls of a local function: the gradient norm, and any optimizer's update."""

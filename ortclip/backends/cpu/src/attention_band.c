@@ -1,0 +1,237 @@
+// Runs attention's program on one band: its scores, then its steps on a few rows at a time, then its results.
+#include "widths.h"
+
+#include <stdlib.h>
+
+#include "flash_attention.h"
+#include "operations.h"
+#include "softmax.h"
+#include "uniform.h"
+
+// Rows go through the steps in groups of about this many elements, and keys through a product this many at a time.
+enum { GROUP_ELEMENTS = 1536, KEYS_ACROSS = 64, KEYS_DEEP = 256 };
+
+static const float ZEROS[KEYS_ACROSS];
+
+// Hands out parts of one allocation. Without a base, it only counts.
+static float *taken(float *base, size_t *used, size_t floats) {
+    *used += whole_tiles(floats);
+    return base ? base + *used - whole_tiles(floats) : NULL;
+}
+
+static size_t lay_out(Band *band) {
+    const Attention *p = band->program;
+    size_t used = 0, widest = 0;
+    band->bounds = (Bounds *)taken(band->memory, &used, 2 * p->step_count * p->tiles);
+    for (size_t is_whole = 0; is_whole < 2; is_whole++)
+        band->slots[is_whole] =
+            taken(band->memory, &used, p->slots[is_whole] * (is_whole ? BAND_ROWS : band->group) * band->stride);
+    for (size_t index = 0; index < p->step_count; index++)
+        if (p->steps[index].operation == SCORES)
+            band->key_panels[index] = taken(band->memory, &used, p->tiles * KEYS * p->steps[index].x.layout.sizes[0]);
+    for (size_t index = 0; index < p->result_count; index++) {
+        size_t width = whole_tiles(p->results[index].width);
+        band->other_panels[index] = taken(band->memory, &used, (p->results[index].along_keys ? p->keys : BAND_ROWS) * width);
+        widest = width > widest ? width : widest;
+    }
+    band->sums = taken(band->memory, &used, BAND_ROWS * widest);
+    return used;
+}
+
+int open_band(Band *band, const Attention *program) {
+    // An odd number of cache lines, so that a column of the band falls in many of the cache's sets.
+    size_t stride = program->tiles * KEYS + WHOLE;
+    *band = (Band){.program = program, .stride = stride, .group = smaller(parts(GROUP_ELEMENTS, stride), BAND_ROWS)};
+    size_t bytes = (lay_out(band) + KEYS) * sizeof(float);
+    if (!(band->memory = aligned_alloc(CACHE_LINE, bytes))) return 0;
+    memset(band->memory, 0, bytes);
+    lay_out(band);
+    return 1;
+}
+
+static Bounds pack(Matrix m, size_t depth, size_t columns, float *panels) {
+    size_t width = widest_tile().width;
+    pack_panels(m, depth, columns, panels);
+    return bounds_of((Matrix){panels, 0, 1}, 1, depth * parts(columns, width) * width);
+}
+
+void pack_head(Band *band) {
+    const Attention *p = band->program;
+    for (size_t index = 0; index < p->step_count; index++) {
+        const Step *s = p->steps + index;
+        if (s->operation == SCORES)
+            band->of_keys[index] = pack(matrix_of(&s->y, band, 0, 0), s->x.layout.sizes[0], p->keys, band->key_panels[index]);
+    }
+    for (size_t index = 0; index < p->result_count; index++) {
+        const Result *r = p->results + index;
+        if (r->along_keys)
+            band->of_others[index] = pack(matrix_of(&r->other, band, 0, 0), p->keys, r->width, band->other_panels[index]);
+    }
+}
+
+static Sheet sheet_of(const Band *band, size_t index, size_t row) {
+    const Step *s = band->program->steps + index;
+    size_t first = s->is_whole ? s->slot * BAND_ROWS + row : s->slot * band->group;
+    return (Sheet){band->slots[s->is_whole] + first * band->stride, band->stride, 0};
+}
+
+static void find_scores(const Band *band, size_t index) {
+    const Step *step = band->program->steps + index;
+    Matrix a = matrix_of(&step->x, band, band->first_row, 0);
+    Strip s = {.a = a.data, .a_row_step = a.row_step, .a_depth_step = a.column_step, .depth = step->x.layout.sizes[0]};
+    s.start = ZEROS, s.y_step = band->stride, s.factor = step->x.factor * step->y.factor;
+    for (size_t key = band->computed[index].first * KEYS, end = band->computed[index].end * KEYS; key < end; key += s.columns) {
+        s.columns = smaller(KEYS_ACROSS, end - key);
+        s.panels = band->key_panels[index] + key * s.depth, s.y = sheet_of(band, index, 0).data + key;
+        multiply_rows(s, band->rows);
+    }
+}
+
+INLINE void compare_row(const int64_t *x, size_t x_step, const int64_t *y, size_t y_step, size_t columns, float *to) {
+    for (size_t j = 0; j < columns; j++) to[j] = (x[j * x_step] > y[j * y_step]) - (x[j * x_step] < y[j * y_step]);
+}
+
+INLINE void fetch_row(const Step *s, const Band *band, size_t row, size_t column, size_t columns, float *restrict to) {
+    ptrdiff_t offset = offset_of(&s->x, band, row, column);
+    int across = s->sizes[0] != 1;
+    size_t own = across ? columns : 1;
+    if (s->operation == LOAD && s->x.type == ELEMENT_FLOAT) {
+        memcpy(to, (const float *)s->x.data + offset, own * sizeof *to);
+    } else if (s->operation == LOAD) {
+        const uint8_t *truths = (const uint8_t *)s->x.data + offset;
+        for (size_t j = 0; j < own; j++) to[j] = truths[j] ? 1.f : 0.f;
+    } else if (s->operation == UNIFORM) {
+        uint32_t key = uniform_key(s->number, offset), first = across * column;
+        for (size_t j = 0; j < own; j++) to[j] = uniform(key, first + (uint32_t)j);
+    } else if (s->operation == DIAGONAL) {
+        double first = (double)(across * column) - (double)((s->sizes[1] != 1) * row) - s->number;
+        for (size_t j = 0; j < own; j++) to[j] = first + (int32_t)j;
+    } else {
+        const int64_t *x = (const int64_t *)s->x.data + offset;
+        const int64_t *y = (const int64_t *)s->y.data + offset_of(&s->y, band, row, column);
+        if (!s->y.layout.strides[0]) compare_row(x, 1, y, 0, own, to);
+        else if (!s->x.layout.strides[0]) compare_row(x, 0, y, 1, own, to);
+        else compare_row(x, 1, y, 1, own, to);
+    }
+    for (size_t j = own; j < columns; j++) to[j] = to[0];
+}
+
+#define DEFINE_FETCH(lanes, attributes)                                                                             \
+    attributes static void fetch_##lanes(const Step *s, const Band *band, size_t row, size_t rows, size_t column,   \
+                                         size_t columns, Sheet y) {                                                 \
+        for (size_t i = 0; i < rows; i++) fetch_row(s, band, row + i, column, columns, y.data + i * y.row_step);    \
+    }
+FOR_EACH_WIDTH(DEFINE_FETCH)
+
+// Whether the step is one number in each row, wherever it is read.
+static int is_narrow(const Band *band, size_t index) {
+    const Step *s = band->program->steps + index;
+    const Bounds *bounds = band->bounds + index * band->program->tiles;
+    Span needed = band->needed[index];
+    if (s->is_wide) return 0;
+    if (s->operation == ROW_SUM || (s->operation == LOAD && s->sizes[0] == 1)) return 1;
+    if (needed.first == needed.end || band->computed[index].first < band->computed[index].end) return 0;
+    return bounds[needed.first].low == bounds[needed.end - 1].low;
+}
+
+static void fill_tiles(Sheet y, size_t rows, size_t first, size_t end, const Bounds *bounds) {
+    if (first < end) fill_sheet(sheet_from(y, 0, first * KEYS), rows, (end - first) * KEYS, bounds[first].low);
+}
+
+// Of the rows from `first` on. Returns whether all that was hoped for holds.
+static int run_steps(const Band *band, const int *narrow, size_t first, size_t rows) {
+    const Attention *p = band->program;
+    Sheet sheets[MOST_STEPS];
+    int holds = 1;
+    for (size_t index = 0; index < p->step_count; index++) {
+        const Step *s = p->steps + index;
+        const Bounds *bounds = band->bounds + index * p->tiles;
+        Span needed = band->needed[index], span = band->computed[index];
+        Sheet own = sheet_of(band, index, first);
+        own.is_narrow = narrow[index], own.row_step *= !narrow[index] || span.first < span.end;
+        sheets[index] = own;
+        if (needed.first == needed.end) continue;
+        if (own.is_narrow) {
+            if (span.first == span.end) fill_sheet(own, 1, WHOLE, bounds[needed.first].low);
+        } else {
+            fill_tiles(own, rows, needed.first, span.first, bounds), fill_tiles(own, rows, span.end, needed.end, bounds);
+        }
+        if (span.first == span.end || s->operation == SCORES) continue;
+
+        size_t column = span.first * KEYS, columns = smaller(span.end * KEYS, p->keys) - column;
+        Sheet y = sheet_from(own, 0, column), x[3];
+        for (size_t i = 0; s->operand_count && i < 3; i++) x[i] = sheet_from(sheets[s->operands[i]], 0, column);
+        if (s->operation < OPERATION_COUNT) compute_sheet(s->operation, rows, columns, x, y);
+        else if (s->operation == SOFTMAX) holds &= softmax_rows(x[0], rows, columns, band->hidden[index], y);
+        else if (s->operation == ROW_SUM) sum_rows(x[0], rows, columns, y);
+        else WIDEST(fetch)(s, band, band->first_row + first, rows, column, y.is_narrow ? WHOLE : columns, y);
+    }
+    return holds;
+}
+
+// Gives up as soon as a hope fails.
+static int try_band(Band *band, int hopes) {
+    const Attention *p = band->program;
+    int narrow[MOST_STEPS];
+    find_reach(band, hopes);
+    for (size_t index = 0; index < p->step_count; index++) {
+        narrow[index] = is_narrow(band, index);
+        if (p->steps[index].operation == SCORES) find_scores(band, index);
+    }
+    for (size_t first = 0; first < band->rows; first += band->group)
+        if (!run_steps(band, narrow, first, smaller(band->group, band->rows - first)) && hopes) return 0;
+    return 1;
+}
+
+VECTORIZED static void scale_row(const float *x, size_t size, float factor, float *restrict y, ptrdiff_t step) {
+    if (step == 1)
+        for (size_t j = 0; j < size; j++) y[j] = factor * x[j];
+    else
+        for (size_t j = 0; j < size; j++) y[j * step] = factor * x[j];
+}
+
+void write_rows(const Result *r, const Band *band, const float *sums, size_t first_row, size_t rows) {
+    for (size_t axis = 2; axis < RANK; axis++)
+        if (band->head[axis] >= r->y.layout.sizes[axis]) return;  // only another result has this axis
+    Matrix y = matrix_of(&r->y, band, first_row, 0);
+    for (size_t row = 0; row < rows; row++, sums += whole_tiles(r->width))
+        scale_row(sums, r->width, r->other.factor * r->y.factor, y.data + row * y.row_step, y.column_step);
+}
+
+static void add_result(const Band *band, size_t index, float *total) {
+    const Attention *p = band->program;
+    const Result *r = p->results + index;
+    size_t first = band->summed[index].first * KEYS, end = smaller(band->summed[index].end * KEYS, p->keys);
+    size_t width = widest_tile().width, stride = whole_tiles(r->width);
+    const float *weights = sheet_of(band, r->step, 0).data;
+    Strip s = {.start_step = stride, .y_step = stride, .factor = 1};
+    if (!r->along_keys) {
+        if (first >= end) return;
+        s.a = weights + first, s.a_row_step = 1, s.a_depth_step = band->stride, s.depth = band->rows;
+        s.panels = band->other_panels[index], s.columns = parts(r->width, width) * width;
+        s.start = s.y = total + first * stride;
+        multiply_rows(s, end - first);
+        return;
+    }
+    memset(band->sums, 0, band->rows * stride * sizeof(float));
+    s.a_row_step = band->stride, s.a_depth_step = 1, s.columns = width;
+    for (size_t key = first; key < end; key += KEYS_DEEP)
+        for (size_t column = 0; column < r->width; column += width) {
+            s.a = weights + key, s.depth = smaller(KEYS_DEEP, end - key);
+            s.panels = band->other_panels[index] + column * p->keys + key * width, s.start = s.y = band->sums + column;
+            multiply_rows(s, band->rows);
+        }
+    write_rows(r, band, band->sums, band->first_row, band->rows);
+}
+
+void run_band(Band *band, float *const *totals) {
+    const Attention *p = band->program;
+    for (size_t index = 0; index < p->result_count; index++) {
+        const Result *r = p->results + index;
+        if (!r->along_keys)
+            band->of_others[index] =
+                pack(matrix_of(&r->other, band, band->first_row, 0), band->rows, r->width, band->other_panels[index]);
+    }
+    if (!try_band(band, 1)) try_band(band, 0);
+    for (size_t index = 0; index < p->result_count; index++) add_result(band, index, totals[index]);
+}

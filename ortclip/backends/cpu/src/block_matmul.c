@@ -1,0 +1,170 @@
+#include "widths.h"
+
+#include "block_matmul.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernel.h"
+#include "tile.h"
+#include "transpose.h"
+
+// Rows of a transposed a that are fetched together: a whole number of tiles and of cache lines.
+enum { BAND = 8 * TILE_ROWS };
+
+struct Scratch {
+    Block packed;
+    _Alignas(CACHE_LINE) float rows[TILE_ROWS * BLOCK_DEPTH], panels[BLOCK_DEPTH * BLOCK_COLUMNS];
+};
+
+static const float ZEROS[BLOCK_COLUMNS];
+
+// to[k * width + j] = m[k][j] for a group of `width` columns, then the next group. The last is filled up with zeros.
+INLINE void pack(Matrix m, size_t depth, size_t columns, size_t width, float *to) {
+    size_t whole = columns / width * width, group = depth * width, packed = 0;
+    if (m.column_step == 1) {
+        for (size_t first = 0; first < depth; first += 8)  // row by row, all writes might fall in one cache set
+            for (size_t j = 0; j < whole; j += width)
+                for (size_t k = first; k < smaller(first + 8, depth); k++) {
+                    if (k + 8 < depth) __builtin_prefetch(m.data + (k + 8) * m.row_step + j);
+                    memcpy(to + j * depth + k * width, m.data + k * m.row_step + j, width * sizeof *to);
+                }
+        packed = depth;
+    } else if (m.row_step == 1 && width % 4 == 0) {
+        packed = depth / 4 * 4;
+        for (size_t j = 0; j < whole; j += 4)
+            for (size_t k = 0; k < packed; k += 4) {
+                const float *x = m.data + j * m.column_step + k;
+                if (j + 8 <= whole) __builtin_prefetch(x + (4 + k / 4 % 4) * m.column_step);
+                float *y = to + j / width * group + j % width + k * width;
+                transpose_four((const float *[]){x, x + m.column_step, x + 2 * m.column_step, x + 3 * m.column_step},
+                               (float *[]){y, y + width, y + 2 * width, y + 3 * width});
+            }
+    }
+    if (whole < columns) memset(to + whole * depth, 0, group * sizeof *to);
+    for (size_t j = packed < depth ? 0 : whole; j < columns; j++)
+        for (size_t k = j < whole ? packed : 0; k < depth; k++)
+            to[j / width * group + j % width + k * width] = m.data[k * m.row_step + j * m.column_step];
+}
+
+#define DEFINE_PACKING(lanes, attributes)                                                            \
+    attributes static void pack_columns_##lanes(Matrix b, size_t depth, size_t columns, float *to) { \
+        pack(b, depth, columns, 2 * lanes, to);                                                      \
+    }
+FOR_EACH_WIDTH(DEFINE_PACKING)
+
+void pack_panels(Matrix b, size_t depth, size_t columns, float *to) { WIDEST(pack_columns)(b, depth, columns, to); }
+
+// To be fetched in the course of so many tiles.
+static Upcoming upcoming(Matrix m, size_t rows, size_t columns, size_t tiles) {
+    int by_rows = m.column_step == 1;
+    size_t runs = by_rows ? rows : columns, length = (by_rows ? columns : rows) * sizeof(float);
+    if (!m.data || !length || (!by_rows && m.row_step != 1)) return (Upcoming){0};
+    size_t step = (by_rows ? m.row_step : m.column_step) * sizeof(float);
+    if (((size_t)m.data | step) % CACHE_LINE) length += CACHE_LINE - 1;
+    return (Upcoming){(const char *)m.data, runs, length, step, 0, parts(runs * parts(length, CACHE_LINE), tiles)};
+}
+
+// The first tile packs the rows of a transposed a for the others. A last panel that is not full goes through a buffer.
+static void multiply_strip(Tile tile, Strip s, float *spare) {
+    if (s.a_row_step == 1 && s.rows == TILE_ROWS && s.columns > 2 * tile.width) {
+        Strip first = s;
+        first.columns = tile.width, first.copy = spare;
+        tile.multiply(&first);
+        s.a = spare, s.a_depth_step = TILE_ROWS, s.panels += tile.width * s.depth;
+        s.start += tile.width, s.y += tile.width, s.columns -= tile.width;
+    }
+    size_t rest = s.columns % tile.width;
+    s.columns -= rest;
+    tile.multiply(&s);
+    if (!rest) return;
+    float edge[TILE_ROWS][MOST_COLUMNS] = {{0}}, *y = s.y + s.columns;
+    for (size_t i = 0; i < s.rows; i++) memcpy(edge[i], s.start + i * s.start_step + s.columns, rest * sizeof *y);
+    ptrdiff_t y_step = s.y_step;
+    s.panels += s.columns * s.depth, s.columns = tile.width;
+    s.start = s.y = edge[0], s.start_step = s.y_step = MOST_COLUMNS;
+    tile.multiply(&s);
+    for (size_t i = 0; i < s.rows; i++) memcpy(y + i * y_step, edge[i], rest * sizeof *y);
+}
+
+VECTORIZED static void rectify(const Strip *s) {
+    for (size_t i = 0; i < s->rows; i++) {
+        float *y = s->y + i * s->y_step;
+        for (size_t j = 0; j < s->columns; j++) y[j] = y[j] < 0 ? 0 : y[j];
+    }
+}
+
+static int share_b(const Block *p, const Block *q) {
+    return p->b.data == q->b.data && p->depth == q->depth && p->columns == q->columns;
+}
+
+// A block that is no deeper than BLOCK_DEPTH. The operands of `next` arrive meanwhile.
+static void multiply_layer(const Block *p, const Block *next, Scratch *scratch) {
+    Tile tile = widest_tile();
+    size_t panels = parts(p->columns, tile.width);
+    size_t band_rows = p->a.column_step == 1 ? TILE_ROWS : BAND;
+    Upcoming soon[2] = {{0}};
+    if (!share_b(p, next)) soon[1] = upcoming(next->b, next->depth, next->columns, parts(p->rows, TILE_ROWS) * panels);
+    Strip s = {.panels = scratch->panels, .depth = p->depth, .columns = p->columns, .factor = p->factor};
+    s.upcoming = soon;
+    s.a_row_step = p->a.row_step, s.a_depth_step = p->a.column_step;
+    s.start_step = p->start.data ? p->start.row_step : 0, s.y_step = p->y.row_step;
+
+    if (!share_b(p, &scratch->packed)) pack_panels(p->b, p->depth, p->columns, scratch->panels);
+    scratch->packed = *p;
+    for (size_t first = 0, end; first < p->rows; first = end) {
+        end = smaller(first + band_rows, p->rows);
+        size_t tiles = parts(end - first, TILE_ROWS) * panels;
+        soon[0] = end < p->rows ? upcoming(from(p->a, end, 0), smaller(band_rows, p->rows - end), p->depth, tiles)
+                                : upcoming(next->a, smaller(band_rows, next->rows), next->depth, tiles);
+        for (size_t row = first; row < end; row += TILE_ROWS) {
+            s.a = from(p->a, row, 0).data;
+            s.start = p->start.data ? from(p->start, row, 0).data : ZEROS;
+            s.y = from(p->y, row, 0).data, s.rows = smaller(TILE_ROWS, end - row);
+            multiply_strip(tile, s, scratch->rows);
+            if (p->rectifies) rectify(&s);
+        }
+    }
+}
+
+static Block layer_from(const Block *block, size_t k) {
+    Block layer = *block;
+    size_t even = block->depth ? parts(block->depth, parts(block->depth, BLOCK_DEPTH)) : 0;
+    layer.a = from(block->a, 0, k), layer.b = from(block->b, k, 0);
+    layer.depth = smaller(parts(even, 16) * 16, block->depth - k);
+    if (k) layer.start = block->y;
+    if (k + layer.depth < block->depth) layer.rectifies = 0;
+    return layer;
+}
+
+static pthread_key_t scratch_key;
+static int has_key;
+
+static void make_key(void) { has_key = !pthread_key_create(&scratch_key, free); }
+
+Scratch *own_scratch(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (pthread_once(&once, make_key) || !has_key) return NULL;
+    Scratch *scratch = pthread_getspecific(scratch_key);
+    if (!scratch) {
+        scratch = aligned_alloc(CACHE_LINE, sizeof *scratch);
+        if (!scratch || pthread_setspecific(scratch_key, scratch)) {
+            free(scratch);
+            return NULL;
+        }
+    }
+    scratch->packed = (Block){0};
+    return scratch;
+}
+
+void multiply_block(const Block *block, const Block *next, Scratch *scratch) {
+    size_t k = 0;
+    do {
+        Block layer = layer_from(block, k), after = {0};
+        k += layer.depth;
+        if (k < block->depth) after = layer_from(block, k);
+        else if (next->rows) after = layer_from(next, 0);
+        multiply_layer(&layer, &after, scratch);
+    } while (k < block->depth);
+}

@@ -1,0 +1,99 @@
+#include "gathered_matmul.h"
+
+#include <string.h>
+
+#include "tile.h"
+#include "transpose.h"
+
+// A panel of DEPTH rows stays in the first-level cache.
+enum { DEPTH = 256, MOST_ROWS = 64 * TILE_ROWS, FEWEST_TASKS = 8 };
+
+typedef struct {
+    const Product *product;
+    Tile tile;
+    size_t block_rows, row_blocks, panels;
+} Plan;
+
+// Whether the next four of so many offsets are neighbours. Those move as one vector.
+static int run_of_four(const ptrdiff_t *offsets, size_t count) {
+    return count >= 4 && offsets[1] == offsets[0] + 1 && offsets[2] == offsets[0] + 2 && offsets[3] == offsets[0] + 3;
+}
+
+// Four columns at a time, from top to bottom. A whole row's elements may all fall in one cache set.
+static void pack(const float *b, const ptrdiff_t *rows, size_t depth, const ptrdiff_t *columns, size_t count,
+                 size_t width, float *panel) {
+    size_t runs[DEPTH], singles[DEPTH], run_count = 0, single_count = 0, j = 0;
+    for (size_t k = 0; k < depth;)
+        if (run_of_four(rows + k, depth - k)) runs[run_count++] = k, k += 4;
+        else singles[single_count++] = k++;
+    for (; j + 4 <= count; j += 4) {
+        const float *x[] = {b + columns[j], b + columns[j + 1], b + columns[j + 2], b + columns[j + 3]};
+        for (size_t i = 0; i < run_count; i++) {
+            ptrdiff_t at = rows[runs[i]];
+            float *y = panel + runs[i] * width + j;
+            if (j + 8 <= count) __builtin_prefetch(b + columns[j + 4 + i % 4] + at);
+            transpose_four((const float *[]){x[0] + at, x[1] + at, x[2] + at, x[3] + at},
+                           (float *[]){y, y + width, y + 2 * width, y + 3 * width});
+        }
+        for (size_t i = 0; i < single_count; i++) {
+            ptrdiff_t at = rows[singles[i]];
+            *(Four *)(panel + singles[i] * width + j) = (Four){x[0][at], x[1][at], x[2][at], x[3][at]};
+        }
+    }
+    for (; j < count; j++)
+        for (size_t k = 0; k < depth; k++) panel[k * width + j] = b[rows[k] + columns[j]];
+}
+
+// Of the columns from one on, four if there are as many. Returns their number.
+static size_t store(const float *sums, size_t width, const ptrdiff_t *rows, size_t row_count, float *c,
+                    const ptrdiff_t *columns, size_t count) {
+    count = count < 4 ? 1 : 4;
+    for (size_t i = 0, height; i < row_count; i += height, sums += height * width) {
+        float *y = c + rows[i];
+        height = count == 4 && run_of_four(rows + i, row_count - i) ? 4 : 1;
+        if (height == 4)
+            transpose_four((const float *[]){sums, sums + width, sums + 2 * width, sums + 3 * width},
+                           (float *[]){y + columns[0], y + columns[1], y + columns[2], y + columns[3]});
+        else
+            for (size_t j = 0; j < count; j++) y[columns[j]] = sums[j];
+    }
+    return count;
+}
+
+static void multiply_block(void *work, size_t task) {
+    const Plan *plan = work;
+    const Product *p = plan->product;
+    size_t width = plan->tile.width, group = task / plan->panels / plan->row_blocks;
+    size_t row = task / plan->panels % plan->row_blocks * plan->block_rows, column = task % plan->panels * width;
+    size_t rows = smaller(plan->block_rows, p->rows - row), columns = smaller(width, p->columns - column);
+    _Alignas(64) float panel[DEPTH * MOST_COLUMNS], sums[MOST_ROWS * MOST_COLUMNS];
+    const float *a[MOST_ROWS];
+    // A last tile that is not full repeats the last row, and those sums are not stored.
+    for (size_t i = 0; i < plan->block_rows; i++)
+        a[i] = p->a.data + group * p->a.group_step + p->a.rows[row + smaller(i, rows - 1)];
+    memset(sums, 0, plan->block_rows * width * sizeof *sums);
+    if (columns < width) memset(panel, 0, smaller(DEPTH, p->depth) * width * sizeof *panel);
+
+    for (size_t k = 0; k < p->depth; k += DEPTH) {
+        size_t depth = smaller(DEPTH, p->depth - k);
+        pack(p->b.data + group * p->b.group_step, p->b.rows + k, depth, p->b.columns + column, columns, width, panel);
+        for (size_t i = 0; i < rows; i += TILE_ROWS)
+            plan->tile.add(a + i, p->a.columns + k, depth, panel, sums + i * width, width);
+    }
+    for (size_t i = 0; p->bias && i < rows; i++)
+        for (size_t j = 0; j < columns; j++) sums[i * width + j] += p->bias[group * p->columns + column + j];
+    float *c = p->c.data + group * p->c.group_step;
+    for (size_t j = 0; j < columns;) j += store(sums + j, width, p->c.rows + row, rows, c, p->c.columns + column + j, columns - j);
+}
+
+Status *multiply(Context *context, const Product *p) {
+    if (!p->rows || !p->columns) return NULL;
+    Plan plan = {p, widest_tile()};
+    plan.panels = parts(p->columns, plan.tile.width);
+    // Long blocks spread the cost of packing; but a small product is cut finer, so that every thread has work.
+    size_t blocks = parts(p->rows, MOST_ROWS), wanted = parts(FEWEST_TASKS, p->groups * plan.panels);
+    plan.block_rows = parts(parts(p->rows, blocks > wanted ? blocks : wanted), TILE_ROWS) * TILE_ROWS;
+    plan.row_blocks = parts(p->rows, plan.block_rows);
+    size_t effort = p->groups * p->rows * p->columns * (1 + p->depth / 16);
+    return parallel_for(context, multiply_block, p->groups * plan.row_blocks * plan.panels, effort, &plan);
+}

@@ -1,0 +1,25 @@
+// A matrix product whose three operands are addressed through tables of offsets:
+//
+//     c[c.rows[i] + c.columns[j]] = bias[j] + sum over k of a[a.rows[i] + a.columns[k]] * b[b.rows[k] + b.columns[j]]
+//
+// A convolution, its transpose and its weight gradient are all this product, with no unfolded copy of the image.
+#ifndef ORTCLIP_GATHERED_MATMUL_H
+#define ORTCLIP_GATHERED_MATMUL_H
+
+#include "kernel.h"
+
+typedef struct {
+    float *data;
+    ptrdiff_t *rows, *columns;
+    ptrdiff_t group_step;
+} Gathered;
+
+typedef struct {
+    Gathered a, b, c;
+    const float *bias;  // or NULL
+    size_t groups, rows, depth, columns;
+} Product;
+
+Status *multiply(Context *context, const Product *product);
+
+#endif

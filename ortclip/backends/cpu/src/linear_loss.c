@@ -1,0 +1,191 @@
+// A linear layer, cross-entropy and the gradients of both, on a chunk of rows at a time. The logits never exist whole.
+//
+// Inputs: the settings, the labels, which of them count, the gradient of their log-probabilities, the layer's input and
+// weight, and then those of the bias, `right` and `left` that the settings name.
+// Outputs: the log-probabilities. Then, with G for the logits' gradient, those of G · right, Gᵀ · left and G's column
+// sums that the settings name. The last is memory for the kernel itself.
+#include <math.h>
+#include <string.h>
+
+#include "bounds.h"
+#include "cross_entropy.h"
+#include "matmul.h"
+#include "sheet.h"
+
+// A chunk has about this many logits, but is deep enough for the weight's gradient to be added to seldom.
+enum { CHUNK_LOGITS = 1 << 22, FEWEST_ROWS = BLOCK_DEPTH, SUMMED_COLUMNS = 1024 };
+
+// As classifier.py writes it. Each number but the first is 0 or 1.
+typedef struct {
+    int64_t threads, turns_weight, has_bias, has_right, turns_right, has_left, turns_left_product, has_sums;
+} Settings;
+
+typedef struct {
+    Context *context;
+    Settings settings;
+    Labelled labelled;
+    const uint8_t *counted;  // NULL if all are
+    const float *dy;
+    Matrix x, weight, bias, right, left;
+    size_t depth, right_width, left_width;
+    float *picked, *right_product, *left_product, *sums;
+
+    // The chunk: the numbers of its rows, its logits, and room for its rows of one other matrix.
+    size_t *rows, count;
+    float *logits, *gathered;
+    int is_first;
+} Work;
+
+static Matrix dense(float *data, size_t columns) { return (Matrix){data, columns, 1}; }
+
+// Of a tensor whose leading axes are all rows.
+static Status *read_matrix(Context *context, size_t index, int is_turned, Matrix *m, size_t *rows, size_t *columns) {
+    Tensor x;
+    TRY(read_input(context, index, &x));
+    if (x.type != ELEMENT_FLOAT || !x.rank) return invalid("ortclip: a classifier's operand is no matrix of floats");
+    size_t sizes[2] = {1, size_from_end(&x, 0)};
+    for (size_t axis = 1; axis < x.rank; axis++) sizes[0] *= size_from_end(&x, axis);
+    *m = is_turned ? transposed(dense(x.data, sizes[1])) : dense(x.data, sizes[1]);
+    *rows = sizes[is_turned], *columns = sizes[!is_turned];
+    return NULL;
+}
+
+static Status *read_operands(Work *w) {
+    Context *context = w->context;
+    const Settings *s = &w->settings;
+    Labelled *l = &w->labelled;
+    Tensor table, counted, dy;
+    size_t rows, columns, next = 6;
+    TRY(read_input(context, 0, &table));
+    if (table.size * sizeof(int64_t) != sizeof *s || *(const int64_t *)table.data < 1)
+        return invalid("ortclip: a classifier's settings are invalid");
+    memcpy(&w->settings, table.data, sizeof *s);
+    TRY(read_matrix(context, 4, 0, &w->x, &rows, &w->depth));
+    TRY(read_matrix(context, 5, !!s->turns_weight, &w->weight, &rows, &columns));
+    TRY(read_input(context, 4, &l->logits));
+    l->logits.dims[l->logits.rank - 1] = columns;
+    TRY(read_labels(context, 1, l));
+    TRY(read_input(context, 2, &counted));
+    TRY(read_input(context, 3, &dy));
+    int fits = rows == w->depth && dy.size == l->labels.size;
+    if (counted.rank == l->labels.rank && !memcmp(counted.dims, l->labels.dims, counted.rank * sizeof *counted.dims))
+        w->counted = counted.data;
+    w->dy = dy.data;
+    if (s->has_bias) {
+        TRY(read_matrix(context, next++, 0, &w->bias, &rows, &columns));
+        fits &= rows == 1 && columns == l->classes, w->bias.row_step = 0;
+    }
+    if (s->has_right) {
+        TRY(read_matrix(context, next++, !!s->turns_right, &w->right, &rows, &w->right_width));
+        fits &= rows == l->classes;
+    }
+    if (s->has_left) {
+        TRY(read_matrix(context, next++, 0, &w->left, &rows, &w->left_width));
+        fits &= rows == l->rows;
+    }
+    return fits ? NULL : invalid("ortclip: the shapes of a classifier's operands do not fit");
+}
+
+static Status *make_zeros(Context *context, size_t index, Tensor shape, float **data) {
+    TRY(make_output(context, index, &shape));
+    size_t size = 1;
+    for (size_t axis = 0; axis < shape.rank; axis++) size *= shape.dims[axis];
+    if (size) memset(shape.data, 0, size * sizeof(float));
+    *data = shape.data;
+    return NULL;
+}
+
+static Status *make_outputs(Work *w, size_t chunk_rows) {
+    const Settings *s = &w->settings;
+    int64_t rows = w->labelled.rows, classes = w->labelled.classes, turned = !!s->turns_left_product;
+    size_t next = 0, widest = w->depth;
+    TRY(make_zeros(w->context, next++, w->labelled.labels, &w->picked));
+    if (s->has_right) TRY(make_zeros(w->context, next++, (Tensor){.rank = 2, .dims = {rows, w->right_width}}, &w->right_product));
+    if (s->has_left) {
+        Tensor y = {.rank = 2};
+        y.dims[turned] = classes, y.dims[!turned] = w->left_width;
+        TRY(make_output(w->context, next++, &y));
+        w->left_product = y.data;
+    }
+    if (s->has_sums) TRY(make_zeros(w->context, next++, (Tensor){.rank = 1, .dims = {classes}}, &w->sums));
+    widest = w->right_width > widest ? w->right_width : widest, widest = w->left_width > widest ? w->left_width : widest;
+    size_t numbers = parts(chunk_rows * sizeof *w->rows / sizeof(float), WHOLE) * WHOLE;
+    Tensor memory = {.rank = 1, .dims = {numbers + chunk_rows * (classes + widest) + 1}};
+    TRY(make_output(w->context, next, &memory));
+    w->rows = memory.data, w->logits = (float *)memory.data + numbers, w->gathered = w->logits + chunk_rows * classes;
+    return NULL;
+}
+
+// An ignored row adds zeros, unless it has inf or NaN. The first always runs, to pass on those of the weights.
+static int matters(const Work *w, size_t row) {
+    ptrdiff_t place = place_of(&w->labelled, row);
+    if (!row || (place >= 0 && (!w->counted || w->counted[place] || w->dy[place] != 0))) return 1;
+    if (w->left.data && w->left.data != w->x.data && !is_finite(bounds_of(from(w->left, row, 0), 1, w->left_width))) return 1;
+    return !is_finite(bounds_of(from(w->x, row, 0), 1, w->depth));
+}
+
+static Matrix gather(const Work *w, Matrix m, size_t width) {
+    if (w->count && w->rows[w->count - 1] - w->rows[0] == w->count - 1) return from(m, w->rows[0], 0);
+    for (size_t i = 0; width && i < w->count; i++)
+        memcpy(w->gathered + i * width, from(m, w->rows[i], 0).data, width * sizeof(float));
+    return dense(w->gathered, width);
+}
+
+static void differentiate(void *work, size_t index) {
+    const Work *w = work;
+    ptrdiff_t place = place_of(&w->labelled, w->rows[index]);
+    float picked = differentiate_row(&w->labelled, place, place < 0 ? 0 : w->dy[place], w->logits + index * w->labelled.classes);
+    if (place >= 0) w->picked[place] = picked;
+}
+
+VECTORIZED static void add_columns(void *work, size_t index) {
+    const Work *w = work;
+    size_t classes = w->labelled.classes, first = index * SUMMED_COLUMNS, size = smaller(SUMMED_COLUMNS, classes - first);
+    double sums[SUMMED_COLUMNS];
+    for (size_t j = 0; j < size; j++) sums[j] = w->sums[first + j];
+    for (size_t i = 0; i < w->count; i++)
+        for (size_t j = 0; j < size; j++) sums[j] += w->logits[i * classes + first + j];
+    for (size_t j = 0; j < size; j++) w->sums[first + j] = sums[j];
+}
+
+static Status *run_chunk(Work *w) {
+    size_t classes = w->labelled.classes, threads = w->settings.threads, elements = w->count * classes;
+    Matrix logits = dense(w->logits, classes), none = {0};
+    Block forward = {gather(w, w->x, w->depth), w->weight, w->bias, logits, w->count, w->depth, classes, 1};
+    TRY(multiply_whole(w->context, forward, threads));
+    TRY(parallel_for(w->context, differentiate, w->count, elements, w));
+    if (w->settings.has_right) {
+        size_t width = w->right_width;
+        TRY(multiply_whole(w->context, (Block){logits, w->right, none, dense(w->gathered, width), w->count, classes, width, 1}, threads));
+        for (size_t i = 0; width && i < w->count; i++)
+            memcpy(w->right_product + w->rows[i] * width, w->gathered + i * width, width * sizeof(float));
+    }
+    if (w->settings.has_left) {
+        Matrix left = gather(w, w->left, w->left_width);
+        Block b = w->settings.turns_left_product ? (Block){transposed(left), logits, .rows = w->left_width, .columns = classes}
+                                                 : (Block){transposed(logits), left, .rows = classes, .columns = w->left_width};
+        b.y = dense(w->left_product, b.columns), b.start = w->is_first ? none : b.y, b.depth = w->count, b.factor = 1;
+        TRY(multiply_whole(w->context, b, threads));
+    }
+    return w->settings.has_sums ? parallel_for(w->context, add_columns, parts(classes, SUMMED_COLUMNS), elements, w) : NULL;
+}
+
+static Status *classifier(Context *context) {
+    Work w = {.context = context, .is_first = 1};
+    TRY(read_operands(&w));
+    size_t rows = w.labelled.rows, live = 0, most = CHUNK_LOGITS / (w.labelled.classes + 1);
+    most = smaller(most < FEWEST_ROWS ? FEWEST_ROWS : most, rows);
+    for (size_t row = 0; row < rows; row++) live += matters(&w, row);
+    size_t even = live ? parts(live, parts(live, most)) : 0, row = 0;
+    TRY(make_outputs(&w, most));  // not `even`: the runtime's pool reuses memory of the same size
+    do {
+        for (w.count = 0; row < rows && w.count < even; row++)
+            if (matters(&w, row)) w.rows[w.count++] = row;
+        TRY(run_chunk(&w));
+        w.is_first = 0;
+    } while (live -= w.count);
+    return NULL;
+}
+
+const Kernel LINEAR_CROSS_ENTROPY = {
+    "LinearCrossEntropy", classifier, {ELEMENT_INT64, ELEMENT_INT64, ELEMENT_BOOL, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};

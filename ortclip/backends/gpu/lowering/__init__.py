@@ -1,0 +1,1 @@
+"""Lowers the canonical form to the few primitives that the scheduler knows."""

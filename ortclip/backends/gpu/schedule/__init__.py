@@ -1,0 +1,1 @@
+"""The loop IR that only the GPU has, and how a step's values are scheduled into its loops."""

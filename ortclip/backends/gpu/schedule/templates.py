@@ -1,0 +1,90 @@
+"""The two loops that are neither maps nor rows nor attention: a scatter, and a convolution's matmul."""
+
+from collections.abc import Collection, Iterator
+
+import onnx_ir as ir
+
+from ortclip.backends.gpu.lowering.reductions import part_count
+from ortclip.backends.gpu.schedule.elements import Elements, Guard, moved
+from ortclip.backends.gpu.schedule.indexing import Index, Variable, combined, flattened, unflattened, whole
+from ortclip.backends.gpu.schedule.loop_fusion import Nest
+from ortclip.backends.gpu.schedule.loops import Expr, Lane, Loop, Shape, Store, lane
+from ortclip.fusion.canonical.trace import operand, typical, volume
+from ortclip.graph.dims import product
+from ortclip.graph.tensor import FLOAT, Tensor
+
+# About as many programs as keep a large GPU busy, and the least for each to sum.
+_PROGRAMS, _SHORTEST_PART = 264, 512
+# A program's tile of the result has at most this many columns, and is taken to have as many rows.
+_WIDEST_TILE = 128
+
+
+class Scatter(Nest):
+    """Updates that meet are added in no fixed order, as by the provider's own kernel."""
+
+    def loops(self, written: Collection[Tensor]) -> Iterator[Loop]:
+        (y,), elements = self.members, self.new_elements()
+        assert y.producer is not None
+        x, indices, updates = (operand(y, index) for index in range(3))
+        axis, everywhere = y.producer.attributes.get("axis", 0) % y.rank, lane(Lane.ROW, volume(y))
+        start = Store(y, elements.number(everywhere, volume(y)), elements.of(x, unflattened(everywhere, y.dims)))
+        yield Loop(Shape.MAP, (start,), volume(y))
+        at = unflattened(lane(Lane.ROW, volume(updates)), updates.dims)
+        index, exists = elements.looked_up(elements.of(indices, at), y.dims[axis], None)
+        offset = elements.number(flattened(moved(at, axis, index), y.dims), volume(y))
+        yield Loop(Shape.MAP, (Store(y, offset, elements.of(updates, at), only_if=exists, adds=True),), volume(updates))
+
+
+class ImplicitGemm(Nest):
+    """A matmul whose operands are gathered as it goes, as a convolution's windows are.
+
+    With few results and long sums, as in a weight gradient, it sums in parts, which a second loop adds in order.
+    """
+
+    def loops(self, written: Collection[Tensor]) -> Iterator[Loop]:
+        (y,), elements = self.members, self.new_elements()
+        a, b = operand(y), operand(y, 1)
+        (groups, rows, length), columns = a.dims, typical(b.dims[2])
+        width = _tile_width(columns, y.dtype)
+        tiles = -(-columns // width)
+        programs = typical(groups) * tiles * -(-typical(rows) // _WIDEST_TILE)
+        parts = part_count(length, min(_PROGRAMS // programs, typical(length) // _SHORTEST_PART))
+        parts = parts if parts > 2 and isinstance(rows, int) else 1
+
+        batch, row = product([groups, tiles]), lane(Lane.ROW, rows)
+        group, tile = unflattened(lane(Lane.BATCH, batch), (groups, tiles))
+        column, exists = combined([(tile, width), (lane(Lane.FEATURE, width), 1)]), None
+        if columns % width:
+            number = elements.number(column, tiles * width)
+            column, exists = whole(number, columns), elements.less(number, columns)
+        left = elements.of(a, (group, row, lane(Lane.ALONG, length)))
+        right = elements.of(b, (group, lane(Lane.ALONG_DOWN, length), column), exists)
+        variables = Variable(Lane.ROW, rows), Variable(Lane.FEATURE, width)
+        total = elements.make("contract", FLOAT, left, right, detail=width, variables=variables)
+        place = flattened((group, row, column), (groups, rows, columns))
+        if parts == 1:
+            store = self._final_store(elements, place, total, exists)
+            yield Loop(Shape.TILES, (store,), rows, length, batch)
+            return
+        partial = Tensor(y.owner, ir.Value(), FLOAT, (parts, volume(y)))
+        offset = elements.number(flattened((lane(Lane.PART, parts), place), partial.dims), volume(partial))
+        yield Loop(Shape.TILES, (Store(partial, offset, total, only_if=exists),), rows, length, batch, parts)
+        place = lane(Lane.ROW, volume(y))
+        term = elements.load(partial, flattened((lane(Lane.ALONG, parts), place), partial.dims))
+        total = elements.make("sum", FLOAT, term, variables=[Variable(Lane.ROW, volume(y))])
+        yield Loop(Shape.COLUMNS, (self._final_store(elements, place, total, None),), volume(y), parts)
+
+    def _final_store(self, elements: Elements, place: Index, total: Expr, exists: Guard) -> Store:
+        (y,) = self.members
+        assert y.producer is not None
+        order = list(y.producer.attributes["order"])
+        position = unflattened(place, tuple(y.dims[order.index(axis)] for axis in range(y.rank)))
+        offset = elements.number(flattened([position[axis] for axis in order], y.dims), volume(y))
+        return Store(y, offset, elements.cast(total, y.dtype), only_if=exists)
+
+
+def _tile_width(columns: int, dtype: ir.DataType) -> int:
+    """Float32 has no matrix instructions that keep its digits, so its tiles must fit the registers."""
+    if columns <= 32:
+        return max(16, 1 << (columns - 1).bit_length())
+    return _WIDEST_TILE if dtype != FLOAT and -columns % _WIDEST_TILE <= max(-columns % 64, columns // 8) else 64

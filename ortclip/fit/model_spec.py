@@ -1,0 +1,121 @@
+"""What a model or a step asks of its data, and the names of classes and columns that an export carries."""
+
+import base64
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import onnx
+import onnx_ir as ir
+
+from ortclip.data.examples import ModelSpec
+from ortclip.data.model_files import ModelFiles
+from ortclip.errors import Error, first_line
+from ortclip.finetune.head import traced
+from ortclip.format.signature import ORIGINAL_KEY
+from ortclip.graph.tensor import FLOAT_TYPES
+from ortclip.losses import Loss
+from ortclip.losses.decoders import is_decoder
+from ortclip.runtime.batch import describe_inputs
+from ortclip.transforms.step import Step
+
+# The key of a model's metadata that maps each output's number to its class, in JSON, as in transformers' config.
+CLASS_NAMES = "id2label"
+# The key that lists, for each input, the columns of a table that it takes.
+COLUMNS = "input_columns"
+_CACHE_INPUTS = ("past_key", "past_value", "use_cache_branch")
+
+
+def spec_of_model(model: ir.Model, beside: ModelFiles, loss: Loss) -> ModelSpec:
+    given = [value for value in model.graph.inputs if not value.is_initializer() and value.name != loss.labels]
+    batch = [value for value in given if not (value.name or "").startswith(_CACHE_INPUTS)]
+    spec = ModelSpec(describe_inputs(batch, {}), loss.labels, beside, loss.name and loss.title)
+    outputs = [value for value in model.graph.outputs if value.dtype in FLOAT_TYPES]
+    if loss.name is None and (scalar := next((value for value in outputs if value.shape == ()), None)):
+        return replace(spec, loss=scalar.name, takes_head=False)
+    output = _scored(model, loss.output)
+    config, width = beside.settings("config.json"), _width(model, output)
+    classes = _names(model.metadata_props.get(CLASS_NAMES), width) or _names(config.get(CLASS_NAMES), width)
+    continues = width is None and (len(batch) < len(given) or _is_decoder(model, output, spec, config))
+    return replace(spec, width=width, classes=classes, columns=_columns(model), is_decoder=continues)
+
+
+def spec_of_step(step: Step, beside: ModelFiles) -> ModelSpec:
+    loss: dict[str, Any] = next(iter(step.signature.evaluation.get("losses", ())), {})
+    labels, name = loss.get("labels", "labels"), loss.get("name")
+    values = [value for value in step.model.graph.inputs if value.name in step.signature.batch and value.name != labels]
+    spec = ModelSpec(describe_inputs(values, {}), labels, beside, name, takes_head=False)
+    if ORIGINAL_KEY not in step.model.metadata_props:
+        return spec
+    original = ir.serde.deserialize_model(_original(step))
+    width = step.signature.classes.get(labels) or _declared_width(_scored(original, loss.get("output")))
+    classes = _names(original.metadata_props.get(CLASS_NAMES), width)
+    return replace(spec, width=width, classes=classes, columns=_columns(original), is_decoder=name == "causal_lm")
+
+
+def record(step: Step, key: str, value: Mapping[Any, Any]) -> None:
+    """In the metadata of the step's copy of the model, from which each export is made. An empty value is removed."""
+    original = _original(step)
+    others = {entry.key: entry.value for entry in original.metadata_props if entry.key != key}
+    onnx.helper.set_model_props(original, others | ({key: json.dumps(value, ensure_ascii=False)} if value else {}))
+    step.model.metadata_props[ORIGINAL_KEY] = base64.b64encode(original.SerializeToString(deterministic=True)).decode()
+
+
+def _columns(model: ir.Model) -> dict[str, list[str]]:
+    try:
+        return msgspec.json.decode(model.metadata_props.get(COLUMNS, "{}"), type=dict[str, list[str]])
+    except msgspec.DecodeError:  # another program's entry of that name
+        return {}
+
+
+def _original(step: Step) -> onnx.ModelProto:
+    try:
+        return onnx.load_model_from_string(base64.b64decode(step.model.metadata_props[ORIGINAL_KEY]))
+    except Exception as error:  # whatever the parsers raise
+        raise Error(f"The step's copy of the original model is damaged ({first_line(error)}).") from error
+
+
+def _scored(model: ir.Model, name: str | None) -> ir.Value | None:
+    """The output that the loss will read."""
+    floats = (value for value in model.graph.outputs if value.dtype in FLOAT_TYPES and value.shape != ())
+    return next((value for value in floats if name in (None, value.name)), None)
+
+
+def _width(model: ir.Model, output: ir.Value | None) -> int | None:
+    """Exporters leave sizes open that the graph fixes. A declared sequence or image needs no closer look."""
+    if output is None or _declared_width(output) or (output.shape is not None and len(output.shape) > 2):
+        return _declared_width(output)
+    return _row_width(traced(model, output.name)[1][output.name].known_dims)
+
+
+def _declared_width(output: ir.Value | None) -> int | None:
+    return None if output is None or output.shape is None else _row_width(list(output.shape))
+
+
+def _row_width(dims: Sequence[Any] | None) -> int | None:
+    if not dims or not all(isinstance(dim, int) for dim in dims[1:]) or sum(dim != 1 for dim in dims[1:]) > 1:
+        return None
+    return int(math.prod(dims[1:]))
+
+
+def _is_decoder(model: ir.Model, output: ir.Value | None, spec: ModelSpec, config: Mapping[str, Any]) -> bool:
+    if "architectures" in config:
+        return bool(re.search("CausalLM|LMHeadModel", str(config["architectures"])))
+    if output is None or all(wanted.indices is None for wanted in spec.inputs.values()):
+        return False
+    op, tensors = traced(model, output.name)
+    return is_decoder(op, {name: tensors[name] for name in spec.inputs if name in tensors}, tensors[output.name])
+
+
+def _names(stored: Any, width: int | None) -> list[str]:
+    """Empty unless there is a real name for each output. transformers makes up LABEL_0 and so on."""
+    try:
+        table = json.loads(stored) if isinstance(stored, str) else stored
+        names = [str(table[str(index)]) for index in range(len(table))]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return []
+    return names if len(names) == max(width or 0, 2) and width and names[0] != "LABEL_0" else []

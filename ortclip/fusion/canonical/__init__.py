@@ -1,0 +1,1 @@
+"""The canonical form of a step, from which every backend starts."""

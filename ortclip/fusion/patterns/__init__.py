@@ -1,0 +1,1 @@
+"""The patterns that kernels stand in for. Each is matched here, once, for every backend."""

@@ -1,0 +1,161 @@
+"""Texts and chats become the tokens that transformers makes of them."""
+
+import json
+
+import numpy as np
+import pytest
+import transformers
+from numpy.testing import assert_array_equal
+
+import ortclip
+from tests.data.small import TEMPLATE, WORDS, bigrams, encoder, read, reviews
+
+CHAT = [
+    {"role": "system", "content": "the plot"},
+    {"role": "user", "content": "so good"},
+    {"role": "assistant", "content": " so good "},
+    {"role": "user", "content": "dull"},
+    {"role": "assistant", "content": "no"},
+]
+
+
+def their_tokenizer(folder):
+    return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def words(ids):
+    return " ".join(WORDS[index] for index in ids if index >= 0)
+
+
+@pytest.mark.parametrize("columns", [["a"], ["a", "b"]])
+@pytest.mark.parametrize("limit", [None, 9, 10])
+def test_texts_and_pairs_are_cut_and_padded_as_in_transformers(columns, limit, tmp_path):
+    model = encoder(tmp_path)
+    data = {name: [row["review"] for row in reviews(40, seed)] for seed, name in enumerate("ab")}
+    batch, _, notes = read(model, data | {"label": [0, 1] * 20}, text=columns, max_length=limit)
+    texts, tokenizer = [data[name] for name in columns], their_tokenizer(tmp_path)
+    expected = tokenizer(*texts, padding=True, truncation=True, max_length=limit, return_token_type_ids=True)
+    for name, array in expected.items():
+        assert_array_equal(batch[name], array)
+    assert f"{sum(len(ids) > (limit or 16) for ids in tokenizer(*texts).input_ids)} of 40 rows were cut short" in notes
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("quotes.csv", "review,mood\n\"good, so\ngood\",yes\n'bad',no\n#dull,no\n"),
+        ("semicolons.csv", "Review;Mood\ngood, so good;yes\n'bad';NO\n#dull;no\n"),
+        ("bare quotes.tsv", 'review\tmood\ngood, so good\tyes\n"bad"\tno\n"dull\tno\n'),
+    ],
+)
+def test_text_keeps_its_commas_and_quotes(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    batch = read(encoder(tmp_path), tmp_path / name, text="review", label="mood")[0]
+    expected = ["good , so good", "[UNK] bad [UNK]", "[UNK] dull"]
+    rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    assert [words(ids[mask][1:-1]) for ids, mask in rows] == expected
+    assert batch["labels"].tolist() == [1, 0, 0]
+
+
+def test_a_quote_that_is_not_closed_swallows_no_rows(tmp_path):
+    (tmp_path / "t.csv").write_text('mood,review\nyes,good\nno,"bad\nyes,fine\nno,dull\n')
+    with pytest.raises(ortclip.Error, match="quote"):
+        read(encoder(tmp_path), tmp_path / "t.csv", text="review", label="mood")
+
+
+def test_batches_hold_rows_of_like_length_and_each_row_once(tmp_path, monkeypatch):
+    rows, seen, step = reviews(200), [], ortclip.Trainer.step
+    monkeypatch.setattr(ortclip.Trainer, "step", lambda self, batch: seen.append(batch) or step(self, batch))
+    options = {"text": "review", "label": "mood", "epochs": 1, "batch_size": 16, "output": tmp_path / "tuned.onnx"}
+    ortclip.train(encoder(tmp_path), rows, **options)
+    texts = [
+        words(ids[mask > 0][1:-1]) for x in seen for ids, mask in zip(x["input_ids"], x["attention_mask"], strict=True)
+    ]
+    assert sorted(texts) == sorted(row["review"] for row in rows)
+    assert sum(x["attention_mask"].sum() for x in seen) > 0.9 * sum(x["attention_mask"].size for x in seen)
+    assert (lengths := [x["input_ids"].shape[1] for x in seen[:-1]]) != sorted(lengths)
+
+
+def test_tokens_that_are_ready_lose_their_padding(tmp_path):
+    data = {"input_ids": [[0, 0, 7, 8], [9, 6, 7]], "attention_mask": [[0, 0, 1, 1], [1, 1, 1]]}
+    batch = read(bigrams(tmp_path), data)[0]
+    assert batch["labels"].tolist() == [[7, 8, -100], [9, 6, 7]]
+
+
+def test_a_language_model_learns_plain_text_up_to_its_end(tmp_path):
+    batch, task, _ = read(bigrams(tmp_path), {"text": ["a good film", "dull"]})
+    assert (task.loss, [words(row) for row in batch["labels"]]) == (
+        "causal_lm",
+        ["a good film <|end|>", "dull <|end|>"],
+    )
+
+
+MARKED = TEMPLATE.replace(
+    "{{ m.content | trim }}<|end|>",
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content | trim }}<|end|>{% endgeneration %}"
+    "{% else %}{{ m.content | trim }}<|end|>{% endif %}",
+)
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["plain", "marked"])
+def test_the_loss_is_on_the_tokens_that_transformers_marks_as_the_assistants(template, tmp_path):
+    sharegpt = [
+        {"from": {"user": "Human", "assistant": "gpt"}.get(m["role"], "system"), "value": m["content"]} for m in CHAT
+    ]
+    (tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': CHAT})}\n{json.dumps({'messages': sharegpt})}\n")
+    batch = read(bigrams(tmp_path, template), tmp_path / "chats.jsonl")[0]
+    expected = their_tokenizer(tmp_path).apply_chat_template(
+        CHAT, chat_template=MARKED, return_assistant_tokens_mask=True
+    )
+    assert_array_equal(batch["input_ids"], [expected["input_ids"]] * 2)
+    assert_array_equal(batch["labels"], [np.where(expected["assistant_masks"], expected["input_ids"], -100)] * 2)
+    assert words(batch["labels"][0]) == "so good <|end|> no <|end|>"
+
+
+def test_prompts_with_completions_and_a_template_that_treats_the_last_turn_apart(tmp_path):
+    model = bigrams(tmp_path, TEMPLATE.replace("{{ m.content", "{% if loop.last %}plot {% endif %}{{ m.content"))
+    assert words(read(model, [{"messages": CHAT}])[0]["labels"][0]) == "so good <|end|> no <|end|>"
+    batch = read(model, {"prompt": ["good"], "completion": ["yes"]})[0]
+    assert words(batch["input_ids"][0]) == "<|start|> user good <|end|> <|start|> assistant plot yes <|end|>"
+    assert words(batch["labels"][0]) == "yes <|end|>"
+
+
+@pytest.mark.parametrize(
+    ("chat", "options", "message"),
+    [
+        (CHAT[:2], {}, "row 1 of the column 'messages' .* no turn of the assistant"),
+        ([{"role": "asistant", "content": "no"}], {}, "The role 'asistant'"),
+        ([{"role": "user"}], {}, 'needs a "role" and a "content"'),
+        (CHAT, {"max_length": 5}, "no token to learn from within the first 5"),
+    ],
+)
+def test_chats_that_teach_nothing_are_refused(chat, options, message, tmp_path):
+    with pytest.raises(ortclip.Error, match=message):
+        read(bigrams(tmp_path), [{"messages": chat}], **options)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{{ 'a' * 10000000000 }}", "too large"),
+        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "ran for more than"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{% if %}", "not valid"),
+    ],
+)
+def test_a_template_stays_in_its_sandbox(template, message, tmp_path, monkeypatch):
+    monkeypatch.setattr("ortclip.data.templates._MOST_SECONDS", 0.1)
+    with pytest.raises(ortclip.Error, match=message):
+        read(bigrams(tmp_path, template), [{"messages": CHAT}])
+
+
+def test_a_long_row_and_a_missing_tokenizer_are_refused(tmp_path):
+    model, data = encoder(tmp_path), {"text": ["good", "bad " * 2**20], "label": [0, 1]}
+    with pytest.raises(ortclip.Error, match=r"row 2 of the column 'text' .* 2 MiB at most"):
+        read(model, data)
+    (tmp_path / "tokenizer.json").unlink()
+    with pytest.raises(ortclip.Error, match=r"no tokenizer.json .* --tokenizer"):
+        read(model, data)
