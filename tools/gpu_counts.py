@@ -105,7 +105,7 @@ def bytes_moved(step: ortclip.Step, shape: tuple[int, ...]) -> int:
     from ortclip.backends.gpu.schedule.storage import Storage
     from ortclip.fusion.canonical.trace import value_of, volume
 
-    primitives, regions = planned(step.model, carries_state=True)
+    primitives, regions, _ = planned(step.model, carries_state=True)
     storage, sizes = Storage(primitives.trace, ARITHMETIC), sizes_of(shape)
     others = [call for call in storage.calls if call not in storage.fusible and call.outputs[0] not in storage.on_host]
     tensors = [x for region in regions for x in (*region.read, *region.written)]

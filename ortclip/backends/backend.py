@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
@@ -16,9 +17,10 @@ from ortclip.backends.rewrites.fixed_sizes import require_fixed_sizes
 from ortclip.backends.rewrites.operators import Operators
 from ortclip.backends.rewrites.rounding import round_explicitly
 from ortclip.backends.stream import Stream
-from ortclip.errors import Error, listing
+from ortclip.errors import Error, first_line, listing
 from ortclip.files import Array
 from ortclip.format.signature import METADATA_KEY
+from ortclip.fusion.regions import Decision
 from ortclip.graph.splice import Rewrite
 
 # Runs a model on each of some feeds, and returns all its outputs. With the path of a library of custom operators, the
@@ -28,6 +30,10 @@ Run: TypeAlias = Callable[[ir.Model, Sequence[Mapping[str, Array]], str | None],
 
 class DeviceFault(Error):
     """The device itself cannot be trusted, so no other way of running on it would help."""
+
+
+class _Refused(Error):
+    """The user insists on kernels, and one cannot be had."""
 
 
 @dataclass
@@ -110,6 +116,10 @@ class Backend:
             raise Error(f"There are no fused kernels for {self.name}.")
         return Fused(state=self.adapt_to_run(model))
 
+    def decisions(self, model: ir.Model) -> list[Decision]:
+        """Which regions of a step would run as which kernel, and why others would not. This needs no device."""
+        return []
+
     def session_options(self, fused: Fused) -> Mapping[str, object]:
         """Attributes of the runtime's SessionOptions, an enumeration by its member's name."""
         return {}
@@ -185,6 +195,20 @@ class Backend:
 @functools.cache
 def warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=2)
+
+
+@contextmanager
+def or_without(subject: str, request: Request) -> Iterator[None]:
+    """The standard operators are always right, so no failure on the way to a kernel need stop a run."""
+    try:
+        yield
+    except (_Refused, DeviceFault):
+        raise
+    except Exception as error:
+        cause = first_line(error) if isinstance(error, Error) else f"{type(error).__name__}: {first_line(error)}"
+        if request.fused:
+            raise _Refused(f"{subject} cannot be used: {cause.removesuffix('.')}.") from error
+        warn_once(f"{subject} cannot be used: {cause.removesuffix('.')}. Slower standard operators run instead.")
 
 
 def inline(model: ir.Model) -> None:

@@ -1,1 +1,1 @@
-"""Decides which nodes run together as one kernel. Nothing here generates or runs one."""
+"""The middle end: the canonical form, the patterns in it, and the plan of kernels. Nothing here generates one."""

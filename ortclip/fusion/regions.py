@@ -1,6 +1,5 @@
 """A region is a piece of a graph that one custom operator can stand in for."""
 
-import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -13,33 +12,52 @@ from ortclip.graph.functions import DOMAIN
 _OVERWRITES = "ortclip.overwrites"
 
 
-class Kind(enum.Enum):
-    # Elementwise work, casts, broadcasts and random masks.
-    MAP = enum.auto()
-    # Maps around reductions over the same axes.
-    ROWS = enum.auto()
-    # The same work on each of a list of tensors.
-    MANY = enum.auto()
-    # A hand-shaped kernel: attention, a product, a convolution, a scatter.
-    TEMPLATE = enum.auto()
+class Declined(Exception):
+    """A backend has no kernel for this case of a pattern. The message says why."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What became of one pattern, at one place in a step."""
+
+    kernel: str
+    place: str
+    # The operators that the kernel stands in for.
+    operators: tuple[str, ...] = ()
+    # Why the runtime's own operators run instead.
+    refusal: str | None = None
 
 
 @dataclass(eq=False, kw_only=True)
 class Region:
     """A backend extends this with what its kernel must know."""
 
-    kind: Kind
     # The body, in the graph's order. A node that is cheap to compute again may be in several regions.
     nodes: Sequence[ir.Node]
     inputs: Sequence[ir.Value]
     outputs: Sequence[ir.Value]
+    # Results that the body lacks. They are placeholders, which a later region may have among its inputs.
+    extras: Sequence[ir.Value] = ()
     # For an output, the input whose memory it may take: each element of that is read before it is written.
     overwrites: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
+
+    @property
+    def kernel(self) -> str:
+        return type(self).__name__
+
+    def decision(self) -> Decision:
+        operators = tuple(node.op_type for node in self.nodes if node.op_type != "Constant")
+        return Decision(self.kernel, place_of(self.nodes[-1]), operators)
+
+
+def place_of(node: ir.Node) -> str:
+    """Its stage, and the parameter or the model's node that it belongs to."""
+    return node.metadata_props.get(NAMESPACE, "")
 
 
 def stage_of(node: ir.Node) -> str:
     """Such as "forward", "backward" or "optimizer"."""
-    return node.metadata_props.get(NAMESPACE, "").partition("/")[0]
+    return place_of(node).partition("/")[0]
 
 
 def is_update(namespace: str) -> bool:

@@ -1,69 +1,90 @@
-"""Along which axes an operator treats its positions apart and alike, so that rows can be laid end to end there."""
+"""The one table of how an axis passes through an operator."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from ortclip.graph import shapes
+from ortclip.graph.dims import Dim, product, quotient
 from ortclip.graph.tensor import Call, Tensor
-from ortclip.graph.traits import BROADCASTING, ELEMENTWISE, QUANTIZED_MATMULS, RECURRENT, REDUCTIONS, STOP
+from ortclip.graph.traits import ELEMENTWISE, QUANTIZED_MATMULS, RECURRENT, REDUCTIONS, RESHAPES, STOP
 
-_OF_EACH_ELEMENT = {STOP, "Expand", "Dropout", "Bernoulli", "RandomUniformLike", "RandomNormalLike"}
-_OF_EACH_IMAGE = {
-    *("Conv", "ConvTranspose", "AveragePool", "MaxPool", "LpPool", "GlobalMaxPool", "GlobalLpPool"),
-    *("DepthToSpace", "SpaceToDepth"),
-}
+_OF_EACH_ELEMENT = {STOP, "Expand", "Dropout", "Bernoulli", "RandomUniformLike", "RandomNormalLike", "HardSwish"}
+_POOLS = {"AveragePool", "MaxPool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"}
 
 
-def broadcasts(call: Call, index: int) -> bool:
-    """Whether this input may keep the size 1 where the result has more."""
-    is_added = index > 0 and call.operator in ("Gemm", "PRelu", "LayerNormalization")
-    return is_added or call.operator in BROADCASTING or call.operator == "MatMul"
+class Passage(NamedTuple):
+    """Where one axis of a call's first result comes from."""
+
+    # The inputs that run along it, each with its own axis. Their sizes there may differ from the result's.
+    inputs: Mapping[int, int]
+    # Whether a position of the result may depend on other positions, or on which position it is.
+    mixes: bool = False
 
 
-def inputs_along(call: Call, axis: int) -> dict[int, int]:
-    """The inputs that run along an axis of the first result, each with its own axis. None do if the call mixes it."""
+_NEW = Passage({}, True)
+
+
+def inputs_along(call: Call, axis: int) -> Mapping[int, int]:
+    """The inputs that run along an axis of the result. Empty unless the call treats its positions apart and alike."""
+    found = passage(call, axis)
+    return {} if found.mixes else found.inputs
+
+
+def axes_after(call: Call, index: int, axis: int) -> list[int]:
+    """The axes of the result that an input's axis becomes, mixed or not."""
+    rank = len(call.outputs[0].known_dims or ())
+    return [own for own in range(rank) if passage(call, own).inputs.get(index) == axis]
+
+
+def passage(call: Call, axis: int) -> Passage:
     inputs, y = {i: x for i, x in enumerate(call.inputs) if x is not None}, call.outputs[0]
-    if not inputs or any(x.known_dims is None for x in inputs.values()):
-        return {}
-    x, attributes, first = inputs[0], call.attributes, {0: axis}
+    if 0 not in inputs or inputs[0].known_dims is None or y.known_dims is None:
+        return _NEW
+    if any(x.known_dims is None for x in inputs.values()) and call.operator not in RESHAPES:
+        return _NEW
+    x, attributes = inputs[0], call.attributes
 
-    def unless(mixed: Iterable[int] | None) -> dict[int, int]:
-        return {} if mixed is None or axis in [other % y.rank for other in mixed] else first
+    def unless(mixed: Iterable[int] | None, along: Iterable[int] = (0,)) -> Passage:
+        return Passage(dict.fromkeys(along, axis), mixed is None or axis in [other % y.rank for other in mixed])
 
     match call.operator:
         case operator if operator in ELEMENTWISE or operator == "PRelu":
-            return _aligned(inputs, y, axis)
+            return Passage(_aligned(inputs, y, axis))
         case operator if operator in _OF_EACH_ELEMENT:
-            return _aligned({0: x}, y, axis)
-        case operator if operator in _OF_EACH_IMAGE:  # MaxPool's indices count through the whole batch
-            return first if axis == 0 and len(call.outputs) == 1 else {}
-        case operator if operator in RECURRENT:
-            is_batch = axis == 2 and not attributes.get("layout")
-            return {i: own for i, own in {0: 1, 4: 0, 5: 1, 6: 1}.items() if i in inputs and is_batch}
-        case operator if operator in REDUCTIONS:
-            return _reduced(x, y, axis, _constant(inputs.get(1)))
+            return Passage(_aligned({0: x}, y, axis))
+        case operator if operator in RESHAPES:
+            return _reshaped(x, y, axis)
+        case operator if operator in _POOLS:  # MaxPool's indices count through the whole batch
+            return Passage({0: axis}, axis > 0 or len(call.outputs) > 1)
+        case "Conv" | "ConvTranspose" | "DepthToSpace" | "SpaceToDepth":
+            return _NEW if axis == 1 else Passage({0: axis}, axis > 0)
+        case operator if operator in RECURRENT and axis == 2 and not attributes.get("layout"):
+            return Passage({i: own for i, own in {0: 1, 4: 0, 5: 1, 6: 1}.items() if i in inputs})
+        case operator if operator in REDUCTIONS or operator in ("ArgMax", "ArgMin"):
+            reduced = reduced_axes(call)
+            own = axis if x.rank == y.rank else [own for own in range(x.rank) if own not in reduced][axis]
+            return Passage({0: own}) if reduced and own not in reduced else _NEW
         case operator if operator in QUANTIZED_MATMULS:
-            return unless([-1])
-        case "ArgMax" | "ArgMin":
-            return _reduced(x, y, axis, [attributes.get("axis", 0)])
-        case "BatchNormalization":  # which is meant to see the whole batch
-            return first if axis == 0 else {}
+            return _NEW if axis == y.rank - 1 else Passage({0: axis})
         case "Transpose":
-            return {0: attributes.get("perm", range(y.rank)[::-1])[axis]}
+            return Passage({0: attributes.get("perm", range(y.rank)[::-1])[axis]})
         case "MatMul":
-            return _product(x, inputs[1], y, axis)
+            return Passage(_of_matmul(x, inputs[1], y, axis))
         case "Gemm":
             factor = {axis: axis ^ bool(attributes.get(("transA", "transB")[axis]))}
-            return factor | _aligned({i: added for i, added in inputs.items() if i == 2}, y, axis)
+            return Passage(factor | _aligned({i: added for i, added in inputs.items() if i == 2}, y, axis))
         case "LayerNormalization":
-            return _aligned(inputs, y, axis) if axis < attributes.get("axis", -1) % y.rank else {}
+            return Passage(_aligned(inputs, y, axis), axis >= attributes.get("axis", -1) % y.rank)
+        case operator if operator.endswith("Normalization"):
+            return unless(None)
         case "Softmax" | "LogSoftmax" | "Hardmax" | "TopK":
             return unless([attributes.get("axis", -1)])
         case "Split":
             return unless([attributes.get("axis", 0)])
-        case "Concat" | "GatherElements":
-            return dict.fromkeys(inputs, axis) if unless([attributes.get("axis", 0)]) else {}
+        case "Concat" | "GatherElements" | "ScatterElements":
+            return unless([attributes.get("axis", 0)], inputs)
         case "QuantizeLinear" | "DequantizeLinear":
-            return unless([attributes.get("axis", 1)] * inputs[1].rank) if inputs[1].rank < 2 else {}
+            return unless([attributes.get("axis", 1)] * inputs[1].rank if inputs[1].rank < 2 else None)
         case "CumSum":
             return unless(_constant(inputs[1]))
         case "Trilu":
@@ -71,18 +92,49 @@ def inputs_along(call: Call, axis: int) -> dict[int, int]:
         case "Slice":
             return unless(_constant(inputs[3]) if 3 in inputs else range((inputs[1].static_dims or [x.rank])[0]))
         case "Tile":
-            return first if _elements(inputs[1])[axis : axis + 1] == [1] else {}
+            return Passage({0: axis}, _elements(inputs[1])[axis : axis + 1] != [1])
         case "Pad":
-            return first if 3 not in inputs and _elements(inputs[1])[axis :: x.rank] == [0, 0] else {}
+            return Passage({0: axis}, 3 in inputs or _elements(inputs[1])[axis :: x.rank] != [0, 0])
         case "Resize":
-            return first if axis == 0 and _keeps_first_axis(call, inputs.get(2)) else {}
+            return Passage({0: axis}, axis > 0 or not _keeps_first_axis(call, inputs.get(2)))
         case "Gather":
             start, rank = attributes.get("axis", 0) % x.rank, inputs[1].rank
-            return first if axis < start else {1: axis - start} if axis < start + rank else {0: axis - rank + 1}
-    return {}
+            is_looked_up = start <= axis < start + rank
+            return Passage({1: axis - start} if is_looked_up else {0: axis if axis < start else axis - rank + 1})
+    return _NEW
 
 
-def _aligned(inputs: dict[int, Tensor], y: Tensor, axis: int) -> dict[int, int]:
+def reduced_axes(call: Call) -> list[int]:
+    """The axes that a reduction takes away, in order. Empty if they are not known before the graph runs."""
+    x, given = (*call.inputs, None)[:2]
+    if x is None or not x.known_dims or (given is not None and given.constant is None):
+        return []
+    if call.operator in ("ArgMax", "ArgMin"):
+        return [call.attributes.get("axis", 0) % x.rank]
+    axes = call.attributes.get("axes") or _constant(given) or ()
+    return sorted(
+        {axis % x.rank for axis in axes or range(0 if call.attributes.get("noop_with_empty_axes") else x.rank)}
+    )
+
+
+def axis_holding(x: Tensor, y: Tensor, axis: int, length: Dim) -> int | None:
+    """The axis of `x` in which the last `length` positions of an axis of its reshape `y` lie innermost."""
+    for own in reversed(range(x.rank)):
+        whole_multiple = own == 0 or quotient(x.dims[own], length) is not None
+        if whole_multiple and product(x.dims[own + 1 :]) == product(y.dims[axis + 1 :]):
+            return own
+    return None
+
+
+def _reshaped(x: Tensor, y: Tensor, axis: int) -> Passage:
+    for own, size in enumerate(x.dims):
+        same_before = product(y.dims[:axis]) == product(x.dims[:own])
+        if size == y.dims[axis] and (same_before or product(y.dims[axis + 1 :]) == product(x.dims[own + 1 :])):
+            return Passage({0: own})
+    return _NEW
+
+
+def _aligned(inputs: Mapping[int, Tensor], y: Tensor, axis: int) -> dict[int, int]:
     return {i: own for i, x in inputs.items() if (own := axis - y.rank + x.rank) >= 0}
 
 
@@ -94,14 +146,7 @@ def _elements(x: Tensor) -> list[object]:
     return [] if x.contents is None else list(x.contents.ravel().tolist())
 
 
-def _reduced(x: Tensor, y: Tensor, axis: int, axes: list[int] | None) -> dict[int, int]:
-    kept = [own for own in range(x.rank) if axes and own not in [other % x.rank for other in axes]]
-    if x.rank == y.rank:
-        return {0: axis} if axis in kept else {}
-    return {0: kept[axis]} if kept else {}
-
-
-def _product(a: Tensor, b: Tensor, y: Tensor, axis: int) -> dict[int, int]:
+def _of_matmul(a: Tensor, b: Tensor, y: Tensor, axis: int) -> dict[int, int]:
     if b.rank == 1:
         return {0: axis}
     if a.rank == 1:

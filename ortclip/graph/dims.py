@@ -60,6 +60,10 @@ def broadcast(*shapes: Dims) -> Dims:
     return tuple(_broadcast_axis(set(column) - {1}) for column in zip(*aligned, strict=True))
 
 
+def broadcasts(dims: Dims, to: Dims) -> bool:
+    return len(dims) <= len(to) and all(a in (1, b) for a, b in zip(reversed(dims), reversed(to), strict=False))
+
+
 def _broadcast_axis(sizes: set[Dim]) -> Dim:
     if known := [size for size in sizes if isinstance(size, int)]:
         return known[0]

@@ -1,12 +1,12 @@
 """What a graph proves of its tensors: which hold probabilities, and along which axis their channels lie."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
+from ortclip.graph.axes import axes_after, reduced_axes
 from ortclip.graph.builder import Builder
-from ortclip.graph.dims import product
 from ortclip.graph.tensor import Call, Tensor
-from ortclip.graph.traits import ELEMENTWISE, MATMULS, QUANTIZED_MATMULS, REDUCTIONS, RESHAPES, SELECTIONS, VIEWS
+from ortclip.graph.traits import MATMULS, QUANTIZED_MATMULS, RESHAPES, SELECTIONS, VIEWS
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = KINDS = ("logits", "probabilities", "log_probabilities")
 MOVES = VIEWS | SELECTIONS
@@ -27,7 +27,6 @@ _WITHIN_FIRST = MOVES | _POOLS | {"ReduceMean", "ReduceMax", "ReduceMin", "Resiz
 # With these, a model can make probabilities in a way that the bounds miss.
 _SQUASHES = {"Exp", "Erf", "Atan", "Reciprocal", "LpNormalization", "Hardmax", "If", "Loop", "Scan"}
 _LAYERS = MATMULS | QUANTIZED_MATMULS | {"MatMulInteger", "ConvInteger"}
-_KEEP_AXES = _POOLS | {"Resize", "Pad", "Slice", "Split", "Concat", "Dropout", "PRelu", "HardSwish"}
 
 
 class Semantics:
@@ -62,7 +61,7 @@ class Semantics:
         return x in self._normalized and x in self._axes
 
     def channel_axis(self, x: Tensor) -> int | None:
-        """A softmax's axis, a convolution's channels or a product's columns, followed to where they are now."""
+        """A softmax's axis, a convolution's channels or a matmul's columns, followed to where they are now."""
         return self._axes[x] % x.rank if x in self._axes else None
 
     def _of(self, x: Tensor | None) -> _Bounds:
@@ -78,10 +77,10 @@ class Semantics:
                 self._after_layers.update(floats)
             if call.operator == "If":
                 self._visit_branches(call)
-            elif call.inputs and (x := call.inputs[0]) is not None:
+            elif call.inputs and call.inputs[0] is not None:
                 for y in call.outputs if call.operator == "Split" else call.outputs[:1]:
                     if y.is_float and not y.is_sequence:
-                        self._visit_result(call, x, y)
+                        self._visit_result(call, y)
 
     def _may_squash(self, call: Call) -> bool:
         if call.operator in _LAYERS:  # a mixture of probabilities, or else a layer
@@ -102,7 +101,7 @@ class Semantics:
             if {a, b} <= self._normalized:
                 self._normalized.add(y)
 
-    def _visit_result(self, call: Call, x: Tensor, y: Tensor) -> None:
+    def _visit_result(self, call: Call, y: Tensor) -> None:
         share = as_share(call)
         if share is not None and self._of(share[0])[0] < 0:
             share = None
@@ -114,7 +113,7 @@ class Semantics:
             self._normalized.add(y)
             axis: int | None = share[1] if share else call.attributes.get("axis", -1)
         else:
-            axis = self._axis_of(call, x, y)
+            axis = self._axis_of(call)
             if call.operator not in ("MatMul", "Gemm", "Conv", "ConvTranspose") and self._normalized & set(call.inputs):
                 self._normalized.add(y)
         if axis is not None and -y.rank <= axis < y.rank and y.dims[axis] != 1:
@@ -157,27 +156,18 @@ class Semantics:
                 return 1 / high, 1 / low
         return _ANY
 
-    def _axis_of(self, call: Call, x: Tensor, y: Tensor) -> int | None:
+    def _axis_of(self, call: Call) -> int | None:
         operator = call.operator
         if operator in ("Conv", "ConvTranspose", "Gemm"):
             return 1
         if operator == "MatMul":  # the matrix is the layer's
             ranks = [len(side.known_dims or ()) for side in call.inputs if side is not None]
             return -1 if ranks[1] == 2 else -2 if ranks[0] == 2 else None
-        if operator in ELEMENTWISE or operator in _KEEP_AXES or operator.endswith("Normalization"):
-            found = {self._axes[side] for side in call.inputs if side in self._axes}
-            return found.pop() if len(found) == 1 else None
-        if (axis := self.channel_axis(x)) is None:
-            return None
-        if operator == "Transpose":
-            return list(call.attributes.get("perm", range(x.rank)[::-1])).index(axis)
-        if operator in RESHAPES:
-            return next(_axes_after_reshape(x, axis, y), None)
-        if operator in REDUCTIONS and (axes := _reduced_axes(call)) and axis not in axes:
-            return axis if y.rank == x.rank else axis - sum(other < axis for other in axes)
-        if operator == "Gather" and (picked := call.attributes.get("axis", 0) % x.rank) != axis:
-            return axis if axis < picked else axis - x.rank
-        return None
+        known = {
+            i: axis for i, x in enumerate(call.inputs) if x is not None and (axis := self.channel_axis(x)) is not None
+        }
+        found = {after for i, axis in known.items() for after in axes_after(call, i, axis)}
+        return found.pop() if len(found) == 1 else None
 
 
 def operand(y: Tensor | None, *operators: str) -> Tensor | None:
@@ -210,7 +200,7 @@ def share_of(x: Tensor | None, divisor: Tensor | None) -> tuple[Tensor, int] | N
     total = source_of(kept, RESHAPES)
     if operand(total, "ReduceSum") is not x or total.producer is None or kept.known_dims is None:
         return None
-    if len(axes := _reduced_axes(total.producer)) != 1 or kept.rank != x.rank or divisor.known_dims is None:
+    if len(axes := reduced_axes(total.producer)) != 1 or kept.rank != x.rank or divisor.known_dims is None:
         return None
     in_place = [size == 1 for size in kept.dims] == [i in axes or size == 1 for i, size in enumerate(x.dims)]
     return (x, axes[0]) if in_place and divisor.rank == x.rank else None
@@ -224,24 +214,9 @@ def _averaged_by_softmax(total: Call) -> Tensor | None:
     for weights, x in (terms.producer.inputs, terms.producer.inputs[::-1]):
         if weights is not None and (call := weights.producer) is not None and call.operator == "Softmax":
             axis = call.attributes.get("axis", -1) % weights.rank - weights.rank
-            if _reduced_axes(total) == [terms.rank + axis] and weights.dims[axis] != 1:
+            if reduced_axes(total) == [terms.rank + axis] and weights.dims[axis] != 1:
                 return x
     return None
-
-
-def _reduced_axes(call: Call) -> list[int]:
-    """Empty unless they are given as a constant."""
-    x, axes = (*call.inputs, None)[:2]
-    if x is None or not x.known_dims or axes is None or axes.constant is None:
-        return []
-    return [axis % x.rank for axis in axes.integers()]
-
-
-def _axes_after_reshape(x: Tensor, axis: int, y: Tensor) -> Iterator[int]:
-    for index, size in enumerate(y.dims):
-        same_before = product(y.dims[:index]) == product(x.dims[:axis])
-        if size == x.dims[axis] and (same_before or product(y.dims[index + 1 :]) == product(x.dims[axis + 1 :])):
-            yield index
 
 
 def _hull(*ends: float) -> _Bounds:

@@ -26,11 +26,13 @@ GATHERS = _named("Gather GatherElements GatherND")
 # The result has some elements of the first input, perhaps several times.
 SELECTIONS = GATHERS | _named("Expand Tile Slice Split Compress")
 
+# Float32 with the digits of a 16-bit type. It exists only while a backend plans its kernels.
+ROUNDED = "ortclip::Rounded"
 COMPARISONS = _named("Less LessOrEqual Greater GreaterOrEqual Equal")
 LOGIC = _named("And Or Xor Not")
 # Each element of the result comes from the same position of the inputs, which are broadcast against one another.
 BROADCASTING = COMPARISONS | _named("Add Sub Mul Div Pow Mod Min Max Sum Mean Where And Or Xor BitwiseAnd BitwiseXor")
-ELEMENTWISE = BROADCASTING | _named("""
+ELEMENTWISE = BROADCASTING | _named(f"""{ROUNDED}
     Identity Cast Not Neg Abs Sign Sqrt Reciprocal Exp Log Erf Sin Cos Floor Ceil Round IsNaN IsInf Clip
     Relu LeakyRelu Elu Selu Gelu Tanh Sigmoid HardSigmoid Softplus Softsign
 """)

@@ -7,8 +7,9 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from ortclip.backends.gpu.lowering.chunked_loss import CHUNKS, FEWEST_CLASSES
+from ortclip.backends.gpu.lowering.chunked_loss import CHUNKS
 from ortclip.errors import Error
+from ortclip.fusion.patterns.linear_loss import FEWEST_CLASSES
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.dims import Dims
 from ortclip.graph.functions import DOMAIN

@@ -13,14 +13,14 @@ import onnx_ir as ir
 from ortclip.autodiff import Lower
 from ortclip.errors import listing
 from ortclip.graph import loops, shapes
-from ortclip.graph.axes import broadcasts, inputs_along
+from ortclip.graph.axes import inputs_along, passage
 from ortclip.graph.builder import NAMESPACE, Builder
 from ortclip.graph.dataflow import subgraphs
 from ortclip.graph.dims import Dim, Dims, product
 from ortclip.graph.modes import normalizes_by_batch
 from ortclip.graph.replay import Inputs, describe, origin
 from ortclip.graph.tensor import BOOL, Call, Tensor, Unsupported
-from ortclip.graph.traits import RECURRENT, RESHAPES, SHAPE_READERS, draws_random_numbers
+from ortclip.graph.traits import BROADCASTING, RECURRENT, RESHAPES, SHAPE_READERS, draws_random_numbers
 from ortclip.losses.formulas import Total
 from ortclip.losses.terms import total, totals_in
 from ortclip.transforms.forward import Again, Forward
@@ -87,9 +87,11 @@ class _Plan:
         """Each axis of the result that can hold the rows, with the axes along which inputs must then hold them."""
         y, varying = call.outputs[0], {i for i, x in enumerate(call.operands) if x in self.varying}
         for axis, size in enumerate(y.known_dims or ()):
-            along = inputs_along(call, axis)
+            # BatchNorm is meant to see the whole batch.
+            is_batch = call.operator == "BatchNormalization" and axis == 0
+            along = passage(call, axis).inputs if is_batch else inputs_along(call, axis)
             sizes = {i: x.dims[along[i]] for i, x in enumerate(call.inputs) if x is not None and i in along}
-            along = {i: own for i, own in along.items() if i in varying or sizes[i] != 1 or not broadcasts(call, i)}
+            along = {i: own for i, own in along.items() if i in varying or sizes[i] != 1 or not _broadcasts(call, i)}
             if along and varying <= along.keys() and all(sizes[i] == size for i in along):
                 yield axis, along
 
@@ -285,3 +287,9 @@ class _Batched(Lower):
 def _leads(x: Tensor, axis: int) -> bool:
     """Whether rows along this axis lie one after another in memory."""
     return all(dim == 1 for dim in x.dims[: max(axis, 0)])
+
+
+def _broadcasts(call: Call, index: int) -> bool:
+    """Whether this input may keep the size 1 where the result has more."""
+    is_added = index > 0 and call.operator in ("Gemm", "PRelu", "LayerNormalization")
+    return is_added or call.operator in BROADCASTING or call.operator == "MatMul"

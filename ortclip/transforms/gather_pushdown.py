@@ -1,4 +1,4 @@
-"""Picks a position before the layers that treat positions alike, rather than after them.
+"""Gather pushdown: picks a position before the layers that treat positions alike, rather than after them.
 
 A classifier that reads the first token needs most of the last block for that token alone, in both passes.
 """
@@ -10,18 +10,24 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
+from ortclip.graph.axes import axis_holding, inputs_along
 from ortclip.graph.builder import Builder
-from ortclip.graph.dims import Dim
+from ortclip.graph.dims import Dim, quotient
 from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import Call, Tensor
-from ortclip.transforms.positions import RESIZED, axes_of_inputs, narrowed_sizes
+from ortclip.graph.traits import ELEMENTWISE, REDUCTIONS
 
 # In a value's `meta`: its node only moves elements, forwards and backwards, and so needs no particular precision.
 EXACT = "ortclip.exact"
+# A pick before these changes the sizes that they are given. The last two count only where they leave a tensor as it
+# is, as exporters often have them do.
+_RESIZED = frozenset({"Reshape", "Flatten", "Expand", "Slice"})
+# These stay right on fewer positions with no other change.
+_SIZELESS = ELEMENTWISE | REDUCTIONS | {"Transpose", "Dropout", "MatMul", "Gemm", "LayerNormalization", "Softmax"}
 
 
 def pick_early(source: Builder, results: Sequence[Tensor]) -> None:
-    """Moves the picks that spare a matrix product. Afterwards the graph is fit only to be replayed."""
+    """Moves the picks that spare a matmul. Afterwards the graph is fit only to be replayed."""
     barred = set[Call]()
     while unfit := _unfit(narrowed := _sweep(source.calls, results, barred)):
         barred |= unfit
@@ -36,8 +42,8 @@ def pick_early(source: Builder, results: Sequence[Tensor]) -> None:
                 node.replace_input_with(index, picked)
             if call is pick.gather:
                 _become(node, "Squeeze", edit.constant([axis]))
-            elif call.operator in RESIZED:
-                _become(node, "Reshape", edit.constant(narrowed_sizes(call.outputs[0], axis, pick.length)))
+            elif call.operator in _RESIZED:
+                _become(node, "Reshape", edit.constant(_narrowed_sizes(call.outputs[0], axis, pick.length)))
         for value in node.outputs:
             value.shape = value.shape and ir.Shape([None] * len(value.shape))
 
@@ -75,7 +81,7 @@ def _sweep(calls: Sequence[Call], results: Iterable[Tensor], barred: Collection[
         if found is not None:
             narrowed[call] = found
         # New sizes are constants, so whatever computed the old ones may no longer read any shape.
-        for i, x in enumerate(call.operands[:1] if found and call.operator in RESIZED else call.operands):
+        for i, x in enumerate(call.operands[:1] if found and call.operator in _RESIZED else call.operands):
             wanted[x].add((found.pick, found.along[i]) if found and i in found.along else None)
     return narrowed
 
@@ -93,8 +99,31 @@ def _continued(call: Call, wishes: Collection[tuple[_Pick, int] | None]) -> _Nar
     if wish is None or others:
         return None
     pick, axis = wish
-    along = axes_of_inputs(call, axis, pick.length)
+    along = _picked_inputs(call, axis, pick.length)
     return _Narrowed(pick, axis, along) if along else None
+
+
+def _picked_inputs(call: Call, axis: int, length: Dim) -> dict[int, int]:
+    """The axis of each input that runs along the positions. A reshape may have folded earlier axes into it."""
+    inputs, y = {i: x for i, x in enumerate(call.inputs) if x is not None}, call.outputs[0]
+    if any(x.known_dims is None for x in (*inputs.values(), y)):
+        return {}
+    if call.operator in _RESIZED:
+        may_reverse = 4 in inputs and (inputs[4].constant is None or (inputs[4].constant < 0).any())
+        is_view = call.operator in ("Reshape", "Flatten") or (inputs[0].dims == y.dims and not may_reverse)
+        own = axis_holding(inputs[0], y, axis, length) if is_view and _narrowed_sizes(y, axis, length) else None
+        return {} if own is None else {0: own}
+    along = inputs_along(call, axis) if call.operator in _SIZELESS else {}
+    along = {i: own for i, own in along.items() if inputs[i].dims[own] != 1}
+    # A size that is not known to be the result's may turn out to be 1.
+    return along if all(inputs[i].dims[own] == y.dims[axis] for i, own in along.items()) else {}
+
+
+def _narrowed_sizes(x: Tensor, axis: int, length: Dim) -> list[int] | None:
+    """A reshape's sizes for `x` with one position left, if at most one of them has to be -1."""
+    dims = (*x.dims[:axis], quotient(x.dims[axis], length), *x.dims[axis + 1 :])
+    sizes = [dim if isinstance(dim, int) else -1 for dim in dims]
+    return sizes if sizes.count(-1) <= 1 and 0 not in sizes else None
 
 
 def _whole_inputs(call: Call, narrowed: Mapping[Call, _Narrowed]) -> dict[int, Tensor]:

@@ -46,7 +46,7 @@ def narrow_products(model):
             "p",
         ),
         ("p = MatMul(x, w) y = Gather(p, last)", lambda x, w, **_: (x @ w)[-1], "p"),
-        ("p = MatMul(x, w) y = Gather<axis=2>(p, first)", lambda x, w, **_: (x @ w)[..., 0], ""),
+        ("p = MatMul(x, w) y = Gather<axis=2>(p, first)", lambda x, w, **_: (x @ w)[..., 0], "p"),
         ("p = MatMul(x, w) y = Gather<axis=1>(p, two)", lambda x, w, **_: (x @ w)[:, [0, 2]], ""),
         ("p = MatMul(w, x) y = Gather<axis=1>(p, first)", lambda x, w, **_: (w @ x)[:, 0], "p"),
         (

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from ortclip.backends.backend import Backend, Fused, Request, warn_once
-from ortclip.backends.cpu.dropout import hash_masks
-from ortclip.backends.cpu.fuse import fuse, fuse_passes
+from ortclip.backends.backend import Backend, Fused, Request, inline, or_without, warn_once
+from ortclip.backends.cpu.fuse import fuse
 from ortclip.backends.cpu.library import MISSING, cpu_library
 from ortclip.backends.cpu.long_sums import widen_long_sums
 from ortclip.errors import Error
+from ortclip.fusion.regions import Decision
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.tensor import HALF_TYPES, qualified_name
 from ortclip.graph.traits import QUANTIZED_MATMULS, SHAPE_READERS
@@ -33,13 +33,20 @@ class Cpu(Backend):
         if library is None and request.fused is None:
             warn_once(MISSING)
         self.adapt(model)
-        fuse(model, kernels=library is not None)
-        if library is None:
-            widen_long_sums(model)
-            return Fused()
-        state = hash_masks(model) if request.carries_state else {}
-        has_kernels = fuse_passes(model, request.threads or os.cpu_count() or 1)
-        return Fused(library._name if has_kernels else None, state, read_in_place=_read_as_they_are(model.graph))
+        if library is not None:
+            with or_without("The fused kernels", request):
+                fused = fuse(model, request.threads or os.cpu_count() or 1, carries_state=request.carries_state)
+                model.graph = fused.model.graph
+                model.functions.clear()
+                has_kernels = any(decision.refusal is None for decision in fused.decisions)
+                return Fused(library._name if has_kernels else None, fused.state, {}, _read_as_they_are(model.graph))
+        inline(model)
+        widen_long_sums(model)
+        return Fused()
+
+    def decisions(self, model: ir.Model) -> list[Decision]:
+        self.adapt(model := model.clone())
+        return fuse(model, 1, carries_state=True).decisions
 
     def session_options(self, fused: Fused) -> Mapping[str, object]:
         return AS_WRITTEN

@@ -3,86 +3,36 @@
 The runtime is only fast on weights that it can repack once, and it works through a batch one image at a time.
 """
 
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
-
-import onnx_ir as ir
-
 from ortclip.backends.cpu.kernel import Kernel
-from ortclip.fusion.patterns.nodes import (
-    integers_of,
-    is_a,
-    is_float32,
-    only_reader,
-    operands_of,
-    rank_of,
-    swaps_first_axis,
-)
-from ortclip.graph.editor import Editor
+from ortclip.fusion.canonical.intrinsics import CONV_WEIGHT_GRAD
+from ortclip.fusion.canonical.trace import operand
+from ortclip.fusion.patterns.nodes import is_float32, operands_of
+from ortclip.fusion.regions import Declined
+from ortclip.graph.tensor import Call
 
 _AXES = 3
 _UNLIMITED = 2**62
 
 
-@dataclass(eq=False, kw_only=True)
 class Convolution(Kernel):
-    node: ir.Node
-    # For the image, the weight and the result: whether it is stored with its first two axes exchanged.
-    swapped: Sequence[bool]
-    # Where a Slice cuts the result off, on each spatial axis.
-    ends: Sequence[int] | None
-
-    def operands(self, edit: Editor) -> Sequence[object]:
-        given, rank = self.node.attributes, _spatial_rank(self.node)
-        transposed = self.node.op_type == "ConvTranspose"
-        strides, dilations = (given.get_ints(name, [1] * rank) for name in ("strides", "dilations"))
-        pads = given.get_ints("pads", [0] * 2 * rank)
-        extra = self.ends or given.get_ints("output_padding", [0 if transposed else _UNLIMITED] * rank)
-        axes = [(1, 1, 0, 0, int(not transposed))] * (_AXES - rank)
-        axes += zip(strides, dilations, pads[:rank], pads[rank:], extra, strict=True)
-        geometry = [transposed, given.get_int("group", 1), *self.swapped, *(n for axis in axes for n in axis)]
-        return [geometry, *self.inputs]
+    pass
 
 
-def find_convolutions(graph: ir.Graph, found: Sequence[Kernel]) -> Iterator[Convolution]:
-    taken = {value for region in found for value in region.outputs}
-    for node in graph:
-        if is_a(node, "Conv", "ConvTranspose") and _suits(node):
-            yield (region := _around(node, taken))
-            taken.update(region.outputs)
-
-
-def _spatial_rank(node: ir.Node) -> int:
-    return rank_of(node.inputs[1]) - 2
-
-
-def _suits(node: ir.Node) -> bool:
-    x, w, *_ = node.inputs
-    explicit = (
-        not node.attributes.get_string("auto_pad", "").startswith("SAME") and "output_shape" not in node.attributes
-    )
-    if not (explicit and is_float32(x) and is_float32(w)) or w is None or w.is_initializer():
-        return False
-    return 0 < _spatial_rank(node) <= _AXES
-
-
-def _around(node: ir.Node, taken: Container[ir.Value]) -> Convolution:
-    nodes, inputs, swapped, ends = [node], operands_of(node), [False] * 3, None
-    for index, value in enumerate(inputs[:2]):
-        if value not in taken and (source := value.producer()) and swaps_first_axis(source):
-            nodes.insert(-1, source)
-            inputs[index], swapped[index] = operands_of(source)[0], True
-    if is_a(node, "Conv") and (crop := only_reader(node)) and (ends := _cropped_to(crop, _spatial_rank(node))):
-        nodes.append(crop)
-    if (reader := only_reader(nodes[-1])) and swaps_first_axis(reader):
-        nodes.append(reader)
-        swapped[2] = True
-    return Convolution(nodes=nodes, inputs=inputs, outputs=nodes[-1].outputs, node=node, swapped=swapped, ends=ends)
-
-
-def _cropped_to(node: ir.Node, rank: int) -> list[int] | None:
-    """The ends of a Slice that keeps the start of each spatial axis."""
-    match [integers_of(value) for value in node.inputs[1:]] if is_a(node, "Slice") else []:
-        case [starts, list(ends), axes] if starts == [0] * rank and axes == list(range(2, 2 + rank)) and min(ends) > 0:
-            return ends
-    return None
+def convolution(call: Call) -> Convolution:
+    x, w, given = operand(call.outputs[0]), operand(call.outputs[0], 1), call.attributes
+    if not (is_float32(x.value) and is_float32(w.value) and 0 < (rank := w.rank - 2) <= _AXES):
+        raise Declined(f"its operands are not float32 images with at most {_AXES} spatial axes")
+    if given.get("auto_pad", "").startswith("SAME") or "output_shape" in given:
+        raise Declined("its padding is not explicit")
+    if w.value.is_initializer():
+        raise Declined("its weight is frozen, and the runtime packs that once")
+    is_transposed, is_gradient = call.operator == "ConvTranspose", call.operator == CONV_WEIGHT_GRAD
+    strides, dilations = (given.get(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = given.get("pads", [0] * 2 * rank)
+    extra = given.get("output_padding", [0 if is_transposed else _UNLIMITED] * rank)
+    if is_gradient:
+        strides, dilations, extra = dilations, strides, given["kernel"]
+    axes = [(1, 1, 0, 0, int(not is_transposed))] * (_AXES - rank)
+    axes += zip(strides, dilations, pads[:rank], pads[rank:], extra, strict=True)
+    geometry = [is_transposed, given.get("group", 1), is_gradient, *(n for axis in axes for n in axis)]
+    return Convolution(nodes=[call.node], inputs=operands_of(call.node), outputs=call.node.outputs, settings=geometry)

@@ -1,89 +1,94 @@
-"""Which kernels the CPU has, and in which order their regions are looked for."""
+"""Which kernels the CPU has, and in which order it offers them the canonical form."""
 
-from functools import partial
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ortclip.backends.backend import inline
-from ortclip.backends.cpu.convolution import find_convolutions
-from ortclip.backends.cpu.cross_entropy import find_likelihoods
-from ortclip.backends.cpu.dropout import find_masks
-from ortclip.backends.cpu.elementwise import find_chains
-from ortclip.backends.cpu.flash_attention import find_attention, scores_in, unstored_in
-from ortclip.backends.cpu.idle_nodes import settle_sizes
+from ortclip.backends.cpu.convolution import convolution
+from ortclip.backends.cpu.cross_entropy import cross_entropy
+from ortclip.backends.cpu.dropout import dropout_mask
+from ortclip.backends.cpu.elementwise import elementwise_kernels
+from ortclip.backends.cpu.flash_attention import add_attention
 from ortclip.backends.cpu.kernel import Kernel, install
-from ortclip.backends.cpu.linear_loss import find_classifiers, heads_in
-from ortclip.backends.cpu.matmul import find_matmuls
-from ortclip.backends.cpu.max_pool import find_max_pools
-from ortclip.backends.cpu.multi_tensor.kernel import bodies_in, find_multi_tensors
-from ortclip.backends.cpu.recurrent_cell import find_recurrences
+from ortclip.backends.cpu.linear_loss import linear_cross_entropy
+from ortclip.backends.cpu.lowering import Lowering
+from ortclip.backends.cpu.matmul import fused_matmul
+from ortclip.backends.cpu.max_pool import max_pool
+from ortclip.backends.cpu.multi_tensor.kernel import bodies_in, multi_tensor_kernels
+from ortclip.backends.cpu.recurrent_cell import recurrent_cell
 from ortclip.backends.cpu.replayed_layers import drop_replayed_layers
-from ortclip.backends.cpu.scalars import find_scalars
-from ortclip.backends.cpu.scatter import find_scatters
-from ortclip.backends.cpu.sizes import spare_shapes
-from ortclip.fusion.bodies import loops_in
-from ortclip.fusion.plan import Finder, plan
-from ortclip.graph.dataflow import remove_dead_nodes
+from ortclip.backends.cpu.scalars import scalar_kernels
+from ortclip.backends.cpu.scatter import scatter_add
+from ortclip.files import Array
+from ortclip.fusion.canonical.intrinsics import CONV_WEIGHT_GRAD, UNIFORM, spell_out
+from ortclip.fusion.patterns.linear_loss import LINEAR_LOSS, find_linear_losses
+from ortclip.fusion.plan import Plan
+from ortclip.fusion.regions import Decision, Region
+from ortclip.graph.builder import Builder
 from ortclip.graph.editor import Editor
-from ortclip.graph.functions import DOMAIN
+from ortclip.graph.tensor import Call
 
 
-def fuse(model: ir.Model, *, kernels: bool) -> bool:
-    """Inlines all functions but, with `kernels`, those that `fuse_passes` can replace. Returns whether any stay."""
-    kept = bodies_in(model) if kernels else {}
-    passes.InlinePass(lambda function: function.identifier() not in kept)(model)
-    for key in model.functions.keys() - kept.keys():
-        del model.functions[key]
-    model.graph.sort()
-    return bool(kept)
+class Result(NamedTuple):
+    # It has no functions, and calls the kernels as custom operators.
+    model: ir.Model
+    state: dict[str, Array]
+    decisions: list[Decision]
 
 
-def fuse_passes(model: ir.Model, threads: int) -> bool:
-    """Puts the kernels into a model that `fuse` has seen, and leaves it without functions. Returns whether it did."""
-    edit = Editor(model)
-    settle_sizes(edit)
-    reordered = drop_replayed_layers(edit)
-    remove_dead_nodes(model.graph)
-    if reordered:
-        model.graph.sort()
-    _fuse_attention(edit, threads)
-    _fuse_classifiers(edit, threads)
-    _fuse_products_and_chains(edit, model.graph, threads)
-    # Late, because replacing one input of a node costs time in proportion to all of them.
-    install(edit, plan(model.graph, [partial(find_multi_tensors, bodies=bodies_in(model))]))
-    model.graph.sort()
-    install(edit, plan(model.graph, [find_scalars]))
-    inline(model)  # a call inside a subgraph has no region
-    return any(node.domain == DOMAIN for node in model.graph.all_nodes())
+def fuse(model: ir.Model, threads: int, *, carries_state: bool) -> Result:
+    """The model keeps its meaning, but may be edited."""
+    if any(function.attributes for function in model.functions.values()):
+        passes.InlinePass(lambda function: bool(function.attributes))(model)
+    drop_replayed_layers(model)
+    bodies, refusals = bodies_in(model)
+    lowered = Lowering.of(model, carries_state=carries_state, kept=bodies)
+    regions = list(_regions(Plan(lowered.trace), threads))
+    edit = Editor(lowered.model)
+    install(edit, regions)
+    # These two group nodes that do not wait for one another, so each looks at the graph as it now is.
+    for find in (lambda graph: multi_tensor_kernels(graph, bodies), scalar_kernels):
+        install(edit, found := list(find(edit.graph)))
+        regions += found
+    spell_out(edit.model)
+    edit.model.functions.clear()
+    return Result(edit.model, lowered.state, [*(x.decision() for x in regions), *lowered.trace.refusals, *refusals])
 
 
-def _fuse_products_and_chains(edit: Editor, graph: ir.Graph, threads: int) -> None:
-    """Each round is planned on what the last has left: a reader that is gone no longer keeps a value stored."""
-    templates: list[Finder[Kernel]] = [
-        find_convolutions,
-        partial(find_matmuls, threads=threads),
-        find_likelihoods,
-        find_max_pools,
-        find_scatters,
-        find_masks,
-        partial(find_recurrences, threads=threads),
-    ]
-    install(edit, plan(graph, templates))
-    install(edit, plan(graph, [find_chains]))
-    for loop in list(loops_in(graph)):
-        _fuse_products_and_chains(edit, loop.attributes["body"].as_graph(), threads)
+def _regions(plan: Plan, threads: int) -> Iterator[Region]:
+    """The largest patterns come first, and each round sees what the last has left."""
+    if plan.op is plan.trace:
+        add_attention(plan, threads)
+        for loss in find_linear_losses(plan):
+            with plan.attempt(LINEAR_LOSS, loss.layer):
+                plan.add(linear_cross_entropy(plan, loss, threads))
+        plan.drop_covered()
+    for call in plan.calls:
+        with plan.attempt(call.node.op_type, call):
+            for kernel in filter(None, _kernels_at(plan, call, threads)):
+                plan.add(kernel)
+    plan.drop_covered()
+    yield from (*plan.regions, *elementwise_kernels(plan))
+    for body in (body for call in plan.calls for body in call.attributes.values() if isinstance(body, Builder)):
+        yield from _regions(Plan(plan.trace, body), threads)
 
 
-def _fuse_attention(edit: Editor, threads: int) -> None:
-    if found := scores_in(edit.graph):
-        spare_shapes(edit, unstored_in(found))
-        install(edit, plan(edit.graph, [partial(find_attention, attentions=found, threads=threads)]))
-        edit.graph.sort()
-
-
-def _fuse_classifiers(edit: Editor, threads: int) -> None:
-    if found := heads_in(edit.graph):
-        spare_shapes(edit, dict.fromkeys(value for head in found for value in head.unstored))
-        install(edit, plan(edit.graph, [partial(find_classifiers, heads=found, threads=threads)]))
-        edit.graph.sort()
+def _kernels_at(plan: Plan, call: Call, threads: int) -> Sequence[Kernel | None]:
+    match call.operator:
+        case "MatMul" | "Gemm":
+            return [fused_matmul(plan, call, threads)]
+        case operator if operator in ("Conv", "ConvTranspose", CONV_WEIGHT_GRAD):
+            return [convolution(call)]
+        case "LogSoftmax":
+            return cross_entropy(plan, call)
+        case "MaxPool":
+            return [max_pool(call)]
+        case "ScatterElements":
+            return [scatter_add(call)]
+        case "Scan":
+            return [recurrent_cell(call, threads)]
+        case operator if operator == UNIFORM:
+            return [dropout_mask(plan, call)]
+    return []

@@ -1,197 +1,122 @@
 """One kernel for the last linear layer, cross-entropy and the gradients of both, so that the logits never exist whole.
 
-It makes the gradients along with the loss, so nothing is computed twice. For that, the gradient of each row's term must
-not depend on the term, as it does not in a weighted sum.
+It makes the gradients along with the loss. For that, the gradient of each row's term must not depend on the term, as
+it does not in a weighted sum.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.cpu.cross_entropy import CrossEntropy, CrossEntropyGrad, find_likelihoods
+from ortclip.backends.cpu.cross_entropy import Likelihood, likelihood_at
 from ortclip.backends.cpu.kernel import Kernel
-from ortclip.backends.cpu.matmul import is_bias, is_unscaled
-from ortclip.backends.cpu.views import View, destination_view, plain_view, source_view
-from ortclip.backends.gpu.lowering.chunked_loss import FEWEST_CLASSES
-from ortclip.fusion.patterns.nodes import dims_of, integers_of, is_a, is_float32, made_by, operands_of, rank_of
+from ortclip.backends.cpu.lowering import rounding_of
+from ortclip.backends.cpu.matmul import View, is_bias, is_unscaled
+from ortclip.fusion.canonical.trace import maker_of, operand, operator_of
+from ortclip.fusion.patterns.linear_loss import LinearLoss
+from ortclip.fusion.plan import Plan
+from ortclip.fusion.regions import Declined
 from ortclip.graph.dataflow import ancestors
-from ortclip.graph.editor import Editor
-from ortclip.graph.tensor import FLOAT
-from ortclip.graph.traits import ELEMENTWISE, SHAPE_READERS
+from ortclip.graph.replay import describe
+from ortclip.graph.tensor import FLOAT, Tensor
+from ortclip.graph.traits import ELEMENTWISE
 
 
-@dataclass(eq=False, kw_only=True)
 class LinearCrossEntropy(Kernel):
-    settings: list[int]
-    # The labels whose log-probabilities are used. None for all.
-    counted: ir.Value | None
-
-    def operands(self, edit: Editor) -> Sequence[object]:
-        labels, *others = (x for x in self.inputs if x is not self.counted)
-        return [self.settings, labels, np.array(True) if self.counted is None else self.counted, *others]
+    pass
 
 
-@dataclass
-class _Layer:
-    x: ir.Value
+class _Layer(NamedTuple):
+    x: Tensor
     weight: View
-    bias: list[ir.Value]
-    nodes: list[ir.Node]
+    bias: list[Tensor]
+    # The 16-bit type of the matmul's result and of its gradient, and whether the bias is added to that result.
+    rounding: ir.DataType | None
+    adds_bias_after: bool
 
 
-@dataclass
-class _Readers:
-    """Of the logits' gradient G."""
-
-    nodes: list[ir.Node] = field(default_factory=list)
-    # G · right, and Gᵀ · left, each with where it goes.
-    right: tuple[View, ir.Value] | None = None
-    left: tuple[ir.Value, View] | None = None
-    sums: ir.Value | None = None
-
-
-@dataclass
-class Head:
-    """A candidate. Whether it can be fused shows only when nothing asks for the shapes of its `unstored` values."""
-
-    layer: _Layer
-    forward: CrossEntropy
-    backward: CrossEntropyGrad
-
-    @property
-    def unstored(self) -> list[ir.Value]:
-        """With the terms of the loss, which come too late for their own gradient."""
-        return [
-            node.outputs[0] for node in (*self.layer.nodes, *self.forward.nodes, *_followers(self.forward.nodes[-1]))
-        ]
-
-
-def heads_in(graph: ir.Graph) -> list[Head]:
-    found = list(find_likelihoods(graph, ()))
-    return [
-        Head(layer, forward, backward)
-        for forward, backward in zip(found[::2], found[1::2], strict=True)
-        if isinstance(backward, CrossEntropyGrad) and (layer := _layer_of(forward.inputs[0]))
-    ]
+def linear_cross_entropy(plan: Plan, loss: LinearLoss, threads: int) -> LinearCrossEntropy:
+    loss.close()
+    softmaxes = [call for call in loss.calls if call.operator == "LogSoftmax"]
+    if len(softmaxes) != 1:
+        raise Declined("the loss is no cross-entropy")
+    found = likelihood_at(plan, softmaxes[0])
+    layer = _layer_of(plan, loss, found.logits)
+    dx, dw, db = _gradients(loss, found, layer)
+    right = None if dx is None else _weight_of(plan, dx)
+    is_turned = dw is not None and _behind(operand(dw))[0] is not found.gradient
+    left = None if dw is None else operand(dw, int(not is_turned))
+    counted, *others = {_condition_for(plan, y) for y in found.results}
+    counted = plan.op.constant(True) if counted is None or others else counted
+    given = found.labels, counted, found.dy, layer.x, layer.weight.stored, *layer.bias
+    inputs = [x for x in (*given, right.stored if right else None, left, *found.smoothing) if x is not None]
+    # Two such kernels could each wait for the other.
+    merged = {y.producer() for y, region in plan.written.items() if isinstance(region, LinearCrossEntropy)}
+    if any(x.producer in loss.later for x in inputs) or merged & ancestors(x.value for x in inputs if merged):
+        raise Declined("a row's gradient depends on its loss")
+    settings = [threads, _is_flipped(layer.weight), len(layer.bias), bool(right), bool(right and _is_flipped(right))]
+    settings += [dw is not None, is_turned, db is not None, bool(found.smoothing)]
+    return LinearCrossEntropy(
+        nodes=[call.node for call in loss.calls],
+        inputs=[x.value for x in inputs],
+        outputs=[y.value for y in (*found.results, dx, dw, db) if y is not None],
+        extras=[ir.val("chunk", FLOAT)],
+        settings=[*settings, layer.rounding or 0, layer.adds_bias_after],
+    )
 
 
-def find_classifiers(
-    graph: ir.Graph, found: Sequence[Kernel], *, heads: Iterable[Head], threads: int
-) -> Iterator[Kernel]:
-    places = {node: place for place, node in enumerate(graph)}
-    merged: set[ir.Node | None] = set()
-    for head in heads:
-        kernel = _around(head, threads)
-        merged.update(value.producer() for value in (kernel.outputs if kernel else ()))
-        if kernel and all(node in places for node in kernel.nodes) and merged.isdisjoint(ancestors(kernel.inputs)):
-            kernel.nodes = sorted(kernel.nodes, key=places.__getitem__)
-            yield kernel
-        else:
-            yield from (head.forward, head.backward)
+def _behind(x: Tensor) -> tuple[Tensor, ir.DataType | None]:
+    """What `x` is a reshape of, and the type that it was rounded to on the way."""
+    rounding = None
+    while operator_of(x) == "Reshape" or (rounding_of(x) and not rounding):
+        x, rounding = operand(x), rounding or rounding_of(x)
+    return x, rounding
 
 
-def _readers_of(value: ir.Value) -> list[ir.Node | None]:
-    """None stands for the host."""
-    readers = [node for node in value.consumers() if not is_a(node, *SHAPE_READERS)]
-    return [*readers, *([None] if value.is_graph_output() else [])]
+def _layer_of(plan: Plan, loss: LinearLoss, logits: Tensor) -> _Layer:
+    (y, rounding), result, late = _behind(logits), loss.layer.outputs[0], list[Tensor]()
+    if operator_of(y) == "Add" and not rounding:
+        inner, *late = sorted((operand(y), operand(y, 1)), key=lambda x: is_bias(x, logits))
+        y, rounding = _behind(inner)
+    bias = [*late, *(x for x in loss.layer.inputs[2:] if x is not None)]
+    if (
+        y is not result
+        or len(bias) > 1
+        or not all(is_bias(x, logits) for x in bias)
+        or not is_unscaled(loss.layer.node)
+    ):
+        raise Declined("more than a bias stands between the layer and the loss")
+    return _Layer(operand(y), _weight_of(plan, y), bias, rounding, bool(late and rounding))
 
 
-def _layer_of(logits: ir.Value) -> _Layer | None:
-    y, bias, nodes = logits, list[ir.Value](), list[ir.Node]()
-    if add := made_by(logits, "Add"):
-        y, *bias = sorted(operands_of(add), key=lambda x: is_bias(x, logits))
-        nodes = [add]
-    node = made_by(y, "MatMul", "Gemm")
-    if node is None or not is_unscaled(node) or node.attributes.get_int("transA"):
-        return None
-    x, weight, *own = operands_of(node)
-    bias, classes = bias + own, (dims_of(logits) or [0])[-1] or 0
-    fits = rank_of(x) >= 2 and rank_of(weight) == 2 and len(bias) <= 1 and all(is_bias(b, logits) for b in bias)
-    if not fits or classes < FEWEST_CLASSES or dims_of(y) != dims_of(logits) or not is_float32(x):
-        return None
-    if any(len(_readers_of(value)) > 1 for value in (y, logits)):
-        return None
-    return _Layer(x, _matrix(weight, node), bias, [node, *nodes])
+def _weight_of(plan: Plan, y: Tensor) -> View:
+    return View.of_operand(plan, operand(y, 1), flipped=maker_of(y).attributes.get("transB"), scales=False)
 
 
-def _matrix(value: ir.Value, product: ir.Node) -> View:
-    """A product's second operand."""
-    flipped = bool(product.attributes.get_int("transB"))
-    view = source_view(value, (), flipped=flipped)
-    return source_view(value, [value], flipped=flipped) if view.factors else view
-
-
-def _is_turned(view: View) -> bool:
+def _is_flipped(view: View) -> bool:
     return view.places != (0, 1)
 
 
-def _followers(node: ir.Node) -> Iterator[ir.Node]:
-    """The elementwise nodes of which each alone reads the last."""
-    while len(readers := _readers_of(node.outputs[0])) == 1 and readers[0] and is_a(readers[0], *ELEMENTWISE):
-        yield (node := readers[0])
+def _gradients(loss: LinearLoss, found: Likelihood, layer: _Layer) -> list[Tensor | None]:
+    """With G for the logits' gradient: the results that are G times a matrix, Gᵀ times one, and G's column sums."""
+    gradients: list[Tensor | None] = [None] * 3
+    for y in (y for y in loss.results if y not in found.results):
+        call = maker_of(y)
+        read = [_behind(x) for x in call.inputs if x is not None and loss.is_wide(x)]
+        is_matmul = call.operator == "Gemm" and is_unscaled(call.node) and len(call.inputs) == 2
+        is_sum = call.operator == "ReduceSum" and loss.sums_rows(call) and y.dims == (loss.classes,)
+        place = 2 if is_sum else int(loss.sums_rows(call))
+        rounding = None if is_sum and layer.adds_bias_after else layer.rounding
+        if not (is_matmul or is_sum) or read != [(found.gradient, rounding)] or gradients[place] is not None:
+            raise Declined(f"{describe(call.node)} needs more than the layer's own gradients")
+        gradients[place] = y
+    return gradients
 
 
-def _counted(gather: ir.Node) -> ir.Value | None:
-    """The condition without which a log-probability goes nowhere."""
-    value = gather.outputs[0]
-    for node in _followers(gather):
-        if node.op_type == "Where" and node.inputs[1] is value and value not in (node.inputs[0], node.inputs[2]):
-            return node.inputs[0]
-        value = node.outputs[0]
+def _condition_for(plan: Plan, y: Tensor) -> Tensor | None:
+    """The condition without which a row's result goes nowhere. The kernel skips the rows that lack it."""
+    while (call := plan.only_reader(y)) is not None and call.operator in ELEMENTWISE:
+        if call.operator == "Where" and call.inputs[1] is y and y not in (call.inputs[0], call.inputs[2]):
+            return call.inputs[0]
+        y = call.outputs[0]
     return None
-
-
-def _readers_of_gradient(gradient: ir.Value) -> _Readers | None:
-    found, rank = _Readers(), rank_of(gradient)
-    pending = [(gradient, node) for node in _readers_of(gradient)]
-    for value, node in pending:
-        if node is None or len(value.consumers()) > len(_readers_of(value)):
-            return None
-        found.nodes.append(node)
-        first, *others = operands_of(node)
-        is_product = is_a(node, "Gemm") and is_unscaled(node) and len(others) == 1 and first is not others[0]
-        flips = node.attributes.get_int("transA", 0), node.attributes.get_int("transB", 0)
-        if is_a(node, "Flatten") and node.attributes.get_int("axis", 1) in (-1, rank - 1) and value is gradient:
-            pending += [(node.outputs[0], reader) for reader in _readers_of(node.outputs[0])]
-        elif is_product and first is value and not flips[0] and not found.right:
-            found.right = _matrix(others[0], node), node.outputs[0]
-        elif is_product and flips == (1, 0) and not found.left:
-            written = destination_view(node, ())
-            written = plain_view(node.outputs[0]) if written.factors else written
-            found.left = (others[0], written) if first is value else (first, written.transposed)
-            found.nodes += written.nodes
-        elif _sums_columns(node, rank_of(value)) and not found.sums:
-            found.sums = node.outputs[0]
-        else:
-            return None
-    return found
-
-
-def _sums_columns(node: ir.Node, rank: int) -> bool:
-    over_rows = (
-        is_a(node, "ReduceSum") and len(node.inputs) > 1 and integers_of(node.inputs[1]) == list(range(rank - 1))
-    )
-    return over_rows and node.attributes.get_int("keepdims") == 0
-
-
-def _around(head: Head, threads: int) -> LinearCrossEntropy | None:
-    if (readers := _readers_of_gradient(head.backward.outputs[0])) is None:
-        return None
-    layer, (right, by_right), (left, by_left) = head.layer, readers.right or (None, None), readers.left or (None, None)
-    counted, (_, labels, _, dy) = _counted(head.forward.nodes[-1]), head.backward.inputs
-    settings = [threads, _is_turned(layer.weight), len(layer.bias), bool(right), bool(right and _is_turned(right))]
-    settings += [bool(left), bool(by_left and _is_turned(by_left)), bool(readers.sums)]
-    inputs = [labels, counted, dy, layer.x, layer.weight.stored, *layer.bias]
-    inputs += [right.stored if right else None, left]
-    outputs = [*head.forward.outputs, by_right, by_left.stored if by_left else None, readers.sums]
-    nodes = *layer.weight.nodes, *layer.nodes, *head.forward.nodes, *head.backward.nodes, *readers.nodes
-    return LinearCrossEntropy(
-        nodes=list(dict.fromkeys((*nodes, *(right.nodes if right else ())))),
-        inputs=[x for x in inputs if x is not None],
-        outputs=[y for y in outputs if y is not None],
-        extras=[ir.val("chunk", FLOAT)],
-        settings=settings,
-        counted=counted,
-    )

@@ -1,79 +1,121 @@
-"""One kernel for a matrix product and what surrounds it: transposes, scalar factors, a bias and Relu.
+"""One kernel for a matmul with its prologue and epilogue: transposes, scalar factors, a bias and Relu.
 
 The runtime is only fast on weights that it packs, which takes one copy of a frozen weight for each pass. And it copies
 an operand to move its heads.
 """
 
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from ortclip.backends.cpu.kernel import Kernel
-from ortclip.backends.cpu.views import MOST_AXES, View, destination_view, plain_view, source_view
-from ortclip.fusion.patterns.nodes import dims_of, is_a, is_float32, only_reader, operands_of, rank_of
-from ortclip.graph.editor import Editor
+from ortclip.backends.cpu.kernel import MOST_AXES, Kernel
+from ortclip.fusion.canonical.trace import operand
+from ortclip.fusion.patterns.matmul import Link, links_after, links_before
+from ortclip.fusion.patterns.nodes import is_float32
+from ortclip.fusion.plan import Plan
+from ortclip.fusion.regions import Declined
+from ortclip.graph.tensor import Call, Tensor
 
 # In a batch of narrower matrices, most of a tile would idle.
 NARROWEST = 8
 
 
-@dataclass(eq=False, kw_only=True)
 class FusedMatMul(Kernel):
-    # The two operands and the result.
-    views: Sequence[View]
-    relu: bool
-    threads: int
-
-    def operands(self, edit: Editor) -> Sequence[object]:
-        factors = sum(len(view.factors) for view in self.views)
-        return [[self.threads, factors, self.relu, *(n for view in self.views for n in view.settings)], *self.inputs]
+    pass
 
 
-def find_matmuls(graph: ir.Graph, found: Sequence[Kernel], *, threads: int) -> Iterator[FusedMatMul]:
-    # Other kernels read or write these, so no view reaches past them.
-    stored = {value for region in found for value in region.outputs}
-    needed = {value for region in found for value in region.inputs}
-    for node in graph:
-        if is_a(node, "MatMul", "Gemm") and _suits(node):
-            yield (region := _around(node, stored, needed, threads))
-            stored.update(region.outputs)
+@dataclass(frozen=True)
+class View:
+    """A matrix, or a batch of them, as `stored` times `factors`. Its axis i is axis places[i] of `stored`."""
+
+    stored: Tensor
+    places: tuple[int, ...]
+    # The calls between the matmul and `stored`.
+    links: tuple[Link, ...] = ()
+
+    @classmethod
+    def of(cls, x: Tensor, *, flipped: object = False) -> "View":
+        view = cls(x, tuple(range(x.rank)))
+        return view.transposed if flipped else view
+
+    @classmethod
+    def of_operand(cls, plan: Plan, x: Tensor, *, flipped: object = False, scales: bool = True) -> "View":
+        view = best = cls.of(x, flipped=flipped)
+        for link in links_before(plan.trace, x):
+            order = link.call.attributes.get("perm", range(x.rank))
+            if plan.maker(link.result) is None or not (_is_transpose(link) or (scales and link.factor is not None)):
+                break
+            view = cls(link.source, tuple(order[place] for place in view.places), (*view.links, link))
+            best = view if view._has_dense_lines else best
+        return best
+
+    @classmethod
+    def of_result(cls, plan: Plan, y: Tensor) -> "View":
+        view = best = cls.of(y)
+        for link in links_after(plan.trace, y, plan.only_reader):
+            order = link.call.attributes.get("perm", range(y.rank))
+            if not (_is_transpose(link) or link.factor is not None):
+                break
+            view = cls(link.result, tuple(map(order.index, view.places)), (*view.links, link))
+            best = view if view._has_dense_lines else best
+        return best
+
+    @property
+    def factors(self) -> list[ir.Value]:
+        return [link.factor.value for link in self.links if link.factor is not None]
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        return [link.call.node for link in self.links]
+
+    @property
+    def transposed(self) -> "View":
+        return replace(self, places=(*self.places[:-2], self.places[-1], self.places[-2]))
+
+    @property
+    def settings(self) -> list[int]:
+        rank = len(self.places)
+        return [*(rank - 1 - place for place in reversed(self.places)), *range(rank, MOST_AXES)]
+
+    @property
+    def _has_dense_lines(self) -> bool:
+        return len(self.places) - 1 in self.places[-2:]
 
 
-def _suits(node: ir.Node) -> bool:
-    (a, b, *rest), y = node.inputs, node.outputs[0]
-    if b is None or not (is_unscaled(node) and all(is_float32(x) and 2 <= rank_of(x) <= MOST_AXES for x in (a, b, y))):
-        return False
-    if rank_of(b) > 2:
-        return all(size is None or size >= NARROWEST for size in (dims_of(y) or ())[-2:])
-    return all(c is None or is_bias(c, y) for c in rest)
+def _is_transpose(link: Link) -> bool:
+    return link.call.operator == "Transpose"
 
 
-def is_unscaled(product: ir.Node) -> bool:
-    return product.attributes.get_float("alpha", 1.0) == product.attributes.get_float("beta", 1.0) == 1
+def is_unscaled(matmul: ir.Node) -> bool:
+    return matmul.attributes.get_float("alpha", 1.0) == matmul.attributes.get_float("beta", 1.0) == 1
 
 
-def is_bias(value: ir.Value | None, of: ir.Value) -> bool:
-    dims = dims_of(value)
-    return dims is not None and None not in dims and dims == (dims_of(of) or (None,))[-1:]
+def is_bias(x: Tensor | None, of: Tensor) -> bool:
+    return x is not None and x.static_dims == of.dims[-1:]
 
 
-def _around(node: ir.Node, stored: Container[ir.Value], needed: Container[ir.Value], threads: int) -> FusedMatMul:
-    (left, right, *bias), result = operands_of(node), node.outputs[0]
-    a = source_view(left, stored, flipped=bool(node.attributes.get_int("transA")))
-    b = source_view(right, stored, flipped=bool(node.attributes.get_int("transB")))
-    y = plain_view(result) if bias else destination_view(node, needed)
-    if not bias and (add := only_reader(node)) and is_a(add, "Add"):
-        bias = [value for value in operands_of(add) if value is not result and is_bias(value, result)]
-        y = View(add.outputs[0], y.places, nodes=(add,)) if bias else y
-    nodes = list(dict.fromkeys((*a.nodes, *b.nodes, node, *y.nodes)))
-    if (relu := only_reader(nodes[-1])) and is_a(relu, "Relu"):
-        nodes.append(relu)
+def fused_matmul(plan: Plan, call: Call, threads: int) -> FusedMatMul:
+    result = call.outputs[0]
+    left, right, bias = operand(result), operand(result, 1), [x for x in call.inputs[2:] if x is not None]
+    if not all(is_float32(x.value) and 2 <= x.rank <= MOST_AXES for x in (left, right, result)):
+        raise Declined(f"its operands are not float32 matrices with at most {MOST_AXES} axes")
+    if not is_unscaled(call.node) or not all(is_bias(x, result) for x in bias):
+        raise Declined("it scales, or adds more than a bias")
+    if right.rank > 2 and any(isinstance(size, int) and size < NARROWEST for size in result.dims[-2:]):
+        raise Declined(f"its matrices have fewer than {NARROWEST} rows or columns")
+    a = View.of_operand(plan, left, flipped=call.attributes.get("transA"))
+    b = View.of_operand(plan, right, flipped=call.attributes.get("transB"))
+    y, epilogue = View.of(result) if bias else View.of_result(plan, result), list[Call]()
+    if not bias and (add := plan.only_reader(result)) and add.operator == "Add":
+        bias = [x for x in add.inputs if x is not None and x is not result and is_bias(x, result)]
+        y, epilogue = (View.of(add.outputs[0]), [add]) if bias else (y, [])
+    relu = (reader := plan.only_reader(y.stored)) is not None and reader.operator == "Relu"
+    epilogue += [reader] if reader and relu else []
+    nodes = dict.fromkeys((*a.nodes[::-1], *b.nodes[::-1], call.node, *y.nodes, *(x.node for x in epilogue)))
+    factors = [*a.factors, *b.factors, *y.factors]
     return FusedMatMul(
-        nodes=nodes,
-        inputs=[a.stored, b.stored, *a.factors, *b.factors, *y.factors, *bias],
-        outputs=nodes[-1].outputs,
-        views=(a, b, y),
-        relu=nodes[-1] is relu,
-        threads=threads,
+        nodes=list(nodes),
+        inputs=[a.stored.value, b.stored.value, *factors, *(x.value for x in bias)],
+        outputs=list(nodes)[-1].outputs,
+        settings=[threads, len(factors), relu, *a.settings, *b.settings, *y.settings],
     )

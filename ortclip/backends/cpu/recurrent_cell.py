@@ -1,65 +1,57 @@
 """One kernel for a Scan whose body is a recurrent cell, forward or backward. The body becomes a program for it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.cpu.elementwise import ALL_OPERATIONS, operation_of
+from ortclip.backends.cpu.elementwise import OPERATIONS, operation_of
 from ortclip.backends.cpu.kernel import Kernel
 from ortclip.backends.cpu.matmul import is_unscaled
-from ortclip.backends.cpu.multi_tensor.terms import UnsupportedError
+from ortclip.fusion.canonical.equalities import declared_as
 from ortclip.fusion.patterns.nodes import dims_of, is_a, is_float32, operands_of, rank_of
-from ortclip.fusion.regions import stage_of
+from ortclip.fusion.regions import Declined, stage_of
 from ortclip.graph.editor import Editor
-from ortclip.graph.tensor import BOOL, FLOAT
+from ortclip.graph.replay import describe
+from ortclip.graph.tensor import BOOL, FLOAT, Call, Tensor
 from ortclip.graph.traits import constant_of
 
 # As in recurrent_cell.c.
 _MOST_STEPS, _MOST_STATES = 160, 8
-_OWN_STEPS = ("State", "Row", "Fixed", "Product", "Weights", "Part", "Blank", "Place", "Keep", "Stack")
-_CODES = {
-    name: code for first, names in ((0, ALL_OPERATIONS), (64, _OWN_STEPS)) for code, name in enumerate(names, first)
-}
+_OWN_STEPS = ("State", "Row", "Fixed", "MatMul", "Weights", "Part", "Blank", "Place", "Keep", "Stack")
+_CODES = {name: code for first, names in ((0, OPERATIONS), (64, _OWN_STEPS)) for code, name in enumerate(names, first)}
 
 
-@dataclass(eq=False, kw_only=True)
 class RecurrentCell(Kernel):
-    table: list[int]
-
     def operands(self, edit: Editor) -> Sequence[object]:
         body = self.nodes[0].attributes["body"].as_graph()
-        return [self.table, *(np.array(constant_of(x)) if x.graph is body else x for x in self.inputs)]
+        return [self.settings, *(np.array(constant_of(x)) if x.graph is body else x for x in self.inputs)]
 
 
-def find_recurrences(graph: ir.Graph, found: Sequence[Kernel], *, threads: int) -> Iterator[RecurrentCell]:
-    for node in graph:
-        if is_a(node, "Scan") and _is_over_rows(node):
-            with suppress(UnsupportedError):
-                cell = _Cell(node)
-                table = [threads, cell.states, *itertools.chain(*cell.steps)]
-                yield RecurrentCell(nodes=[node], inputs=cell.inputs, outputs=node.outputs, table=table)
+def recurrent_cell(call: Call, threads: int) -> RecurrentCell:
+    if not _is_over_rows(scan := call.node, call.inputs):
+        raise Declined("its states are not float32 matrices with the rows of a batch")
+    cell = _Cell(scan)
+    table = [threads, cell.states, *itertools.chain(*cell.steps)]
+    return RecurrentCell(nodes=[scan], inputs=cell.inputs, outputs=scan.outputs, settings=table)
 
 
-def _is_over_rows(scan: ir.Node) -> bool:
+def _is_over_rows(scan: ir.Node, given: Sequence[Tensor | None]) -> bool:
     """Whether time is the first axis, and all that it is given has the same rows. The gradient rules see to that."""
     inputs, states = operands_of(scan), len(scan.inputs) - scan.attributes.get_int("num_scan_inputs", 0)
     if any(any(scan.attributes.get_ints(f"scan_{side}_axes", ())) for side in ("input", "output")):
         return False
     if [rank_of(x) for x in inputs] != [2] * states + [3] * (len(scan.inputs) - states) or states > _MOST_STATES:
         return False
-    rows = {x.shape[-2] for x in inputs if x.shape is not None}
-    is_same = len(rows) == 1 and all(isinstance(size, int) or size.value is not None for size in rows)
+    is_same = len({declared_as(x.dims[-2]) for x in given if x is not None}) == 1
     return (is_same or stage_of(scan) == "backward") and all(map(is_float32, (*inputs[:states], *scan.outputs)))
 
 
 def _width(value: ir.Value) -> int:
     dims = dims_of(value)
     if dims is None or value.dtype not in (FLOAT, BOOL) or not (width := dims[-1] if dims else 1):
-        raise UnsupportedError
+        raise Declined("a value in its body has no fixed width")
     return width
 
 
@@ -86,7 +78,7 @@ class _Cell:
             if y.producer() not in body or is_a(y.producer(), "Constant"):
                 self._store(index, y)
         if len(self.steps) > _MOST_STEPS:
-            raise UnsupportedError
+            raise Declined(f"its body has more than {_MOST_STEPS} operations")
 
     def _emit(self, operation: str, width: int, a: int, *others: int) -> int:
         self.steps.append([_CODES[operation], *(a, *others, a, a)[:3], width])
@@ -98,7 +90,7 @@ class _Cell:
     def _outer(self, value: ir.Value) -> int:
         """Its place among the kernel's inputs, of which the table is the first."""
         if value.graph is self._body and constant_of(value) is None:
-            raise UnsupportedError
+            raise Declined("its body computes a weight")
         self.inputs.append(value)
         return len(self.inputs)
 
@@ -112,7 +104,7 @@ class _Cell:
             data = constant_of(value) if value.graph is self._body else None
             given = value if data is None else ir.val("fixed", ir.DataType.from_numpy(data.dtype), data.shape)
             if (dims_of(given) or ())[:-1] not in ((), (1,)):
-                raise UnsupportedError
+                raise Declined("it reads an outer value that has rows")
             return self._emit("Fixed", _width(given), self._outer(value))
         index = self._body.inputs.index(value)
         if index >= self.states:
@@ -121,7 +113,7 @@ class _Cell:
 
     def _with_rows(self, value: ir.Value) -> int:
         if value not in self._has_rows:
-            raise UnsupportedError
+            raise Declined("a result does not depend on the rows")
         return self._step_of(value)
 
     def _store(self, index: int, y: ir.Value) -> None:
@@ -134,7 +126,7 @@ class _Cell:
     def _add(self, node: ir.Node) -> None:
         operands, is_across = operands_of(node), node.attributes.get_int("axis", 0) in (1, -1)
         if is_a(node, "Gemm", "MatMul"):
-            results = [self._product(node, *operands)]
+            results = [self._matmul(node, *operands)]
         elif is_a(node, "Split") and is_across:
             whole, widths = self._with_rows(operands[0]), [_wide(_width(y)) for y in node.outputs]
             starts = itertools.accumulate(widths, initial=0)
@@ -146,20 +138,20 @@ class _Cell:
             width = max(map(self._width_of, steps))
             results = [steps[0] if operation == "Identity" else self._emit(operation, width, *steps)]
         else:
-            raise UnsupportedError
+            raise Declined(f"its body has the {describe(node)}")
         self._known.update(zip(node.outputs, results, strict=True))
         self._has_rows.update(() if self._has_rows.isdisjoint(operands) else node.outputs)
 
-    def _product(self, node: ir.Node, x: ir.Value, weights: ir.Value, addend: ir.Value | None = None) -> int:
+    def _matmul(self, node: ir.Node, x: ir.Value, weights: ir.Value, addend: ir.Value | None = None) -> int:
         is_turned, dims = node.attributes.get_int("transB", 0), dims_of(weights) or ()
         if not is_unscaled(node) or node.attributes.get_int("transA") or len(dims) != 2 or not is_float32(weights):
-            raise UnsupportedError
+            raise Declined("a matmul in its body is no plain linear layer")
         width, rows = _wide(dims[1 - is_turned]), self._with_rows(x)
         packed = self._emit("Weights", width, self._outer(weights), is_turned)
         start = rows if addend is None else self._step_of(addend)
         if addend is None or (start != rows and self._width_of(start) == width):
-            return self._emit("Product", width, rows, packed, start)
-        return self._emit("Add", width, self._emit("Product", width, rows, packed), start)
+            return self._emit("MatMul", width, rows, packed, start)
+        return self._emit("Add", width, self._emit("MatMul", width, rows, packed), start)
 
     def _joined(self, parts: Sequence[int]) -> int:
         widths = [self._width_of(part) for part in parts]
@@ -172,5 +164,5 @@ class _Cell:
 def _wide(width: int | None) -> int:
     """The kernel takes a width of 1 for a number that is broadcast."""
     if width is None or width < 2:
-        raise UnsupportedError
+        raise Declined("a state or a gate has only one column")
     return width

@@ -7,17 +7,20 @@ import onnx_ir as ir
 
 from ortclip.autodiff.rules.recurrent import REPLAYED_BY
 from ortclip.fusion.patterns.nodes import is_a, is_float32, operands_of
-from ortclip.graph.dataflow import ancestors, is_read, reads
+from ortclip.graph.dataflow import ancestors, is_read, reads, remove_dead_nodes
 from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import INT64
 
 _END = 2**63 - 1
 
 
-def drop_replayed_layers(edit: Editor) -> bool:
-    """Returns whether there were any. Their nodes are then dead, and the graph needs sorting."""
-    scans, dropped = {node.name: node for node in edit.graph if is_a(node, "Scan")}, False
-    for layer in [node for node in edit.graph if REPLAYED_BY in node.metadata_props and is_float32(node.inputs[0])]:
+def drop_replayed_layers(model: ir.Model) -> None:
+    if not (
+        layers := [node for node in model.graph if REPLAYED_BY in node.metadata_props and is_float32(node.inputs[0])]
+    ):
+        return
+    edit, scans = Editor(model), {node.name: node for node in model.graph if is_a(node, "Scan")}
+    for layer in layers:
         names = layer.metadata_props[REPLAYED_BY].split("\n")
         replays = [scans[name] for name in names if name in scans]
         # With `recompute`, a replay waits for the backward pass.
@@ -26,8 +29,8 @@ def drop_replayed_layers(edit: Editor) -> bool:
                 for old, new in zip(layer.outputs, _outputs(edit, layer, replays), strict=False):
                     if is_read(old):
                         edit.substitute(old, new)
-            dropped = True
-    return dropped
+    remove_dead_nodes(model.graph)
+    model.graph.sort()
 
 
 def _outputs(edit: Editor, layer: ir.Node, replays: Sequence[ir.Node]) -> list[ir.Value]:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ortclip.backends.cpu.kernel import Kernel
 from ortclip.fusion.patterns.nodes import dims_of, scalars_joined_in
-from ortclip.fusion.regions import Kind, stage_of
+from ortclip.fusion.regions import stage_of
 from ortclip.graph.dataflow import reads
 from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, INT64
@@ -54,7 +54,6 @@ class Program:
 
 @dataclass(eq=False, kw_only=True)
 class Scalars(Kernel):
-    kind: Kind = Kind.MAP
     # What each node reads. For a sum, that is the scalars from which its vector was joined.
     sources: Mapping[ir.Node, Sequence[ir.Value]]
 
@@ -66,7 +65,7 @@ class Scalars(Kernel):
         return [[*program.table, *(places[y] for y in self.outputs)], *self.inputs]
 
 
-def find_scalars(graph: ir.Graph, found: Sequence[Kernel]) -> Iterator[Scalars]:
+def scalar_kernels(graph: ir.Graph) -> Iterator[Scalars]:
     """A group is the scalar nodes behind equally many detours through other nodes, so no group waits for itself."""
     operands = {node: values for node in graph if (values := _scalar_operands(node))}
     detours: dict[ir.Node | None, int] = {}

@@ -1,35 +1,24 @@
 """A kernel for a scatter into zeros. The runtime's copies the zeros, and indexes every element."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-
-import onnx_ir as ir
-
 from ortclip.backends.cpu.kernel import Kernel
-from ortclip.fusion.patterns.nodes import index_per_slice, is_float32, operands_of, rank_of, sizes_of_zeros
-from ortclip.graph.editor import Editor
-from ortclip.graph.tensor import INT64
+from ortclip.fusion.canonical.trace import operand, operator_of
+from ortclip.fusion.patterns.nodes import is_float32, sizes_of_zeros
+from ortclip.graph.tensor import INT64, Call
 
 
-@dataclass(eq=False, kw_only=True)
 class ScatterAdd(Kernel):
-    axis: int
-
-    def operands(self, edit: Editor) -> Sequence[object]:
-        return [[self.axis], *self.inputs]
+    pass
 
 
-def find_scatters(graph: ir.Graph, found: Sequence[Kernel]) -> Iterator[ScatterAdd]:
-    for node in graph:
-        if (sizes := sizes_of_zeros(node)) is None:
-            continue
-        zeros, indices, updates = operands_of(node)
-        if rank_of(updates) and is_float32(updates) and indices.dtype == INT64:
-            per_slice = index_per_slice(node)
-            expansions = (value.producer() for value in ([zeros] if per_slice is None else [zeros, indices]))
-            yield ScatterAdd(
-                nodes=[*filter(None, expansions), node],
-                inputs=[sizes, per_slice or indices, updates],
-                outputs=node.outputs,
-                axis=node.attributes.get_int("axis", 0) % rank_of(updates),
-            )
+def scatter_add(call: Call) -> ScatterAdd | None:
+    indices, updates = operand(call.outputs[0], 1), operand(call.outputs[0], 2)
+    sizes = sizes_of_zeros(call.node)
+    if sizes is None or not is_float32(updates.value) or not updates.rank or indices.dtype != INT64:
+        return None
+    axis = call.attributes.get("axis", 0) % updates.rank
+    # An embedding's gradient moves whole slices, so the kernel reads one index for each.
+    if operator_of(indices) == "Expand" and len(dims := operand(indices).known_dims or ()) == updates.rank:
+        per_slice = all(size == 1 for other, size in enumerate(dims) if other != axis)
+        indices = operand(indices) if per_slice else indices
+    inputs = [sizes, indices.value, updates.value]
+    return ScatterAdd(nodes=[call.node], inputs=inputs, outputs=call.node.outputs, settings=[axis])

@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from ortclip.backends.backend import Backend, Fused, Request
 from ortclip.backends.cpu.backend import AS_WRITTEN, Cpu
-from ortclip.backends.gpu.fuse import fuse
+from ortclip.backends.gpu.fuse import fuse, planned
 from ortclip.backends.rewrites import capture, forms, operators, pooling
 from ortclip.backends.rewrites.adapt import apply_rewrites, every_node
 from ortclip.backends.rewrites.rounding import round_explicitly
 from ortclip.backends.stream import Stream, cuda_stream, hip_stream
 from ortclip.files import Array
 from ortclip.format.signature import decode_metadata
+from ortclip.fusion.regions import Decision
 from ortclip.graph.tensor import HALF_TYPES
 
 _REWRITES = (
@@ -34,6 +35,9 @@ class _Gpu(Backend):
         fused = Fused() if request.fused is False else fuse(model, self.runtime_name, self.device_id, request)
         fused.state |= self.adapt_to_run(model)
         return fused
+
+    def decisions(self, model: ir.Model) -> list[Decision]:
+        return planned(model, carries_state=True).decisions
 
     def session_options(self, fused: Fused) -> Mapping[str, object]:
         """Without kernels, the runtime's own order holds about a quarter less memory than the written one."""

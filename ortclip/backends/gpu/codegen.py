@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 from ortclip.backends.gpu.arithmetic import TYPES
 from ortclip.backends.gpu.loop_writer import Writer
-from ortclip.backends.gpu.schedule.loops import Loop
+from ortclip.backends.gpu.schedule.loops import Kind, Loop
 from ortclip.backends.gpu.schedule.scheduler import LoopRegion
 from ortclip.backends.gpu.source_lines import Parameter, Pointer
 from ortclip.backends.gpu.tuning import Tuning, among_many, power_of_two, tunings
 from ortclip.fusion.canonical.trace import typical
-from ortclip.fusion.regions import Kind
 from ortclip.graph.dims import Dim, product
 
 _IMPORTS = """import triton

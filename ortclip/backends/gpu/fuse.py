@@ -1,25 +1,22 @@
 """Puts generated kernels into a model: plan, generate, try, and stand in."""
 
 import importlib.util
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ortclip.backends.backend import DeviceFault, Fused, Request, warn_once
+from ortclip.backends.backend import Fused, Request, or_without
 from ortclip.backends.gpu.arithmetic import ARITHMETIC
-from ortclip.backends.gpu.lowering.chunked_loss import chunk_classifiers
-from ortclip.backends.gpu.lowering.primitives import Primitives, as_primitives
+from ortclip.backends.gpu.loop_bodies import Detached, loops_in
+from ortclip.backends.gpu.lowering.chunked_loss import chunk_losses
+from ortclip.backends.gpu.lowering.primitives import Primitives
 from ortclip.backends.gpu.schedule.scheduler import LoopRegion, find_loops
 from ortclip.backends.rewrites.adapt import every_node
-from ortclip.errors import Error, first_line, printable
-from ortclip.fusion.bodies import Detached, loops_in
-from ortclip.fusion.canonical.intrinsics import mask_state, spell_out
+from ortclip.errors import Error, printable
+from ortclip.fusion.canonical.intrinsics import spell_out
 from ortclip.fusion.canonical.trace import typical
-from ortclip.fusion.plan import plan
-from ortclip.fusion.regions import stand_in
-from ortclip.graph.builder import NAMESPACE
+from ortclip.fusion.regions import Decision, place_of, stand_in
 from ortclip.graph.dataflow import remove_dead_nodes
 from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.functions import DOMAIN
@@ -28,15 +25,17 @@ from ortclip.graph.loops import Layout
 _NO_TRITON = "Triton is not installed. On Linux, `pip install triton` brings it"
 
 
-class _Refused(Error):
-    """The user insists on kernels, and one cannot be had."""
+class Planned(NamedTuple):
+    primitives: Primitives
+    regions: list[LoopRegion]
+    decisions: list[Decision]
 
 
-def planned(model: ir.Model, *, carries_state: bool) -> tuple[Primitives, list[LoopRegion]]:
-    """The model in the planner's forms, and its regions. This needs neither a GPU nor Triton."""
-    primitives = as_primitives(model, carries_state=carries_state)
-    chunk_classifiers(primitives.trace)
-    return primitives, plan(primitives.model.graph, [lambda *_: find_loops(primitives.trace, ARITHMETIC)])
+def planned(model: ir.Model, *, carries_state: bool) -> Planned:
+    """The model as primitives, and its regions. This needs neither a GPU nor Triton."""
+    primitives = Primitives.of(model, carries_state=carries_state)
+    chunked, regions = chunk_losses(primitives.trace), find_loops(primitives.trace, ARITHMETIC)
+    return Planned(primitives, regions, [*chunked, *(x.decision() for x in regions), *primitives.trace.refusals])
 
 
 def fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fused:
@@ -44,7 +43,7 @@ def fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fu
     if any(node.domain == DOMAIN and node.op_identifier() not in model.functions for node in every_node(model)):
         # The launcher's orders hold addresses, so it must never get them from a file.
         raise Error(f"The model calls an operator of the domain {DOMAIN!r} that it does not define.")
-    with _or_without("The generated GPU kernels", request):
+    with or_without("The generated GPU kernels", request):
         if importlib.util.find_spec("triton") is None:
             raise Error(_NO_TRITON)
         return _fuse(model, provider, device_id, request)
@@ -56,10 +55,10 @@ def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> F
 
     driver = drivers.driver_for(provider, device_id)
     library = launcher.library_for(driver)
-    primitives, regions = planned(model, carries_state=request.carries_state)
+    primitives, regions, _ = planned(model, carries_state=request.carries_state)
     ready, orders = build.Kernels(regions, driver, trials.Trials(primitives.trace, request.run, library)), {}
     for region in regions:
-        with _or_without(f"The GPU kernel for the {describe(region)}", request):
+        with or_without(f"The GPU kernel for the {describe(region)}", request):
             orders[region] = launcher.Orders(region.read, region.written, ready.of(region))
     edit, current = Editor(primitives.model), dict[ir.Value, ir.Value]()
     for region, order in orders.items():
@@ -83,7 +82,7 @@ def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> F
         body.put_back()
     model.graph = edit.graph
     model.functions.clear()
-    return Fused(library, mask_state() if primitives.draws_masks else {}, primitives.mirrors)
+    return Fused(library, primitives.state, primitives.mirrors)
 
 
 def _copy_rows(body: ir.Model, layout: Layout) -> None:
@@ -104,18 +103,4 @@ def _copy_rows(body: ir.Model, layout: Layout) -> None:
 
 
 def describe(region: LoopRegion) -> str:
-    return printable(f"{region.kind.name.lower()} at {region.nodes[-1].metadata_props[NAMESPACE]!r}")
-
-
-@contextmanager
-def _or_without(subject: str, request: Request) -> Iterator[None]:
-    """The standard operators are always right, so no failure on the way to a kernel need stop a run."""
-    try:
-        yield
-    except (_Refused, DeviceFault):
-        raise
-    except Exception as error:
-        cause = first_line(error) if isinstance(error, Error) else f"{type(error).__name__}: {first_line(error)}"
-        if request.fused:
-            raise _Refused(f"{subject} cannot be used: {cause.removesuffix('.')}.") from error
-        warn_once(f"{subject} cannot be used: {cause.removesuffix('.')}. Slower standard operators run instead.")
+    return printable(f"{region.kind.name.lower()} at {place_of(region.nodes[-1])!r}")

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ortclip.backends.gpu.arithmetic import TYPES, literal
+from ortclip.backends.gpu.schedule.intrinsics import PART_ALIGNMENT
 from ortclip.backends.gpu.schedule.loops import REDUCING, Expr, Lane, Loop, Shape, Store, counting_type, within
 from ortclip.backends.gpu.source_lines import Lines, lane_name, padded
 from ortclip.backends.gpu.tuning import Tuning
-from ortclip.fusion.canonical.intrinsics import PART_ALIGNMENT
 from ortclip.graph.dims import Dim
 from ortclip.graph.tensor import BOOL
 

@@ -1,11 +1,25 @@
 """Sizes that must be equal, or the model would fail. Knowing them lets a kernel span the nodes between them."""
 
 from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from ortclip.graph.builder import declared_dims
 from ortclip.graph.dims import Dim, Dims, Symbol, symbol
+
+
+class _Namesake(NamedTuple):
+    """The size of an input's axis, whose name an earlier axis has too."""
+
+    name: str
+    input: str | None
+    axis: int
+
+
+def declared_as(dim: Dim) -> Hashable:
+    """Equal for sizes of which neither is 1 unless both are."""
+    return symbol(dim.atom.name) if isinstance(dim, Symbol) and isinstance(dim.atom, _Namesake) else dim
 
 
 class Equalities:
@@ -32,8 +46,8 @@ class Equalities:
 
     def declared(self, value: ir.Value) -> Dims | None:
         """Of an inner value, without the names that may stand for several sizes."""
-        unclear = {symbol(name) for dim, name in self._names.items() if self._resolved(dim) != symbol(name)}
         dims = declared_dims(value)
+        unclear = {symbol(name) for dim, name in self._names.items() if self._resolved(dim) != symbol(name)}
         return dims and tuple(symbol() if dim in unclear else dim for dim in dims)
 
     def _resolved(self, dim: Dim) -> Dim:
@@ -50,7 +64,7 @@ class Equalities:
         return dim
 
     def learn(self, atom: Hashable) -> bool:
-        """From a new size, if it is that of a broadcast. Returns whether there was anything to learn."""
+        """From a set of sizes that a node has met, as in a broadcast. Returns whether there was anything to learn."""
         before, joined = len(self._same) + len(self._whole_prefixes), atom if isinstance(atom, frozenset) else set()
         firsts: dict[str, Dim] = {}
         for size, name in self._names.items():
@@ -62,6 +76,6 @@ class Equalities:
     def _own(self, dim: Dim, value: ir.Value, axis: int) -> Dim:
         if not isinstance(dim, Symbol) or dim.name is None:
             return dim
-        own = symbol((dim.name, value.name, axis)) if axis and dim in self._names else dim
+        own = symbol(_Namesake(dim.name, value.name, axis)) if axis and dim in self._names else dim
         self._names[own] = dim.name
         return own

@@ -1,4 +1,4 @@
-"""The graph that is planned: every value has symbolic sizes, and equal computations are one value."""
+"""The graph in canonical form: every value has symbolic sizes, and equal computations are one value."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,15 +6,17 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ortclip.fusion.regions import Decision, place_of
 from ortclip.graph import shapes, traits
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dim, Dims, Symbol, product, symbol
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.inference import Inferred, find_schema
-from ortclip.graph.tensor import FLOAT, HALF_TYPES, Call, Operand, Tensor
+from ortclip.graph.tensor import BOOL, FLOAT, FLOAT_TYPES, HALF_TYPES, INT64, Call, Operand, Tensor
 
 # What a size is taken to be, where a choice between plans needs a number.
 _TYPICAL_SIZE = 64
+_TYPES = frozenset({*FLOAT_TYPES, BOOL, INT64, ir.DataType.INT32, ir.DataType.INT8, ir.DataType.UINT8})
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,11 @@ def operand(x: Tensor, index: int = 0) -> Tensor:
     return found
 
 
+def maker_of(x: Tensor) -> Call:
+    assert x.producer is not None
+    return x.producer
+
+
 def operator_of(x: Tensor) -> str:
     return "" if x.producer is None else x.producer.operator
 
@@ -78,10 +85,8 @@ class Trace(Builder):
         # For each unknown size, a vector of one element on the host.
         self.measured: dict[Hashable, Tensor] = {}
         self.left_to_runtime: set[Call] = set()
-        # What must lie in memory just as it is, because its readers gather from it.
-        self.kept: set[Tensor] = set()
-        # For each mean, its tensor and its axes.
-        self.means: dict[Tensor, tuple[Tensor, Sequence[int]]] = {}
+        # The patterns that were found and got no kernel.
+        self.refusals: list[Decision] = []
         self._made: dict[Hashable, tuple[Tensor, ...]] = {}
 
     def emit(
@@ -107,12 +112,8 @@ class Trace(Builder):
     def cast(self, tensor: Tensor, dtype: ir.DataType) -> Tensor:
         return super().cast(unwidened(tensor), ir.DataType(dtype))
 
-    def stored(self, x: Tensor) -> Tensor:
-        whole = x
-        while self.is_reshape(whole):
-            whole = operand(whole)
-        self.kept.add(whole)
-        return x
+    def decline(self, pattern: str, call: Call, reason: object) -> None:
+        self.refusals.append(Decision(pattern, place_of(call.node), refusal=str(reason)))
 
     def reorder(self, wished: Iterable[Call]) -> None:
         """Each call comes where it is first wished for, or needed."""
@@ -164,6 +165,9 @@ class Trace(Builder):
             return False
         return None not in (x.known_dims, operand(x).known_dims) and volume(x) == volume(operand(x))
 
+    def is_sum(self, call: Call) -> bool:
+        return call.operator == "ReduceSum"
+
     def transposed(self, x: Tensor, order: Sequence[int]) -> Tensor:
         if (call := x.producer) is not None and call.operator == "Transpose" and "perm" in call.attributes:
             x, order = operand(x), [call.attributes["perm"][axis] for axis in order]
@@ -178,3 +182,9 @@ class Trace(Builder):
         for factor in (*others, *([dim.coefficient] if dim.coefficient != 1 else [])):
             result = self.Mul(result, factor)
         return result
+
+
+def is_plain(trace: Trace, x: Tensor) -> bool:
+    """Whether it is a dense tensor of a common type, whose sizes are all measured."""
+    dense = isinstance(x.value.type, ir.TensorType) and x.dtype in _TYPES
+    return dense and x.known_dims is not None and 0 not in x.dims and trace.knows(x.dims)

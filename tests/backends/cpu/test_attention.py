@@ -187,3 +187,19 @@ def test_against_pytorch_in_float64(sessions):
     y.backward(torch.from_numpy(arrays["dy"]).double())
     for result, wanted in zip(sessions("-inf")[1].run(arrays)[1:], (q.grad, k.grad, v.grad, y.detach()), strict=True):
         assert_allclose(result, wanted, rtol=0, atol=2e-6 * wanted.abs().max().item())
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp16", 1e-4), ("bf16", 1e-3)])
+def test_in_16_bits_it_rounds_where_the_operators_do(precision, error):
+    body = f"""q = MatMul(x, wq)  k = Transpose<perm=[0, 2, 1]>(x)  s = MatMul(q, k)  sizes = Shape(s)
+        ones = ConstantOfShape<value=bool[1]{{1}}>(sizes)  seen = Trilu<upper=0>(ones)
+        low = Constant<value=float{{{LOWEST}}}>()  z = Where(seen, s, low)  p = Softmax(z)  y = MatMul(p, x)"""
+    model = parse(f"g (float[n, t, 16] x) => (float[n, t, 16] y) {{ {body} }}", wq=normal(16, 16, scale=0.1))
+    options = {"optimizer": ortclip.SGD(1.0), "max_norm": None, "loss_scale": 1024.0, "loss": "mse"}
+    step, arrays = ortclip.transform(model, precision=precision, **options), {"x": normal(2, 150, 16, seed=1)}
+    fused, portable = (ortclip.Trainer(step, "cpu", fused=fused) for fused in (True, False))
+    assert operators(fused._bound.session).count("FlashAttention") == 2
+    losses = [trainer.step(arrays | {"labels": normal(2, 150, 16, seed=2)}).loss for trainer in (fused, portable)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    actual, expected = (trainer.weights()["wq"] - step.state["wq"] for trainer in (fused, portable))
+    assert np.linalg.norm(actual - expected) < error * np.linalg.norm(expected)

@@ -4,9 +4,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ortclip
 from ortclip.backends.cpu.backend import Cpu
-from ortclip.backends.cpu.dropout import hash_masks
 from ortclip.fusion.canonical.intrinsics import MASK_COUNTER, spell_out
-from ortclip.graph.dataflow import remove_dead_nodes
+from ortclip.fusion.canonical.rewriter import Canonical
 from ortclip.graph.io import load_model
 from ortclip.runtime.session import Session
 from tests.backends.cpu.comparison import operators
@@ -18,9 +17,8 @@ TRAINING = "rate = Constant<value=float{0.25}>()  on = Constant<value=bool{1}>()
 
 def with_its_body(model):
     """The kernels on three threads, and the hash in standard operators."""
-    fused, body = Session(load_model(model), Cpu(), threads=3, fused=True, carries_state=True), load_model(model)
-    hash_masks(body)
-    remove_dead_nodes(body.graph)
+    fused = Session(load_model(model), Cpu(), threads=3, fused=True, carries_state=True)
+    body = Canonical.of(load_model(model), carries_state=True).model
     spell_out(body)
     return fused, Session(body, Cpu(), threads=1, fused=False)
 

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -151,3 +152,25 @@ def test_an_expansion_goes_if_its_reader_broadcasts_anyway(other, expansions):
             sizes = Shape(x)  first = Expand(small, sizes)  second = Expand(small, sizes)  y = Mul(first, {other}) }}"""
     )
     assert compare(model, {"x": normal(5, 3), "small": normal(1, 3)}, "Elementwise").count("Expand") == expansions
+
+
+def test_the_logarithm_is_right_to_two_last_bits():
+    x = np.concatenate(
+        [np.arange(1, 2**31 - 2**23, 4099, dtype=np.uint32).view(np.float32), 1 + normal(999) / 999, SPECIAL]
+    )
+    session = opened(parse("g (float[n, 1] x) => (float[n, 1] y) { y = Log(x) }"))
+    assert operators(session) == ["Elementwise"]
+    with np.errstate(all="ignore"):
+        assert_allclose(session.run({"x": x[:, None]})[0][:, 0], np.log(x.astype(np.float64)), rtol=2.4e-7)
+
+
+@pytest.mark.parametrize("dtype", [ir.DataType.FLOAT16, ir.DataType.BFLOAT16])
+def test_a_cast_to_16_bits_and_back_rounds_as_numpy_does(dtype):
+    every_tie = np.arange(0, 2**32, 2**12, dtype=np.uint32)
+    x = np.concatenate([every_tie - 1, every_tie, every_tie + 1]).view(np.float32)[:, None]
+    session = opened(
+        parse(f"g (float[n, 1] x) => (float[n, 1] y) {{ h = Cast<to={int(dtype)}>(x)  y = Cast<to=1>(h) }}")
+    )
+    assert operators(session) == ["Elementwise"]
+    with np.errstate(all="ignore"):
+        assert_array_equal(session.run({"x": x})[0], x.astype(dtype.numpy()).astype(np.float32))

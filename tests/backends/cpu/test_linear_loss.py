@@ -14,14 +14,18 @@ LAYERS = {
 }
 
 
-def head(layer, loss="cross_entropy", wrt=None, classes=CLASSES):
+def layer_model(layer):
     rows = "n" if "Gemm" in layer else "n, t"
-    weights = {"w": normal(DEPTH, classes), "turned": normal(classes, DEPTH, seed=1), "b": normal(classes, seed=2)}
+    weights = {"w": normal(DEPTH, CLASSES), "turned": normal(CLASSES, DEPTH, seed=1), "b": normal(CLASSES, seed=2)}
     used = {
         name: x for name, x in weights.items() if f" {name})" in layer or f"({name}" in layer or f" {name}," in layer
     }
-    model = parse(f"g (float[{rows}, {DEPTH}] x) => (float[{rows}, {classes}] y) {{ h = Neg(x)  {layer} }}", **used)
-    return ortclip.gradients(model, loss=loss, wrt=wrt or ["x", *used])
+    return parse(f"g (float[{rows}, {DEPTH}] x) => (float[{rows}, {CLASSES}] y) {{ h = Neg(x)  {layer} }}", **used)
+
+
+def head(layer, loss="cross_entropy", wrt=None):
+    model = layer_model(layer)
+    return ortclip.gradients(model, loss=loss, wrt=wrt or ["x", *(x.name for x in model.graph.initializer)])
 
 
 def batch(*rows, ignored=0.0):
@@ -76,20 +80,28 @@ def test_a_stray_label_makes_the_loss_nan():
     assert np.isnan(opened(head(LAYERS["MatMul"])).run(arrays)[0])
 
 
-@pytest.mark.parametrize("loss", ["causal_lm", ortclip.Loss("cross_entropy", class_weights=[1, 0, 3] * 343 + [1, 2])])
-def test_against_pytorch_in_float64(loss):
+WEIGHTS = [1, 0, 3] * 343 + [1, 2]
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize(("name", "weights"), [("causal_lm", None), ("cross_entropy", WEIGHTS)])
+@pytest.mark.parametrize("logits_too", [False, True], ids=["with the layer", "alone"])
+def test_against_pytorch_in_float64(name, weights, smoothing, logits_too):
     import torch
 
     arrays = batch(3, 50, ignored=0.4)
-    session = opened(head(LAYERS["MatMul"], loss), 2)
-    assert is_whole(operators(session))
+    loss = ortclip.Loss(name, class_weights=weights, label_smoothing=smoothing)
+    layer = "m = MatMul(h, w)  y = Neg(m)" if logits_too else LAYERS["MatMul"]
+    session = opened(head(layer, loss), 2)
+    assert "CrossEntropyGrad" in operators(session) if logits_too else is_whole(operators(session))
     x, w = (torch.from_numpy(a).double().requires_grad_() for a in (arrays["x"], normal(DEPTH, CLASSES)))
-    logits, labels, weights = -x @ w, torch.from_numpy(arrays["labels"]), None
-    if loss == "causal_lm":
+    logits, labels = x @ w if logits_too else -x @ w, torch.from_numpy(arrays["labels"])
+    if name == "causal_lm":
         logits, labels = logits[:, :-1], labels[:, 1:]
-    else:
-        weights = torch.tensor(loss.class_weights).double()
-    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), weights)
+    weights = weights and torch.tensor(weights).double()
+    expected = torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1), labels.flatten(), weights, label_smoothing=smoothing
+    )
     expected.backward()
     for result, wanted in zip(session.run(arrays), (expected.detach(), w.grad, x.grad), strict=True):
         assert_allclose(result, wanted, rtol=0, atol=3e-6 * wanted.abs().max().item())
@@ -104,3 +116,18 @@ def test_what_only_resembles_it_keeps_its_logits(term):
     model = ortclip.gradients(parse(graph, w=normal(DEPTH, CLASSES)), wrt=["x", "w"])
     arrays = {"x": normal(6, DEPTH), "labels": np.arange(6)[:, None]}
     assert "LinearCrossEntropy" not in compare(model, arrays, "CrossEntropy")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_in_16_bits_it_rounds_where_the_operators_do(layer, precision):
+    """Rounding the logits or their gradient anywhere else moves the gradients by 1e-4 or more."""
+    options = {"optimizer": ortclip.SGD(1.0), "max_norm": None, "loss_scale": 64.0, "loss": "cross_entropy"}
+    step = ortclip.transform(layer_model(LAYERS[layer]), precision=precision, **options)
+    arrays = batch(*([12] if layer == "Gemm" else [3, 4]), ignored=0.3)
+    fused, portable = (ortclip.Trainer(step, "cpu", fused=fused) for fused in (True, False))
+    assert is_whole(operators(fused._bound.session))
+    assert fused.step(arrays).loss == pytest.approx(portable.step(arrays).loss, rel=1e-5)
+    for name, expected in portable.weights().items():
+        change, error = np.abs(expected - step.state[name]), np.abs(fused.weights()[name] - expected)
+        assert error.sum() < 5e-5 * change.sum() + 2e-8 * np.abs(expected).sum()

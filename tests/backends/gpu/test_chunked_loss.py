@@ -30,7 +30,7 @@ def batch_of(*rows):
 
 def largest_tensor(model, **options):
     """As a share of the logits, which have 4,096 rows here."""
-    _, regions = planned(ortclip.transform(model, **{"loss": "causal_lm", **options}).model, carries_state=True)
+    _, regions, _ = planned(ortclip.transform(model, **{"loss": "causal_lm", **options}).model, carries_state=True)
     return max(typical(volume(x)) for r in regions for x in (*r.read, *r.written)) / (4096 * CLASSES)
 
 

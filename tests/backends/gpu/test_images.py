@@ -38,7 +38,9 @@ def window(rank, stride=1, dilation=1, padding=0, **_):
 
 
 def left_to_runtime(model, **options):
-    primitives, regions = planned(ortclip.transform(model, loss="mse", train="*", **options).model, carries_state=True)
+    primitives, regions, _ = planned(
+        ortclip.transform(model, loss="mse", train="*", **options).model, carries_state=True
+    )
     needed = {node for region in regions for x in region.inputs if (node := x.producer())}
     return {node.op_type for node in needed} & {"Conv", "ConvTranspose", "MaxPool", "ScatterElements"}, primitives
 

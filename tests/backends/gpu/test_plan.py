@@ -12,9 +12,8 @@ import ortclip
 from ortclip.backends.gpu.codegen import launches_of
 from ortclip.backends.gpu.fuse import planned
 from ortclip.backends.gpu.schedule.indexing import flattened, unflattened
-from ortclip.backends.gpu.schedule.loops import Algebra, Lane, Shape, lane
+from ortclip.backends.gpu.schedule.loops import Algebra, Kind, Lane, Shape, lane
 from ortclip.fusion.canonical.trace import atoms_of
-from ortclip.fusion.regions import Kind
 from ortclip.graph.dims import product, symbol
 from ortclip.transforms.pipeline import update_step
 from tests.backends.gpu.models import exported, module_of, old_attention, small
@@ -22,7 +21,7 @@ from tests.support import mlp, normal, parse
 
 
 def plan_of(model, **options):
-    return planned(ortclip.transform(model, **{"loss": "cross_entropy", **options}).model, carries_state=True)
+    return planned(ortclip.transform(model, **{"loss": "cross_entropy", **options}).model, carries_state=True)[:2]
 
 
 def assert_scores_are_never_stored(model, **options):
@@ -81,7 +80,7 @@ def test_the_attention_operator_with_grouped_heads_and_a_cap():
 def test_any_update_is_a_few_launches_that_write_last_and_in_place(options):
     weights = {f"w{i}": normal(*shape) for i, shape in enumerate([(3, 5), (7,), (200, 160), (16,)] * 10)}
     step = update_step(weights, **options)
-    _, regions = planned(step.model, carries_state=True)
+    _, regions, _ = planned(step.model, carries_state=True)
     assert sum(len(launches_of(region)) for region in regions) <= (6 if "Lamb" in repr(options) else 4)
     (last,) = [region for region in regions if region.overwrites]
     assert last.kind is Kind.MANY
@@ -142,5 +141,5 @@ def test_positions_pass_through_reshapes_and_transposes_as_in_numpy(seed):
 def test_a_value_may_be_two_outputs():
     """As in ORTModule's forward pass, where a result is also kept for the backward pass."""
     graph = "g (float[n] x) => (float[n] y, float[n] kept) { kept = Relu(x)  y = Identity(kept) }"
-    primitives, regions = planned(ir.from_proto(parse(graph)), carries_state=False)
+    primitives, regions, _ = planned(ir.from_proto(parse(graph)), carries_state=False)
     assert regions and [y.name for y in primitives.model.graph.outputs] == ["y", "kept"]

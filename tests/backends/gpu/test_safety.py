@@ -10,7 +10,8 @@ import onnx_ir as ir
 import pytest
 
 import ortclip
-from ortclip.backends.gpu import arithmetic, fuse, trial_inputs, trials
+from ortclip.backends.backend import warn_once
+from ortclip.backends.gpu import arithmetic, trial_inputs, trials
 from tests.backends.gpu.models import inputs_of, old_attention, small
 from tests.support import mlp, mlp_batch, normal, parse
 
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("cuda")
 
 @pytest.fixture(autouse=True)
 def nobody_was_told_yet():
-    fuse.warn_once.cache_clear()
+    warn_once.cache_clear()
 
 
 def assert_trains_as_on_the_cpu(trainer, step, batch):

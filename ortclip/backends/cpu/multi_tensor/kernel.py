@@ -5,7 +5,6 @@ It runs the function's own body, so a name means nothing, and an edited body or 
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,13 +13,12 @@ import onnx_ir as ir
 from ortclip.backends.cpu import scalars
 from ortclip.backends.cpu.kernel import Kernel
 from ortclip.backends.cpu.multi_tensor.sweeps import compiled
-from ortclip.backends.cpu.multi_tensor.terms import Scope, Store, Term, UnsupportedError, in_order, read_body
+from ortclip.backends.cpu.multi_tensor.terms import Scope, Store, Term, in_order, read_body
 from ortclip.fusion.patterns.nodes import operands_of
-from ortclip.fusion.regions import Kind
+from ortclip.fusion.regions import Decision, Declined, place_of
 from ortclip.graph.dataflow import reads
 from ortclip.graph.editor import Editor
 from ortclip.graph.functions import DOMAIN
-from ortclip.graph.traits import behind
 
 
 class Body:
@@ -38,13 +36,13 @@ class Body:
         self.replaced = [self._chosen(term, False) for term in self.stored]
         guarded = all(map(self._is_guarded, self.stored)) and len(set(self.replaced)) == len(self.stored)
         if not (self.tensors and guarded and set(self.replaced) <= set(self.tensors)):
-            raise UnsupportedError
+            raise Declined("a result is not a choice between a new tensor and an argument")
         if len(set(self.outputs)) < len(self.outputs):
-            raise UnsupportedError
+            raise Declined("it has the same result twice")
         needed = in_order(self.outputs, lambda term: term.scope == Scope.SHARED)
         self.shared = [term for term in needed if term.scope == Scope.SHARED]
         if not all(term.dtype in scalars.TYPES for term in self.shared):
-            raise UnsupportedError
+            raise Declined("it computes with numbers of a type that the kernel lacks")
         self.programs = [self._program(False), self._program(True)]
 
     def _is_guarded(self, term: Term) -> bool:
@@ -71,7 +69,6 @@ class Body:
 class MultiTensor(Kernel):
     """Its nodes are calls of one function, with the same scalars."""
 
-    kind: Kind = Kind.MANY
     body: Body
 
     def operands(self, edit: Editor) -> Sequence[object]:
@@ -85,24 +82,24 @@ class MultiTensor(Kernel):
                 (y,) = edit.emit(term.operation, [values[x] for x in term.operands], attributes)
                 values[term], y.dtype, y.shape = y, term.dtype, ir.Shape([])
         flag = np.True_ if body.flag is None else values[body.flag]
-        # The runtime would remove each Identity by itself, at a cost that grows with this node's inputs.
-        tensors = (behind(value, ["Identity"]) for call in self.nodes for value in body.values(call, body.tensors))
+        tensors = (value for call in self.nodes for value in body.values(call, body.tensors))
         return [flag, *body.programs, *(values[term] for term in body.shared), *tensors]
 
 
-def bodies_in(model: ir.Model) -> dict[ir.OperatorIdentifier, Body]:
-    """Of the functions that the kernel can run."""
-    bodies = {}
-    for key, function in model.functions.items():
-        if function.domain == DOMAIN:  # a model's own functions may broadcast
-            with suppress(UnsupportedError):
-                bodies[key] = Body(function, [node for node in model.graph if node.op_identifier() == key])
-    return bodies
+def bodies_in(model: ir.Model) -> tuple[dict[ir.OperatorIdentifier, Body], list[Decision]]:
+    """The functions that the kernel can run, and why it cannot run the others."""
+    calls, bodies, refusals = defaultdict(list), {}, []
+    for node in (node for node in model.graph if node.domain == DOMAIN):  # a model's own functions may broadcast
+        calls[node.op_identifier()].append(node)
+    for key in (key for key in calls if key in model.functions):
+        try:
+            bodies[key] = Body(model.functions[key], calls[key])
+        except Declined as reason:
+            refusals.append(Decision(MultiTensor.__name__, place_of(calls[key][0]), refusal=str(reason)))
+    return bodies, refusals
 
 
-def find_multi_tensors(
-    graph: ir.Graph, found: Sequence[Kernel], *, bodies: Mapping[ir.OperatorIdentifier, Body]
-) -> Iterator[MultiTensor]:
+def multi_tensor_kernels(graph: ir.Graph, bodies: Mapping[ir.OperatorIdentifier, Body]) -> Iterator[MultiTensor]:
     """Calls go together only if equally many lie before each, so that none waits for another of its region."""
     depths: dict[ir.Node | None, int] = {}
     groups = defaultdict(list)

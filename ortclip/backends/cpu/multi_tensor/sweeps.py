@@ -7,15 +7,16 @@ may lie in the memory of an input. It is written in the first sweep after which 
 from collections.abc import Mapping, Sequence
 
 from ortclip.backends.cpu import scalars
-from ortclip.backends.cpu.elementwise import ALL_OPERATIONS
+from ortclip.backends.cpu.elementwise import OPERATIONS
 from ortclip.backends.cpu.multi_tensor import adam
-from ortclip.backends.cpu.multi_tensor.terms import SIZE, SUMS, Scope, Store, Term, UnsupportedError, applied, in_order
+from ortclip.backends.cpu.multi_tensor.terms import SIZE, SUMS, Scope, Store, Term, applied, in_order
+from ortclip.fusion.regions import Declined
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT
 
 # As in multi_tensor.c. A step names the tensors first, and from these places on the spare blocks and the numbers.
 _SPARES, _NUMBERS, _END = 32, 64, 192
 _MOST_SUMS = _MOST_SWEEPS = 8
-_STEPS = (*ALL_OPERATIONS, *SUMS)
+_STEPS = (*OPERATIONS, *SUMS)
 
 
 def compiled(
@@ -43,9 +44,9 @@ def compiled(
         table += [len(formulas.table) // 5, len(steps) // 5, len(sums), *adam.loop_for(targets, sums, known)]
         table += formulas.table + steps
         if len(sums) > _MOST_SUMS:
-            raise UnsupportedError
+            raise Declined(f"it takes more than {_MOST_SUMS} sums at once")
     if len(tensors) + len(stores) > _SPARES or _NUMBERS + len(numbers) > _END or plan.sweeps > _MOST_SWEEPS:
-        raise UnsupportedError
+        raise Declined("it has too many tensors, numbers or passes")
     return [len(shared), len(tensors), len(stores), len(results), plan.sweeps, *(numbers[y] for y in results), *table]
 
 
@@ -86,7 +87,7 @@ def _formula(program: scalars.Program, term: Term, numbers: Mapping[Term, int]) 
     types = [operand.dtype for operand in term.operands]
     is_real_power = term.operation == "Pow" and {FLOAT, DOUBLE}.issuperset(types)
     if not (is_real_power or scalars.can_compute(term.operation, term.dtype, types)):
-        raise UnsupportedError
+        raise Declined(f"it applies {term.operation} to numbers of a type that the kernel lacks")
     return program.apply(term.operation, term.dtype, *(numbers[operand] for operand in term.operands))
 
 
@@ -103,7 +104,7 @@ def _steps(work: Sequence[Term], known: Mapping[Term, int], targets: Mapping[Sto
     for index, term in enumerate(computed):
         operation = "Identity" if term.operation == "Cast" and term.operands[0].dtype == BOOL else term.operation
         if operation not in _STEPS or not (operation in SUMS or term.dtype in (FLOAT, BOOL)):
-            raise UnsupportedError
+            raise Declined(f"it applies {operation} to elements of a type that the kernel lacks")
         unread = {x for x in term.operands if last_read[x] == index} - {store.value for store in pending}
         spares += sorted(places[x] for x in unread if _SPARES <= places[x] < _NUMBERS)
         ready = [store for store in pending if store.value is term and last_read.get(store.over, 0) <= index]
@@ -114,7 +115,7 @@ def _steps(work: Sequence[Term], known: Mapping[Term, int], targets: Mapping[Sto
         elif spares:
             places[term] = spares.pop()
         else:
-            raise UnsupportedError
+            raise Declined("it keeps too many values at once")
         step(operation, places[term], *term.operands)
     for store, place in pending.items():
         step("Identity", place, store.value)

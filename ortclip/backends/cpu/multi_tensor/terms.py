@@ -9,14 +9,11 @@ import onnx_ir as ir
 
 from ortclip.files import Array
 from ortclip.fusion.patterns.nodes import dims_of
+from ortclip.fusion.regions import Declined
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT
 from ortclip.graph.traits import COMPARISONS, ELEMENTWISE, LOGIC, constant_of
 
 SUMS = ("ReduceSum", "ReduceSumSquare")
-
-
-class UnsupportedError(Exception):
-    """The body has something that the kernel lacks, so it runs as it is."""
 
 
 class Scope(enum.IntEnum):
@@ -52,7 +49,7 @@ SIZE = Term("Size", DOUBLE, Scope.TENSOR)
 def read_body(function: ir.Function, calls: Sequence[ir.Node]) -> tuple[list[Term], list[Term]]:
     """The inputs and the outputs. A saved function has no types, so its calls tell what the inputs are."""
     if any((len(call.inputs), len(call.outputs)) != (len(function.inputs), len(function.outputs)) for call in calls):
-        raise UnsupportedError
+        raise Declined("a call leaves out an argument or a result")
     terms: dict[ir.Value | None, Term] = {
         value: _input([call.inputs[index] for call in calls]) for index, value in enumerate(function.inputs)
     }
@@ -89,7 +86,7 @@ def _input(arguments: Sequence[ir.Value | None]) -> Term:
             return Term("Input", dtype, Scope.SHARED)
         case [ir.DataType.FLOAT] if None not in arguments and any(map(dims_of, arguments)):
             return Term("Input", FLOAT, Scope.ELEMENT)
-    raise UnsupportedError
+    raise Declined("an argument is neither a single number nor a float32 tensor")
 
 
 def _constant(data: Array) -> Term:
@@ -99,7 +96,7 @@ def _constant(data: Array) -> Term:
 def _term(node: ir.Node, given: Sequence[Term | None]) -> Term:
     """Operators that are short for others are spelled out, so that the kernel needs few."""
     if node.domain or any(attribute.is_ref() for attribute in node.attributes.values()):
-        raise UnsupportedError
+        raise Declined(f"its body has the operator {node.op_type}")
     operands = [term for term in given if term is not None]
     match node.op_type, operands:
         case "Constant", [] if (data := constant_of(node.outputs[0], 1)) is not None and data.ndim == 0:
@@ -122,7 +119,7 @@ def _term(node: ir.Node, given: Sequence[Term | None]) -> Term:
             return applied(operation, *operands)
         case operation, [x] if x.scope == Scope.ELEMENT and set(node.attributes) <= {"keepdims"}:
             return _cast(_reduction(operation, x), x.dtype)
-    raise UnsupportedError
+    raise Declined(f"its body has the operator {node.op_type}")
 
 
 def _folded(operation: str, operands: Sequence[Term]) -> Term:
@@ -149,4 +146,4 @@ def _reduction(operation: str, x: Term) -> Term:
             return _reduction("ReduceSum", applied("Abs", x))
         case "ReduceL2":
             return applied("Sqrt", _reduction("ReduceSumSquare", x))
-    raise UnsupportedError
+    raise Declined(f"its body has the operator {operation}")

@@ -21,6 +21,8 @@ Bounds bounds_after(int64_t operation, Bounds a, Bounds b, Bounds c) {
     switch (operation) {
         case IDENTITY: return a;
         case NEG: return (Bounds){-a.high, -a.low};
+        case TO_FLOAT16: return (Bounds){rounded_to_float16(a.low), rounded_to_float16(a.high)};
+        case TO_BFLOAT16: return (Bounds){rounded_to_bfloat16(a.low), rounded_to_bfloat16(a.high)};
         case ADD: return AT_CORNERS(a, +, b);
         case SUB: return AT_CORNERS(a, -, b);
         case AND:

@@ -1,7 +1,7 @@
 // Conv and ConvTranspose over the whole batch at once, for weights that change at every step.
 //
-// Inputs: the geometry, x, w and an optional bias. A "swapped" tensor is stored with its first two axes exchanged,
-// which is how a weight gradient is a convolution.
+// Inputs: the geometry, x, w and an optional bias. For a weight gradient, w is the gradient of the layer's result. It is
+// a convolution in which all three tensors have their first two axes exchanged.
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,7 +13,7 @@ enum { MOST_DEPTHWISE_OUTPUTS = 4 };  // in a group
 
 // As convolution.py writes it. `extra` is ConvTranspose's output_padding, or else the most outputs wanted.
 typedef struct {
-    int64_t transposed, groups, x_swapped, w_swapped, y_swapped;
+    int64_t transposed, groups, is_weight_gradient;
     struct { int64_t stride, dilation, before, after, extra; } axes[AXES];
 } Geometry;
 
@@ -21,6 +21,7 @@ typedef struct {
 typedef struct {
     float *data;
     ptrdiff_t counts[2], steps[2], sizes[AXES], strides[AXES];
+    ptrdiff_t inputs, group_step;  // of x: the channels in a group, and the way to the next group
 } Image;
 
 typedef struct {
@@ -52,7 +53,8 @@ static void pad_planes(void *work, size_t first) {
     const Padding *p = work;
     const Image *from = &p->from, *to = &p->to;
     for (ptrdiff_t second = 0; second < from->counts[1]; second++) {
-        const float *source = from->data + first * from->steps[0] + second * from->steps[1];
+        const float *source = from->data + first * from->steps[0] + second % from->inputs * from->steps[1] +
+                              second / from->inputs * from->group_step;
         float *plane = to->data + first * to->steps[0] + second * to->steps[1];
         memset(plane, 0, plane_size(to) * sizeof *plane);
         for (ptrdiff_t z = 0; z < from->sizes[0]; z++)
@@ -94,7 +96,7 @@ static Status *multiply_phase(Context *context, const Geometry *g, const Image *
     x_depth[0] = (Run){inputs, 0, x->steps[1]}, w_depth[0] = (Run){inputs, 0, w->steps[in]};
     Run w_columns = {outputs, 0, w->steps[!in]}, y_columns = {outputs, 0, y->steps[1]};
     Product p = {.bias = bias, .groups = g->groups};
-    p.a = (Gathered){x->data, table(x_rows, 1 + AXES, &p.rows), table(x_depth, 1 + AXES, &p.depth), inputs * x->steps[1]};
+    p.a = (Gathered){x->data, table(x_rows, 1 + AXES, &p.rows), table(x_depth, 1 + AXES, &p.depth), x->group_step};
     p.b = (Gathered){w->data, table(w_depth, 1 + AXES, &p.depth), table(&w_columns, 1, &p.columns),
                      w->counts[0] / g->groups * w->steps[0]};
     p.c = (Gathered){y->data, table(y_rows, 1 + AXES, &p.rows), table(&y_columns, 1, &p.columns), outputs * y->steps[1]};
@@ -161,7 +163,7 @@ static Status *as_depthwise(Context *context, const Geometry *g, const Padding *
     int in = !g->transposed;  // the weight's axis of input channels
     Depthwise d = {.bias = bias, .images = x->counts[0], .groups = g->groups, .phase_count = count_phases(g)};
     d.inputs = x->counts[1] / g->groups, d.outputs = y->counts[1] / g->groups, d.padded_size = plane_size(&padding->to);
-    d.x = (Planes){x->data, plane_size(x), {x->steps[0], x->steps[1]}};
+    d.x = (Planes){x->data, plane_size(x), {x->steps[0], x->steps[1], x->group_step}};
     d.y = (Planes){y->data, plane_size(y), {y->steps[0], y->steps[1]}};
     d.w = (Planes){w->data, plane_size(w), {w->counts[0] / g->groups * w->steps[0], w->steps[!in], w->steps[in]}};
     Run inside[AXES];
@@ -218,21 +220,26 @@ static Status *convolution(Context *context) {
     if (settings.size * sizeof(int64_t) != sizeof *g || x.rank < 3 || x.rank > 2 + AXES || w.rank != x.rank || g->groups < 1)
         return invalid("ortclip: a convolution's operands have the wrong rank");
 
-    Image image = image_of(&x, !!g->x_swapped), weight = image_of(&w, !!g->w_swapped);
+    int swapped = !!g->is_weight_gradient;
+    Image image = image_of(&x, swapped), weight = image_of(&w, swapped);
+    if (swapped) image.counts[0] /= g->groups, image.counts[1] *= g->groups;
+    image.inputs = image.counts[1] / g->groups;
+    image.group_step = swapped ? image.counts[0] * image.steps[0] : image.inputs * image.steps[1];
     Image result = {NULL, {image.counts[0], g->transposed ? weight.counts[1] * g->groups : weight.counts[0]}};
     ptrdiff_t channels = g->transposed ? weight.counts[0] : weight.counts[1] * g->groups;
     int bias_fits = inputs <= 3 || (ptrdiff_t)bias.size == result.counts[1];
-    if (image.counts[1] != channels || weight.counts[0] % g->groups || !bias_fits)
+    if (image.counts[1] != channels || x.dims[1] % g->groups || weight.counts[0] % g->groups || !bias_fits)
         return invalid("ortclip: an input's channels do not fit its convolution's weights");
     Padding padding = {image, image};
     TRY(measure(g, &weight, &result, &padding));
-    lay_out(&result, !!g->y_swapped);
-    y.rank = x.rank, y.dims[0] = result.counts[!!g->y_swapped], y.dims[1] = result.counts[!g->y_swapped];
+    lay_out(&result, swapped);
+    y.rank = x.rank, y.dims[0] = result.counts[swapped], y.dims[1] = result.counts[!swapped];
     for (size_t axis = 2; axis < y.rank; axis++) y.dims[axis] = result.sizes[AXES + axis - y.rank];
     TRY(make_output(context, 0, &y));
     result.data = y.data;
 
     lay_out(&padding.to, 0);
+    padding.to.group_step = image.inputs * padding.to.steps[1];
     if (g->groups > 1 && result.counts[1] <= MOST_DEPTHWISE_OUTPUTS * g->groups)
         return as_depthwise(context, g, &padding, &weight, &result, bias.data);
     return as_products(context, g, &padding, &weight, &result, bias.data);

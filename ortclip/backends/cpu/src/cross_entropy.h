@@ -9,12 +9,16 @@
 typedef struct {
     Tensor logits, labels;
     size_t rows, classes;
+    // Under label smoothing, the loss also reads each row's weighted mean log-probability. Otherwise these are NULL.
+    const float *class_weights, *d_each;  // the latter by row: the gradient of each term of that mean
+    float *means, weight_sum;
 } Labelled;
 
 // Reads the labels, and holds them to the shape of the logits, which is given.
 Status *read_labels(Context *context, size_t index, Labelled *x);
-// The row's place among the labels, or -1.
-ptrdiff_t place_of(const Labelled *x, size_t row);
+Status *read_class_weights(Context *context, size_t index, Labelled *x);
+Status *read_gradient_of_terms(Context *context, size_t index, Labelled *x);
+
 // Puts the row's gradient in place of its logits. `dy` is that of the label's log-probability, which it returns.
 float differentiate_row(const Labelled *x, ptrdiff_t place, float dy, float *logits);
 

@@ -55,7 +55,7 @@ INLINE void convolve_lanes(const Depthwise *d, size_t first, size_t image, size_
     ptrdiff_t x_starts[LANES], w_starts[LANES], y_starts[LANES];
     for (size_t lane = 0; lane < LANES; lane++) {
         size_t channel = smaller(first + lane, d->groups * d->outputs - 1), group = channel / d->outputs;
-        x_starts[lane] = group * d->inputs * d->x.steps[1], y_starts[lane] = channel * d->y.steps[1];
+        x_starts[lane] = group * d->x.steps[2], y_starts[lane] = channel * d->y.steps[1];
         w_starts[lane] = group * d->w.steps[0] + channel % d->outputs * d->w.steps[1];
         bias[lane] = d->bias ? d->bias[channel] : 0;
     }

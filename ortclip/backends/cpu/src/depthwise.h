@@ -13,7 +13,7 @@ typedef struct {
     size_t outputs, taps;
 } Phase;
 
-// Dense planes of `size` elements. The steps lead to the next image (for w, group), channel, and w's next input.
+// Dense planes of `size` elements. The steps lead to the next image, channel and group; for w, group, output and input.
 typedef struct {
     float *data;
     size_t size;

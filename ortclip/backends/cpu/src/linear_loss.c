@@ -1,9 +1,9 @@
 // A linear layer, cross-entropy and the gradients of both, on a chunk of rows at a time. The logits never exist whole.
 //
 // Inputs: the settings, the labels, which of them count, the gradient of their log-probabilities, the layer's input and
-// weight, and then those of the bias, `right` and `left` that the settings name.
-// Outputs: the log-probabilities. Then, with G for the logits' gradient, those of G · right, Gᵀ · left and G's column
-// sums that the settings name. The last is memory for the kernel itself.
+// weight, and then those of the bias, `right`, `left` and label smoothing's two that the settings name.
+// Outputs: the log-probabilities, and under smoothing their means. Then, with G for the logits' gradient, those of
+// G · right, Gᵀ · left and G's column sums that the settings name. The last is memory for the kernel itself.
 #include <math.h>
 #include <string.h>
 
@@ -11,13 +11,16 @@
 #include "cross_entropy.h"
 #include "matmul.h"
 #include "sheet.h"
+#include "vector_math.h"
 
 // A chunk has about this many logits, but is deep enough for the weight's gradient to be added to seldom.
 enum { CHUNK_LOGITS = 1 << 22, FEWEST_ROWS = BLOCK_DEPTH, SUMMED_COLUMNS = 1024 };
+enum { ONNX_FLOAT16 = 10 };
 
-// As classifier.py writes it. Each number but the first is 0 or 1.
+// As linear_loss.py writes it. All but `threads` and `rounding` are 0 or 1.
 typedef struct {
-    int64_t threads, turns_weight, has_bias, has_right, turns_right, has_left, turns_left_product, has_sums;
+    int64_t threads, turns_weight, has_bias, has_right, turns_right, has_left, turns_left_product, has_sums, smooths;
+    int64_t rounding, adds_bias_after;  // ONNX's number for the 16-bit type of the matmul's result and of its gradient
 } Settings;
 
 typedef struct {
@@ -42,7 +45,7 @@ static Matrix dense(float *data, size_t columns) { return (Matrix){data, columns
 static Status *read_matrix(Context *context, size_t index, int is_turned, Matrix *m, size_t *rows, size_t *columns) {
     Tensor x;
     TRY(read_input(context, index, &x));
-    if (x.type != ELEMENT_FLOAT || !x.rank) return invalid("ortclip: a classifier's operand is no matrix of floats");
+    if (x.type != ELEMENT_FLOAT || !x.rank) return invalid("ortclip: a fused loss's operand is no matrix of floats");
     size_t sizes[2] = {1, size_from_end(&x, 0)};
     for (size_t axis = 1; axis < x.rank; axis++) sizes[0] *= size_from_end(&x, axis);
     *m = is_turned ? transposed(dense(x.data, sizes[1])) : dense(x.data, sizes[1]);
@@ -55,19 +58,19 @@ static Status *read_operands(Work *w) {
     const Settings *s = &w->settings;
     Labelled *l = &w->labelled;
     Tensor table, counted, dy;
-    size_t rows, columns, next = 6;
+    size_t x_rows = 0, rows, columns, next = 6;
     TRY(read_input(context, 0, &table));
     if (table.size * sizeof(int64_t) != sizeof *s || *(const int64_t *)table.data < 1)
-        return invalid("ortclip: a classifier's settings are invalid");
+        return invalid("ortclip: a fused loss's settings are invalid");
     memcpy(&w->settings, table.data, sizeof *s);
-    TRY(read_matrix(context, 4, 0, &w->x, &rows, &w->depth));
+    TRY(read_matrix(context, 4, 0, &w->x, &x_rows, &w->depth));
     TRY(read_matrix(context, 5, !!s->turns_weight, &w->weight, &rows, &columns));
-    TRY(read_input(context, 4, &l->logits));
-    l->logits.dims[l->logits.rank - 1] = columns;
+    TRY(read_input(context, 1, &l->logits));
+    if (l->logits.rank) l->logits.dims[l->logits.rank - 1] = columns;
     TRY(read_labels(context, 1, l));
     TRY(read_input(context, 2, &counted));
     TRY(read_input(context, 3, &dy));
-    int fits = rows == w->depth && dy.size == l->labels.size;
+    int fits = x_rows == l->rows && rows == w->depth && dy.size == l->labels.size;
     if (counted.rank == l->labels.rank && !memcmp(counted.dims, l->labels.dims, counted.rank * sizeof *counted.dims))
         w->counted = counted.data;
     w->dy = dy.data;
@@ -83,7 +86,11 @@ static Status *read_operands(Work *w) {
         TRY(read_matrix(context, next++, 0, &w->left, &rows, &w->left_width));
         fits &= rows == l->rows;
     }
-    return fits ? NULL : invalid("ortclip: the shapes of a classifier's operands do not fit");
+    if (s->smooths) {
+        TRY(read_gradient_of_terms(context, next++, l));
+        TRY(read_class_weights(context, next, l));
+    }
+    return fits ? NULL : invalid("ortclip: the shapes of a fused loss's operands do not fit");
 }
 
 static Status *make_zeros(Context *context, size_t index, Tensor shape, float **data) {
@@ -100,6 +107,7 @@ static Status *make_outputs(Work *w, size_t chunk_rows) {
     int64_t rows = w->labelled.rows, classes = w->labelled.classes, turned = !!s->turns_left_product;
     size_t next = 0, widest = w->depth;
     TRY(make_zeros(w->context, next++, w->labelled.labels, &w->picked));
+    if (s->smooths) TRY(make_zeros(w->context, next++, w->labelled.labels, &w->labelled.means));
     if (s->has_right) TRY(make_zeros(w->context, next++, (Tensor){.rank = 2, .dims = {rows, w->right_width}}, &w->right_product));
     if (s->has_left) {
         Tensor y = {.rank = 2};
@@ -118,8 +126,8 @@ static Status *make_outputs(Work *w, size_t chunk_rows) {
 
 // An ignored row adds zeros, unless it has inf or NaN. The first always runs, to pass on those of the weights.
 static int matters(const Work *w, size_t row) {
-    ptrdiff_t place = place_of(&w->labelled, row);
-    if (!row || (place >= 0 && (!w->counted || w->counted[place] || w->dy[place] != 0))) return 1;
+    const float *d_each = w->labelled.d_each;
+    if (!row || !w->counted || w->counted[row] || w->dy[row] != 0 || (d_each && d_each[row] != 0)) return 1;
     if (w->left.data && w->left.data != w->x.data && !is_finite(bounds_of(from(w->left, row, 0), 1, w->left_width))) return 1;
     return !is_finite(bounds_of(from(w->x, row, 0), 1, w->depth));
 }
@@ -131,11 +139,25 @@ static Matrix gather(const Work *w, Matrix m, size_t width) {
     return dense(w->gathered, width);
 }
 
-static void differentiate(void *work, size_t index) {
+VECTORIZED static void round_row(void *work, size_t index) {
     const Work *w = work;
-    ptrdiff_t place = place_of(&w->labelled, w->rows[index]);
-    float picked = differentiate_row(&w->labelled, place, place < 0 ? 0 : w->dy[place], w->logits + index * w->labelled.classes);
-    if (place >= 0) w->picked[place] = picked;
+    size_t classes = w->labelled.classes;
+    float *x = w->logits + index * classes;
+    if (w->settings.rounding == ONNX_FLOAT16)
+        for (size_t i = 0; i < classes; i++) x[i] = rounded_to_float16(x[i]);
+    else if (w->settings.rounding)
+        for (size_t i = 0; i < classes; i++) x[i] = rounded_to_bfloat16(x[i]);
+}
+
+VECTORIZED static void differentiate(void *work, size_t index) {
+    const Work *w = work;
+    size_t row = w->rows[index], classes = w->labelled.classes;
+    float *x = w->logits + index * classes;
+    round_row(work, index);
+    if (w->bias.data && w->settings.adds_bias_after)
+        for (size_t i = 0; i < classes; i++) x[i] += w->bias.data[i];
+    w->picked[row] = differentiate_row(&w->labelled, row, w->dy[row], x);
+    if (!w->settings.adds_bias_after) round_row(work, index);
 }
 
 VECTORIZED static void add_columns(void *work, size_t index) {
@@ -151,9 +173,12 @@ VECTORIZED static void add_columns(void *work, size_t index) {
 static Status *run_chunk(Work *w) {
     size_t classes = w->labelled.classes, threads = w->settings.threads, elements = w->count * classes;
     Matrix logits = dense(w->logits, classes), none = {0};
-    Block forward = {gather(w, w->x, w->depth), w->weight, w->bias, logits, w->count, w->depth, classes, 1};
+    int is_late = !!w->settings.adds_bias_after;
+    Block forward = {gather(w, w->x, w->depth), w->weight, is_late ? none : w->bias, logits, w->count, w->depth, classes, 1};
     TRY(multiply_whole(w->context, forward, threads));
     TRY(parallel_for(w->context, differentiate, w->count, elements, w));
+    if (w->settings.has_sums) TRY(parallel_for(w->context, add_columns, parts(classes, SUMMED_COLUMNS), elements, w));
+    if (is_late) TRY(parallel_for(w->context, round_row, w->count, elements, w));
     if (w->settings.has_right) {
         size_t width = w->right_width;
         TRY(multiply_whole(w->context, (Block){logits, w->right, none, dense(w->gathered, width), w->count, classes, width, 1}, threads));
@@ -167,10 +192,10 @@ static Status *run_chunk(Work *w) {
         b.y = dense(w->left_product, b.columns), b.start = w->is_first ? none : b.y, b.depth = w->count, b.factor = 1;
         TRY(multiply_whole(w->context, b, threads));
     }
-    return w->settings.has_sums ? parallel_for(w->context, add_columns, parts(classes, SUMMED_COLUMNS), elements, w) : NULL;
+    return NULL;
 }
 
-static Status *classifier(Context *context) {
+static Status *linear_cross_entropy(Context *context) {
     Work w = {.context = context, .is_first = 1};
     TRY(read_operands(&w));
     size_t rows = w.labelled.rows, live = 0, most = CHUNK_LOGITS / (w.labelled.classes + 1);
@@ -188,4 +213,4 @@ static Status *classifier(Context *context) {
 }
 
 const Kernel LINEAR_CROSS_ENTROPY = {
-    "LinearCrossEntropy", classifier, {ELEMENT_INT64, ELEMENT_INT64, ELEMENT_BOOL, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};
+    "LinearCrossEntropy", linear_cross_entropy, {ELEMENT_INT64, ELEMENT_INT64, ELEMENT_BOOL, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};

@@ -4,7 +4,7 @@
 
 #include "vector_math.h"
 
-// In the order of ALL_OPERATIONS in elementwise.py.
+// In the order of OPERATIONS in elementwise.py.
 #define OPERATIONS(X)                                                                            \
     X(ADD, a[i] + b[i])                                                                          \
     X(SUB, a[i] - b[i])                                                                          \
@@ -36,9 +36,11 @@
     X(AT_LEAST, a[i] >= b[i] ? 1.f : 0.f)                                                        \
     X(AT_MOST, a[i] <= b[i] ? 1.f : 0.f)                                                         \
     X(POW, powf(a[i], b[i]))                                                                     \
-    X(LOG, logf(a[i]))                                                                           \
+    X(LOG, vector_log(a[i]))                                                                     \
     X(FLOOR, floorf(a[i]))                                                                       \
-    X(CEIL, ceilf(a[i]))
+    X(CEIL, ceilf(a[i]))                                                                         \
+    X(TO_FLOAT16, rounded_to_float16(a[i]))                                                      \
+    X(TO_BFLOAT16, rounded_to_bfloat16(a[i]))
 
 #define NAME(name, formula) name,
 enum { OPERATIONS(NAME) OPERATION_COUNT };

@@ -17,7 +17,7 @@ enum {
     STATE = 64,  // number a
     ROW,         // of input a, in the order of time, or against it if b
     FIXED,       // input a: one row
-    PRODUCT,     // step a times the weights of step b, plus step c unless that is a
+    MATMUL,     // step a times the weights of step b, plus step c unless that is a
     WEIGHTS,     // input a, transposed if b
     PART,        // of step a, from column b on
     BLANK,       // for PLACE to fill
@@ -134,7 +134,7 @@ static void run_product(const Place *at, size_t index) {
 static void run_cell(const Place *at) {
     const Program *p = at->program;
     for (size_t first = 0, end; first < p->count; first = end + 1) {
-        for (end = first; end < p->count && p->steps[end].entry.operation != PRODUCT;) end++;
+        for (end = first; end < p->count && p->steps[end].entry.operation != MATMUL;) end++;
         for (size_t row = 0; row < at->rows; row += GROUP)
             for (size_t index = first; index < end; index++) run_step(at, index, row, smaller(GROUP, at->rows - row));
         if (end < p->count) run_product(at, end);
@@ -186,7 +186,7 @@ static int is_valid(Program *p, Step *s) {
     StepEntry e = s->entry;
     switch (e.operation) {
         case STATE: return (uint64_t)e.a < p->states && p->widths[e.a] == (size_t)e.width && e.width > 1;
-        case PRODUCT:
+        case MATMUL:
             s->is_whole = 1;
             return (uint64_t)e.b < p->count && p->steps[e.b].entry.operation == WEIGHTS && e.width > 1 &&
                    p->steps[e.b].entry.width == e.width && reads(p, e.a, p->steps[e.b].depth, 0) &&
@@ -248,7 +248,7 @@ static void lay_out(Program *p) {
     for (Step *s = p->steps; s < p->steps + p->count; s++) {
         int64_t kind = s->entry.operation;
         s->offset = p->floats;
-        if (kind < OPERATION_COUNT || kind == ROW || kind == PRODUCT || kind == BLANK || kind == FIXED)
+        if (kind < OPERATION_COUNT || kind == ROW || kind == MATMUL || kind == BLANK || kind == FIXED)
             p->floats += (kind == FIXED ? 1 : s->is_whole ? p->task_rows : GROUP) * stride_of(s->entry.width);
     }
 }
@@ -265,7 +265,7 @@ static Status *read_and_run(Context *context, Program *p) {
     for (size_t segment = 0; p->count < count; p->count++) {
         Step *s = p->steps + p->count;
         s->entry = ((const StepEntry *)(h + 1))[p->count], s->home = p->count;
-        s->segment = segment + (s->entry.operation == PRODUCT), segment += 2 * (s->entry.operation == PRODUCT);
+        s->segment = segment + (s->entry.operation == MATMUL), segment += 2 * (s->entry.operation == MATMUL);
         if (s->entry.width < 1) return bad_program();
         if (!is_valid(p, s)) return misfit();
         TRY(connect(context, p, s));

@@ -1,4 +1,4 @@
-// exp, tanh and erf without branches or calls, so that loops over them vectorise. NaN and infinities pass through.
+// Functions of one float without branches or calls, so that loops over them vectorise. NaN and infinities pass through.
 #ifndef ORTCLIP_VECTOR_MATH_H
 #define ORTCLIP_VECTOR_MATH_H
 
@@ -8,11 +8,31 @@
 
 #include "widths.h"
 
-INLINE float power_of_two(uint32_t exponent) {
-    float result;
-    exponent = (exponent + 127) << 23;
-    memcpy(&result, &exponent, sizeof result);
-    return result;
+INLINE uint32_t bits_of(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+INLINE float from_bits(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+INLINE float power_of_two(uint32_t exponent) { return from_bits((exponent + 127) << 23); }
+
+// Both round to the nearest, and a tie to the even one.
+INLINE float rounded_to_bfloat16(float x) {
+    uint32_t bits = bits_of(x);
+    return x != x ? x : from_bits((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
+
+INLINE float rounded_to_float16(float x) {
+    float size = fabsf(x), binade = from_bits(bits_of(x) & 0x7f800000);
+    float rounder = (binade < 0x1p-14f ? 0x1p-14f : binade > 0x1p16f ? 0x1p16f : binade) * 0x1p13f;
+    float y = size + rounder - rounder;  // the sum's last bit is float16's
+    return copysignf(y > 65504 ? INFINITY : y, x);
 }
 
 // exp(x) = 2^n exp(r) with |r| <= ln(2)/2, where Taylor's series to r^7 is exact in float. This is exp(r).
@@ -21,9 +41,7 @@ INLINE float reduced_exp(float x, uint32_t *exponent) {
     float shifted = x * 1.44269504f + rounder, n = shifted - rounder;
     float r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;  // ln 2 in two parts, the first product exact
     float r2 = r * r, tail = (1 / 24.f + r * (1 / 120.f)) + r2 * (1 / 720.f + r * (1 / 5040.f));
-    uint32_t bits;
-    memcpy(&bits, &shifted, sizeof bits);
-    *exponent = bits - 0x4b400000;
+    *exponent = bits_of(shifted) - 0x4b400000;
     return 1 + (r + r2 * ((0.5f + r * (1 / 6.f)) + r2 * tail));
 }
 
@@ -42,6 +60,17 @@ INLINE float vector_weight(float x) {
     uint32_t whole;
     float series = reduced_exp(x < LEAST_WEIGHED ? LEAST_WEIGHED : x, &whole), weight = series * power_of_two(whole);
     return x < LEAST_WEIGHED ? 0 : weight;
+}
+
+// log(x) = n ln(2) + log(m) with m within a factor of √2 of 1, and log(m) = 2 atanh((m - 1) / (m + 1)).
+INLINE float vector_log(float x) {
+    int is_subnormal = x < 0x1p-126f;
+    uint32_t bits = bits_of(is_subnormal ? x * 0x1p24f : x);
+    int32_t whole = (int32_t)(bits - 0x3f3504f3) >> 23;
+    float m = from_bits(bits - ((uint32_t)whole << 23)), n = whole - (is_subnormal ? 24 : 0);
+    float r = (m - 1) / (m + 1), s = r * r, tail = s * (2 / 3.f + s * (2 / 5.f + s * (2 / 7.f + s * (2 / 9.f))));
+    float y = n * 0x1.62e4p-1f + (2 * r + (r * tail + n * 0x1.7f7d1cp-20f));
+    return x == 0 ? -INFINITY : x < 0 ? NAN : x < INFINITY ? y : x;
 }
 
 // An odd function that runs from -1 to 1, and has reached them in float at `end`.

@@ -6,8 +6,7 @@ Such an image stands in the trace as a Transpose to the model's own order. Work 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ortclip.backends.gpu.schedule.inlining import is_plain
-from ortclip.fusion.canonical.trace import Trace, operand, operator_of
+from ortclip.fusion.canonical.trace import Trace, is_plain, operand, operator_of
 from ortclip.graph import traits
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import Operand, Tensor

@@ -11,11 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.autodiff.rules.convolution import Window
-from ortclip.backends.gpu.lowering import matmul, reductions
+from ortclip.backends.gpu.lowering import reductions
 from ortclip.backends.gpu.lowering.channels_last import to_last
+from ortclip.backends.gpu.schedule.intrinsics import IMPLICIT_GEMM, OVER_TAPS, WINDOWS
+from ortclip.backends.gpu.schedule.trace import GpuTrace
 from ortclip.files import Array
-from ortclip.fusion.canonical.intrinsics import IMPLICIT_GEMM, OVER_TAPS, WINDOWS, intrinsic
-from ortclip.fusion.canonical.trace import Trace
+from ortclip.fusion.canonical.intrinsics import intrinsic
+from ortclip.fusion.canonical.matmul import gemm
 from ortclip.graph.dims import Dim, Dims, product
 from ortclip.graph.tensor import FLOAT, Tensor
 
@@ -23,14 +25,14 @@ from ortclip.graph.tensor import FLOAT, Tensor
 MOST_TAPS = 64
 
 
-def convolution(op: Trace, x: Tensor, w: Tensor, window: Window, group: int, sizes: Dims) -> Tensor:
+def convolution(op: GpuTrace, x: Tensor, w: Tensor, window: Window, group: int, sizes: Dims) -> Tensor:
     """`sizes` are the result's spatial ones."""
     x, filters = _aligned(op, x, group), _aligned(op, to_last(op, w), group)
     filters = op.reshaped(filters, [group, _fixed(w.dims[0]) // group, math.prod(window.kernel), filters.dims[-1]])
     return op.reshaped(_filtered(op, x, filters, window, sizes), [x.dims[0], *sizes, w.dims[0]])
 
 
-def transposed_convolution(op: Trace, x: Tensor, w: Tensor, window: Window, group: int, sizes: Dims) -> Tensor:
+def transposed_convolution(op: GpuTrace, x: Tensor, w: Tensor, window: Window, group: int, sizes: Dims) -> Tensor:
     phases = _Phases.of(window, sizes)
     inner, outer = _fixed(w.dims[0]) // group, _fixed(w.dims[1])
     w = op.reshaped(w, [group, inner, outer, math.prod(window.kernel)])
@@ -44,7 +46,7 @@ def transposed_convolution(op: Trace, x: Tensor, w: Tensor, window: Window, grou
     return phases.interleaved(op, y, window.strides, sizes)
 
 
-def weight_gradient(op: Trace, x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:
+def weight_gradient(op: GpuTrace, x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:
     places, taps = product(dy.dims[:-1]), math.prod(window.kernel)
     dims = [dy.dims[-1], _fixed(x.dims[-1]) // group, *window.kernel]
     x, dy, filters = _aligned(op, x, group), op.stored(dy), _fixed(dy.dims[-1]) // group
@@ -64,12 +66,12 @@ def weight_gradient(op: Trace, x: Tensor, dy: Tensor, window: Window, group: int
     return op.reshaped(dw if depth == dims[1] else op.Slice(dw, [0], [dims[1]], [1]), dims)
 
 
-def max_pool(op: Trace, x: Tensor, window: Window, sizes: Dims) -> Tensor:
+def max_pool(op: GpuTrace, x: Tensor, window: Window, sizes: Dims) -> Tensor:
     candidates = _taps_of(op, x, window, sizes, -math.inf)
     return op.reshaped(_over_taps(op, "Max", candidates, x.dtype), [x.dims[0], *sizes, x.dims[-1]])
 
 
-def max_pool_gradient(op: Trace, x: Tensor, dy: Tensor, window: Window, dtype: ir.DataType) -> Tensor:
+def max_pool_gradient(op: GpuTrace, x: Tensor, dy: Tensor, window: Window, dtype: ir.DataType) -> Tensor:
     """Each element gathers from the windows that it has won. The first of a tie wins."""
     sizes, count = dy.dims[1:-1], math.prod(window.kernel)
     y = op.reshaped(max_pool(op, x, window, sizes), [product(dy.dims[:-1]), 1, dy.dims[-1]])
@@ -122,7 +124,7 @@ class _Phases:
         blocks = [-(-_fixed(size) // stride) for size, stride in zip(sizes, strided.strides, strict=True)]
         return cls(window, blocks, list(table.shape[rank:]), table.reshape(math.prod(window.kernel), -1))
 
-    def interleaved(self, op: Trace, y: Tensor, strides: Sequence[int], sizes: Dims) -> Tensor:
+    def interleaved(self, op: GpuTrace, y: Tensor, strides: Sequence[int], sizes: Dims) -> Tensor:
         """From [batch, *blocks, *phases, channels]."""
         rank = len(sizes)
         if any(missing := [stride - count for stride, count in zip(strides, self.counts, strict=True)]):
@@ -134,7 +136,7 @@ class _Phases:
         return y if covered == ends else op.Slice(y, [0] * rank, ends, list(range(1, rank + 1)))
 
 
-def _filtered(op: Trace, x: Tensor, filters: Tensor, window: Window, sizes: Sequence[Dim]) -> Tensor:
+def _filtered(op: GpuTrace, x: Tensor, filters: Tensor, window: Window, sizes: Sequence[Dim]) -> Tensor:
     """[places, groups, filters], from filters of [groups, filters, taps, channels of a group]."""
     (group, count, taps, depth), places = map(_fixed, filters.dims), product([x.dims[0], *sizes])
     patches = _windows(op, x, window, sizes)
@@ -144,7 +146,7 @@ def _filtered(op: Trace, x: Tensor, filters: Tensor, window: Window, sizes: Sequ
         return op.transposed(_over_taps(op, "Add", terms, x.dtype), [0, 2, 1])
     if _is_plain_matmul(window, group):
         rows, filters = op.reshaped(patches, [places, taps * depth]), op.reshaped(filters, [count, taps * depth])
-        return matmul.gemm(op, rows, filters, False, True, op.cast)
+        return gemm(op, rows, filters, False, True, op.cast)
     filters = op.reshaped(filters, [group, count, taps * depth])
     # Without tensor cores, neighbouring threads read neighbouring filters.
     columns = op.transposed(filters if x.dtype == FLOAT else op.stored(filters), [0, 2, 1])
@@ -157,20 +159,20 @@ def _is_plain_matmul(window: Window, group: int) -> bool:
     return group == 1 and all(length <= stride for length, stride in zip(window.kernel, window.strides, strict=True))
 
 
-def _by_group(op: Trace, patches: Tensor, places: Dim, taps: int, group: int) -> Tensor:
+def _by_group(op: GpuTrace, patches: Tensor, places: Dim, taps: int, group: int) -> Tensor:
     depth = _fixed(patches.dims[-1]) // group
     apart = op.transposed(op.reshaped(patches, [places, taps, group, depth]), [2, 0, 1, 3])
     return op.reshaped(apart, [group, places, taps * depth])
 
 
-def _aligned(op: Trace, x: Tensor, group: int) -> Tensor:
+def _aligned(op: GpuTrace, x: Tensor, group: int) -> Tensor:
     """Fills the channels up with zeros, so that they are loaded as vectors. Three colours become four."""
     channels = _fixed(x.dims[-1])
     missing = -channels % (4 if channels <= 4 else 8)
     return op.Pad(x, [0] * (2 * x.rank - 1) + [missing]) if missing and group == 1 and channels > 1 else x
 
 
-def _windows(op: Trace, x: Tensor, window: Window, sizes: Sequence[Dim], fill: float = 0) -> Tensor:
+def _windows(op: GpuTrace, x: Tensor, window: Window, sizes: Sequence[Dim], fill: float = 0) -> Tensor:
     dims, pads = [x.dims[0], *sizes, *window.kernel, x.dims[-1]], window.pads[: len(sizes)]
     if set(window.kernel + window.strides) == {1} and not any(pads) and tuple(sizes) == x.dims[1:-1]:
         return op.reshaped(op.stored(x), dims)
@@ -178,17 +180,17 @@ def _windows(op: Trace, x: Tensor, window: Window, sizes: Sequence[Dim], fill: f
     return intrinsic(op, WINDOWS, [op.stored(x), op.sizes(tuple(sizes))], x.dtype, dims, fill=float(fill), **settings)
 
 
-def _taps_of(op: Trace, x: Tensor, window: Window, sizes: Sequence[Dim], fill: float) -> Tensor:
+def _taps_of(op: GpuTrace, x: Tensor, window: Window, sizes: Sequence[Dim], fill: float) -> Tensor:
     shape = [product([x.dims[0], *sizes]), math.prod(window.kernel), x.dims[-1]]
     return op.reshaped(_windows(op, x, window, sizes, fill), shape)
 
 
-def _over_taps(op: Trace, operator: str, terms: Tensor, dtype: ir.DataType) -> Tensor:
+def _over_taps(op: GpuTrace, operator: str, terms: Tensor, dtype: ir.DataType) -> Tensor:
     dims = [terms.dims[0], *terms.dims[2:]]
     return intrinsic(op, OVER_TAPS, [op.cast(terms, FLOAT)], dtype, dims, combine=operator, to=int(dtype))
 
 
-def _implicit_gemm(op: Trace, a: Tensor, b: Tensor, dims: Sequence[Dim], order: Sequence[int]) -> Tensor:
+def _implicit_gemm(op: GpuTrace, a: Tensor, b: Tensor, dims: Sequence[Dim], order: Sequence[int]) -> Tensor:
     shape = [dim if isinstance(dim, int) else -1 for dim in dims]
     return intrinsic(op, IMPLICIT_GEMM, [a, b], a.dtype, [dims[axis] for axis in order], shape=shape, order=order)
 

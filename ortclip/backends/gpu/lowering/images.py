@@ -12,15 +12,16 @@ import onnx_ir as ir
 from ortclip.autodiff.rules.convolution import Window
 from ortclip.backends.gpu.lowering import convolution
 from ortclip.backends.gpu.lowering.channels_last import ChannelsLast, to_last
-from ortclip.fusion.canonical.trace import Trace, operand, operator_of, unwidened
-from ortclip.fusion.patterns.nodes import integers_of, is_a, made_by, only_reader, sizes_of_zeros, swaps_first_axis
+from ortclip.backends.gpu.schedule.trace import GpuTrace
+from ortclip.fusion.canonical.trace import operand, operator_of, unwidened
+from ortclip.fusion.patterns.nodes import is_a, made_by, only_reader, sizes_of_zeros, source_of
 from ortclip.fusion.regions import stage_of
 from ortclip.graph import traits
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
 
 
 class Images:
-    def __init__(self, op: Trace, bound: Mapping[ir.Value, Tensor]) -> None:
+    def __init__(self, op: GpuTrace, bound: Mapping[ir.Value, Tensor]) -> None:
         self._op, self._bound, self.layout = op, bound, ChannelsLast(op)
 
     def convolved(self, node: ir.Node, y: Tensor) -> Tensor | None:
@@ -35,33 +36,8 @@ class Images:
         function = convolution.transposed_convolution if is_transposed else convolution.convolution
         return self.layout.view(function(self._op, x, w, Window.of(w.dims[2:], **settings), group, y.dims[2:]))
 
-    def weight_gradient(self, last: ir.Node) -> Tensor | None:
-        """A step spells it as a convolution with batch and channels swapped, which ends in this Transpose."""
-        crop = _source(last, "Slice") if swaps_first_axis(last) and stage_of(last) == "backward" else None
-        conv = crop and _source(crop, "Conv")
-        turned, first = conv and _source(conv, "Transpose", 1), conv and conv.inputs[0] and conv.inputs[0].producer()
-        if not (crop and conv and turned and first and swaps_first_axis(turned) and len(conv.inputs) == 2):
-            return None
-        if (group := conv.attributes.get_int("group", 1)) > 1:
-            middle = _source(first, "Transpose") if first.op_type == "Reshape" else None
-            first = _source(middle, "Reshape") if middle and swaps_first_axis(middle, 2) else None
-        elif not swaps_first_axis(first):
-            return None
-        if not first or not first.inputs[0] or not turned.inputs[0] or not conv.inputs[0]:
-            return None
-        x, dy, by_channel = (self._bound[value] for value in (first.inputs[0], turned.inputs[0], conv.inputs[0]))
-        bounds = [integers_of(value) for value in crop.inputs[1:]]
-        if x.known_dims is None or dy.known_dims is None or x.dtype not in (FLOAT, *HALF_TYPES) or len(bounds) != 3:
-            return None
-        (starts, kernel, axes), rank, channels, filters = bounds, x.rank - 2, x.dims[1], dy.dims[1]
-        if starts != [0] * rank or axes != list(range(2, x.rank)) or not kernel or "auto_pad" in conv.attributes:
-            return None
-        if not isinstance(channels, int) or not isinstance(filters, int) or x.dims[0] != dy.dims[0]:
-            return None
-        if by_channel.known_dims is None or by_channel.dims[0] != channels // group or 0 in x.dims + dy.dims:
-            return None
-        window = Window.of(kernel, *map(conv.attributes.get_ints, ("dilations", "strides", "pads")))
-        x, dy = self._narrowed(last, x.dtype, self._image(x), self._image(dy))
+    def weight_gradient(self, node: ir.Node, x: Tensor, dy: Tensor, window: Window, group: int) -> Tensor:
+        x, dy = self._narrowed(node, x.dtype, self._image(x), self._image(dy))
         return convolution.weight_gradient(self._op, x, dy, window, group)
 
     def max_pooled(self, node: ir.Node, y: Tensor) -> Tensor | None:
@@ -74,8 +50,8 @@ class Images:
         scatter = made_by(_before_cast(last.inputs[0]), "ScatterElements")
         if scatter is None or sizes_of_zeros(scatter) is None or stage_of(last) != "backward":
             return None
-        places, shares = _source(scatter, "Reshape", 1), made_by(_before_cast(scatter.inputs[2]), "Reshape")
-        pool = places and _source(places, "MaxPool")
+        places, shares = source_of(scatter, "Reshape", 1), made_by(_before_cast(scatter.inputs[2]), "Reshape")
+        pool = places and source_of(places, "MaxPool")
         if not (pool and places and shares and shares.inputs[0] and places.inputs[0] in pool.outputs[1:]):
             return None
         op, y, dy = self._op, self._bound[pool.outputs[0]], self._bound[shares.inputs[0]]
@@ -145,7 +121,3 @@ def _rounded_to(node: ir.Node) -> ir.DataType:
 def _before_cast(value: ir.Value | None) -> ir.Value | None:
     cast = made_by(value, "Cast")
     return value if cast is None else cast.inputs[0]
-
-
-def _source(node: ir.Node, op_type: str, index: int = 0) -> ir.Node | None:
-    return made_by(node.inputs[index], op_type) if index < len(node.inputs) else None

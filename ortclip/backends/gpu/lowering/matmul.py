@@ -1,91 +1,41 @@
-"""Matrix products in the forms that spare copies, and an identity of the backward pass."""
+"""Matmuls in the forms that cuBLAS and the attention kernels take, and an identity of the backward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import onnx_ir as ir
-
 from ortclip.backends.gpu.lowering import reductions
-from ortclip.fusion.canonical.trace import Trace, operand, operator_of, volume
-from ortclip.graph.dims import Dims, product
+from ortclip.backends.gpu.schedule.trace import GpuTrace
+from ortclip.fusion.canonical.matmul import Cast, gemm
+from ortclip.fusion.canonical.trace import operand, operator_of
+from ortclip.fusion.patterns.matmul import links_before
+from ortclip.graph.dims import product
 from ortclip.graph.tensor import Tensor
 
-Cast = Callable[[Tensor, ir.DataType], Tensor]
 
-
-def views_last(op: Trace, x: Tensor, cast: Cast) -> Tensor:
-    """Casts and scales before it moves axes or repeats heads. A product then reads the tensor as it lies."""
-    chain, base = [], x
-    while (inner := _under(op, base)) is not None:
-        chain.append(base)
-        base = inner
-    if not any(operator_of(y) in ("Transpose", "Expand") for y in chain):
+def views_last(op: GpuTrace, x: Tensor, cast: Cast) -> Tensor:
+    """Casts and scales before it moves axes or repeats heads. A matmul then reads the tensor as it lies."""
+    links = list(links_before(op, x))[::-1]
+    if not any(link.call.operator in ("Transpose", "Expand") for link in links):
         return x
-    for y in reversed(chain):
-        if operator_of(y) == "Cast":
-            base = cast(base, y.dtype)
-        elif operator_of(y) == "Mul":
-            base = base * op.reshaped(operand(y, 1), ())
-    for y in reversed(chain):
-        if y.producer is not None and y.producer.operator == "Transpose":
-            base = op.transposed(base, y.producer.attributes["perm"])
-        elif operator_of(y) == "Expand":
-            base = op.assume(op.Expand(base, operand(y, 1)), y.dims)
-        elif operator_of(y) == "Reshape":
-            base = op.reshaped(base, y.dims)
+    base = links[0].source
+    for link in links:
+        if link.call.operator == "Cast":
+            base = cast(base, link.result.dtype)
+        elif link.factor is not None:
+            base = base * op.reshaped(link.factor, ())
+    for link in links:
+        if link.call.operator == "Transpose":
+            base = op.transposed(base, link.call.attributes["perm"])
+        elif link.call.operator == "Expand":
+            base = op.assume(op.Expand(base, operand(link.result, 1)), link.result.dims)
+        elif link.call.operator == "Reshape":
+            base = op.reshaped(base, link.result.dims)
     return base
 
 
-def _under(op: Trace, x: Tensor) -> Tensor | None:
-    if (
-        x.producer is None
-        or x.producer in op.left_to_runtime
-        or any(y is None or y.known_dims is None for y in x.producer.inputs)
-    ):
-        return None
-    scales = operator_of(x) == "Mul" and volume(operand(x, 1)) == 1 and operand(x).dims == x.dims
-    return operand(x) if scales or op.is_reshape(x) or operator_of(x) in ("Cast", "Transpose", "Expand") else None
-
-
-def linear(op: Trace, a: Tensor, b: Tensor, cast: Cast) -> Tensor:
+def linear(op: GpuTrace, a: Tensor, b: Tensor, cast: Cast) -> Tensor:
     rows = op.reshaped(a, [product(a.dims[:-1]), a.dims[-1]])
     return op.reshaped(gemm(op, rows, b, False, False, cast), [*a.dims[:-1], b.dims[1]])
-
-
-def gemm(op: Trace, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool, cast: Cast) -> Tensor:
-    def stored(x: Tensor, flipped: bool) -> tuple[Tensor, bool]:
-        if operator_of(x) == "Cast" and operator_of(operand(x)) == "Transpose":
-            return cast(operand(operand(x)), x.dtype), not flipped
-        turned = operand(x) if op.is_reshape(x) else x
-        if operator_of(turned) != "Transpose" or not (turned is x or _swaps_two_axes(turned, x.dims)):
-            return x, flipped
-        return op.reshaped(operand(turned), x.dims[::-1]), not flipped
-
-    (a, flip_a), (b, flip_b) = stored(a, flip_a), stored(b, flip_b)
-    return op.Gemm(a, b, transA=int(flip_a), transB=int(flip_b))
-
-
-def _swaps_two_axes(x: Tensor, dims: Dims) -> bool:
-    """Whether a Transpose is that of a matrix of these sizes, but for axes of one element."""
-    order = [axis for axis in x.producer.attributes.get("perm", ()) if operand(x).dims[axis] != 1] if x.producer else []
-    return len(order) == 2 and order[0] > order[1] and tuple(operand(x).dims[axis] for axis in order) == dims
-
-
-def turned_gemm(op: Trace, transpose: ir.Node, x: Tensor) -> Tensor | None:
-    """(AB)ᵀ as BᵀAᵀ, if nothing else reads AB. This is the gradient of a weight that is stored transposed."""
-    value, y = transpose.inputs[0], x
-    if operator_of(x) == "Cast" and value is not None and len(value.uses()) == 1 and (node := value.producer()):
-        value, y = node.inputs[0], operand(x)
-    if value is None or len(value.uses()) > 1 or y.producer is None or y.producer.operator != "Gemm":
-        return None
-    flips = y.producer.attributes
-    if (
-        flips.keys() != {"transA", "transB"}
-        or len(y.producer.inputs) > 2
-        or list(transpose.attributes.get_ints("perm", (1, 0))) != [1, 0]
-    ):
-        return None
-    return op.cast(op.Gemm(operand(y, 1), operand(y), transA=1 - flips["transB"], transB=1 - flips["transA"]), x.dtype)
 
 
 @dataclass(frozen=True)
@@ -100,7 +50,7 @@ class _Mix:
 class Attentions:
     """Softmax's gradient sums dp·p over each row of scores. In attention that equals the far shorter sum of dy·y."""
 
-    def __init__(self, op: Trace) -> None:
+    def __init__(self, op: GpuTrace) -> None:
         self._op = op
         self._mixes: dict[Tensor, list[_Mix]] = {}
         self._moved: dict[Tensor, Tensor] = {}

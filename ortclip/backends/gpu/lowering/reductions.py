@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from ortclip.fusion.canonical.intrinsics import PART_ALIGNMENT, PARTIAL_SUMS, intrinsic, stretches
-from ortclip.fusion.canonical.trace import Trace, operand, operator_of, typical
+from ortclip.backends.gpu.schedule.intrinsics import PART_ALIGNMENT, PARTIAL_SUMS, stretches
+from ortclip.backends.gpu.schedule.trace import GpuTrace
+from ortclip.fusion.canonical.intrinsics import intrinsic
+from ortclip.fusion.canonical.trace import operand, operator_of, typical
 from ortclip.fusion.regions import is_update
 from ortclip.graph.dims import Dim, product
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
@@ -16,29 +18,7 @@ _FEWEST_WHOLE_ROWS = 32
 COLUMNS = 64
 
 
-def axes_of(x: Tensor, axes: Tensor | None, *, none_is_all: bool) -> list[int] | None:
-    """None if they are not known before the step runs."""
-    chosen = [] if axes is None else _undone_broadcast(x, axes) if axes.constant is None else axes.integers()
-    if chosen is None or any(not -x.rank <= axis < x.rank for axis in chosen):
-        return None
-    return sorted({axis % x.rank for axis in chosen}) or (list(range(x.rank)) if none_is_all else [])
-
-
-def _undone_broadcast(x: Tensor, axes: Tensor) -> list[int] | None:
-    """A gradient is summed over the axes on which its tensor turns out to have one element.
-
-    Where the two are known to be equally long, the sum would change nothing.
-    """
-    if operator_of(axes) != "Compress" or operator_of(test := operand(axes, 1)) != "Equal":
-        return None
-    doubtful, sizes, one = operand(axes).constant, operand(test).contents, operand(test, 1).constant
-    if doubtful is None or sizes is None or one is None or one.tolist() != 1 or sizes.shape != doubtful.shape:
-        return None
-    pairs = [(axis, size) for axis, size in zip(doubtful.tolist(), sizes.tolist(), strict=True) if size != x.dims[axis]]
-    return [axis for axis, size in pairs if size == 1] if all(isinstance(size, int) for _, size in pairs) else None
-
-
-def total(op: Trace, x: Tensor, axes: Sequence[int], *, mean: bool = False) -> Tensor:
+def total(op: GpuTrace, x: Tensor, axes: Sequence[int], *, mean: bool = False) -> Tensor:
     """Keeps the axes. Few long sums are taken in two stages, each with a fixed order, so that results repeat."""
     axes = [axis for axis in axes if x.dims[axis] != 1]
     if not axes:
@@ -66,7 +46,7 @@ def part_count(length: Dim, most: int) -> int:
     return -(-length // (-(-length // (most * PART_ALIGNMENT)) * PART_ALIGNMENT))
 
 
-def _parts(op: Trace, x: Tensor, axes: Sequence[int]) -> int:
+def _parts(op: GpuTrace, x: Tensor, axes: Sequence[int]) -> int:
     """0 for one stage."""
     length = product(x.dims[axis] for axis in axes)
     width = typical(product(dim for axis, dim in enumerate(x.dims) if axis not in axes))
@@ -83,12 +63,12 @@ def _parts(op: Trace, x: Tensor, axes: Sequence[int]) -> int:
     return parts if parts >= 2 else 0
 
 
-def _partial_sums(op: Trace, x: Tensor, axes: Sequence[int], parts: int, **settings: int) -> Tensor:
+def _partial_sums(op: GpuTrace, x: Tensor, axes: Sequence[int], parts: int, **settings: int) -> Tensor:
     width = product(dim for axis, dim in enumerate(x.dims) if axis not in axes)
     return intrinsic(op, PARTIAL_SUMS, [x], x.dtype, [parts, width], axes=axes, parts=parts, **settings)
 
 
-def _sum_of_squares(op: Trace, x: Tensor, axes: Sequence[int], parts: int) -> Tensor:
+def _sum_of_squares(op: GpuTrace, x: Tensor, axes: Sequence[int], parts: int) -> Tensor:
     """Of the distances from the mean, in the pass that finds the mean (Chan, Golub and LeVeque, 1979)."""
     length = op.sizes((product(x.dims[axis] for axis in axes),))
     counts = op.reshaped(op.cast(stretches(op, length, parts)[1], x.dtype), [parts, 1])
@@ -98,19 +78,19 @@ def _sum_of_squares(op: Trace, x: Tensor, axes: Sequence[int], parts: int) -> Te
     return op.ReduceSum(within + counts * between * between, [0], keepdims=0)
 
 
-def _centred_source(op: Trace, x: Tensor, axes: Sequence[int]) -> Tensor | None:
+def _centred_source(op: GpuTrace, x: Tensor, axes: Sequence[int]) -> Tensor | None:
     """What `x` is, before its mean over these axes was taken from it."""
     if operator_of(x) != "Sub" or not _is_even(mean := operand(x, 1), x, axes, exactly=True):
         return None
     return operand(x) if op.means.get(operand(mean) if op.is_reshape(mean) else mean) == (operand(x), axes) else None
 
 
-def _squared_about_mean(op: Trace, x: Tensor, axes: Sequence[int]) -> Tensor | None:
+def _squared_about_mean(op: GpuTrace, x: Tensor, axes: Sequence[int]) -> Tensor | None:
     is_square = operator_of(x) == "Mul" and operand(x) is operand(x, 1)
     return _centred_source(op, operand(x), axes) if is_square else None
 
 
-def _without_centred_terms(op: Trace, x: Tensor, axes: Sequence[int]) -> Tensor | None:
+def _without_centred_terms(op: GpuTrace, x: Tensor, axes: Sequence[int]) -> Tensor | None:
     """The sum, if some of its terms are multiples of centred values, which add up to 0.
 
     That makes a normalisation's gradient the closed form, whose sums all fit into one pass.

@@ -71,7 +71,7 @@ class _Tiles(Elements):
         return self.cast(result, y.dtype)
 
 
-class Attention(Nest):
+class FlashAttention(Nest):
     def __init__(self, storage: Storage, root: Tensor) -> None:
         super().__init__(storage, root)
         self._scores, result = storage.written_by[root]

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-import onnx_ir as ir
+from ortclip.backends.gpu.schedule.intrinsics import IMPLICIT_GEMM, OVER_TAPS, PARTIAL_SUMS, WINDOWS
+from ortclip.fusion.canonical.intrinsics import UNIFORM
+from ortclip.fusion.canonical.trace import Trace, is_plain, operand
+from ortclip.graph.dims import Symbol, broadcasts
+from ortclip.graph.tensor import DOUBLE, FLOAT, Call, Tensor
 
-from ortclip.fusion.canonical.intrinsics import IMPLICIT_GEMM, OVER_TAPS, PARTIAL_SUMS, UNIFORM, WINDOWS
-from ortclip.fusion.canonical.trace import Trace, operand
-from ortclip.graph.dims import Dims, Symbol
-from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, FLOAT_TYPES, INT64, Call, Tensor
-
-TYPES = frozenset({*FLOAT_TYPES, BOOL, INT64, ir.DataType.INT32, ir.DataType.INT8, ir.DataType.UINT8})
 REDUCTIONS = {"ReduceSum": "sum", "ReduceMax": "max", "ReduceMin": "min", PARTIAL_SUMS: "sum"}
 # Every input of a Concat is computed for every element.
 _MOST_JOINED = 8
@@ -37,26 +35,11 @@ def data_inputs(trace: Trace, call: Call, arithmetic: Collection[str]) -> Sequen
     return [x for x in call.inputs[_ACCEPTED[call.operator][1]] if x is not None]
 
 
-def is_plain(trace: Trace, x: Tensor) -> bool:
-    dense = isinstance(x.value.type, ir.TensorType) and x.dtype in TYPES
-    return dense and x.known_dims is not None and 0 not in x.dims and trace.knows(x.dims)
-
-
-def broadcasts(dims: Dims, to: Dims) -> bool:
-    return len(dims) <= len(to) and all(a in (1, b) for a, b in zip(reversed(dims), reversed(to), strict=False))
-
-
 def is_known(trace: Trace, x: Tensor) -> bool:
     """Whether each of its elements is a constant or a measured size."""
     if x.contents is None or x.contents.dtype != object:
         return x.contents is not None
     return all(isinstance(size, int | Symbol) for size in x.contents.flat) and trace.knows(x.contents.flat)
-
-
-def reduced_axes(call: Call) -> list[int]:
-    rank, given = operand(call.outputs[0]).rank, call.inputs[1] if len(call.inputs) > 1 else None
-    axes = call.attributes["axes"] if call.operator == PARTIAL_SUMS else given.integers() if given is not None else []
-    return sorted({axis % rank for axis in axes}) or list(range(rank))
 
 
 def cuts_of(call: Call) -> list[tuple[int, int, int]] | None:

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from ortclip.backends.gpu.schedule.elements import Elements
 from ortclip.backends.gpu.schedule.indexing import Index, combined, flattened, unflattened
-from ortclip.backends.gpu.schedule.inlining import REDUCTIONS, reduced_axes
-from ortclip.backends.gpu.schedule.loops import Expr, Lane, Loop, Shape, Store, lane, within
+from ortclip.backends.gpu.schedule.inlining import REDUCTIONS
+from ortclip.backends.gpu.schedule.loops import Expr, Kind, Lane, Loop, Shape, Store, lane, within
 from ortclip.backends.gpu.schedule.online_softmax import online_sum
 from ortclip.backends.gpu.schedule.storage import Storage
 from ortclip.fusion.canonical.trace import operand, operator_of, volume
-from ortclip.fusion.regions import Kind
+from ortclip.graph.axes import reduced_axes
 from ortclip.graph.dims import Dim, product
 from ortclip.graph.tensor import Tensor
 

@@ -20,6 +20,17 @@ INT32 = ir.DataType.INT32
 LARGEST_SIZE = 2**31 - 2**16
 
 
+class Kind(enum.Enum):
+    # Elementwise work, casts, broadcasts and random masks.
+    MAP = enum.auto()
+    # Maps around reductions over the same axes.
+    ROWS = enum.auto()
+    # The same work on each of a list of tensors.
+    MANY = enum.auto()
+    # A hand-shaped kernel: attention, a matmul, a convolution, a scatter.
+    TEMPLATE = enum.auto()
+
+
 class Lane(enum.IntEnum):
     """The variables of a loop. A program has one batch and one part, a tile of rows, and walks along them."""
 

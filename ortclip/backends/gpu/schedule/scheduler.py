@@ -8,16 +8,17 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from ortclip.backends.gpu.schedule.elements import immediate
-from ortclip.backends.gpu.schedule.flash_attention import Attention
+from ortclip.backends.gpu.schedule.flash_attention import FlashAttention
 from ortclip.backends.gpu.schedule.inlining import REDUCTIONS, scatters_many
+from ortclip.backends.gpu.schedule.intrinsics import IMPLICIT_GEMM, PARTIAL_SUMS
 from ortclip.backends.gpu.schedule.loop_fusion import Nest, Rows
-from ortclip.backends.gpu.schedule.loops import Expr, Loop, Shape, Store
+from ortclip.backends.gpu.schedule.loops import Expr, Kind, Loop, Shape, Store
 from ortclip.backends.gpu.schedule.storage import Storage
 from ortclip.backends.gpu.schedule.templates import ImplicitGemm, Scatter
+from ortclip.backends.gpu.schedule.trace import GpuTrace
 from ortclip.format.signature import NEXT
-from ortclip.fusion.canonical.intrinsics import IMPLICIT_GEMM, PARTIAL_SUMS
-from ortclip.fusion.canonical.trace import Trace, atoms_of, operand, operator_of, typical, volume
-from ortclip.fusion.regions import Kind, Region, stage_of
+from ortclip.fusion.canonical.trace import atoms_of, operand, operator_of, typical, volume
+from ortclip.fusion.regions import Region, stage_of
 from ortclip.graph.tensor import Call, Tensor
 
 # A kernel's arguments must fit 4 KiB, and its values the registers.
@@ -25,17 +26,24 @@ _MOST_MEMBERS, _MOST_SCALARS, _MOST_TENSORS = 16, 96, 256
 _MOST_CANDIDATES = 8
 # The gradients of keys and of values share their scores, which is worth putting off a few readers of the first.
 _MOST_DELAYED = 16
+_TITLES = {Kind.MAP: "Elementwise", Kind.ROWS: "Reduction", Kind.MANY: "MultiTensor"}
 
 
 @dataclass(eq=False, kw_only=True)
 class LoopRegion(Region):
     """Loops that run one after another, or, if it is of the kind MANY, all at once."""
 
+    kind: Kind
+    title: str
     loops: Sequence[Loop]
     read: Sequence[Tensor]
     written: Sequence[Tensor]
     # What it reads that its body does not. They follow from the other inputs, and only spare work.
     hints: Sequence[Tensor]
+
+    @property
+    def kernel(self) -> str:
+        return self.title
 
 
 @dataclass(eq=False)
@@ -55,7 +63,7 @@ class _Task:
         return self.nest.members if self.nest else self.call.outputs if self.call else ()
 
 
-def find_loops(trace: Trace, arithmetic: Collection[str]) -> list[LoopRegion]:
+def find_loops(trace: GpuTrace, arithmetic: Collection[str]) -> list[LoopRegion]:
     """`arithmetic` names the elementwise operators that the backend can generate."""
     return list(_Schedule(Storage(trace, arithmetic)).regions())
 
@@ -94,7 +102,9 @@ class _Schedule:
         makers = {self._maker[x] for x in reads if x in self._maker}
         for task in self._candidates(root, reads, phase):
             is_ready = all(other is task or other.time < task.time for other in makers)
-            moved = [] if is_ready else _with_followers(task, _MOST_DELAYED if isinstance(task.nest, Attention) else 0)
+            moved = (
+                [] if is_ready else _with_followers(task, _MOST_DELAYED if isinstance(task.nest, FlashAttention) else 0)
+            )
             can_move = bool(moved) and makers.isdisjoint(moved[1:])
             most = _MOST_SCALARS if volume(root) == 1 else _MOST_MEMBERS
             has_room = len(task.members) < most and len(task.members) + len(task.reads.keys() | reads) < _MOST_TENSORS
@@ -111,7 +121,9 @@ class _Schedule:
         """Those that make what it reads, and then those that read the same."""
         if root in self._storage.written_by or root in self._log_sums:
             return [
-                task for task in self._tasks[-64:][::-1] if isinstance(task.nest, Attention) and task.phase == phase
+                task
+                for task in self._tasks[-64:][::-1]
+                if isinstance(task.nest, FlashAttention) and task.phase == phase
             ]
         if operator_of(root) == IMPLICIT_GEMM or scatters_many(root):
             return []
@@ -130,7 +142,7 @@ class _Schedule:
 
     def _nest_for(self, root: Tensor) -> Nest:
         if root in self._storage.written_by:
-            return Attention(self._storage, root)
+            return FlashAttention(self._storage, root)
         if operator_of(root) == IMPLICIT_GEMM:
             return ImplicitGemm(self._storage, root)
         return (Scatter if scatters_many(root) else Rows)(self._storage, root)
@@ -201,9 +213,12 @@ class _Schedule:
         written = list(dict.fromkeys(store.tensor for loop in loops for store in loop.stores))
         read = list(dict.fromkeys(x for loop in loops for x in loop.loaded() if x not in written))
         results = [y for y in written if y.producer is not None]
-        assert tasks[0].nest is not None
+        nest = tasks[0].nest
+        assert nest is not None
+        kind = Kind.MANY if len(tasks) > 1 else nest.kind
         return LoopRegion(
-            kind=Kind.MANY if len(tasks) > 1 else tasks[0].nest.kind,
+            kind=kind,
+            title=_TITLES.get(kind, type(nest).__name__),
             nodes=[call.node for call in self._body(results, {*members, *results}, read)],
             inputs=[x.value for x in read],
             outputs=[y.value for y in results],

@@ -1,15 +1,17 @@
-"""Which values are written to memory. Every other one is computed again wherever it is read."""
+"""Which values the GPU's kernels write to memory."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from ortclip.backends.gpu.schedule.attention_masks import add_hints
 from ortclip.backends.gpu.schedule.elements import immediate
 from ortclip.backends.gpu.schedule.inlining import REDUCTIONS, data_inputs, scatters_many
-from ortclip.fusion.canonical.intrinsics import IMPLICIT_GEMM, OVER_TAPS, PARTIAL_SUMS, WINDOWS
-from ortclip.fusion.canonical.trace import Trace, atoms_of, operand, operator_of, typical, unwidened, volume
+from ortclip.backends.gpu.schedule.intrinsics import IMPLICIT_GEMM, OVER_TAPS, PARTIAL_SUMS, WINDOWS
+from ortclip.backends.gpu.schedule.trace import GpuTrace
+from ortclip.fusion.canonical.trace import atoms_of, operand, operator_of, typical, unwidened, volume
 from ortclip.fusion.patterns.attention import Scores, find_scores
+from ortclip.fusion.patterns.elementwise import Chain, Chains
+from ortclip.fusion.patterns.matmul import links_after
 from ortclip.fusion.regions import is_update
 from ortclip.graph import traits
 from ortclip.graph.builder import NAMESPACE
@@ -18,20 +20,13 @@ from ortclip.graph.tensor import DOUBLE, Call, Tensor
 
 _FREE = frozenset({"Reshape", "Identity", "Transpose", "Expand", "Slice", WINDOWS})
 _LOOPS = frozenset({*REDUCTIONS, OVER_TAPS, IMPLICIT_GEMM})
-_MOST_WORK, _MOST_READS = 64, 16
 # What may be done again for each element that a value is broadcast to.
 _MOST_REPEATED_WORK = 12
 
 
-@dataclass(frozen=True)
-class _Cost:
-    work: frozenset[Call] = frozenset()
-    # Stored tensors, each with the nodes that move its elements on the way: another way means another load.
-    reads: frozenset[tuple[Tensor, tuple[Call, ...]]] = frozenset()
-
-
-class Storage:
-    def __init__(self, trace: Trace, arithmetic: Collection[str]) -> None:
+class Storage(Chains):
+    def __init__(self, trace: GpuTrace, arithmetic: Collection[str]) -> None:
+        super().__init__()
         self.trace = trace
         calls = needed_for(trace, trace.outputs)
         # For each call that a kernel can do, the inputs whose elements it reads.
@@ -47,8 +42,8 @@ class Storage:
         self.update = set(self.calls) - set(
             needed_for(trace, [y for call in passes for y in call.outputs if not _ends_a_sum(y)])
         )
-        products = (y for scores in self.scores for y in (*scores.tiles, *scores.results) if operator_of(y) == "MatMul")
-        self.fusible |= {y.producer: [operand(y), operand(y, 1)] for y in products if y.producer is not None}
+        matmuls = (y for scores in self.scores for y in (*scores.tiles, *scores.results) if operator_of(y) == "MatMul")
+        self.fusible |= {y.producer: [operand(y), operand(y, 1)] for y in matmuls if y.producer is not None}
         self._readers: dict[Tensor, list[Call]] = defaultdict(list)
         self.on_host: set[Tensor] = set()
         for call in self.calls:
@@ -58,14 +53,14 @@ class Storage:
                 self.on_host.update(call.outputs)
                 if call.operator in REDUCTIONS or scatters_many(call.outputs[0]):
                     self.fusible.pop(call, None)
-        # For each value that an attention kernel writes: the scores, and the sum or product that it comes from.
+        # For each value that an attention kernel writes: the scores, and the sum or matmul that it comes from.
         self.written_by: dict[Tensor, tuple[Scores, Tensor]] = {
             self._in_final_order(y): (scores, y) for scores in self.scores for y in scores.results
         }
-        self.inlined: set[Tensor] = set()
-        # What kernels compute and may write, in the graph's order.
-        self.roots: dict[Tensor, None] = {}
-        self._decide()
+        tiles = {x for scores in self.scores for x in scores.tiles}
+        self._fixed = tiles | {y for root, (_, result) in self.written_by.items() for y in _between(root, result)}
+        self._wanted = {*trace.outputs, *trace.kept, *self._hints, *self._wanted_whole(tiles)}
+        self.decide(self.calls, self.fusible)
 
     def behind_reshapes(self, x: Tensor) -> Tensor:
         """The runtime gives a reshaped tensor the same memory."""
@@ -78,24 +73,21 @@ class Storage:
             return []
         return self.maskings[scores].hints_for(result, along_keys=scores.runs_along_keys(result))
 
-    def _decide(self) -> None:
-        tiles = {x for scores in self.scores for x in scores.tiles}
-        fixed = tiles | {y for root, (_, result) in self.written_by.items() for y in _chain(root, result)}
-        self._wanted = wanted = {*self.trace.outputs, *self.trace.kept, *self._hints, *self._wanted_whole(tiles)}
-        costs: dict[Tensor, _Cost] = {}
-        for call, data in ((call, self.fusible[call]) for call in self.calls if call in self.fusible):
-            y = call.outputs[0]
-            cost = self._cost(call, [costs.get(x) or self._cost_of_reading(x) for x in data])
-            has_loop = call.operator in _LOOPS or scatters_many(y) or y in self.written_by
-            may_choose = y not in fixed and y not in self.on_host
-            if has_loop or (may_choose and (y in wanted or self._is_worth_storing(call, cost))):
-                self.roots[y] = None
-            else:
-                self.inlined.add(y)
-                costs[y] = cost
+    def is_loaded(self, x: Tensor) -> bool:
+        return immediate(self.trace, x) is None
+
+    def is_free(self, call: Call) -> bool:
+        return call.operator in _FREE or call.outputs[0] in self.on_host
+
+    def is_stored(self, call: Call, chain: Chain) -> bool:
+        y = call.outputs[0]
+        if call.operator in _LOOPS or scatters_many(y) or y in self.written_by:
+            return True
+        may_choose = y not in self._fixed and y not in self.on_host
+        return may_choose and (y in self._wanted or self._is_worth_storing(call, chain))
 
     def _wanted_whole(self, tiles: Collection[Tensor]) -> Iterator[Tensor]:
-        """What the runtime reads, and what a product reads once for each of its tiles."""
+        """What the runtime reads, and what a matmul reads once for each of its tiles."""
         for call in self.calls:
             by_runtime = call not in self.fusible
             if by_runtime or call.operator == "MatMul":
@@ -109,42 +101,30 @@ class Storage:
                     if x is not None and x not in tiles:
                         yield x
 
-    def _cost_of_reading(self, x: Tensor) -> _Cost:
-        return _Cost(reads=frozenset([(x, ())] if immediate(self.trace, x) is None else []))
-
-    def _cost(self, call: Call, parts: Sequence[_Cost]) -> _Cost:
-        way = () if call.operator in traits.ELEMENTWISE or call.operator == "Reshape" else (call,)
-        reads = frozenset((x, path + way) for part in parts for x, path in part.reads)
-        is_free = call.operator in _FREE or call.outputs[0] in self.on_host
-        return _Cost(frozenset([] if is_free else [call]).union(*(part.work for part in parts)), reads)
-
-    def _is_worth_storing(self, call: Call, cost: _Cost) -> bool:
+    def _is_worth_storing(self, call: Call, chain: Chain) -> bool:
         y = call.outputs[0]
         if _is_view(call) or call in self._for_hints:
             return False
         size, readers = typical(volume(y)), list(self._readers_past_views(y))
         if call in self.update and size > 1:
-            return len(cost.work) > 4 * _MOST_WORK  # a copy of every parameter costs more than any arithmetic
-        if len(cost.work) > _MOST_WORK or len(cost.reads) > _MOST_READS:
-            return True
+            return len(chain.work) > 4 * self.most_work  # a copy of every parameter costs more than any arithmetic
         if any(reader in self.fusible and typical(volume(reader.outputs[0])) > 2 * size for reader in readers):
-            is_wide = any(inner.outputs[0].dtype == DOUBLE for inner in cost.work)
+            is_wide = any(inner.outputs[0].dtype == DOUBLE for inner in chain.work)
             is_square = y.rank > 1 and y.dims[-1] == y.dims[-2] != 1  # a mask, which would grow with the length squared
             # The small kernel that ends a sum can do this too, once for each channel.
-            follows_sum = all(volume(x) == volume(y) for x, _ in cost.reads) and any(
-                _is_second_stage(x) for x, _ in cost.reads
+            follows_sum = all(volume(x) == volume(y) for x, _ in chain.reads) and any(
+                _is_second_stage(x) for x, _ in chain.reads
             )
             if (
                 call in self.update
                 or is_wide
                 or follows_sum
-                or len(cost.work) > _MOST_REPEATED_WORK * (3 if is_square else 1)
+                or len(chain.work) > _MOST_REPEATED_WORK * (3 if is_square else 1)
             ):
                 return True
-        traffic = sum(min(_elements_read(x, way), size) * x.dtype.itemsize for x, way in cost.reads)
         # A sum in parts and what follows it are two kernels. Storing it for them costs a write and a read.
-        tolerated = 2.25 if any(reader.operator == PARTIAL_SUMS for reader in readers) else 1.25
-        return len(readers) > 1 and traffic > tolerated * size * y.dtype.itemsize
+        is_summed = any(reader.operator == PARTIAL_SUMS for reader in readers)
+        return self.is_dearer_than_memory(y, chain, len(readers), y.dtype.itemsize, slack=is_summed)
 
     def _readers_past_views(self, x: Tensor) -> Iterator[Call]:
         for call in self._readers[x]:
@@ -163,18 +143,19 @@ class Storage:
 
     def _in_final_order(self, y: Tensor) -> Tensor:
         """Attention writes its result with the heads joined, which spares a copy."""
-        last, is_product = y, operator_of(y) == "MatMul"
-        while is_product and len(self._readers[y]) == 1 and not y.value.is_graph_output():
-            (call,) = self._readers[y]
-            scales = call.operator == "Mul" and call.inputs[1] in self.on_host and call.outputs[0].dims == y.dims
-            if call not in self.fusible or not (scales or call.operator in ("Cast", "Transpose")):
+        last = y
+        for link in links_after(self.trace, y, self._only_reader) if operator_of(y) == "MatMul" else ():
+            scales = link.factor in self.on_host
+            if link.call not in self.fusible or not (scales or link.call.operator in ("Cast", "Transpose")):
                 break
-            y = call.outputs[0]
-            last = y if call.operator == "Transpose" else last
+            last = link.result if link.call.operator == "Transpose" else last
         return last
 
+    def _only_reader(self, y: Tensor) -> Call | None:
+        return self._readers[y][0] if len(self._readers[y]) == 1 and not y.value.is_graph_output() else None
 
-def _fusible(trace: Trace, calls: Iterable[Call], arithmetic: Collection[str]) -> dict[Call, Sequence[Tensor]]:
+
+def _fusible(trace: GpuTrace, calls: Iterable[Call], arithmetic: Collection[str]) -> dict[Call, Sequence[Tensor]]:
     return {call: data for call in calls if (data := data_inputs(trace, call, arithmetic)) is not None}
 
 
@@ -187,24 +168,18 @@ def _is_second_stage(y: Tensor) -> bool:
     return operator_of(y) == "ReduceSum" and y.rank == 1 and operand(y).rank == 2
 
 
-def _elements_read(x: Tensor, way: Sequence[Call]) -> int:
-    """A lookup reads a row of its table each time that it is named."""
-    looked_up = (call.outputs[0] for call in way if call.operator in traits.GATHERS)
-    return max(typical(volume(y)) for y in (x, *looked_up))
-
-
 def _ends_a_sum(y: Tensor) -> bool:
     """The small second stage of a bias's gradient can wait for the update, where one launch does all of them."""
     y = operand(y) if operator_of(y) == "Reshape" else y
     return operator_of(y) == "ReduceSum" and operator_of(operand(y)) == PARTIAL_SUMS and y.static_dims is not None
 
 
-def _chain(last: Tensor, first: Tensor) -> Iterator[Tensor]:
+def _between(last: Tensor, first: Tensor) -> Iterator[Tensor]:
     while last is not first:
         yield (last := operand(last))
 
 
-def needed_for(trace: Trace, values: Sequence[Tensor]) -> list[Call]:
+def needed_for(trace: GpuTrace, values: Sequence[Tensor]) -> list[Call]:
     """With the nodes that measure their sizes."""
     found: set[Call] = set()
     pending = list(values)
