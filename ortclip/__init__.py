@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from ortclip.finetune.head import Head
     from ortclip.finetune.lora import LoRA
     from ortclip.fit.evaluation import Evaluation
-    from ortclip.fit.job import train
     from ortclip.fit.loop import Run
     from ortclip.fit.trainer import Trainer
     from ortclip.graph.builder import Builder
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from ortclip.optim.optimizers import SGD, Adam, AdamW, Lamb, Muon, Optimizer
     from ortclip.optim.parameter import Parameter
     from ortclip.optim.schedules import Schedule
+    from ortclip.run import train
     from ortclip.runtime.report import Report
     from ortclip.transforms.pipeline import gradients, transform
     from ortclip.transforms.step import Step
@@ -75,7 +75,7 @@ _HOMES = {
     "optim.schedules": ["Schedule"],
     "transforms.pipeline": ["gradients", "transform"],
     "fit.evaluation": ["Evaluation"],
-    "fit.job": ["train"],
+    "run": ["train"],
     "fit.loop": ["Run"],
     "runtime.report": ["Report"],
     "fit.trainer": ["Trainer"],

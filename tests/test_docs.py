@@ -10,11 +10,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ortclip.transforms.settings import Options
+from ortclip.transforms.settings import OPTION_NAMES
 from tests.support import ROOT, Stages, normal
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RELEASED = dict(part.split("\n", 1) for part in (ROOT / "tests/released_examples.txt").read_text().split("\n## ")[1:])
+RELEASED = {
+    f"{file.stem} {name}": text
+    for file in sorted(ROOT.glob("tests/released_examples/*.txt"))
+    for name, text in (part.split("\n", 1) for part in file.read_text().split("\n## ")[1:])
+}
 
 
 def blocks(page, language):
@@ -27,7 +31,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page",
     [pytest.param(page, id=page.name) for page in PAGES if blocks(page, "python")]
-    + [pytest.param(text, id=f"0.1.0 {name}", marks=pytest.mark.slow) for name, text in RELEASED.items()],
+    + [pytest.param(text, id=name, marks=pytest.mark.slow) for name, text in RELEASED.items()],
 )
 def test_the_python_examples_run(page, tmp_path):
     shutil.copytree(ROOT / "graphs", tmp_path / "graphs")
@@ -48,7 +52,7 @@ def test_the_readme_lists_every_page():
 
 def test_every_option_is_listed_and_the_config_example_works(run, tmp_path):
     page = ROOT / "docs/options.md"
-    assert [name for name in Options.__annotations__ if f"`{name}`" not in page.read_text()] == []
+    assert [name for name in OPTION_NAMES if f"`{name}`" not in page.read_text()] == []
     (tmp_path / "run.toml").write_text(blocks(page, "toml")[0])
     assert run("transform", str(ROOT / "graphs/digits_mlp.onnxtxt"), "--config", "run.toml", "-o", "s.onnx")[0] == 0
 

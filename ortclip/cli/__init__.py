@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from collections.abc import Callable
+from inspect import signature
 from typing import Annotated, Any
 
 import typer
@@ -31,26 +33,40 @@ class _Group(TyperGroup):
         return _with_bare_flags(super().get_params(ctx))
 
 
-app = typer.Typer(cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (transform.transform, train.train, export.export, diff.diff, inspect.inspect, check.check, doctor):
-    app.command(cls=_Command)(_command)
-
-
 def _print_version(asked: bool) -> None:
     if asked:
         print(f"ortclip {ortclip.__version__}")
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Rewrite an ONNX model into one training step that runs on stock ONNX Runtime."""
 
 
+def _with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Deriving the flags imports all that they configure, so only the command that runs gets its own."""
+    if "flags" not in signature(command).parameters:
+        return command
+    if command.__name__ not in sys.argv[1:2]:
+        return lambda: None
+    from ortclip.cli.flags import flags_of, with_flags
+    from ortclip.transforms.settings import Settings
+
+    if command is not train.train:
+        return with_flags(command, flags_of(Settings))
+    from ortclip.run import RUN_OPTIONS
+
+    return with_flags(command, (flag for kind in (*RUN_OPTIONS, Settings) for flag in flags_of(kind, aliased=True)))
+
+
 def main() -> None:
     """Exit codes: 0 done, 1 a difference or a failed check, 2 bad usage or input."""
+    app = typer.Typer(cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    for command in (transform.transform, train.train, export.export, diff.diff, inspect.inspect, check.check, doctor):
+        app.command(command.__name__, cls=_Command, help=command.__doc__)(_with_options(command))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
         try:

@@ -4,19 +4,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ortclip.cli.output import Json, show
-from ortclip.cli.transform import ModelFile, describe_frozen, with_its_flags
+from ortclip.cli.transform import ModelFile, describe_frozen
 from ortclip.errors import listing
 
 if TYPE_CHECKING:
+    from ortclip.cli.flags import Given
     from ortclip.inspection.check.obstacles import Findings
 
 
-@with_its_flags
 def check(
     model: Annotated[str, typer.Argument(help="A model or a training graph, its folder, or its name on the hub.")],
     data: Annotated[
@@ -26,14 +26,15 @@ def check(
     config: Annotated[Path | None, typer.Option(help="A TOML file of transform's options. Flags win over it.")] = None,
     as_json: Json = False,
     model_file: ModelFile = None,
-    **flags: Any,
+    *,
+    flags: "Given",
 ) -> None:
     """Say whether a model can train, what would train, and every obstacle. It takes the options of transform."""
-    from ortclip.cli.config import merged_options
+    from ortclip.cli.config import transform_options
     from ortclip.data.model_files import find_model
     from ortclip.inspection.check import obstacles as checking
 
-    options = merged_options(config, flags)
+    options = transform_options(config, flags)
     findings = checking.check(find_model(model, model_file), data, batch_size=batch_size, progress=_progress, **options)
     result = {"passed": findings.passed, "can_train": not findings.obstacles} | asdict(findings)
     show(result, _describe(model, findings), as_json=as_json)

@@ -18,11 +18,6 @@ Adapter = Annotated[
 ]
 
 
-def tuned_path(step: Path) -> Path:
-    """model.train.onnx gives model.tuned.onnx."""
-    return step.parent / f"{step.stem.removesuffix('.train')}.tuned.onnx"
-
-
 def export(
     step: StepPath,
     checkpoint: Annotated[
@@ -33,6 +28,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the original model with the weights of a checkpoint. It needs no runtime."""
+    from ortclip.data.model_files import tuned_path
     from ortclip.files import MODEL, Claim
     from ortclip.transforms.adapter_export import check_adapter_path, write_adapter
     from ortclip.transforms.step import write_export

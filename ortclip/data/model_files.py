@@ -134,3 +134,15 @@ def _snapshot(name: str, patterns: list[str]) -> Path:
 
 def _unavailable(name: str, error: Exception) -> Error:
     return Error(f"{name}: no such file or folder, and the Hugging Face hub did not give it ({first_line(error)}).")
+
+
+def default_place(model: PathLike) -> Path:
+    """What default names are made from. For a model of the hub, they are in the working folder."""
+    if is_hub_name(os.fspath(model)):
+        return Path(f"{Path(model).name}.onnx")
+    return Path(f"{os.path.abspath(model)}.onnx") if os.path.isdir(model) else Path(model)
+
+
+def tuned_path(step: Path) -> Path:
+    """model.train.onnx gives model.tuned.onnx."""
+    return step.parent / f"{step.stem.removesuffix('.train')}.tuned.onnx"

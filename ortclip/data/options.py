@@ -3,59 +3,30 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypedDict
 
-from ortclip import validate
 from ortclip.errors import Error
 from ortclip.files import PathLike, as_path
-
-
-class ReadingOptions(TypedDict, total=False):
-    """docs/data.md describes each."""
-
-    label: str | None
-    text: str | Sequence[str] | None
-    messages: str | None
-    features: Sequence[str] | None
-    classes: Sequence[str] | None
-    separator: str | None
-    decimal: str | None
-    encoding: str | None
-    tokenizer: PathLike | None
-    max_length: int | None
-    image_size: int | None
-    image_mean: Sequence[float] | None
-    image_std: Sequence[float] | None
+from ortclip.options import Options, option
 
 
 @dataclass
-class DataOptions:
-    label: str | None = None
-    text: Sequence[str] = ()
-    messages: str | None = None
-    features: Sequence[str] = ()
-    classes: Sequence[str] = ()
-    separator: str | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    tokenizer: PathLike | None = None
-    max_length: int | None = None
-    image_size: int | None = None
-    image_mean: Sequence[float] | None = None
-    image_std: Sequence[float] | None = None
+class DataOptions(Options):
+    label: str | None = option(None, "The column to predict. Default: label or labels.", section="Tables and texts")
+    text: Sequence[str] = option((), "The column of text. Give two for pairs.")
+    messages: str | None = option(None, "The column of chats. Default: messages or conversations.")
+    features: Sequence[str] = option((), "A column of numbers. Default: all but the label.", flag="feature")
+    classes: Sequence[str] = option((), "Each class, in order. Default: the labels, sorted.", flag="class")
+    separator: str | None = option(None, "Between cells: a character, or tab. Default: detected.")
+    decimal: str | None = option(None, "The decimal mark, if the numbers do not show it.", choices=(".", ","))
+    encoding: str | None = option(None, "Default: UTF-8.")
+    tokenizer: PathLike | None = option(None, "Its folder or hub name. Default: beside the model.")
+    max_length: int | None = option(None, "In tokens. Default: the model's limit, up to 1024.", least=1)
+    image_size: int | None = option(None, "The side. Default: the model's own, or 224.", section="Images", least=1)
+    image_mean: Sequence[float] | None = option(None, "R,G,B or one number. Default: the model's own, or ImageNet's.")
+    image_std: Sequence[float] | None = option(None, "Likewise.")
 
     def __post_init__(self) -> None:
-        for name in ("text", "features", "classes"):
-            setattr(self, name, validate.strings(name, getattr(self, name)))
-        for name, value in vars(self).items():
-            if value is not None and name in ("label", "messages", "separator", "encoding"):
-                validate.instance(name, value, str)
-            if value is not None and name in ("max_length", "image_size"):
-                validate.integer(name, value, least=1)
-            if value is not None and name in ("image_mean", "image_std"):
-                numbers = value if isinstance(value, list | tuple) else [value]
-                setattr(self, name, [validate.number(name, number) for number in numbers])
-        validate.choice("decimal", self.decimal or ".", (".", ","))
+        super().__post_init__()
         self.tokenizer = self.tokenizer and as_path(self.tokenizer)
         if len(self.text) > 2:
             raise Error(f"text takes one column or a pair, not {len(self.text)}. Join the others to one of them.")

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ortclip import validate
 from ortclip.errors import Error, listing, suggestion
 from ortclip.finetune.initialization import linear_init
 from ortclip.finetune.matmul import as_product
@@ -20,33 +19,25 @@ from ortclip.graph.replay import Replay, label
 from ortclip.graph.semantics import LOGITS, Semantics
 from ortclip.graph.tensor import FLOAT, FLOAT_TYPES, Tensor
 from ortclip.graph.traits import COPIES, MATMULS, SHAPE_READERS, behind
+from ortclip.options import Options, option
 
-POOLINGS = ("mean", "first", "last", "none")
 _AFTER_CLASSIFIER = ("Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze")
 _MOST_WEIGHTS = 2**31
 
 
 @dataclass(frozen=True)
-class Head:
-    """A linear layer with `classes` outputs on the tensor `on`. docs/fine-tuning.md describes each setting."""
+class Head(Options):
+    """A linear layer with `classes` outputs on the tensor `on`."""
 
-    classes: int = 0
+    _subject = "head"
+    classes: int = option(0, "", least=1)
     _: KW_ONLY
-    on: str | None = None
-    pooling: str | None = None
-    mask: str | None = None
-    axis: int | None = None
-    features: int | None = None
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        validate.integer("head classes", self.classes, least=1)
-        validate.instance("head on", "" if self.on is None else self.on, str)
-        validate.instance("head mask", "" if self.mask is None else self.mask, str)
-        validate.choice("head pooling", "mean" if self.pooling is None else self.pooling, POOLINGS)
-        validate.integer("head axis", 0 if self.axis is None else self.axis)
-        validate.integer("head features", 1 if self.features is None else self.features, least=1)
-        validate.integer("head seed", self.seed, least=0)
+    on: str | None = option(None, "The tensor that the head reads. Default: a guess, announced.")
+    pooling: str | None = option(None, "How a sequence becomes one row.", choices=("mean", "first", "last", "none"))
+    mask: str | None = option(None, "The input that marks padding. Default: attention_mask.")
+    axis: int | None = option(None, "The features' axis. Default: the last up to rank 3, else 1.")
+    features: int | None = option(None, "Their number, where the graph does not tell.", least=1)
+    seed: int = option(0, "Seeds the head's first values.", least=0)
 
 
 class _Place(NamedTuple):

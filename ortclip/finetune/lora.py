@@ -3,7 +3,6 @@
 The branch stays apart from W while it trains, so that no gradient or state has W's size.
 """
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -12,7 +11,6 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ortclip import validate
 from ortclip.errors import Error, listing, suggestion
 from ortclip.files import PathLike
 from ortclip.finetune.initialization import linear_init
@@ -24,32 +22,30 @@ from ortclip.frontends.source import Source
 from ortclip.globs import matching
 from ortclip.graph.editor import Editor
 from ortclip.graph.io import FILES, files_of
+from ortclip.options import Options, option
 
 _Found = Sequence[tuple[Layer, WeightMatMul]]
 
 
 @dataclass(frozen=True)
-class LoRA:
-    """Adapts the matrix products whose weight, layer or node matches one of `targets`. `alpha` defaults to `rank`."""
+class LoRA(Options):
+    """Adapts the matmuls whose weight, layer or node matches one of `targets`."""
 
-    targets: str | Sequence[str] = ()
+    _subject = "lora"
+    targets: str | Sequence[str] = option((), "")
     _: KW_ONLY
-    rank: int = 8
-    alpha: float | None = None
-    dropout: float = 0.0
-    seed: int = 0
-    # A folder with a PEFT adapter to continue from. It brings its own targets, rank and alpha.
-    start: PathLike | None = None
+    rank: int = option(8, "The adapters' rank.", least=1)
+    alpha: float | None = option(None, "Adapters are scaled by alpha / rank. Default: the rank.", above=0)
+    dropout: float = option(0.0, "Dropout on an adapter's input.", least=0, below=1)
+    seed: int = option(0, "Seeds the adapters' first values.", least=0)
+    start: PathLike | None = option(
+        None, "Go on from this folder of PEFT's, with its targets, rank and alpha.", path=True
+    )
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "targets", validate.strings("lora targets", self.targets))
-        validate.instance("lora start", "" if self.start is None else self.start, str, os.PathLike)
+        super().__post_init__()
         if not self.targets and self.start is None:
             raise Error("lora needs targets: globs over the weights to adapt, such as '*.q_proj.weight', or '*'.")
-        validate.integer("lora rank", self.rank, least=1)
-        validate.number("lora alpha", self.rank if self.alpha is None else self.alpha, above=0)
-        validate.number("lora dropout", self.dropout, least=0, below=1)
-        validate.integer("lora seed", self.seed, least=0)
 
     @property
     def _scale(self) -> float:

@@ -28,11 +28,11 @@ def closed_window(step: Step, state: Mapping[str, Array], threads: int | None) -
     """
     cut = step.signature.cut
     try:
-        nothing = {name: np.zeros_like(state[key]) for key, name in step.signature.gradients()}
-        nothing |= {name: state[slot_key("pending", key)] for key, name in cut["statistics"].items()}
-        scalars = (cut["loss"], cut["count"], *(term.count for term in step.signature.terms()))
+        nothing = {name: np.zeros_like(state[key]) for key, name in step.signature.cut.every_gradient()}
+        nothing |= {name: state[slot_key("pending", key)] for key, name in cut.statistics.items()}
+        scalars = (cut.loss, cut.count, *(term.count for term in step.signature.cut.terms))
         nothing |= {name: np.zeros((), np.float32) for name in scalars}
-    except (KeyError, TypeError, AttributeError) as error:
+    except KeyError as error:
         raise Error(f"The step's metadata is damaged at 'cut' ({first_line(error)}).") from error
     update = part(step.model, inputs=nothing)
     update.graph.inputs[:] = [value for value in update.graph.inputs if value.name not in step.signature.batch]

@@ -13,7 +13,7 @@ from ortclip.data.examples import Examples
 from ortclip.files import Array
 from ortclip.finetune.matmul import as_product
 from ortclip.fit.recipe import Pace, is_untouched, takes_adams_steps
-from ortclip.fit.run_plan import Plan
+from ortclip.fit.run_options import RunOptions
 from ortclip.frontends.parameters import choose_trainable
 from ortclip.frontends.source import Source
 from ortclip.graph.modes import switch_to_inference
@@ -29,7 +29,7 @@ _BATCHES = 8
 _MOST_UNEXPLAINED = 0.9
 
 
-def calibrate(source: Source, settings: Settings, examples: Examples, plan: Plan) -> Pace | None:
+def calibrate(source: Source, settings: Settings, examples: Examples, plan: RunOptions) -> Pace | None:
     """Rescales the layer in `source`. At the pace that this returns, it learns as it would on standardised labels."""
     loss, trainable = settings.loss[0], choose_trainable(source, settings.train, settings.freeze)[0]
     output = next((x for x in source.model.graph.outputs if loss.output in (None, x.name)), None)
@@ -75,7 +75,7 @@ def _last_layer(output: ir.Value | None) -> tuple[ir.Value, ...]:
     return ()
 
 
-def _sample(model: ir.Model, output: str, labels: str, examples: Examples, plan: Plan) -> tuple[Array, Array]:
+def _sample(model: ir.Model, output: str, labels: str, examples: Examples, plan: RunOptions) -> tuple[Array, Array]:
     """What the model predicts for some rows, and their labels."""
     switch_to_inference(model := model.clone())
     inputs = describe_inputs((value for value in model.graph.inputs if not value.is_initializer()), {})

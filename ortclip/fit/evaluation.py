@@ -53,11 +53,9 @@ class Inference:
         signature = step.signature
         keys = {*signature.parameters, *signature.statistics}
         places = {name: key for name, key in signature.initializers.items() if key in keys}
-        try:
-            outputs = list(signature.evaluation["outputs"])
-            losses = [restored_loss(table) for table in signature.evaluation["losses"]]
-        except (KeyError, TypeError) as error:
-            raise Error("This step does not record its model and loss, so it cannot predict or evaluate.") from error
+        outputs, losses = signature.evaluation.outputs, list(map(restored_loss, signature.evaluation.losses))
+        if not (outputs or losses or signature.own_gradients):
+            raise Error("This step does not record its model and loss, so it cannot predict or evaluate.")
         model = trained_model(step, {key: bound.read(key) for key in keys})
         _keep_outputs(model, outputs)
         switch_to_inference(model)

@@ -30,11 +30,11 @@ class FairLock:
 
 
 def locked(method: _Method) -> _Method:
-    """The method holds its object's `_lock`."""
+    """The method holds its object's `lock`."""
 
     @functools.wraps(method)
     def held(self: Any, /, *arguments: Any, **options: Any) -> Any:
-        with self._lock:
+        with self.lock:
             return method(self, *arguments, **options)
 
     return cast(_Method, held)

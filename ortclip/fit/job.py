@@ -1,89 +1,44 @@
 """From a model and the user's data to a run that is ready to start."""
 
-import itertools
-import logging
 import math
-import os
-import signal
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from ortclip import validate
 from ortclip.data.epochs import Data
 from ortclip.data.examples import Examples, Items, ModelSpec
 from ortclip.data.kinds import is_dataset, needs_reading
-from ortclip.data.model_files import ModelFiles, beside, find_model
-from ortclip.data.options import DataOptions, ReadingOptions, data_extra
-from ortclip.errors import Error, listing, suggestion
+from ortclip.data.model_files import ModelFiles, beside
+from ortclip.data.options import DataOptions, data_extra
+from ortclip.errors import Error, listing
 from ortclip.files import MODEL, Claim, as_path, check_writable
 from ortclip.finetune.head import Head
 from ortclip.fit import recipe
 from ortclip.fit.calibration import calibrate
-from ortclip.fit.loop import Observer, Run, TrainingLoop
+from ortclip.fit.learning_rates import LENGTH
 from ortclip.fit.model_spec import CLASS_NAMES, COLUMNS, record, spec_of_model, spec_of_step
-from ortclip.fit.run_plan import Plan, RunOptions
-from ortclip.fit.trainer import Trainer
-from ortclip.format.signature import METADATA_KEY
+from ortclip.fit.run_options import RunOptions
+from ortclip.format.signature import METADATA_KEY, PREFIX, entries_of
 from ortclip.graph.io import ModelLike, load_model
 from ortclip.losses import Loss
-from ortclip.optim.optimizers import Optimizer
+from ortclip.options import as_table, declared, layered
 from ortclip.transforms.pipeline import build_step, prepare, transform
-from ortclip.transforms.settings import Options, parse_options
+from ortclip.transforms.settings import Settings, from_json, parse_options
 from ortclip.transforms.step import Step
 
 if TYPE_CHECKING:
     from ortclip.data.labels import Task
 
-_log = logging.getLogger("ortclip")
-_RUNTIME_OPTIONS = ("provider", "threads", "fused", "device_id", "capture")
-
-
-def train(trainer: Trainer | Step | ModelLike, data: Data, *, on_record: Observer | None = None, **options: Any) -> Run:
-    """Trains on arrays, a table, a folder of images, or an iterable of batches. `on_record` gets each line of the log.
-
-    In place of a trainer it takes a step, or a model by path, folder or hub name, with the options of `transform`.
-    Ctrl-C and SIGTERM first save the checkpoint, and then do what they always do.
-    """
-    if not isinstance(trainer, Trainer | Step | str | os.PathLike | onnx.ModelProto | ir.Model):
-        raise Error(f"trainer must be a Trainer, a step or a model, not a {type(trainer).__name__}.")
-    kinds = RunOptions.__annotations__, ReadingOptions.__annotations__, _RUNTIME_OPTIONS
-    known = [*itertools.chain(*kinds), *Options.__annotations__, "model_file", "lr"]
-    for name in (name for name in options if name not in known):
-        raise Error(f"train has no option {name!r}. {suggestion(name, known)}")
-    file, rate = options.pop("model_file", None), options.pop("lr", None)
-    validate.instance("model_file", file or "", str)
-    run, reading, runtime = ({name: options.pop(name) for name in kind if name in options} for kind in kinds)
-    if isinstance(trainer, Trainer) and runtime:
-        raise Error(f"{listing(runtime)} cannot apply to a Trainer that is made already. Give them to Trainer.")
-    if not (isinstance(trainer, Trainer) or run.get("output") or run.get("adapter")):
-        raise Error("train needs output, the name of the tuned model, unless it is given a Trainer to keep the result.")
-    job = Job(data, run, DataOptions(**reading))
-    model = find_model(trainer, file) if isinstance(trainer, str | os.PathLike) else trainer
-    step = job.step_for(model._step if isinstance(model, Trainer) else model, options, rate)
-    notes = [*job.notes, *(step.notes if job.transformed else ())]
-    for note in notes:
-        _log.info("%s", note)
-    trainer = model if isinstance(model, Trainer) else Trainer(step, **runtime)
-    del step  # the trainer has its own copy of the state
-    with TrainingLoop(trainer, job.data, job.plan, steered=on_record is not None) as loop:
-        result = loop.run(on_record)
-    if loop.signal is not None:
-        signal.raise_signal(loop.signal)
-    return replace(result, notes=tuple(notes))
-
 
 class Job:
     """Reads the data for the model, and then makes the step for the data: its loss, its head and its rates."""
 
-    def __init__(self, data: Data, options: Mapping[str, Any], reading: DataOptions) -> None:
-        self.data, self.plan, self._reading = data, Plan.from_options(options), reading
-        self._has_length = any(options.get(name) is not None for name in ("epochs", "steps"))
+    def __init__(self, data: Data, plan: RunOptions, reading: DataOptions) -> None:
+        self.data, self.plan, self._reading = data, plan, reading
         self._reads = needs_reading(data, reading)
         # The choices that were made about the data and the run. The step has its own.
         self.notes: list[str] = []
@@ -94,23 +49,30 @@ class Job:
         if self.plan.output is not None:
             check_writable(self.plan.output, claim=Claim(MODEL))
 
-    def step_for(self, model: Step | ModelLike, options: Mapping[str, Any], lr: float | None = None) -> Step:
-        """`options` are those of `transform`, and `lr` applies to a step too. A path is one that `find_model` gave."""
-        settings = beside(model) if isinstance(model, Path) else ModelFiles()
+    def step_for(self, model: Step | ModelLike, options: Mapping[str, Any]) -> Step:
+        """`options` are those of `transform`, of which a step takes only the rate. A path is one of `find_model`."""
+        files = beside(model) if isinstance(model, Path) else ModelFiles()
         is_folder = isinstance(model, Path) and model.is_dir()
         loaded = None if isinstance(model, Step) or is_folder else load_model(model)
         if isinstance(model, Step) or (loaded is not None and METADATA_KEY in loaded.metadata_props):
-            if options:
-                raise Error(f"This is a step already, so {listing(options)} cannot apply. Transform the model again.")
-            step = model if isinstance(model, Step) else Step.load(as_path(model))
-            self.plan.hyperparameters = {} if lr is None else {"lr": lr}
-        elif loaded is not None and self._has_examples:
-            return self._tuning_step(model, self._spec_of(loaded, settings, options), _at_rate(options, lr))
+            self.plan.hyperparameters = _rate_alone(options)
+            return self._read_for(model if isinstance(model, Step) else Step.load(as_path(model)), files)
+        checkpoint = self.plan.checkpoint if self.plan.resume else None
+        recorded = from_json(checkpoint and entries_of(checkpoint).get("settings"))
+        chosen = layered(Settings, recorded if isinstance(recorded, dict) else {}, options)
+        if loaded is not None and self._has_examples:
+            step = self._tuning_step(model, self._spec_of(loaded, files, chosen), chosen)
         else:
             del loaded
-            step, self.transformed = transform(model, **_at_rate(options, lr)), True
+            step = self._read_for(transform(model, **chosen), files)
+        keys = [key for key in step.signature.hyperparameters if options and key != LENGTH]
+        self.plan.hyperparameters = {key.removeprefix(PREFIX): step.state[key].item() for key in keys}
+        self.transformed = True
+        return step
+
+    def _read_for(self, step: Step, files: ModelFiles) -> Step:
         if self._has_examples:
-            self._read(spec_of_step(step, settings))
+            self._read(spec_of_step(step, files))
             self._describe_in(step)
             self._choose_length(step)
         return step
@@ -138,11 +100,11 @@ class Job:
             usual = {"pooling": "last" if spec.is_decoder else "mean"}  # a label is for the whole row
             chosen = {name: value for name, value in table.items() if value is not None}
             options["head"] = usual | chosen | ({"classes": task.head} if task.head else {})
-        source, settings = prepare(model, options)  # type: ignore[arg-type]
+        source, settings = prepare(model, options)
         pace = None
         if task is not None and task.is_amount and isinstance(self.data, Examples):
             pace = calibrate(source, settings, self.data, self.plan)
-        step, self.transformed = build_step(source, recipe.with_rates(source, settings, options, pace)), True
+        step = build_step(source, recipe.with_rates(source, settings, options, pace))
         if settings.head:
             record(step, CLASS_NAMES, {})  # those of the old head
         self._describe_in(step)
@@ -176,7 +138,7 @@ class Job:
                 record(step, key, names)
 
     def _choose_length(self, step: Step) -> None:
-        if self._has_length or not isinstance(self.data, Examples):
+        if self.plan.epochs or self.plan.steps or not isinstance(self.data, Examples):
             return
         shapes = {
             value.name: value.shape.numpy()
@@ -190,18 +152,17 @@ class Job:
         self.notes.append(f"Recipe: {self.plan.epochs} epochs over {len(self.data):,} rows. --epochs replaces that.")
 
 
-def _at_rate(options: Mapping[str, Any], lr: float | None) -> dict[str, Any]:
-    if lr is None:
-        return dict(options)
-    given = options.get("optimizer")
-    if isinstance(given, Optimizer):
-        return {**options, "optimizer": replace(given, lr=lr)}
-    return {**options, "optimizer": {**(given if isinstance(given, Mapping) else {"name": given}), "lr": lr}}
+def _rate_alone(options: Mapping[str, Any]) -> dict[str, float]:
+    optimizer = options.get("optimizer")
+    rate = dict(optimizer) if isinstance(optimizer, Mapping) and optimizer.keys() == {"lr"} else {}
+    if fixed := [name for name in options if name != "optimizer" or not rate]:
+        raise Error(f"The model is a step already, so {listing(fixed)} cannot apply. Transform the original again.")
+    return rate
 
 
 def _named(loss: Any, name: str) -> Any:
     """The user's settings of a loss, with the name that they left open."""
-    loss = loss[0] if isinstance(loss, list | tuple) and len(loss) == 1 else loss
+    loss = as_table(declared(Settings)["loss"][0], loss)
     if isinstance(loss, Loss):
-        return replace(loss, name=name)
+        return loss.changed(name=name)
     return {**(loss or {}), "name": name} if isinstance(loss, Mapping | None) else loss

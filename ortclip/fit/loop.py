@@ -27,9 +27,11 @@ from ortclip.fit.log import Log
 from ortclip.fit.outputs import Outputs
 from ortclip.fit.resume import continued, restarted
 from ortclip.fit.run_checks import check_rates, why_untrained
-from ortclip.fit.run_plan import Plan, Position, saved_position
+from ortclip.fit.run_options import RunOptions
 from ortclip.fit.tensorboard import Board
 from ortclip.fit.trainer import Trainer
+from ortclip.format.migrations import with_every_setting
+from ortclip.format.position import Position, saved_position
 from ortclip.format.signature import PREFIX, REPORTS, entries_of, typed
 from ortclip.runtime.report import Report
 from ortclip.transforms.step import read_state
@@ -65,9 +67,10 @@ class TrainingLoop:
     It is `steered` if the caller's code runs between steps, and so may change the learning rate.
     """
 
-    def __init__(self, trainer: Trainer, data: Data, plan: Plan, *, steered: bool = False) -> None:
-        self._trainer, self._plan, self._ranks = trainer, plan, trainer._ranks
-        batching = Batching(trainer._inputs, plan.arrays, self._ranks, plan.batch_size, plan.seed, plan.shuffle)
+    def __init__(self, trainer: Trainer, data: Data, plan: RunOptions, *, steered: bool = False) -> None:
+        plan = plan if plan.steps or plan.epochs else replace(plan, epochs=1)
+        self.trainer, self.plan, self._ranks = trainer, plan, trainer.live.ranks
+        batching = Batching(trainer.live.inputs, plan.arrays, self._ranks, plan.batch_size, plan.seed, plan.shuffle)
         self._data = open_data(data, batching)
         self._validation = self._open_validation(replace(batching, shuffle=False))
         if isinstance(self._data, Stream):
@@ -75,10 +78,10 @@ class TrainingLoop:
                 raise Error("batch_size applies to arrays. An iterable brings its own batches.")
             if not self._data.repeats and (plan.epochs or 1) > 1:
                 raise Error("A generator gives only one epoch. Pass a list or a DataLoader, or use steps.")
-            self._plan = plan if self._data.repeats else replace(plan, epochs=1)
+            self.plan = plan if self._data.repeats else replace(plan, epochs=1)
         self._steered = steered or isinstance(self._data, Stream)
-        self._outputs = Outputs(trainer._step, plan)
-        self.position = Position(0, 0, 0, self._data.identity, updated=False, exported="")
+        self._outputs = Outputs(trainer.live.step, plan)
+        self.position = Position(0, 0, 0, self._data.identity, updated=False)
         # The signal that stopped the run.
         self.signal: int | None = None
         self._latest: Evaluation | None = None
@@ -88,7 +91,7 @@ class TrainingLoop:
         self._saved_at = time.monotonic()
 
     def __enter__(self) -> Self:
-        reads = [*self._plan.reads, *self._data.files, *([] if self._validation is None else self._validation.files)]
+        reads = [*self.plan.reads, *self._data.files, *([] if self._validation is None else self._validation.files)]
         try:
             self._ranks.on_first(lambda: self._outputs.reserve(reads))
             self._start()
@@ -103,11 +106,11 @@ class TrainingLoop:
     @property
     def total(self) -> int | None:
         """The number of steps in all, if it is known."""
-        return min(filter(None, (self._plan.steps, (self._plan.epochs or 0) * len(self._data))), default=None)
+        return min(filter(None, (self.plan.steps, (self.plan.epochs or 0) * len(self._data))), default=None)
 
     def run(self, observer: Observer | None = None) -> Run:
-        plan, at = self._plan, self.position
-        self._observers, self._rates, at.finished = [], Rates(self._trainer), False
+        plan, at = self.plan, self.position
+        self._observers, self._rates, at.finished = [], Rates(self.trainer), False
         with ExitStack() as files:
             if (plan.log or plan.plot) and self._ranks.rank == 0:
                 self._file = files.enter_context(closing(Log(plan.log, keep=at.records)))
@@ -126,7 +129,7 @@ class TrainingLoop:
                 self._file.plot(plan.plot)
         if at.finished:
             self._restore_best()
-            if reason := why_untrained(self._trainer, at):
+            if reason := why_untrained(self.trainer, at):
                 if plan.output or plan.adapter:
                     raise Error(f"{reason} No model was written.")
                 warnings.warn(reason, stacklevel=3)
@@ -135,7 +138,7 @@ class TrainingLoop:
 
     def _epoch(self) -> bool:
         """Goes on with the current epoch. Returns whether the run may go on with the next."""
-        plan, at = self._plan, self.position
+        plan, at = self.plan, self.position
         # A rank whose batches have run out takes part in the others' steps.
         batches = itertools.chain(self._data.epoch(at.epoch, at.batch), itertools.repeat(_END))
         ahead: list[Any] = []
@@ -181,7 +184,7 @@ class TrainingLoop:
     def _step(self, batch: Any) -> Report:
         at = self.position
         try:
-            report = self._trainer.step(batch)
+            report = self.trainer.step(batch)
         except Error as error:
             raise Error(f"Step {at.step + 1}: {error}") from error
         if not at.batch:
@@ -193,7 +196,7 @@ class TrainingLoop:
         return report
 
     def _close_window(self) -> Report | None:
-        at, report = self.position, self._trainer.flush()
+        at, report = self.position, self.trainer.flush()
         if report is not None:
             at.skipped, at.updated = at.skipped + report.skipped, at.updated or report.updated
             self._latest = None
@@ -205,13 +208,13 @@ class TrainingLoop:
         self._close_window()  # an early stop was not foreseen
         self._validate()
         at.finished = True
-        wanted = (self._plan.output or self._plan.adapter) and not why_untrained(self._trainer, at)
+        wanted = (self.plan.output or self.plan.adapter) and not why_untrained(self.trainer, at)
 
         def write() -> None:
             with ExitStack() as stack:
                 try:
                     if wanted:
-                        weights = self._best() if self._ends_with_best() else self._trainer._weight_views()
+                        weights = self._best() if self._ends_with_best() else self.trainer.live.weight_views()
                         at.exported = stack.enter_context(self._outputs.staged_results(weights))
                 finally:
                     self._save()
@@ -228,34 +231,34 @@ class TrainingLoop:
         at.validated, at.stale = at.step, at.stale + 1
         if math.isfinite(result.loss) and (not at.best_step or result.loss < at.best_loss):
             at.best_step, at.best_loss, at.stale = at.step, result.loss, 0
-            at.best_kept = self._plan.best is not None
-            if self._plan.best is not None:
-                self._trainer._save(pending := self._outputs.pending_best, {"best": at.step})
+            at.best_kept = self.plan.best is not None
+            if self.plan.best is not None:
+                self.trainer.live.save(pending := self._outputs.pending_best, {"best": at.step})
                 at.best_checksum = self._ranks.on_first(lambda: entries_of(pending).get("checksum"))
-            elif self._plan.keep_best:
-                self._best_state = self._trainer.state()
+            elif self.plan.keep_best:
+                self._best_state = self.trainer.state()
 
     def _evaluate(self) -> Evaluation:
-        return self._trainer.evaluate(filter(None, () if self._validation is None else self._validation.epoch(0)))
+        return self.trainer.evaluate(filter(None, () if self._validation is None else self._validation.epoch(0)))
 
     def _ends_with_best(self) -> bool:
-        return self._plan.keep_best and self.position.best_step > 0
+        return self.plan.keep_best and self.position.best_step > 0
 
     def _best(self) -> dict[str, Array]:
         """On the first rank."""
-        if self._plan.best is None:
+        if self.plan.best is None:
             return self._best_state
         if (file := self._outputs.best_file(self.position.best_checksum)) is None:
-            raise Error(
-                f"{self._plan.best}: was removed or replaced during the run. The checkpoint has the last state."
-            )
-        return read_state(self._trainer._step, file, lambda key: key.startswith(PREFIX))[0]
+            raise Error(f"{self.plan.best}: was removed or replaced during the run. The checkpoint has the last state.")
+        return read_state(self.trainer.live.step, file, lambda key: key.startswith(PREFIX))[0]
 
     def _restore_best(self) -> None:
         """The settings stay those in force, and the window stays closed."""
         if self._ends_with_best():
-            kept = set(self._trainer._step.signature.hyperparameters)
-            self._trainer._adopt(lambda: {k: x for k, x in self._best().items() if k not in kept and not in_window(k)})
+            kept = set(self.trainer.live.step.signature.hyperparameters)
+            self.trainer.live.adopt(
+                lambda: {k: x for k, x in self._best().items() if k not in kept and not in_window(k)}
+            )
             self._latest = self._latest if self.position.best_step == self.position.step else None
         if self._validation is not None and self._latest is None:
             self._latest = self._evaluate()
@@ -268,23 +271,23 @@ class TrainingLoop:
             observer(record)
 
     def _save(self) -> None:
-        if self._plan.checkpoint is not None:
+        if self.plan.checkpoint is not None:
             if self._file is not None:
                 self._file.flush()
-            self._trainer._save(self._plan.checkpoint, {"position": asdict(self.position)})
+            self.trainer.live.save(self.plan.checkpoint, {"position": asdict(self.position)})
             if self._ranks.rank == 0:
                 self._outputs.publish_best(self.position.best_checksum)
         self._saved_at = time.monotonic()
 
     def _done(self) -> bool:
-        plan, at = self._plan, self.position
+        plan, at = self.plan, self.position
         return at.step >= (plan.steps or math.inf) or at.epoch >= (plan.epochs or math.inf) or self._out_of_patience()
 
     def _out_of_patience(self) -> bool:
-        return self.position.stale >= (self._plan.patience or math.inf)
+        return self.position.stale >= (self.plan.patience or math.inf)
 
     def _open_validation(self, batching: Batching) -> Rows | Stream | None:
-        given = self._plan.validation
+        given = self.plan.validation
         if isinstance(given, int | float):
             if not isinstance(self._data, Rows):
                 raise Error("validation can be a share of arrays only. With an iterable, give a second one.")
@@ -295,19 +298,22 @@ class TrainingLoop:
         return validation
 
     def _start(self) -> None:
-        plan, trainer, identity = self._plan, self._trainer, self._data.identity
+        plan, trainer, identity = self.plan, self.trainer, self._data.identity
         if self._ranks.total([self._ranks.on_first(lambda: identity) != identity])[0]:
             raise Error("The ranks differ in their data, batch size or seed. Each needs the same: it takes its share.")
-        own, yardstick = trainer._scalars_now(), self._yardstick()
+        own, yardstick = trainer.live.scalars(), self._yardstick()
         if (path := plan.checkpoint) is not None and plan.resume and self._ranks.on_first(path.exists):
             self._resume(path, own, yardstick)
         else:
             if plan.resume:
                 _log.warning("%s does not exist yet, so the run starts from the beginning.", path)
             if (state := plan.state) is not None:
-                trainer._adopt(lambda: restarted(trainer._step, state))
+                trainer.live.adopt(lambda: restarted(trainer.live.step, state))
         at = self.position
-        at.asked, at.yardstick = {key: own[key].item() for key in trainer._step.signature.hyperparameters}, yardstick
+        at.asked, at.yardstick = (
+            {key: own[key].item() for key in trainer.live.step.signature.hyperparameters},
+            yardstick,
+        )
         trainer.set(**plan.hyperparameters)
         if own.get(LENGTH) == 0:
             fit_schedule(trainer, self._ranks.on_first(lambda: self.total))
@@ -324,31 +330,29 @@ class TrainingLoop:
                 )
         if LENGTH in own and (at.asked or {}).get(LENGTH) == 0:  # what this trainer has came from the run
             own[LENGTH] = np.zeros_like(own[LENGTH])
-        self._trainer._adopt(lambda: continued(self._trainer._step, path, own, at.asked))
-        if at.exported is None and not at.finished:
-            at.exported = ""
-        kept = self._plan.best is not None and at.best_kept
+        self.trainer.live.adopt(lambda: continued(self.trainer.live.step, path, own, at.asked))
+        kept = self.plan.best is not None and at.best_kept
         kept = kept and self._ranks.on_first(lambda: self._outputs.best_file(at.best_checksum) is not None)
         if at.yardstick not in (yardstick, None):
             at.stale = at.validated = 0
         if kept and at.yardstick != yardstick:
             self._measure_best_again()
-        elif not kept and (self._plan.keep_best or at.yardstick not in (yardstick, None)):
+        elif not kept and (self.plan.keep_best or at.yardstick not in (yardstick, None)):
             at.best_step = at.validated = 0  # there is nothing to compare with, so the search starts again
 
     def _yardstick(self) -> int | None:
-        if self._validation is None or self._plan.checkpoint is None:
+        if self._validation is None or self.plan.checkpoint is None:
             return None
-        losses = json.dumps(self._trainer._step.signature.evaluation.get("losses")).encode()
+        losses = json.dumps(list(map(with_every_setting, self.trainer.live.step.signature.evaluation.losses))).encode()
         own = zlib.crc32(losses, self._validation.checksum())
         return own if isinstance(self._validation, Rows) else int(self._ranks.total([own])[0])
 
     def _measure_best_again(self) -> None:
-        trainer = self._trainer
-        latest = {key: np.array(view) for key, view in trainer._weight_views().items()}
-        trainer._adopt(lambda: {key: x for key, x in self._best().items() if key in latest})
+        trainer = self.trainer
+        latest = {key: np.array(view) for key, view in trainer.live.weight_views().items()}
+        trainer.live.adopt(lambda: {key: x for key, x in self._best().items() if key in latest})
         loss = self._evaluate().loss
-        trainer._restore(latest)
+        trainer.live.restore(latest)
         if math.isfinite(loss):
             self.position.best_loss = loss
         else:

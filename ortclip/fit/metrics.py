@@ -8,8 +8,8 @@ import numpy as np
 from ortclip.files import Array
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import INT64, Tensor
-from ortclip.losses import Loss
-from ortclip.losses.formulas import class_axis
+from ortclip.losses.attached import Comparison
+from ortclip.losses.built_in import CausalLm, Likelihood
 
 # exp overflows a little above this.
 _LARGEST_EXPONENT = 700
@@ -18,22 +18,21 @@ _LARGEST_EXPONENT = 700
 class Metrics:
     """Of the first loss, if it has classes. `tensors` are the predictions and the labels that `counts` takes."""
 
-    def __init__(self, op: Builder, compared: Sequence[tuple[Loss, Tensor, Tensor]], terms: int) -> None:
+    def __init__(self, op: Builder, compared: Sequence[Comparison], terms: int) -> None:
         self.tensors: tuple[Tensor, ...] = ()
         # How many have an F1. For a binary loss, each output is one.
         self._classes, self._is_binary, self._is_likelihood = 0, False, False
         if not compared:
             return
-        loss, logits, labels = compared[0]
+        loss, logits, labels, axis = compared[0]
         if loss.name == "bce_with_logits":
             self._is_binary, width = True, logits.dims[-1] if logits.rank == 2 else 1
             self._classes = width if isinstance(width, int) else 1
             self.tensors = op.cast(logits > 0, INT64), op.Where(labels >= 0, op.cast(labels > 0.5, INT64), -1)
-        elif loss.name in ("cross_entropy", "causal_lm"):
-            axis = class_axis(logits, loss)
+        elif isinstance(loss, Likelihood) and axis is not None:
             predicted = op.ArgMax(logits, axis=axis, keepdims=0)
             labels = op.Reshape(labels, op.Shape(predicted))
-            if loss.name == "causal_lm":
+            if isinstance(loss, CausalLm):
                 predicted, labels = op.Slice(predicted, [0], [-1], [-1]), op.Slice(labels, [1], [2**63 - 1], [-1])
                 self._is_likelihood = (terms, loss.weight, loss.label_smoothing, loss.class_weights) == (1, 1, 0, None)
             elif isinstance(width := logits.dims[axis], int):

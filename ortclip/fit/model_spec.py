@@ -45,7 +45,7 @@ def spec_of_model(model: ir.Model, beside: ModelFiles, loss: Loss) -> ModelSpec:
 
 
 def spec_of_step(step: Step, beside: ModelFiles) -> ModelSpec:
-    loss: dict[str, Any] = next(iter(step.signature.evaluation.get("losses", ())), {})
+    loss: dict[str, Any] = next(iter(step.signature.evaluation.losses), {})
     labels, name = loss.get("labels", "labels"), loss.get("name")
     values = [value for value in step.model.graph.inputs if value.name in step.signature.batch and value.name != labels]
     spec = ModelSpec(describe_inputs(values, {}), labels, beside, name, takes_head=False)

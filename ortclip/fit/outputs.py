@@ -20,7 +20,9 @@ from ortclip.files import (
 )
 from ortclip.finetune.peft_folder import CONFIG, FACTORS
 from ortclip.finetune.runtime_adapter import SUFFIX
-from ortclip.fit.run_plan import Plan
+from ortclip.fit.run_options import RunOptions
+from ortclip.format.migrations import ANY_MODEL
+from ortclip.format.position import position_in
 from ortclip.format.signature import entries_of
 from ortclip.transforms.adapter_export import base_path, check_adapter_path, write_adapter
 from ortclip.transforms.step import Step, inputs_of, staged_export
@@ -32,7 +34,7 @@ class Outputs:
     Only the first rank reserves and writes.
     """
 
-    def __init__(self, step: Step, plan: Plan) -> None:
+    def __init__(self, step: Step, plan: RunOptions) -> None:
         self._step, self._plan = step, plan
         self._earlier: Mapping[str, Any] = {}
         self._held = ExitStack()
@@ -78,11 +80,11 @@ class Outputs:
             move_into_place(self.pending_best, self._plan.best)
 
     def best_file(self, checksum: int | None) -> Path | None:
-        """The file that has this best state. A checkpoint that recorded no checksum trusts the name."""
+        """The file that has this best state."""
         if self._pending_has(checksum):
             return self.pending_best
         found = None if self._plan.best is None else entries_of(self._plan.best).get("checksum")
-        return self._plan.best if found is not None and checksum in (found, None) else None
+        return self._plan.best if found is not None and checksum == found else None
 
     @contextmanager
     def staged_results(self, weights: Mapping[str, Array]) -> Iterator[str]:
@@ -106,17 +108,16 @@ class Outputs:
         plan, earlier = self._plan, self._earlier
 
         def is_its_model(file: Path) -> bool:
-            recorded = earlier.get("exported")
-            return earlier.get("finished") is True if recorded is None else recorded == fingerprint(file)
+            return earlier.get("exported") in (ANY_MODEL, fingerprint(file))
 
         def goes_with_the_output(_: Path) -> bool:
             results = filter(None, (plan.output, *self._adapter_files()[:1]))
             return plan.resume or any(file.exists() and is_its_model(file) for file in results)
 
         def is_a_best(file: Path) -> bool:
-            unmarked = earlier.get("best_kept") is True and earlier.get("best_checksum") is None
             has_owner = bool(earlier) or plan.checkpoint not in plan.default_names
-            return unmarked or (has_owner and "best" in entries_of(file))
+            is_recorded = earlier.get("best_checksum", False) == entries_of(file).get("checksum", True)
+            return is_recorded or (has_owner and "best" in entries_of(file))
 
         claims = {
             plan.output: Claim(
@@ -144,5 +145,4 @@ class Outputs:
         self.pending_best.unlink(missing_ok=True)
 
     def _saved_position(self) -> Mapping[str, Any]:
-        position = None if self._plan.checkpoint is None else entries_of(self._plan.checkpoint).get("position")
-        return position if isinstance(position, dict) else {}
+        return {} if self._plan.checkpoint is None else position_in(self._plan.checkpoint)

@@ -5,7 +5,8 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,26 +14,25 @@ import onnx_ir as ir
 
 from ortclip import validate
 from ortclip.errors import Error, first_line, suggestion
-from ortclip.files import STATE, Array, Claim, PathLike, staged, write_tensors
+from ortclip.files import Array, PathLike
 from ortclip.fit.accumulation import closed_window
 from ortclip.fit.evaluation import Evaluation, Inference
-from ortclip.fit.fair_lock import FairLock, locked
+from ortclip.fit.fair_lock import locked
 from ortclip.fit.indices import ComputedIndices
-from ortclip.format.integrity import checksum, model_mark
+from ortclip.fit.live_state import LiveState
 from ortclip.format.signature import PREFIX
 from ortclip.graph.gc_pause import without_collecting
-from ortclip.graph.io import files_of
 from ortclip.optim.accumulate import POSITION
 from ortclip.optim.ema import served_key
 from ortclip.optim.optimizers import check_hyperparameter
 from ortclip.optim.schedules import TOTAL
+from ortclip.options import Options, built, option
 from ortclip.runtime.batch import check_finite, conformed, describe_inputs
 from ortclip.runtime.device import bind
 from ortclip.runtime.providers import candidates
-from ortclip.runtime.ranks import Ranks
 from ortclip.runtime.report import Report
 from ortclip.transforms.adapter_export import write_adapter
-from ortclip.transforms.step import Step, origin_at, read_state, state_metadata, write_export
+from ortclip.transforms.step import Step, read_state, write_export
 
 # How many updates in a row may be skipped with no smaller loss scale left to try.
 PATIENCE = 100
@@ -40,56 +40,52 @@ PATIENCE = 100
 _log = logging.getLogger("ortclip")
 
 
+@dataclass(frozen=True)
+class RuntimeOptions(Options):
+    provider: str = option("auto", "auto, cuda, rocm, migraphx, web or cpu.", section="Runtime")
+    device_id: int = option(0, "Which GPU.", least=0)
+    threads: int | None = option(None, "Default: one per core, shared among the ranks.", least=1)
+    fused: bool | None = option(None, "Use the compiled kernels. Default: where they exist.")
+    capture: bool | None = option(None, "Replay the step as one CUDA graph. Default: where it can be.")
+
+
 class Trainer:
     """Trains a step on one provider. The state stays in that provider's memory; only batches and scalars cross.
 
-    `provider` is "auto" (CUDA, then AMD's, then CPU) or a name, which then never falls back.
-    `fused` is None to use the compiled kernels where they exist, True to insist, and False for standard operators.
-    `capture` replays the step as one CUDA graph: None where the step allows it, True to insist, and False never.
-
+    `provider` is "auto" (CUDA, then AMD's, then CPU) or a name, which then never falls back. The other options are
+    `device_id`, `threads`, `fused` and `capture`. For the last two, True insists and False forbids.
     Any thread may call it. Calls take turns, so each sees the state between two steps.
     """
 
-    _ranks = Ranks()
-
     @without_collecting()
-    def __init__(
-        self,
-        step: Step | PathLike,
-        provider: str = "auto",
-        *,
-        threads: int | None = None,
-        fused: bool | None = None,
-        device_id: int = 0,
-        capture: bool | None = None,
-    ) -> None:
-        if threads is not None:
-            validate.integer("threads", threads, least=1)
-        if fused is not None:
-            validate.flag("fused", fused)
+    def __init__(self, step: Step | PathLike, provider: str = RuntimeOptions.provider, **options: Any) -> None:
+        chosen = built("Trainer", RuntimeOptions, {"provider": provider, **options})
         if not isinstance(step, Step | str | os.PathLike):
             raise Error(
                 f"Trainer takes the result of ortclip.transform, or a step's path, not a {type(step).__name__}."
             )
-        *preferred, last = candidates(provider, device_id, capture)
+        *preferred, last = candidates(provider, chosen.device_id, chosen.capture)
         step = step if isinstance(step, Step) else Step.load(step)
         model = self._model_to_bind(step)
         for candidate in (*preferred, last):
             try:
-                self._bound = bind(model, step.state, candidate, threads=threads, fused=fused)
+                self._bound = bind(model, step.state, candidate, threads=chosen.threads, fused=chosen.fused)
                 break
             except Error as error:
                 if candidate is last:
                     raise
                 warnings.warn(f"{error} Trying the next provider.", stacklevel=3)
-        self._keys = dict.fromkeys(step.state)
-        self._step = Step(step.model, {}, step.signature, step._sources)  # without a second copy of the state
-        batch = (value for value in step.model.graph.inputs if value.name in step.signature.batch)
-        self._inputs = describe_inputs(batch, step.signature.classes, step.signature.ignored_labels())
+        self.live = LiveState(step, self._bound)
+        self.lock, self._step, self._keys, self._inputs = (
+            self.live.lock,
+            self.live.step,
+            self.live.keys,
+            self.live.inputs,
+        )
         self._indices = ComputedIndices(step.model, self._inputs)
         self._may_lack_length = PREFIX + TOTAL in self._keys
-        self._in_doubt = bool(step.signature.evaluation.get("in_doubt"))
-        self._threads, self._stalled, self._lock = threads, 0, FairLock()
+        self._in_doubt = step.signature.evaluation.in_doubt
+        self._threads = chosen.threads
         _log.info("Training on %s.", self.provider)
 
     def __repr__(self) -> str:
@@ -119,8 +115,8 @@ class Trainer:
         """Applies an open accumulation window now, as a shorter one. None if there is none. The loss is NaN."""
         if POSITION not in self._keys or not self._bound.read(POSITION):
             return None
-        closed = closed_window(self._step, self._views(), self._threads)
-        self._restore({key: closed.read(key) for key in self._keys})
+        closed = closed_window(self._step, self.live.views(), self._threads)
+        self.live.restore({key: closed.read(key) for key in self._keys})
         return closed.report()
 
     @locked
@@ -134,7 +130,7 @@ class Trainer:
         if not isinstance(batches, Iterable) or isinstance(batches, str):
             raise Error(f"evaluate takes a batch or an iterable of batches, not a {type(batches).__name__}.")
         sums = self._inference.sums([batches] if isinstance(batches, Mapping) else batches)
-        return self._inference.evaluation(self._ranks.total(sums.tolist()))
+        return self._inference.evaluation(self.live.ranks.total(sums.tolist()))
 
     @locked
     def weights(self) -> dict[str, Array]:
@@ -163,7 +159,7 @@ class Trainer:
     @locked
     def state(self) -> dict[str, Array]:
         """Copies of everything that a checkpoint holds."""
-        return {key: array.copy() for key, array in self._views().items()}
+        return {key: array.copy() for key, array in self.live.views().items()}
 
     @locked
     def set(self, **hyperparameters: float) -> None:
@@ -181,22 +177,29 @@ class Trainer:
 
         `properties` are the caller's own, such as an epoch: anything that JSON can hold.
         """
-        self._save(path, {} if properties is None else {"properties": _as_json(properties)})
+        self.live.save(path, {} if properties is None else {"properties": _as_json(properties)})
 
     def load(self, path: PathLike) -> dict[str, Any]:
         """Continues from a checkpoint of this step, and returns the properties that it was saved with."""
-        properties = self._load(path).get("properties")
+
+        def read() -> Any:
+            state, entries = read_state(self._step, path)
+            self.live.restore(state)
+            return entries.get("properties")
+
+        properties = self.live.ranks.on_first(read)
+        self.live.adopt(dict)
         return properties if isinstance(properties, dict) else {}
 
     @locked
     def export(self, path: PathLike) -> None:
         """Writes the original model, with its own inputs, outputs and opset, and the trained weights."""
-        write_export(self._step, self._weight_views(), path)
+        write_export(self._step, self.live.weight_views(), path)
 
     @locked
     def export_adapter(self, path: PathLike) -> None:
         """Writes the adapters alone: a folder in PEFT's format, or NAME.onnx_adapter with NAME.base.onnx."""
-        write_adapter(self._step, self._weight_views(), path)
+        write_adapter(self._step, self.live.weight_views(), path)
 
     def _model_to_bind(self, step: Step) -> ir.Model:
         return step.model
@@ -204,47 +207,6 @@ class Trainer:
     @functools.cached_property
     def _inference(self) -> Inference:
         return Inference(self._step, self._bound)
-
-    @functools.cached_property
-    def _model_mark(self) -> int:
-        return model_mark(self._step.model, self._step.signature)
-
-    @locked
-    def _save(self, path: PathLike, entries: Mapping[str, Any]) -> None:
-        spared = (*files_of(self._step.model), *origin_at(self._step, path))
-        with staged(path, *spared, claim=Claim(STATE)) as stand_in:
-            state = self._views()
-            metadata = state_metadata(self._step, model=self._model_mark, checksum=checksum(state), **entries)
-            write_tensors(stand_in, state, metadata)
-
-    def _load(self, path: PathLike) -> dict[str, Any]:
-        state, entries = read_state(self._step, path)
-        self._restore(state)
-        return entries
-
-    @locked
-    def _adopt(self, choose: Callable[[], Mapping[str, Array]]) -> None:
-        """All ranks take the state that the first one chooses. Keys that the step lacks are left out."""
-        keys = set(self._keys)
-        self._ranks.on_first(lambda: self._restore({key: x for key, x in choose().items() if key in keys}))
-        self._follow_first()
-
-    def _follow_first(self) -> None:
-        """With one rank there is nobody to follow."""
-
-    @locked
-    def _restore(self, state: Mapping[str, Array]) -> None:
-        for key, array in state.items():
-            self._bound.write(key, array)
-        self._stalled = 0
-
-    def _views(self) -> dict[str, Array]:
-        return {key: self._bound.read(key) for key in self._keys}
-
-    def _weight_views(self) -> dict[str, Array]:
-        signature = self._step.signature
-        averages = (served_key(key, self._keys) for key in signature.parameters)
-        return {key: self._bound.read(key) for key in {*signature.parameters, *signature.statistics, *averages}}
 
     def _admit(self, arrays: Mapping[str, Any]) -> None:
         """Looks at what the model makes of a checked batch, where the graph alone does not say that it is sound."""
@@ -261,12 +223,6 @@ class Trainer:
             )
         self._may_lack_length = False  # reading waits for a GPU, so it is done once
 
-    @locked
-    def _scalars_now(self) -> dict[str, Array]:
-        """Copies of the hyperparameters, the loss scale and the counters."""
-        scalars = [v.name or "" for v in self._step.model.graph.inputs if v.shape == () and v.name not in self._inputs]
-        return {key: self._bound.read(key).copy() for key in scalars if key.startswith(PREFIX)}
-
     def _report(self) -> Report:
         report = self._bound.report()
         for earlier, scale_shrank in self._bound.outcomes(report):
@@ -275,11 +231,11 @@ class Trainer:
 
     def _watch_for_stall(self, report: Report, shrank: bool) -> None:
         if report.updated:
-            self._stalled = 0
+            self.live.stalled = 0
         elif report.skipped:
-            self._stalled = 0 if shrank else self._stalled + 1
-            if self._stalled >= PATIENCE:
-                self._stalled = 0
+            self.live.stalled = 0 if shrank else self.live.stalled + 1
+            if self.live.stalled >= PATIENCE:
+                self.live.stalled = 0
                 raise Error(
                     f"{PATIENCE} updates in a row were skipped for overflow at a loss scale of {report.loss_scale:g}, "
                     "which can go no lower. The weights are intact. Check the data for NaN, inf and batches without "

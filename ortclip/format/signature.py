@@ -9,6 +9,7 @@ import msgspec
 
 from ortclip.errors import Error, first_line
 from ortclip.files import PathLike, read_metadata
+from ortclip.format.migrations import migrated
 
 FORMAT_VERSION = 1
 METADATA_KEY = "ortclip"
@@ -42,6 +43,34 @@ class CutTerm:
 
 
 @dataclass
+class Cut:
+    """Where the passes end and the update begins: the values that cross, between which ranks can put a collective."""
+
+    loss: str = ""
+    count: str = ""
+    # By key of the state. The gradients are float32, and still scaled.
+    gradients: dict[str, str] = field(default_factory=dict)
+    statistics: dict[str, str] = field(default_factory=dict)
+    # Only for a loss with several counts.
+    terms: list[CutTerm] = field(default_factory=list)
+
+    def every_gradient(self) -> list[tuple[str, str]]:
+        """Each after its parameter. Those of one parameter add up."""
+        return [pair for part in (self.gradients, *(term.gradients for term in self.terms)) for pair in part.items()]
+
+
+@dataclass
+class Evaluated:
+    """What evaluation rebuilds from the original graph."""
+
+    # Those that are no gradients.
+    outputs: list[str] = field(default_factory=list)
+    losses: list[dict[str, Any]] = field(default_factory=list)
+    # Whether the first batch must confirm what a loss takes an output for.
+    in_doubt: bool = False
+
+
+@dataclass
 class Signature:
     settings: dict[str, Any] = field(default_factory=dict)
     target: str | None = None
@@ -58,29 +87,16 @@ class Signature:
     # For each initializer that the original graph was stripped of, the key of the state or the
     # initializer of the step that holds its data.
     initializers: dict[str, str] = field(default_factory=dict)
-    # The values that the update reads from the passes before it: "loss", "count", and by key of the state,
-    # "gradients" (float32, still scaled) and "statistics". A loss with several counts has "terms" too.
-    cut: dict[str, Any] = field(default_factory=dict)
-    # What evaluation rebuilds from the original graph: its "outputs" other than gradients, and the "losses".
-    # "in_doubt" is true if the first batch must confirm what a loss takes an output for.
-    evaluation: dict[str, Any] = field(default_factory=dict)
+    cut: Cut = field(default_factory=Cut)
+    evaluation: Evaluated = field(default_factory=Evaluated)
     # Whether the model came with its own backward pass.
     own_gradients: bool = False
     # The choices that the transform made, in words.
     notes: list[str] = field(default_factory=list)
 
-    def terms(self) -> list[CutTerm]:
-        return typed(self.cut.get("terms", []), list[CutTerm], "The step's cut")
-
-    def gradients(self) -> list[tuple[str, str]]:
-        """Each gradient at the cut, after its parameter. Those of one parameter add up."""
-        first = typed(self.cut.get("gradients"), dict[str, str], "The step's cut")
-        return [pair for table in (first, *(term.gradients for term in self.terms())) for pair in table.items()]
-
     def ignored_labels(self) -> dict[str, int]:
         """For each input of labels, the one that its loss ignores beside -100."""
-        losses = (loss for loss in self.evaluation.get("losses", ()) if isinstance(loss, dict))
-        return {str(loss.get("labels")): loss.get("ignore_index", IGNORED_LABEL) for loss in losses}
+        return {str(loss.get("labels")): loss.get("ignore_index", IGNORED_LABEL) for loss in self.evaluation.losses}
 
     def to_metadata(self) -> dict[str, str]:
         return encode_metadata(asdict(self))
@@ -126,4 +142,4 @@ def decode_metadata(metadata: Mapping[str, str], source: object) -> dict[str, An
         raise Error(
             f"{source}: has format {entries['format']}, newer than this ortclip's {FORMAT_VERSION}. Upgrade it."
         )
-    return entries
+    return migrated(entries)

@@ -1,10 +1,8 @@
 """Recognises what kind of thing a transform was given."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ortclip import validate
 from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.format.signature import METADATA_KEY
@@ -15,24 +13,21 @@ from ortclip.frontends.repair.passes import needs_repaired_names, repair
 from ortclip.frontends.source import Source
 from ortclip.frontends.weights import Weights, bind_weights, read_arrays
 from ortclip.graph.io import ModelLike, load_model
+from ortclip.options import Options, option
 
 
 @dataclass(frozen=True)
-class SourceSettings:
-    weights: Weights | None = None
-    gradients: Mapping[str, str] | None = None
-    seed: str | None = None
-    checkpoint: PathLike | None = None
-    keep_backward: bool = False
-    repair: bool = True
-
-    def __post_init__(self) -> None:
-        validate.instance("gradients", self.gradients or {}, Mapping)
-        validate.strings("gradients", [name for pair in (self.gradients or {}).items() for name in pair])
-        validate.instance("seed", self.seed or "", str)
-        validate.instance("checkpoint", "" if self.checkpoint is None else self.checkpoint, str, os.PathLike)
-        validate.flag("keep_backward", self.keep_backward)
-        validate.flag("repair", self.repair)
+class SourceSettings(Options):
+    repair: bool = option(True, "Undo what the exporter did to the parameters.", section="The model's file")
+    weights: Weights | None = option(None, "A safetensors or .npz file with values for the graph's weights.", path=True)
+    gradients: Mapping[str, str] | None = option(
+        None, "PARAMETER=OUTPUT, if it has its own gradients.", flag="gradient"
+    )
+    seed: str | None = option(None, "The value where such a graph's backward pass starts.", alias="backward_seed")
+    checkpoint: PathLike | None = option(
+        None, "onnxruntime-training's checkpoint. Default: beside the model.", alias="source_checkpoint", path=True
+    )
+    keep_backward: bool = option(False, "Keep onnxruntime-training's gradient operators, to run on that runtime.")
 
 
 def read_source(given: ModelLike, settings: SourceSettings) -> Source:

@@ -38,9 +38,8 @@ _PURPOSES = {
 }
 # Settings that say nothing to a reader while they have this value.
 _QUIET = {"grad_averaging": True, "bias_correction": "moments", "decay_order": "before", "labels": "labels"}
-_QUIET |= dict.fromkeys(("weight", "delta", "temperature", "hysteresis", "floor"), 1)
-_QUIET |= {"growth_factor": 2, "backoff_factor": 0.5, "ceiling": 2**24}
-_QUIET |= {"l2": 0, "label_smoothing": 0, "ignore_index": -100}
+_QUIET |= dict.fromkeys(("weight", "hysteresis", "floor"), 1)
+_QUIET |= {"growth_factor": 2, "backoff_factor": 0.5, "ceiling": 2**24, "l2": 0}
 
 
 @dataclass(frozen=True)

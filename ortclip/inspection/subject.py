@@ -71,9 +71,6 @@ def open_subject(source: SubjectLike, title: str, checkpoint: PathLike | None = 
     subject.settings = subject.step.settings
     if lost := {*subject.step.parameters, *subject.step.statistics} - subject.state_inputs().keys():
         raise Error(f"{subject.title}: the step is damaged: its graph has no input {listing(sorted(lost))}.")
-    for table in (subject.step.cut.get(key, {}) for key in ("gradients", "statistics")):
-        if not isinstance(table, dict) or not all(isinstance(name, str) for name in table.values()):
-            raise Error(f"{subject.title}: its metadata is damaged at 'cut'.")
     if checkpoint is not None:
         subject.files.append(existing_file(checkpoint))
         subject.state = open_tensors(subject.files[-1])[0]

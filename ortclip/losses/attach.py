@@ -1,12 +1,10 @@
 """Connects losses to a model's outputs, and adds the inputs that they need."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import onnx_ir as ir
 
 from ortclip.errors import Error, first_line, suggestion
-from ortclip.format.signature import IGNORED_LABEL
 from ortclip.graph.builder import declared_dims
 from ortclip.graph.dims import product, symbol
 from ortclip.graph.io import load_model
@@ -14,11 +12,10 @@ from ortclip.graph.opset import modernized
 from ortclip.graph.semantics import PROBABILITIES
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
 from ortclip.losses.attached import Attached, output_of
-from ortclip.losses.built_in import built_in, with_class_axis
+from ortclip.losses.base import BUILT_IN, OverClasses
 from ortclip.losses.decoders import is_decoder
-from ortclip.losses.formulas import Total, class_axis
-from ortclip.losses.loss import BUILT_IN, Loss
-from ortclip.losses.terms import Term, as_term, totals_in
+from ortclip.losses.loss import Loss
+from ortclip.losses.terms import Term, Total, as_term, totals_in
 
 
 def attach_losses(model: Attached, losses: Sequence[Loss]) -> list[Term]:
@@ -33,24 +30,25 @@ def attach_losses(model: Attached, losses: Sequence[Loss]) -> list[Term]:
 
 def _guessed(model: Attached, loss: Loss) -> Loss:
     scalars = [name for name, x in model.outputs.items() if x.is_float and x.known_dims == ()]
-    if scalars and loss == type(loss)(weight=loss.weight):
+    if scalars and loss.settings.keys() <= {"weight", "follows_graph"}:
         name, why = "loss" if "loss" in scalars else scalars[0], "it is a scalar output"
-        loss = replace(loss, output=name)
+        loss = loss.changed(output=name)
     else:
-        name, why = _guess_for(model, loss, *output_of(model, loss))
+        name, why = _guess_for(model, loss, *output_of(model, loss.output))
     model.notes.append(f"No loss was given, so {name!r} is a guess: {why}. Choose another with the loss option.")
-    return replace(loss, name=name)
+    return loss.changed(name=name)
 
 
 def _guess_for(model: Attached, loss: Loss, name: str, output: Tensor) -> tuple[str, str]:
     """A built-in loss, and why."""
-    if loss.follows_graph and loss.class_axis is None:
+    given = OverClasses(**{key: x for key, x in loss.settings.items() if key in ("class_axis", "follows_graph")})
+    if given.follows_graph and given.class_axis is None:
         if model.semantics.kind(output) == PROBABILITIES and not model.semantics.are_exclusive(output):
             return "bce_with_logits", f"{name!r} holds independent probabilities"
-        if loss.ignore_index == IGNORED_LABEL and is_decoder(model.op, model.inputs, output):
+        if "ignore_index" not in loss.settings and is_decoder(model.op, model.inputs, output):
             return "causal_lm", f"{name!r} scores the model's own tokens under a causal mask"
     if output.rank > 1 and product(output.dims[1:]) != 1:
-        classes = output.dims[class_axis(output, with_class_axis(model, loss, output))]
+        classes = output.dims[given.axis(model, output)]
         if classes != 1:
             return "cross_entropy", f"{name!r} has {classes} classes"
     return "mse", f"{name!r} has one value per row"
@@ -68,7 +66,7 @@ def _attach(model: Attached, loss: Loss) -> list[Total]:
     if loss.name not in BUILT_IN:
         known = [*BUILT_IN, *model.outputs]
         raise Error(f"loss: {loss.name!r} is neither built in nor an output. {suggestion(loss.name, known)}")
-    return [built_in(model, loss)]
+    return [BUILT_IN[loss.name](**loss.settings).attach(model, *output_of(model, loss.output))]
 
 
 def _scalar(model: Attached, loss: Tensor, subject: str) -> list[Total]:
@@ -85,7 +83,7 @@ def _call_function(model: Attached, loss: Loss) -> Tensor:
     arguments = [value.name or "" for value in function.graph.inputs]
     known = model.inputs | model.outputs
     if arguments and (loss.output or not model.outputs.keys() & arguments) and arguments[0] not in model.inputs:
-        known[arguments[0]] = output_of(model, loss)[1]
+        known[arguments[0]] = output_of(model, loss.output)[1]
     for name, value in zip(arguments, function.graph.inputs, strict=True):
         if name not in known:
             known[name] = _function_labels(model, value, loss)
@@ -125,6 +123,6 @@ def _function_labels(model: Attached, value: ir.Value, loss: Loss) -> Tensor:
     dtype = FLOAT if value.dtype == ir.DataType.BFLOAT16 else value.dtype
     dims = declared_dims(value)
     if dims is None:  # FLOAT[...]: floats have the output's rank, and class labels one axis less
-        dims = tuple(symbol() for _ in output_of(model, loss)[1].dims[not dtype.is_floating_point() :])
+        dims = tuple(symbol() for _ in output_of(model, loss.output)[1].dims[not dtype.is_floating_point() :])
     model.inputs[value.name or ""] = tensor = model.op.input(value.name or "", dtype, dims)
     return tensor

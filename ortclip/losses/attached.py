@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import onnx_ir as ir
 
@@ -12,9 +13,20 @@ from ortclip.graph.dims import Dim
 from ortclip.graph.replay import Replay
 from ortclip.graph.semantics import Semantics
 from ortclip.graph.tensor import Tensor
-from ortclip.losses.formulas import Total
-from ortclip.losses.loss import Loss
 from ortclip.losses.output_kind import OutputKind
+from ortclip.losses.terms import Total
+
+if TYPE_CHECKING:
+    from ortclip.losses.base import BuiltIn
+
+
+class Comparison(NamedTuple):
+    """What a built-in loss has compared, for the metrics."""
+
+    loss: "BuiltIn"
+    output: Tensor
+    labels: Tensor
+    class_axis: int | None
 
 
 @dataclass
@@ -35,8 +47,7 @@ class Attached:
     parts: Mapping[Tensor, list[Total]] = field(default_factory=dict)
     classes: dict[str, int | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    # Each built-in loss, with the output and the labels that it compares.
-    compared: list[tuple[Loss, Tensor, Tensor]] = field(default_factory=list)
+    compared: list[Comparison] = field(default_factory=list)
     readings: list[OutputKind] = field(default_factory=list)
 
     @cached_property
@@ -44,9 +55,9 @@ class Attached:
         return Semantics(self.op)
 
 
-def output_of(model: Attached, loss: Loss) -> tuple[str, Tensor]:
+def output_of(model: Attached, wanted: str | None) -> tuple[str, Tensor]:
     floats = [name for name, x in model.outputs.items() if x.is_float and not x.is_sequence]
-    name = loss.output or next((n for n in floats if model.outputs[n].known_dims != ()), next(iter(floats), None))
+    name = wanted or next((n for n in floats if model.outputs[n].known_dims != ()), next(iter(floats), None))
     known = {n: x for n, x in {**model.outputs, **model.inner}.items() if x.is_float and not x.is_sequence}
     if name not in known:
         raise Error(f"The loss needs the float output {name!r}, which the model lacks. {suggestion(name, known)}")

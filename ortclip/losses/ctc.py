@@ -5,18 +5,82 @@ A row's states are its labels with a blank around each. A loop carries the log-l
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from ortclip.errors import Error
 from ortclip.format.signature import IGNORED_LABEL
+from ortclip.frontends.feeding import note_feeding
 from ortclip.graph import loops, shapes
 from ortclip.graph.builder import Builder
+from ortclip.graph.dims import Dim, symbol
 from ortclip.graph.tensor import INT64, Tensor
-from ortclip.losses.formulas import Total
+from ortclip.losses.attached import Attached
+from ortclip.losses.base import OverClasses
+from ortclip.losses.labels import labels_input
+from ortclip.losses.terms import Total
+from ortclip.options import option
 
 # The logarithm of 0. With a true infinity, the gradient would be NaN in the states that cannot be reached yet.
 _NEVER = -1e30
 
 
-def ctc(
+@dataclass(frozen=True, kw_only=True)
+class Ctc(OverClasses, name="ctc"):
+    blank: int = option(0, "The class of the blank, which may count from the end.")
+    lengths: str | None = option(None, "The input or output that counts each row's frames.")
+    label_lengths: str | None = option(None, "The one that counts each row's labels.")
+    zero_infinity: bool = option(False, "A row with too few frames has a loss of 0.")
+
+    def attach(self, model: Attached, name: str, output: Tensor) -> Total:
+        op, order = model.op, self._rows_frames_classes(model, output)
+        output = self.logits(model, name, output, order[2])
+        logits = shapes.transpose(op, output, order)
+        logits = op.Squeeze(logits, list(range(3, output.rank))) if output.rank > 3 else logits
+        rows, classes, blank = logits.dims[0], logits.dims[2], self.blank
+        if not (-classes <= blank < classes if isinstance(classes, int) else blank >= 0):
+            raise Error(f"blank is {blank}, but the loss reads {output}.")
+        blank += classes if isinstance(classes, int) and blank < 0 else 0
+        rows = rows if model.rows is None or model.members is not None else model.rows
+        given = labels_input(model, self.labels, INT64, (rows, symbol(f"{self.labels}_length")))
+        if given.rank != 2:
+            raise Error(
+                f"ctc needs a row of labels for each example, but the input {given} is none. Give it other labels."
+            )
+        model.classes[self.labels] = classes if isinstance(classes, int) else None
+        # Reshaping fails on a wrong number of rows, where one would broadcast in silence.
+        labels = shapes.reshape(op, op.cast(given, INT64), shapes.size(op, logits, 0), shapes.size(op, given, 1))
+        if self.label_lengths is None:
+            note_feeding(given.value, padding=IGNORED_LABEL, blank=blank)
+        else:
+            counts, width = _lengths(model, self.label_lengths, rows, logits), shapes.size(op, labels, 1)
+            labels = op.Where(shapes.positions(op, width) < counts, labels, IGNORED_LABEL)
+            labels = op.Where((counts < 0) | (counts > width), blank, labels)  # which no label may be
+        lengths = None if self.lengths is None else _lengths(model, self.lengths, rows, logits)
+        self.note(model, name, f", with frames along axis {order[1]}, classes along {order[2]}, and the blank {blank}")
+        return _ctc(op, logits, labels, lengths, blank, zero_infinity=self.zero_infinity)
+
+    def _rows_frames_classes(self, model: Attached, output: Tensor) -> list[int]:
+        """These three axes, and then any others, which have the size 1."""
+        axis = model.semantics.channel_axis(output) if self.class_axis is None else self.given_axis(output)
+        classes = axis or output.rank - 1
+        others = [other for other in range(output.rank) if other != classes]
+        ones = [other for other in others[:0:-1] if output.dims[other] == 1][: max(output.rank - 3, 0)]
+        if output.rank - len(ones) != 3 or axis == 0:
+            raise Error(f"ctc needs an output of rows, frames and classes, and cannot read {output}.")
+        first, second = (other for other in others if other not in ones)
+        if output.dims[first] != model.rows and output.dims[second] == model.rows:
+            first, second = second, first
+        return [first, second, classes, *ones]
+
+
+def _lengths(model: Attached, name: str, rows: Dim, logits: Tensor) -> Tensor:
+    """A column, from a tensor that the model computes, or else from an input."""
+    computed = {**model.inner, **model.outputs}
+    given = computed[name] if name in computed else labels_input(model, name, INT64, (rows,))
+    return shapes.reshape(model.op, model.op.cast(given, INT64), shapes.size(model.op, logits, 0), 1)
+
+
+def _ctc(
     op: Builder, logits: Tensor, labels: Tensor, lengths: Tensor | None, blank: int, *, zero_infinity: bool
 ) -> Total:
     """`logits` are [rows, frames, classes], `labels` [rows, longest], and `lengths` counts each row's frames."""

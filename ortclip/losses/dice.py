@@ -1,19 +1,62 @@
 """The Dice loss: one less the overlap of a predicted mask with the true one."""
 
 import math
+from dataclasses import dataclass
 
+from ortclip.errors import Error
 from ortclip.format.signature import IGNORED_LABEL
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
+from ortclip.graph.semantics import PROBABILITIES
 from ortclip.graph.tensor import Tensor
-from ortclip.losses.formulas import Total
+from ortclip.losses.attached import Attached
+from ortclip.losses.base import IgnoringLabels, OverClasses
+from ortclip.losses.labels import beside_classes, class_labels, float_labels
+from ortclip.losses.terms import Total
+from ortclip.options import option
 
 
-def dice_of_masks(op: Builder, logits: Tensor, masks: Tensor, class_axis: int | None, smooth: float) -> Total:
-    return _dice(op, op.Sigmoid(logits), masks, class_axis, smooth)
+@dataclass(frozen=True, kw_only=True)
+class Dice(OverClasses, IgnoringLabels, name="dice"):
+    exclusive: bool | None = option(None, "Whether a position has only one class. Default: what the graph shows.")
+    smooth: float = option(1e-5, "Added to both sides of the ratio.", above=0)
+
+    def attach(self, model: Attached, name: str, output: Tensor) -> Total:
+        if output.rank < 2:
+            raise Error(f"dice needs a mask for each row, and cannot read {output}.")
+        axis = self._axis_of_masks(model, output)
+        has_classes = axis is not None and output.dims[axis] != 1
+        is_independent = model.semantics.kind(output) == PROBABILITIES and not model.semantics.are_exclusive(output)
+        has_masks = self.labels in model.inputs and model.inputs[self.labels].is_float
+        exclusive = has_classes and not (is_independent or has_masks) if self.exclusive is None else self.exclusive
+        output = self.logits(model, name, output, axis if exclusive else None)
+        if not exclusive:
+            if self.ignore_index != IGNORED_LABEL:
+                raise Error(f"ignore_index needs labels that are classes, but dice compares {name!r} with masks.")
+            total = _dice(
+                model.op, model.op.Sigmoid(output), float_labels(model, self.labels, output), axis, self.smooth
+            )
+        elif axis is None or not has_classes:
+            raise Error(f"dice finds no classes in {output} that could exclude one another. Set class_axis.")
+        else:
+            labels = beside_classes(
+                model.op, class_labels(model, self.labels, output, axis, self.ignore_index), output, axis
+            )
+            total = _dice_of_classes(model.op, output, labels, axis, self.smooth)
+        kind = f"{'exclusive classes' if exclusive else 'independent masks'} along axis {axis}"
+        self.note(model, name, f", with {kind}" if has_classes else "")
+        return total
+
+    def _axis_of_masks(self, model: Attached, output: Tensor) -> int | None:
+        """None if each row is one mask."""
+        if self.class_axis is not None:
+            return self.given_axis(output)
+        if output.rank == 2 or (1 in output.dims[1:] and not model.semantics.are_exclusive(output)):
+            return None
+        return model.semantics.channel_axis(output) or (1 if output.rank > 3 else None)
 
 
-def dice_of_classes(op: Builder, logits: Tensor, labels: Tensor, class_axis: int, smooth: float) -> Total:
+def _dice_of_classes(op: Builder, logits: Tensor, labels: Tensor, class_axis: int, smooth: float) -> Total:
     """`labels` have an axis of 1 in place of the classes."""
     classes = shapes.size(op, logits, class_axis)
     masks = op.Equal(labels, shapes.along(op, shapes.positions(op, classes), class_axis, logits.rank))

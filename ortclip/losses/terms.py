@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Symbol, product
@@ -11,11 +12,17 @@ from ortclip.graph.replay import origin
 from ortclip.graph.semantics import operand, source_of
 from ortclip.graph.tensor import FLOAT, Tensor
 from ortclip.graph.traits import COPIES, RANDOM
-from ortclip.losses.formulas import Total
 
 _LABEL_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 # Counts are made from labels in a few steps. Two that differ only further back are taken to differ.
 _DEEPEST = 12
+
+
+class Total(NamedTuple):
+    """A sum, and the count that PyTorch divides it by."""
+
+    sum: Tensor
+    divisor: Tensor
 
 
 @dataclass(frozen=True)

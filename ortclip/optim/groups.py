@@ -7,7 +7,7 @@ from typing import Any
 from ortclip import validate
 from ortclip.errors import Error, suggestion
 from ortclip.globs import matching
-from ortclip.optim.optimizers import AdamW, Optimizer, as_optimizer
+from ortclip.optim.optimizers import Optimizer, as_optimizer
 
 
 @dataclass(init=False)
@@ -28,7 +28,7 @@ class Group:
     def applied_to(self, optimizer: Optimizer) -> Optimizer:
         settings = dict(self.settings)
         if "optimizer" in settings:
-            optimizer = as_optimizer(settings.pop("optimizer"), AdamW())
+            optimizer = as_optimizer(settings.pop("optimizer"))
         known = [field.name for field in fields(optimizer)]
         for name in settings.keys() - known:
             raise Error(f"groups: {type(optimizer).__name__} has no setting {name!r}. {suggestion(name, known)}")

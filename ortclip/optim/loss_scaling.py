@@ -4,42 +4,36 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortclip import validate
 from ortclip.errors import Error
 from ortclip.format.signature import LOSS_SCALE
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
 from ortclip.optim.state import State
+from ortclip.options import Options, option
 
 SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
 
 
 @dataclass(frozen=True)
-class DynamicLossScale:
+class DynamicLossScale(Options):
     """A scale that backs off on overflow, and grows after `growth_interval` clean updates in a row.
 
-    With a `hysteresis` of H, the H-th overflow since the last growth is the first to shrink it.
-    It stays between `floor` (default 1) and `ceiling` (default 2^24); the defaults widen to hold `init`.
+    The defaults of `floor` and `ceiling` widen to hold `init`.
     """
 
-    init: float = 65536.0
-    growth_interval: int = 2000
-    growth_factor: float = 2.0
-    backoff_factor: float = 0.5
-    hysteresis: int = 1
-    floor: float | None = None
-    ceiling: float | None = None
+    _subject = "loss_scale"
+    init: float = option(65536.0, "The first scale.", flag="scale_init", least=SMALLEST_SCALE)
+    growth_interval: int = option(2000, "Clean updates in a row before the scale grows.", least=1)
+    growth_factor: float = option(2.0, "By which it grows.", least=1)
+    backoff_factor: float = option(0.5, "By which it shrinks on overflow.", above=0, below=1)
+    hysteresis: int = option(1, "The overflow since the last growth that first shrinks it.", least=1)
+    floor: float | None = option(None, "The lowest scale. Default: 1.", flag="scale_floor", least=SMALLEST_SCALE)
+    ceiling: float | None = option(None, "The highest. Default: 2^24.", flag="scale_ceiling", least=SMALLEST_SCALE)
 
     def __post_init__(self) -> None:
-        validate.number("loss_scale init", self.init, least=SMALLEST_SCALE)
-        validate.integer("growth_interval", self.growth_interval, least=1)
-        validate.number("growth_factor", self.growth_factor, least=1)
-        validate.number("backoff_factor", self.backoff_factor, above=0, below=1)
-        validate.integer("hysteresis", self.hysteresis, least=1)
+        super().__post_init__()
         floor = min(1.0, self.init) if self.floor is None else self.floor
         ceiling = max(2.0**24, self.init) if self.ceiling is None else self.ceiling
-        validate.number("loss_scale floor", floor, least=SMALLEST_SCALE)
-        validate.number("loss_scale ceiling", ceiling, least=SMALLEST_SCALE)
         if not floor <= self.init <= ceiling:
             raise Error(f"loss_scale needs floor <= init <= ceiling, not {floor}, {self.init} and {ceiling}.")
         object.__setattr__(self, "floor", floor)

@@ -8,9 +8,10 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 from ortclip import validate
-from ortclip.errors import Error, suggestion
+from ortclip.errors import Error
 from ortclip.optim import muon, stages
 from ortclip.optim.parameter import Stage
+from ortclip.options import Options, built, option
 
 Form: TypeAlias = tuple[int, ...] | None
 
@@ -30,12 +31,13 @@ def check_hyperparameter(name: str, value: Any) -> float:
 
 
 @dataclass(frozen=True)
-class Optimizer(ABC):
+class Optimizer(Options, ABC):
     """Subclass it as a frozen dataclass. Its numeric fields are hyperparameters, which stages read by name."""
 
-    lr: float = 1e-3
+    lr: float = option(1e-3, "The learning rate.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name, value in self._values().items():
             if name in _LIMITS:
                 check_hyperparameter(name, value)
@@ -65,21 +67,17 @@ class Optimizer(ABC):
 
 @dataclass(frozen=True)
 class _Adaptive(Optimizer):
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    weight_decay: float = 0.01
-    amsgrad: bool = False
+    betas: tuple[float, float] = option((0.9, 0.999), "The decay of the two moments.")
+    eps: float = option(1e-8, "Added to the root of the second moment.")
+    weight_decay: float = option(0.01, "Decoupled from the gradient, except in adam and sgd.")
+    amsgrad: bool = option(False, "Divide by the largest second moment so far.")
     _: KW_ONLY
-    bias_correction: str = "moments"
-    grad_averaging: bool = True
-    # AdaBound's (final_lr, gamma).
-    step_bounds: tuple[float, float] | None = None
+    bias_correction: str = option("moments", "What is debiased.", choices=("moments", "step_size", "none"))
+    grad_averaging: bool = option(True, "Weigh the gradient by 1 - beta1.")
+    step_bounds: tuple[float, float] | None = option(None, "AdaBound: FINAL_LR,GAMMA.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        validate.flag("amsgrad", self.amsgrad)
-        validate.flag("grad_averaging", self.grad_averaging)
-        validate.choice("bias_correction", self.bias_correction, ("moments", "step_size", "none"))
         if self.step_bounds is not None:
             final_lr, gamma = validate.pair("step_bounds", self.step_bounds)
             validate.number("step_bounds' final_lr", final_lr, above=0)
@@ -112,12 +110,8 @@ class AdamW(_Adaptive):
     """torch.optim.AdamW: `weight_decay` shrinks the weight directly, before the update or after it."""
 
     _: KW_ONLY
-    decay_order: str = "before"
-    l2: float = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        validate.choice("decay_order", self.decay_order, ("before", "after"))
+    decay_order: str = option("before", "When the weight decays, relative to the update.", choices=("before", "after"))
+    l2: float = option(0.0, "An L2 penalty beside the decoupled decay.")
 
     def stages(self) -> Iterator[Stage]:
         if self.l2:
@@ -143,9 +137,9 @@ class Lamb(AdamW):
 
     eps: float = 1e-6
     _: KW_ONLY
-    trust_ratio: bool | str = True
-    ratio_bounds: tuple[float, float] | None = None
-    weight_norm_bounds: tuple[float, float] | None = None
+    trust_ratio: bool | str = option(True, "Or decayed, for only the weights that decay.")
+    ratio_bounds: tuple[float, float] | None = option(None, "LOW,HIGH for the trust ratio.")
+    weight_norm_bounds: tuple[float, float] | None = option(None, "LOW,HIGH for the weight's norm in that ratio.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -166,14 +160,13 @@ class Lamb(AdamW):
 class SGD(Optimizer):
     """torch.optim.SGD."""
 
-    momentum: float = 0.0
-    dampening: float = 0.0
+    momentum: float = option(0.0, "The decay of the gradients' running sum.")
+    dampening: float = option(0.0, "Weigh the gradient by 1 - dampening.")
     weight_decay: float = 0.0
-    nesterov: bool = False
+    nesterov: bool = option(False, "Nesterov's momentum.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        validate.flag("nesterov", self.nesterov)
         if self.nesterov and (not self.momentum or self.dampening):
             raise Error("nesterov needs a momentum above 0 and no dampening.")
 
@@ -193,18 +186,16 @@ class Muon(Optimizer):
 
     weight_decay: float = 0.1
     momentum: float = 0.95
-    nesterov: bool = True
+    nesterov: bool = option(True, "Nesterov's momentum.")
     _: KW_ONLY
-    ns_steps: int = 5
-    adjust_lr: str = "match_rms_adamw"
+    ns_steps: int = option(5, "Newton-Schulz iterations.", least=1)
+    adjust_lr: str = option("match_rms_adamw", "How the rate follows a shape.", choices=muon.LR_ADJUSTMENTS)
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        validate.flag("nesterov", self.nesterov)
-        validate.number("ns_steps", validate.integer("ns_steps", self.ns_steps, least=1), below=100)
-        validate.choice("adjust_lr", self.adjust_lr, muon.LR_ADJUSTMENTS)
+        validate.number("ns_steps", self.ns_steps, below=100)
 
     def stages(self) -> Iterator[Stage]:
         return AdamW().stages()
@@ -227,18 +218,12 @@ class Muon(Optimizer):
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": Adam, "adamw": AdamW, "lamb": Lamb, "muon": Muon, "sgd": SGD}
 
 
-def as_optimizer(given: Any, base: Optimizer) -> Optimizer:
-    """From an optimizer, a name or a table. A table changes only the settings of `base` that it names."""
-    if isinstance(given, Optimizer):
-        return given
-    if not isinstance(given, str | Mapping | None):
-        raise Error(f"optimizer must be an ortclip.Optimizer or a table of its settings, not {given!r}.")
-    table: dict[str, Any] = {"name": given} if isinstance(given, str) else dict(given or {})
-    name = table.pop("name", None)
-    if name is not None:
-        validate.choice("optimizer", name := name.lower() if isinstance(name, str) else name, OPTIMIZERS)
-    kind = type(base) if name is None else OPTIMIZERS[name]
-    known = [field.name for field in fields(kind)]
-    for setting in (setting for setting in table if setting not in known):
-        raise Error(f"The optimizer {kind.__name__} has no option {setting!r}. {suggestion(setting, known)}")
-    return kind(**{**vars(base), **table} if type(base) is kind else table)
+def as_optimizer(given: Any) -> Optimizer:
+    """From an optimizer, a name or a table. Without a name it is AdamW."""
+    given = {"name": given} if isinstance(given, str | None) else given
+    if not isinstance(given, Mapping):
+        return built("optimizer", Optimizer, given)  # type: ignore[type-abstract]
+    name = given.get("name") or "adamw"
+    validate.choice("optimizer", name := name.lower() if isinstance(name, str) else name, OPTIMIZERS)
+    settings = {key: value for key, value in given.items() if key != "name"}
+    return built(f"The optimizer {OPTIMIZERS[name].__name__}", OPTIMIZERS[name], settings)

@@ -11,8 +11,8 @@ from ortclip.format.signature import PREFIX
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
 from ortclip.optim.state import State
+from ortclip.options import Options, option
 
-DECAYS = ("constant", "linear", "cosine", "polynomial")
 # The hyperparameter that holds the length of a schedule that was given none. It is 0 until a run sets it.
 TOTAL = "schedule_total"
 # 0.07 * 100 is a little more than 7.
@@ -20,26 +20,25 @@ _ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Schedule(Options):
     """A factor on every learning rate. It rises from 0 to 1 over `warmup` updates, then falls to `end` at `total`.
 
     A `warmup` below 1 is a share of `total`, and that defaults to the run's length.
     It counts applied updates, so a skipped step does not advance it.
     """
 
-    decay: str = "constant"
-    warmup: int | float = 0
-    total: int | None = None
-    end: float = 0.0
-    power: float = 1.0
+    _subject = "schedule"
+    decay: str = option("constant", "", choices=("constant", "linear", "cosine", "polynomial"))
+    warmup: int | float = option(0, "Updates over which the rate rises from 0, or a share of all: 0.1.")
+    total: int | None = option(None, "The update at which the decay ends. Default: the run's last.")
+    end: float = option(0.0, "The final rate, as a share of lr.", flag="lr_end", least=0, most=1)
+    power: float = option(1.0, "For polynomial decay.", above=0)
 
     def __post_init__(self) -> None:
-        validate.choice("schedule decay", self.decay, DECAYS)
+        super().__post_init__()
         if isinstance(self.warmup, Integral) or not 0 < validate.number("schedule warmup", self.warmup, least=0) < 1:
             whole = int(self.warmup) if isinstance(self.warmup, float) and self.warmup.is_integer() else self.warmup
             object.__setattr__(self, "warmup", validate.integer("schedule warmup", whole, least=0))
-        validate.number("schedule end", self.end, least=0, most=1)
-        validate.number("schedule power", self.power, above=0)
         if self.total is not None:
             validate.integer("schedule total", self.total, least=int(self.warmup) + 1)
         if self.power != 1 and self.decay != "polynomial":

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -22,41 +22,42 @@ from ortclip.optim.ema import AVERAGE, track_average
 from ortclip.optim.grad_norm import GlobalNorm
 from ortclip.optim.groups import Group, ParamGroup, param_groups
 from ortclip.optim.loss_scaling import SMALLEST_SCALE, DynamicLossScale, LossScale, adjust_scale, current_scale
-from ortclip.optim.optimizers import AdamW, Form, Optimizer, check_hyperparameter
+from ortclip.optim.optimizers import OPTIMIZERS, AdamW, Form, Optimizer, check_hyperparameter
 from ortclip.optim.parameter import Stage, UpdateRule, trace_rule
 from ortclip.optim.schedules import Schedule, lr_factor
 from ortclip.optim.skip import skipping
 from ortclip.optim.state import State
 from ortclip.optim.wrapping import Gradients
-
-CLIP_EPSILON = 1e-6
+from ortclip.options import Options, option
 
 
 @dataclass(frozen=True)
-class UpdateSettings:
-    optimizer: Optimizer = field(default_factory=AdamW)
-    max_norm: float | None = 1.0
-    clip_eps: float = CLIP_EPSILON
-    norm_type: float = 2.0
-    clip_value: float | None = None
-    loss_scale: LossScale = field(default_factory=DynamicLossScale)
-    accumulate: int = 1
-    schedule: Schedule | None = None
-    groups: Sequence[Group] = ()
-    no_decay: bool = False
-    ema: float | None = None
-    report: Sequence[str] = ()
+class UpdateSettings(Options):
+    optimizer: Optimizer = option(AdamW, "Default: adamw.", section="Optimizer", kinds=OPTIMIZERS, main="name")
+    groups: Sequence[Group] = option((), "Globs with settings of their own: 'head.* lr=1e-2'.", flag="group")
+    no_decay: bool = option(False, "No weight decay on biases and norms.")
+    ema: float | None = option(None, "Average the weights with this decay, for validation and export: 0.99.")
+    accumulate: int = option(1, "Micro-batches per update.", least=1)
+    schedule: Schedule | None = option(None, "The decay.", section="Schedule", kinds={"": Schedule}, main="decay")
+    max_norm: float | None = option(1.0, "The global norm to clip at, or none.", section="Clipping", infinite=True)
+    clip_eps: float = option(1e-6, "Added to the norm.", least=0)
+    norm_type: float = option(2.0, "The p of the norm, or inf.", above=0, infinite=True)
+    clip_value: float | None = option(None, "Also clip each element to this size.")
+    report: Sequence[str] = option((), "Output grad_norm or trust_ratio for each parameter.")
+    loss_scale: LossScale = option(
+        DynamicLossScale,
+        "dynamic, none or a number. Default: dynamic.",
+        section="Loss scale",
+        kinds={"": DynamicLossScale},
+    )
 
     def __post_init__(self) -> None:
-        check_hyperparameter("clip_eps", self.clip_eps)
+        super().__post_init__()
         for name in ("max_norm", "clip_value", "ema"):
             if getattr(self, name) is not None:
                 check_hyperparameter(name, getattr(self, name))
-        validate.number("norm_type", self.norm_type, above=0, infinite=True)
         if not isinstance(self.loss_scale, DynamicLossScale | None):
             validate.number("loss_scale", self.loss_scale, least=SMALLEST_SCALE)
-        validate.integer("accumulate", self.accumulate, least=1)
-        validate.flag("no_decay", self.no_decay)
         for group in self.groups:
             group.applied_to(self.optimizer)
 
@@ -142,9 +143,9 @@ def _optimize(
         state.update(UPDATES, done + 1)
         factor = lr_factor(op, state, settings.schedule, op.Cast(done, to=DOUBLE)) if settings.schedule else None
         shared = {"t": op.Cast(done + 1, to=DOUBLE), "gradient_factor": gradient_factor}
-    for option in ("clip_value", "ema"):
-        if (value := getattr(settings, option)) is not None:
-            shared[option] = state.hyperparameter(option, value)
+    for name in ("clip_value", "ema"):
+        if (value := getattr(settings, name)) is not None:
+            shared[name] = state.hyperparameter(name, value)
     reports: dict[str, dict[str, Tensor]] = {}
     for group in param_groups(
         settings.optimizer, settings.groups, list(gradients), undecayed if settings.no_decay else ()

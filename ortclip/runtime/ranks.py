@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from ortclip.files import Array
+
 _T = TypeVar("_T")
 
 
@@ -19,3 +21,6 @@ class Ranks:
     def on_first(self, work: Callable[[], _T]) -> _T:
         """Runs `work` on rank 0. All ranks get its result, which must fit JSON, or raise its error."""
         return work()
+
+    def from_first(self, array: Array) -> Array:
+        return array

@@ -11,9 +11,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from ortclip import validate
 from ortclip.backends.rewrites.randomness import COUNTER, PRIME
-from ortclip.errors import Error, first_line
+from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike
 from ortclip.fit.fair_lock import locked
 from ortclip.fit.trainer import Trainer
@@ -42,8 +41,6 @@ class DistributedTrainer(Trainer):
     All start from rank 0's state and stay identical. Only rank 0 reads and writes checkpoints and exports.
     """
 
-    _ranks: TorchRanks
-
     def __init__(
         self, step: Step | PathLike, provider: str = "auto", *, threads: int | None = None, fused: bool | None = None
     ) -> None:
@@ -60,7 +57,7 @@ class DistributedTrainer(Trainer):
         self._device = self._bound.session.provider.device
         if self._device != "cpu" and not torch.cuda.is_available():
             raise Error(f"The step runs on {self.provider}, but this PyTorch has no GPU. Install a build that has.")
-        terms = self._step.signature.terms()
+        terms = self._step.signature.cut.terms
         self._shares = [term.share for term in terms]
         passes = part(self._step.model, inputs=self._shares, outputs=[*self._shapes, *self._scalars])
         self._passes = Session(
@@ -70,13 +67,13 @@ class DistributedTrainer(Trainer):
         self._counting = self._passes.beside(part(self._step.model, outputs=counts)) if terms else None
         self._count_is_fixed = not _depends_on_inputs(passes.graph.outputs[-1])
         self._share_memory()
-        self._ranks = TorchRanks(on_gpu=self._device != "cpu")
-        mark = zlib.crc32(repr((self._model_mark, self._shapes, self._step.signature.settings)).encode())
+        self._ranks = self.live.ranks = TorchRanks(on_gpu=self._device != "cpu")
+        mark = zlib.crc32(repr((self.live.model_mark, self._shapes, self._step.signature.settings)).encode())
         if self._ranks.total([self._ranks.on_first(lambda: mark) != mark])[0]:
             raise Error("The ranks have different steps. Give each the same files.")
         # A fixed start would repeat dropout's masks after a restart.
         self._draws = itertools.count(self._ranks.on_first(lambda: int(np.random.default_rng().integers(PRIME))))
-        self._follow_first()
+        self.live.adopt(dict)
 
     def __enter__(self) -> Self:
         return self
@@ -149,31 +146,15 @@ class DistributedTrainer(Trainer):
         if self._ranks.rank == 0:
             super().export(path)
 
-    def _save(self, path: PathLike, entries: Mapping[str, Any]) -> None:
-        if self._ranks.rank == 0:
-            super()._save(path, entries)
-
-    def _load(self, path: PathLike) -> dict[str, Any]:
-        entries = self._ranks.on_first(lambda: Trainer._load(self, path))
-        self._follow_first()
-        return entries
-
-    def _follow_first(self) -> None:
-        for key in self._keys:
-            self._restore({key: self._ranks.from_first(self._bound.read(key))})
-
     def _model_to_bind(self, step: Step) -> ir.Model:
         """The update alone. What it reads from the passes becomes its inputs."""
         cut = step.signature.cut
-        try:
-            tensors = [*step.signature.gradients(), *cut["statistics"].items()]
-            counts = (term.count for term in step.signature.terms() if term.gradients)
-            self._scalars: list[str] = [cut["loss"], cut["count"], *counts]
-            self._shapes = {name: list(step.state[key].shape) for key, name in tensors}
-            names = validate.strings("The step's cut", [*self._shapes, *self._scalars])
-        except (KeyError, TypeError) as error:
-            raise Error(f"The step's metadata is damaged at 'cut' ({first_line(error)}).") from error
-        update = part(step.model, inputs=names)
+        tensors = [*cut.every_gradient(), *cut.statistics.items()]
+        if lost := {key for key, _ in tensors} - step.state.keys():
+            raise Error(f"The step's metadata is damaged at 'cut': its state lacks {listing(sorted(lost))}.")
+        self._scalars = [cut.loss, cut.count, *(term.count for term in cut.terms if term.gradients)]
+        self._shapes = {name: list(step.state[key].shape) for key, name in tensors}
+        update = part(step.model, inputs=[*self._shapes, *self._scalars])
         update.graph.inputs[:] = [v for v in update.graph.inputs if v.name not in step.signature.batch or v.uses()]
         return update
 
@@ -182,7 +163,7 @@ class DistributedTrainer(Trainer):
         sizes = [-(-max(math.prod(shape), 1) // _ALIGNMENT) * _ALIGNMENT for shape in self._shapes.values()]
         starts = list(itertools.accumulate(sizes, initial=0))
         self._flat = torch.zeros(starts[-1], dtype=torch.float32, device=self._device)
-        self._gradients_end = starts[len(self._step.signature.gradients())]
+        self._gradients_end = starts[len(self._step.signature.cut.every_gradient())]
         shared = {}
         for (name, shape), start in zip(self._shapes.items(), starts, strict=False):
             address = self._flat[start:].data_ptr()

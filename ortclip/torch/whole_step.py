@@ -4,7 +4,7 @@ import glob
 import inspect
 import os
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -26,11 +26,10 @@ from ortclip.torch.operators.conversion import to_onnx
 from ortclip.torch.operators.expansion import OBSTACLE, name_of
 from ortclip.torch.size_checks import check_sizes
 from ortclip.transforms import pipeline
-from ortclip.transforms.settings import Options
 from ortclip.transforms.step import Step
 
 
-def transform(module: torch.nn.Module, example_inputs: Any, **options: Unpack[Options]) -> Step:
+def transform(module: torch.nn.Module, example_inputs: Any, **options: Any) -> Step:
     """`ortclip.transform` of the module, in its present train or eval mode. The module is not modified.
 
     `example_inputs` is a tensor, a tuple of arguments, or a dict of keyword arguments.

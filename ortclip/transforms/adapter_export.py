@@ -73,7 +73,7 @@ def _write_for_runtime(step: Step, state: Mapping[str, Array], path: Path) -> li
 
 def _write_for_peft(step: Step, state: Mapping[str, Array], folder: Path) -> list[Path]:
     signature, adapters = step.signature, _by_module(step, state)
-    is_decoder = any(loss.get("name") == "causal_lm" for loss in signature.evaluation["losses"])
+    is_decoder = any(loss.get("name") == "causal_lm" for loss in signature.evaluation.losses)
     try:
         folder.mkdir(exist_ok=True)
     except OSError as error:

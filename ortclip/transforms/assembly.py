@@ -1,7 +1,6 @@
 """Puts the parts of a step into one graph."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -13,7 +12,7 @@ from ortclip.autodiff.stop_gradient import remove_stops
 from ortclip.backends.graph_optimizers import suit_unsafe_optimizers
 from ortclip.backends.registry import BACKENDS
 from ortclip.backends.rewrites.fixed_sizes import fold_sizes
-from ortclip.format.signature import NEXT, PREFIX, REPORTS, Signature
+from ortclip.format.signature import NEXT, PREFIX, REPORTS, Cut, CutTerm, Signature
 from ortclip.frontends.source import Source
 from ortclip.graph import functions
 from ortclip.graph.builder import Builder
@@ -67,7 +66,7 @@ def forward_and_backward(
     keys: Mapping[str, str],
     settings: Settings,
     notes: list[str],
-) -> tuple[Gradients, list[dict[str, Any]]]:
+) -> tuple[Gradients, list[CutTerm]]:
     """`keys` gives the key of the state for each weight that trains, and for each running statistic.
 
     The second result is the cut's `terms`.
@@ -114,9 +113,8 @@ def forward_and_backward(
         keys[n]: at_cut(result(x), f"statistics/{keys[n]}", "new") for n, x in objective.new_statistics.items()
     }
     gradients = Gradients(scaled[0], value, count, statistics, list(map(OtherTerm, scaled[1:], counts[1:])))
-    terms: list[dict[str, Any]] = [{"count": x.name, "share": y.name} for x, y in zip(counts, shares, strict=False)]
-    for term, own in zip(terms[1:], scaled[1:], strict=False):
-        term["gradients"] = _names(own)
+    own = [{}, *map(_names, scaled[1:]), *[{}] * len(shares)]
+    terms = [CutTerm(x.name, share.name, names) for x, share, names in zip(counts, shares, own, strict=False)]
     return gradients, terms
 
 
@@ -161,12 +159,7 @@ def finished_step(
     model = finished_model(op, opsets)
     signature.settings, signature.target = settings.to_json(), settings.target
     signature.parameters, signature.hyperparameters = list(cut.scaled), state.hyperparameters
-    signature.cut |= {
-        "loss": cut.loss.name,
-        "count": cut.count.name,
-        "gradients": _names(cut.scaled),
-        "statistics": _names(cut.statistics),
-    }
+    signature.cut = Cut(cut.loss.name, cut.count.name, _names(cut.scaled), _names(cut.statistics), signature.cut.terms)
     if settings.target is not None:
         state.initial |= BACKENDS[settings.target].adapt_step(model, signature.notes, fixed=bool(settings.shapes))
         suit_unsafe_optimizers(model)

@@ -21,8 +21,7 @@ from ortclip.graph.modes import normalizes_by_batch
 from ortclip.graph.replay import Inputs, describe, origin
 from ortclip.graph.tensor import BOOL, Call, Tensor, Unsupported
 from ortclip.graph.traits import BROADCASTING, RECURRENT, RESHAPES, SHAPE_READERS, draws_random_numbers
-from ortclip.losses.formulas import Total
-from ortclip.losses.terms import total, totals_in
+from ortclip.losses.terms import Total, total, totals_in
 from ortclip.transforms.forward import Again, Forward
 
 # In place of an axis: the rows lie along a new first one.

@@ -12,7 +12,7 @@ from ortclip.graph.builder import NAMESPACE, Builder
 from ortclip.graph.dims import Dim, Dims, symbol
 from ortclip.graph.replay import Replay
 from ortclip.graph.tensor import Tensor
-from ortclip.losses.formulas import Total
+from ortclip.losses.terms import Total
 
 
 @dataclass

@@ -92,7 +92,7 @@ def note_rows(inputs: Mapping[str, Tensor], axes: Mapping[str, int]) -> None:
 
 def note_decoder(model: Attached, has_cache: bool) -> None:
     """A decoder needs only tokens. Its mask, its positions and the labels of `causal_lm` follow from them."""
-    shifted = [loss.labels for loss, _, _ in model.compared if loss.name == "causal_lm"]
+    shifted = [loss.labels for loss, *_ in model.compared if loss.name == "causal_lm"]
     sequences = {n: x for n, x in model.inputs.items() if len(x.known_dims or ()) == 2 + (model.members is not None)}
     others = [n for n, x in sequences.items() if not x.is_float and n not in (*shifted, _POSITIONS, mask_of(n))]
     tokens = next((name for name in TOKENS if name in sequences), others[0] if len(others) == 1 else None)

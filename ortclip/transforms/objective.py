@@ -24,7 +24,7 @@ from ortclip.graph.replay import Inputs, label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, Unsupported, qualified_name
 from ortclip.graph.traits import MATMULS, SHAPE_READERS
 from ortclip.losses import Attached, Loss, attach_losses
-from ortclip.losses.loss import BUILT_IN
+from ortclip.losses.base import BUILT_IN
 from ortclip.losses.terms import Term, joined, total
 from ortclip.transforms.dynamic_batch import with_any_batch
 from ortclip.transforms.forward import Forward, in_groups
@@ -221,7 +221,7 @@ def _size_of_freed_batch(settings: Settings) -> Dim | None:
 
 
 def _freed(one: Forward, size: Dim, losses: Sequence[Loss], notes: list[str]) -> Forward:
-    named = {name for loss in losses for name in (loss.output, loss.lengths, loss.label_lengths)}
+    named = {name for loss in losses for name in (loss.output, *map(loss.settings.get, ("lengths", "label_lengths")))}
     inner = {name: x for name, x in one.inner.items() if name in named - one.outputs.keys()}
     single = {name: x for name, x in one.outputs.items() if x.is_float and x.known_dims is not None}
     single = {name: x for name, x in single.items() if set(x.dims) <= {1}}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,7 +16,7 @@ from ortclip.errors import Error, listing
 from ortclip.files import Array
 from ortclip.finetune.head import add_head
 from ortclip.finetune.lora import add_adapters
-from ortclip.format.signature import Signature
+from ortclip.format.signature import Cut, Evaluated, Signature
 from ortclip.frontends.parameters import biases_and_norms, choose_trainable, find_literals, float_initializers
 from ortclip.frontends.reader import read_source
 from ortclip.frontends.source import Source
@@ -33,7 +33,7 @@ from ortclip.transforms.assembly import finished_model, finished_step, forward_a
 from ortclip.transforms.autocast import own_precision
 from ortclip.transforms.inputs import sizes_of_the_model
 from ortclip.transforms.objective import trace_objective
-from ortclip.transforms.settings import Globs, LossLike, Options, Settings, parse_options, source_settings
+from ortclip.transforms.settings import Globs, LossLike, Settings, parse_options
 from ortclip.transforms.step import Step, embed_original
 
 _UNREACHED = "the loss has no gradient for it"
@@ -43,7 +43,7 @@ _NO_SEED = (
 )
 
 
-def transform(model: ModelLike, **options: Unpack[Options]) -> Step:
+def transform(model: ModelLike, **options: Any) -> Step:
     """Rewrites a model, or a graph that has its own gradients, into one training step. The model is not modified."""
     return build_step(*prepare(model, options))
 
@@ -77,14 +77,14 @@ def build_step(source: Source, settings: Settings) -> Step:
         classes=objective.classes,
         statistics=list(gradients.statistics),
         frozen=frozen | find_literals(original),
-        evaluation={
-            "outputs": [x.name for x in original.graph.outputs if x.name not in source.gradients.values()],
-            "losses": [stored_loss(loss) for loss in losses],
-            "in_doubt": any(reading.is_in_doubt for reading in objective.attached.readings),
-        },
+        evaluation=Evaluated(
+            outputs=[x.name or "" for x in original.graph.outputs if x.name not in source.gradients.values()],
+            losses=[stored_loss(loss) for loss in losses],
+            in_doubt=any(reading.is_in_doubt for reading in objective.attached.readings),
+        ),
         own_gradients=bool(source.gradients) and source.forward is None,
         notes=notes,
-        cut={"terms": terms} if terms else {},
+        cut=Cut(terms=terms),
     )
     step = finished_step(op, objective.op.graph.opset_imports, state, gradients, signature, settings)
     signature.initializers = embed_original(step.model, original, keys)
@@ -94,10 +94,9 @@ def build_step(source: Source, settings: Settings) -> Step:
     return step
 
 
-def prepare(model: ModelLike, options: Options) -> tuple[Source, Settings]:
+def prepare(model: ModelLike, options: Mapping[str, Any]) -> tuple[Source, Settings]:
     """The model that will train, with its new head and adapters, and the settings with every default filled in."""
-    parse_options(options)  # refuse nonsense before any work
-    source = read_source(model, source_settings(options))
+    source = read_source(model, parse_options(options))  # which refuses nonsense before any work
     settings = parse_options(options, source.defaults)
     settings = replace(settings, precision=settings.precision or own_precision(source.model))
     add_head(source, settings.head)
@@ -132,7 +131,7 @@ def gradients(model: ModelLike, *, loss: LossLike | list[LossLike] | None = None
     return to_proto(finished_model(op, objective.op.graph.opset_imports))
 
 
-def update_step(parameters: Mapping[str, Array], **options: Unpack[Options]) -> Step:
+def update_step(parameters: Mapping[str, Array], **options: Any) -> Step:
     """The stages alone, for gradients that come from elsewhere.
 
     Its batch is `<name>.grad` for each parameter, multiplied by the current loss scale, and the scalar `batch_loss`.

@@ -2,148 +2,95 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, TypedDict, TypeVar
+from dataclasses import dataclass, fields, is_dataclass
+from types import NoneType
+from typing import Any
 
 import numpy as np
 
 from ortclip import validate
 from ortclip.backends.registry import BACKENDS
 from ortclip.backends.rewrites.fixed_sizes import Shapes, check_shapes
-from ortclip.errors import Error, suggestion
-from ortclip.files import PathLike
+from ortclip.errors import Error
 from ortclip.finetune.head import Head
 from ortclip.finetune.lora import LoRA
 from ortclip.frontends.reader import SourceSettings
-from ortclip.frontends.weights import Weights
 from ortclip.graph.modes import BATCH_NORM_MODES
 from ortclip.losses import Loss
+from ortclip.losses.base import BUILT_IN
 from ortclip.optim.groups import Group
 from ortclip.optim.loss_scaling import DynamicLossScale
-from ortclip.optim.optimizers import AdamW, Optimizer, as_optimizer
-from ortclip.optim.schedules import Schedule
+from ortclip.optim.optimizers import Optimizer, as_optimizer
 from ortclip.optim.update import UpdateSettings
+from ortclip.options import Table, as_table, built, declared, layered, option, refuse_unknown
 from ortclip.transforms.autocast import PRECISIONS
 
-_T = TypeVar("_T")
-Table = Mapping[str, Any]
 LossLike = str | Loss | Table | Callable[..., Any]
 Globs = str | Sequence[str] | None
-
-
-class Options(TypedDict, total=False):
-    """docs/options.md describes each."""
-
-    loss: LossLike | Sequence[LossLike] | None
-    output: str | None
-    class_axis: int | None
-    optimizer: Optimizer | str | Table | None
-    max_norm: float | None
-    clip_eps: float
-    norm_type: float
-    clip_value: float | None
-    loss_scale: DynamicLossScale | float | str | Table | None
-    accumulate: int
-    schedule: Schedule | Table | None
-    groups: Sequence[Group | Table]
-    no_decay: bool
-    ema: float | None
-    report: Globs
-    precision: str | None
-    keep_fp32: Globs
-    recompute: int | None
-    train: Globs
-    freeze: Globs
-    lora: LoRA | Globs | Table
-    head: Head | int | Table | None
-    weights: Weights | None
-    checkpoint: PathLike | None
-    keep_backward: bool
-    repair: bool
-    batch_norm: str | None
-    gradients: Mapping[str, str] | None
-    seed: str | None
-    target: str | None
-    shapes: Shapes | None
+# These stand for the settings of a single loss.
+SHORTHANDS = ("output", "class_axis")
 
 
 @dataclass(frozen=True)
-class Settings(UpdateSettings, SourceSettings):
-    loss: Sequence[Loss] = (Loss(),)
-    precision: str | None = None
-    keep_fp32: Sequence[str] = ()
-    recompute: int | None = None
-    batch_norm: str | None = None
-    train: Sequence[str] = ()
-    freeze: Sequence[str] = ()
-    lora: LoRA | None = None
-    head: Head | None = None
-    target: str | None = None
-    shapes: Shapes | None = None
+class Settings(SourceSettings, UpdateSettings):
+    loss: Sequence[Loss] = option(
+        lambda: (Loss(),),
+        "A built-in loss, or a scalar output. Default: a guess, announced.",
+        section="Loss",
+        kinds=BUILT_IN,
+        main="name",
+    )
+    train: Sequence[str] = option((), "Train only what matches this glob.", section="Parameters")
+    freeze: Sequence[str] = option((), "Do not train what matches this glob.")
+    batch_norm: str | None = option(None, "BatchNorm's mode. Default: as exported.", choices=BATCH_NORM_MODES)
+    lora: LoRA | None = option(
+        None, "Adapt the matmuls that match this glob.", kinds={"": LoRA}, main="targets", prefix="lora_"
+    )
+    head: Head | None = option(
+        None, "A fresh head with this many classes.", kinds={"": Head}, main="classes", prefix="head_"
+    )
+    precision: str | None = option(
+        None, "Default: the model's own.", section="Precision and memory", choices=PRECISIONS
+    )
+    keep_fp32: Sequence[str] = option((), "A glob of node names or operator types to keep in float32.")
+    recompute: int | None = option(None, "Save memory: recompute activations in this many blocks.", least=2)
+    target: str | None = option(
+        None, "For hosts that run the step without ortclip.", section="Target", choices=BACKENDS
+    )
+    shapes: Shapes | None = option(None, "Fix a dynamic size, batch=32, or an input's shape, x=32,64.", flag="shape")
 
     def __post_init__(self) -> None:
-        UpdateSettings.__post_init__(self)
-        SourceSettings.__post_init__(self)
-        validate.integer("recompute", 2 if self.recompute is None else self.recompute, least=2)
+        super().__post_init__()
         check_shapes({} if self.shapes is None else self.shapes)
-        for name, choices in (("precision", PRECISIONS), ("batch_norm", BATCH_NORM_MODES), ("target", BACKENDS)):
-            if getattr(self, name) is not None:
-                validate.choice(name, getattr(self, name), choices)
 
     def to_json(self) -> dict[str, Any]:
-        names = (field.name for field in fields(self) if field.name not in ("weights", "checkpoint"))
-        return {name: _plain(getattr(self, name)) for name in names if name != "ema" or self.ema is not None}
+        """Without the files that it was made from."""
+        return {name: _plain(getattr(self, name)) for name, (own, _) in declared(Settings).items() if not own.path}
+
+
+OPTION_NAMES = (*declared(Settings), *SHORTHANDS)
 
 
 def parse_options(given: Table, defaults: Table | None = None) -> Settings:
     """`defaults` are a training graph's own options. What the user gave wins over them."""
-    _refuse_unknown("transform", given, Options.__annotations__)
-    options = {**(defaults or {}), **given}
-    options["optimizer"] = as_optimizer(
-        given.get("optimizer"), as_optimizer((defaults or {}).get("optimizer"), AdamW())
-    )
-    shorthand = {name: value for name in ("output", "class_axis") if (value := options.pop(name, None)) is not None}
-    own_loss, loss = (defaults or {}).get("loss"), given.get("loss")
-    if isinstance(own_loss, Mapping) and isinstance(loss, str | Mapping):
-        table = {"name": loss} if isinstance(loss, str) else loss
-        if table.get("name", own_loss["name"]) == own_loss["name"]:  # the same loss, with other settings
-            options["loss"] = {**own_loss, **table}
-    options["loss"] = _losses(
-        options.get("loss") if given.get("loss") is not None else (defaults or {}).get("loss"), shorthand
-    )
-    for name in ("max_norm", "clip_value", "loss_scale", "schedule", "ema"):
-        if isinstance(options.get(name), str) and options[name] == "none":  # TOML has no null
+    refuse_unknown("transform", given, OPTION_NAMES)
+    chosen = {name: x for name, x in given.items() if x is not None or name not in ("loss", "optimizer")}
+    options = layered(Settings, defaults or {}, chosen)
+    shorthand = {name: value for name in SHORTHANDS if (value := options.pop(name, None)) is not None}
+    for name, (details, types) in declared(Settings).items():
+        value = as_table(details, options.get(name))
+        if isinstance(value, str) and value == "none" and NoneType in types and str not in types:  # TOML has no null
             options[name] = None
-    if isinstance(scale := options.get("loss_scale"), Mapping) or (isinstance(scale, str) and scale == "dynamic"):
-        options["loss_scale"] = _built("loss_scale", DynamicLossScale, {} if isinstance(scale, str) else scale)
-    if options.get("schedule") is not None:
-        options["schedule"] = _built("schedule", Schedule, options["schedule"])
-    for name, kind in (("lora", LoRA), ("head", Head)):
-        if (value := options.get(name)) is not None:
-            options[name] = _built(name, kind, value) if isinstance(value, kind | Mapping) else kind(value)
+        elif "" in details.kinds and value is not None and (details.main or isinstance(value, Mapping)):
+            options[name] = built(name, details.kinds[""], value)
+    if isinstance(scale := options.get("loss_scale"), str) and scale == "dynamic":
+        options["loss_scale"] = DynamicLossScale()
+    options["optimizer"], options["loss"] = (
+        as_optimizer(options.get("optimizer")),
+        _losses(options.get("loss"), shorthand),
+    )
     options["groups"] = tuple(map(_group, _items(options.get("groups") or ())))
-    for name in ("report", "keep_fp32", "train", "freeze"):
-        options[name] = tuple(dict.fromkeys(validate.strings(name, options.get(name))))
     return Settings(**options)
-
-
-def source_settings(given: Table) -> SourceSettings:
-    return SourceSettings(**{field.name: given[field.name] for field in fields(SourceSettings) if field.name in given})
-
-
-def _refuse_unknown(owner: str, given: Table, known: Mapping[str, Any] | Sequence[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise Error(f"{owner} has no option {name!r}. {suggestion(name, known)}")
-
-
-def _built(owner: str, kind: type[_T], given: Any) -> _T:
-    if isinstance(given, kind):
-        return given
-    if not isinstance(given, Mapping):
-        raise Error(f"{owner} must be an ortclip.{kind.__name__} or a table of its settings, not {given!r}.")
-    _refuse_unknown(owner, given, [field.name for field in fields(kind)])  # type: ignore[arg-type]
-    return kind(**given)
 
 
 def _items(given: Any) -> Sequence[Any]:
@@ -151,10 +98,10 @@ def _items(given: Any) -> Sequence[Any]:
 
 
 def _losses(given: Any, shorthand: Table) -> tuple[Loss, ...]:
-    losses = [_built("loss", Loss, x) if isinstance(x, Loss | Mapping) else Loss(x) for x in _items(given)]
+    losses = [x if isinstance(x, Loss) else Loss(**x) if isinstance(x, Mapping) else Loss(x) for x in _items(given)]
     if not losses or (shorthand and len(losses) > 1):
         raise Error("loss needs at least one entry; with several, give output and class_axis in each ortclip.Loss.")
-    return tuple(replace(loss, **shorthand) for loss in losses)
+    return tuple(loss.changed(**shorthand) for loss in losses)
 
 
 def _group(given: Any) -> Group:
@@ -166,10 +113,11 @@ def _plain(value: Any) -> Any:
     """The value as strict JSON."""
     if isinstance(value, Group):
         return {"params": list(value.params), **_plain(value.settings)}
+    if isinstance(value, Loss):
+        return _plain(value.as_table())
     if is_dataclass(value) and not isinstance(value, type):
         name = {"name": type(value).__name__.lower()} if isinstance(value, Optimizer) else {}
-        table = {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
-        return name | table | ({"name": value.title} if isinstance(value, Loss) and value.name else {})
+        return name | {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -179,3 +127,12 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value if isinstance(value, str | int | float | None) else type(value).__name__
+
+
+def from_json(stored: Any) -> Any:
+    """Options as they were before `to_json`, which has infinity only as text."""
+    if isinstance(stored, dict):
+        return {key: from_json(value) for key, value in stored.items()}
+    if isinstance(stored, list):
+        return [from_json(value) for value in stored]
+    return math.inf if stored == "inf" else stored

@@ -86,7 +86,7 @@ def test_a_saved_step_can_meet_any_target_again(target, tmp_path):
     assert BACKENDS[target].adapt(step.model, replayed=target == "cuda") == {}
     assert to_proto(step.model).SerializeToString() == before
     values = ir.convenience.create_value_mapping(step.model.graph)
-    assert set(step.signature.cut["gradients"].values()) <= values.keys()
+    assert set(step.signature.cut.gradients.values()) <= values.keys()
     for other in BACKENDS:
         step.state |= BACKENDS[other].adapt(step.model)
     onnx.checker.check_model(to_proto(step.model), full_check=True)

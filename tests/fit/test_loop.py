@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from typer.testing import CliRunner
 
 import ortclip
-from ortclip.cli import app
 from tests.support import infer, mlp, mlp_batch, normal, parse, same_bits
 
 DATA = mlp_batch(50)
@@ -158,12 +156,10 @@ def test_nonsense_is_refused_before_any_step(step, options, message, tmp_path, m
     assert same_bits(trainer.state(), step.state) and files == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
-def test_the_command_on_a_plain_model(tmp_path, monkeypatch):
+def test_the_command_on_a_plain_model(run, tmp_path):
     def command(line):
-        return json.loads(CliRunner().invoke(app, [*line.split(), "--json"], catch_exceptions=False).stdout)
+        return json.loads(run(*line.split(), "--json")[1])
 
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "model.onnx").write_bytes(mlp().SerializeToString())
     data, held = mlp_batch(400), mlp_batch(100, seed=1)
     np.savez("data.npz", x=data["x"], y=data["labels"])
     np.savez("held.npz", x=held["x"], y=held["labels"])
@@ -184,5 +180,5 @@ def test_the_command_on_a_plain_model(tmp_path, monkeypatch):
         (f"train model.train.onnx {common} --precision fp16", "a step already"),
         (f"train model.onnx {common} -o model.onnx", "also an input"),
     ):
-        with pytest.raises(ortclip.Error, match=message):
-            command(line)
+        code, _, told = run(*line.split())
+        assert code == 2 and message in told

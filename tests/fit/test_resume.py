@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ortclip
-from tests.support import ROOT, infer, mlp, mlp_batch, relative_error, same_bits
+from tests.support import ROOT, infer, mlp, mlp_batch, normal, parse, relative_error, same_bits
 
 DATA = mlp_batch(64)
 SCHEDULE = '[schedule]\ndecay = "linear"\ntotal = 2\n'
@@ -191,3 +191,20 @@ def test_another_thread_sees_the_state_between_two_steps(tmp_path):
         while steps < state["ortclip/updates"]:
             steps += twin.step(batch).updated
         assert same_bits(state, twin.state())
+
+
+@pytest.mark.parametrize("given", [{}, {"lr": 0.1}, {"loss": "huber"}, {"optimizer": {"eps": 1e-3}}])
+def test_a_run_that_python_resumes_keeps_its_options(given, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = parse("g (float[n, 2] x) => (float[n, 1] y) { y = MatMul(x, w) }", w=normal(2, 1))
+    optimizer = {"name": "adamw", "lr": 0.1, "weight_decay": 0.9, "eps": 1e-3}
+    chosen = {"loss": ortclip.Loss("huber", delta=0.2), "max_norm": None, "optimizer": optimizer}
+
+    def losses(**options):
+        records, data = [], {"x": normal(8, 2), "labels": normal(8, 1, seed=1)}
+        ortclip.train(model, data, output="tuned.onnx", on_record=records.append, **options)
+        return [record["loss"] for record in records]
+
+    whole = losses(steps=6, **chosen)
+    losses(steps=3, checkpoint="run.safetensors", **chosen)
+    assert losses(steps=6, checkpoint="run.safetensors", resume=True, **given) == whole[3:]

@@ -1,4 +1,6 @@
-"""Steps and checkpoints of format 1 must open in every later release. Never regenerate graphs/format-1."""
+"""Steps and checkpoints of format 1 must open in every later release. Never write those in graphs/ again."""
+
+import shutil
 
 import numpy as np
 import onnx
@@ -54,3 +56,37 @@ def test_adapters_heads_targets_and_open_windows_continue_as_they_did(name, fuse
 def test_a_format_1_checkpoint_fits_the_model_transformed_anew(name, tmp_path):
     step = ortclip.transform(FOLDER / "model.onnx", loss="cross_entropy", optimizer={"lr": 0.02}, **OPTIONS[name])
     assert_continues_as_it_did(ortclip.Trainer(step, "cpu"), name, tmp_path / "tuned.onnx")
+
+
+STOPPED = {
+    "table": ("model.onnx", "rows.csv", {"label": "kind"}),
+    "texts": ("encoder", "reviews.csv", {"text": "review", "label": "mood"}),
+}
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_of_e6553dd_ends_as_the_unbroken_one_did(name, tmp_path, monkeypatch):
+    """It is given none of the transform's options, which the checkpoint records."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "graphs/e6553dd" / name, tmp_path / name))
+    (model, data, options), results, records = STOPPED[name], dict(np.load("results.npz")), []
+    options = options | {"epochs": 4, "batch_size": 8, "validation": 0.2, "keep_best": True, "patience": 9}
+    ortclip.train(
+        model, data, output="tuned.onnx", checkpoint="run.safetensors", resume=True, on_record=records.append, **options
+    )
+    assert_allclose([x["loss"] for x in records if "loss" in x], results.pop("losses")[7:], rtol=1e-4)
+    scores = [x["validation_loss"] for x in records if "validation_loss" in x]
+    assert_allclose(scores, results.pop("validation")[1:], rtol=1e-4)
+    expected = results.pop("logits")
+    assert_allclose(infer("tuned.onnx", **results)["logits"], expected, atol=1e-4)
+
+
+def test_a_step_of_e6553dd_continues_evaluates_and_exports(fused, tmp_path):
+    folder = ROOT / "graphs/e6553dd/table"
+    results, trainer = np.load(folder / "step.results.npz"), ortclip.Trainer(folder / "step.onnx", "cpu", fused=fused)
+    batch = {name: results[name] for name in ("x", "labels")}
+    trainer.load(folder / "step.checkpoint.safetensors")
+    assert_allclose([trainer.step(batch).loss for _ in range(5)], results["losses"][3:], rtol=1e-5)
+    assert trainer.evaluate(batch).loss == pytest.approx(results["evaluation"], rel=1e-5)
+    trainer.export(tmp_path / "tuned.onnx")
+    assert_allclose(infer(tmp_path / "tuned.onnx", x=batch["x"])["logits"], results["logits"], atol=1e-5)
+    assert "huber, delta=0.3\n" in str(ortclip.inspect(folder / "step.onnx"))

@@ -127,4 +127,4 @@ def test_export_keeps_inputs_outputs_and_opset(tmp_path, opset):
 
 def test_a_step_with_fixed_sizes_keeps_the_count_that_ranks_replace():
     step = ortclip.transform(mlp(), loss="mse", shapes={"batch": 4})
-    assert step.signature.cut["count"] in {x.name for node in step.model.graph for x in node.inputs if x is not None}
+    assert step.signature.cut.count in {x.name for node in step.model.graph for x in node.inputs if x is not None}

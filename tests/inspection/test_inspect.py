@@ -88,3 +88,15 @@ def test_the_command(tmp_path):
     assert ortclip.inspect(path).passed
     with pytest.raises(ortclip.Error, match="needs its state file"):
         ortclip.inspect(path, data=data)
+
+
+@pytest.mark.parametrize("provider", ["cpu", "cuda"])
+def test_it_lists_the_kernels_and_why_a_region_has_none(provider, run):
+    from tests.fusion.test_patterns import language_model
+
+    ortclip.transform(language_model(scores_too=True), loss="cross_entropy").save("step.onnx")
+    code, out, _ = run("inspect", "step.onnx", "--kernels", provider)
+    taken, left = out.partition("\nKernels\n")[2].split("Left to the runtime")
+    assert code == 0 and "MultiTensor" in taken and "FlashAttention" not in taken
+    assert "FlashAttention" in left and "needs the scores in memory" in left
+    assert ortclip.inspect("step.onnx").to_json()["kernels"] is None

@@ -115,11 +115,14 @@ def test_output_names_an_inner_tensor():
     assert trainer.step(batch).loss == expected
 
 
-def test_a_step_that_records_no_reads_is_evaluated_as_it_trains():
+def test_a_step_that_records_no_reads_is_evaluated_as_it_trains(tmp_path):
     model = model_of(SOFTMAX.replace("(x", "(h").replace("top =", "h = MatMul(x, w) top ="), w=normal(4, 4))
     step, batch = ortclip.transform(model, loss=Loss("cross_entropy", reads="logits")), {"x": normal(3, 4)}
-    del step.signature.evaluation["losses"][0]["reads"]
-    trainer, batch["labels"] = ortclip.Trainer(step), classes(3)
+    as_in_0_1_0 = {"name": "cross_entropy", "output": None, "labels": "labels", "label_smoothing": 0.0, "delta": 1.0}
+    step.signature.evaluation.losses = [as_in_0_1_0]
+    step.model.metadata_props.update(step.signature.to_metadata())
+    step.save(tmp_path / "step.onnx")
+    trainer, batch["labels"] = ortclip.Trainer(tmp_path / "step.onnx"), classes(3)
     assert trainer.evaluate(batch).loss == pytest.approx(trainer.step(batch).loss, rel=1e-5)
 
 

@@ -58,7 +58,7 @@ def test_small_batches_add_up_to_the_large_one(graph, loss, options, fused):
 
 def test_the_audit_follows_every_term():
     step = ortclip.transform(parse(TWO_HEADS, **WEIGHTS), loss=THREE, accumulate=2)
-    assert len(step.signature.terms()) == 3
+    assert len(step.signature.cut.terms) == 3
     assert [finding["faults"] for finding in ortclip.inspect(step).to_json()["audit"]] == [[]] * 8
 
 
@@ -72,4 +72,4 @@ def test_the_audit_follows_every_term():
 )
 def test_counts_in_proportion_share_one_backward_pass(losses):
     step = ortclip.transform(parse(TWO_HEADS, **WEIGHTS), loss=losses, accumulate=2)
-    assert not step.signature.terms()
+    assert not step.signature.cut.terms

@@ -34,7 +34,7 @@ def check_against_each_row(model, x, *, looped, axis=0):
     assert has_loop(free) == looped
     assert found["loss"] == pytest.approx(np.mean((np.stack(outputs) - labels) ** 2), rel=1e-5)
     step = ortclip.transform(model, loss="mse", shapes={"x": [1, *x.shape[1:]]})
-    names = step.signature.cut["gradients"]
+    names = step.signature.cut.gradients
     scale = step.state.get("ortclip/loss_scale", 1)
     one = to_proto(part(step.model, outputs=list(names.values())))
     state = {x.name: step.state[x.name] for x in one.graph.input if x.name in step.state}

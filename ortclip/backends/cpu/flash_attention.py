@@ -56,14 +56,16 @@ def _is_on_rows(call: Call) -> bool:
     y = call.outputs[0]
     if call.operator == "ReduceSum":
         return _is_plain(y) and call.attributes.get("keepdims", 1) == 1 and reduced_axes(call) == [y.rank - 1]
-    return (call.operator == "Softmax" or "perm" in call.attributes) and _is_plain(y)
+    return (call.operator in ("Softmax", "Reshape") or "perm" in call.attributes) and _is_plain(y)
 
 
 def _require_support(plan: Plan, scores: Scores) -> None:
-    if not all(x.rank == len(scores.dims) and _is_plain(x) for x in (*scores.tiles, *scores.results)):
-        raise Declined(f"the scores change their rank, or have more than {MOST_AXES} axes")
     if any(isinstance(size, int) and size < NARROWEST for size in scores.dims[-2:]):
         raise Declined(f"it has fewer than {NARROWEST} queries or keys")
+    if any(x.rank != len(scores.dims) or operator_of(x) == "Reshape" for x in scores.tiles):
+        raise Declined("it reshapes its scores")
+    if not all(map(_is_plain, (*scores.tiles, *scores.results))):
+        raise Declined(f"its scores are not float32, or have more than {MOST_AXES} axes")
     # The program knows each tile as queries × keys, and a sum only while its band runs.
     if any(is_flipped and operator_of(x) != "Transpose" for x, is_flipped in scores.tiles.items()):
         raise Declined("it computes on transposed scores")

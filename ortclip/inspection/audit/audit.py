@@ -79,9 +79,9 @@ class _Flow:
         self.inputs = {x.name or "": x for x in graph.inputs if x not in self.batch}
         outputs = {x.name: x for x in graph.outputs}
         self.writes = {key: outputs[key + NEXT] for key in self.inputs if key + NEXT in outputs}
-        self.parameters, self.grad_norm, self.loss = signature.parameters, value("grad_norm"), value(cut.get("loss"))
-        first = {value(cut.get("gradients", {}).get(name)): name for name in self.parameters}
-        terms = signature.terms()
+        self.parameters, self.grad_norm, self.loss = signature.parameters, value("grad_norm"), value(cut.loss)
+        first = {value(cut.gradients.get(name)): name for name in self.parameters}
+        terms = signature.cut.terms
         self.gradients_at_cut = first | {value(x): name for term in terms for name, x in term.gradients.items()}
         sums = {key: key.split("/", 2)[-1] for key in self.inputs if key.startswith(GRADIENT_SUMS)}
         # All that is multiplied by the loss scale when the update begins, with its parameter.
@@ -91,8 +91,8 @@ class _Flow:
             owner = key.split("/", 2)[-1]
             if key.startswith(PREFIX) and not key.startswith(_BOOKKEEPING) and owner in self.owned:
                 self.owned[owner].append(key)
-        self.cut = {*self.gradients_at_cut, self.loss, value(cut.get("count")), *(value(term.count) for term in terms)}
-        self.cut |= set(map(value, cut.get("statistics", {}).values()))
+        self.cut = {*self.gradients_at_cut, self.loss, value(cut.count), *(value(term.count) for term in terms)}
+        self.cut |= set(map(value, cut.statistics.values()))
         self.nodes = list(graph)
         self.update = self._behind([self.grad_norm, *self.writes.values()])
         self.norm_nodes = self._behind([self.grad_norm])

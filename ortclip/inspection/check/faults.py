@@ -59,7 +59,7 @@ def _makes_a_mask(node: ir.Node) -> bool:
 
 def in_sums(trial: Trial) -> Iterator[str]:
     """A loss that the runtime computes otherwise than ONNX's reference does, as when a long sum drifts."""
-    model, name = trial.step.model, trial.step.signature.cut["loss"]
+    model, name = trial.step.model, trial.step.signature.cut.loss
     behind = ancestors(value for node in model.graph for value in node.outputs if value.name == name)
     nodes = [node for node in model.graph if node in behind and stage_of(node) == "loss"]
     # Walking a loop in Python would take minutes.

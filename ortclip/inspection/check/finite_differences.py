@@ -53,11 +53,11 @@ def compare_gradients(
     trial: Trial, notes: list[str], progress: Callable[[Sequence[str]], Iterable[str]]
 ) -> list[Comparison]:
     step, point, gradients, random = trial.step, trial.point, trial.gradients, np.random.default_rng(0)
-    if step.signature.own_gradients and not step.signature.evaluation.get("losses"):
+    if step.signature.own_gradients and not step.signature.evaluation.losses:
         notes.append("The gradients were not compared: the graph outputs no loss.")
         return []
 
-    forward = trial.computing([step.signature.cut["loss"]])
+    forward = trial.computing([step.signature.cut.loss])
 
     def loss(changes: Mapping[str, Array]) -> float:
         return float(forward({**point, **changes})[0])

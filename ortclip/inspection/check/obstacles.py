@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from typing import Any
 
 import onnx_ir as ir
 
@@ -27,7 +27,7 @@ from ortclip.runtime.providers import onnxruntime
 from ortclip.runtime.session import Session
 from ortclip.transforms.objective import trace_objective
 from ortclip.transforms.pipeline import prepare, transform
-from ortclip.transforms.settings import Options, Settings
+from ortclip.transforms.settings import OPTION_NAMES, Settings
 from ortclip.transforms.step import Step
 
 _NO_GRADIENT = "Freeze the parameters that come before it, or register a rule with ortclip.gradient."
@@ -68,7 +68,7 @@ def check(
     *,
     batch_size: int | None = None,
     progress: Callable[[Sequence[str]], Iterable[str]] = iter,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Findings:
     """Raises Error for an unreadable file or a wrong option. What is wrong with the model is a finding."""
     if data is not None:
@@ -89,11 +89,11 @@ def check(
         findings.notes.append("The gradients were not compared, because the model cannot train yet.")
     elif data is not None and step is not None:
         batch = first_batch(step, data, batch_size)
-        plain = options | Options(target=None, accumulate=1)
+        plain = options | {"target": None, "accumulate": 1}
         if (settings.target, settings.accumulate) != (None, 1):
             step = transform(model, **plain)
         # Finite differences need all of float32's digits.
-        exact = step if settings.precision == "fp32" else transform(model, **plain | Options(precision="fp32"))
+        exact = step if settings.precision == "fp32" else transform(model, **plain | {"precision": "fp32"})
         try:
             trial = Trial(exact, batch)
             findings.gradients = compare_gradients(trial, findings.notes, progress)
@@ -108,7 +108,7 @@ def check(
 
 def _blames_an_option(error: Error) -> bool:
     """Such messages begin with the option's name."""
-    return str(error).partition(":")[0] in Options.__annotations__
+    return str(error).partition(":")[0] in OPTION_NAMES
 
 
 def _explain(findings: Findings, source: Source, settings: Settings, error: Error) -> None:

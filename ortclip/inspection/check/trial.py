@@ -57,8 +57,8 @@ class Trial:
 
     def _passes(self) -> tuple[float, dict[str, Array]]:
         signature = self.step.signature
-        pairs, precision = signature.gradients(), signature.settings["precision"]
-        loss, *arrays = self.computing([signature.cut["loss"], *(name for _, name in pairs)])(self.point)
+        pairs, precision = signature.cut.every_gradient(), signature.settings["precision"]
+        loss, *arrays = self.computing([signature.cut.loss, *(name for _, name in pairs)])(self.point)
         scale = 1.0 if LOSS_SCALE in self.point else signature.settings["loss_scale"] or 1.0
         gradients: dict[str, Array] = {}
         for (key, _), array in zip(pairs, arrays, strict=True):

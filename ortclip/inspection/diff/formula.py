@@ -167,7 +167,7 @@ def parameter_formulas(step: Subject, name: str) -> list[str]:
         known = [*signature.parameters, *signature.frozen]
         raise Error(f"{step.title}: has no parameter {name!r}. {suggestion(name, known)}")
     layers = _layers_reading(values[name])
-    gradient = [values[key] for key in [signature.cut.get("gradients", {}).get(name)] if key in values]
+    gradient = [values[key] for key in [signature.cut.gradients.get(name)] if key in values]
     backward = ancestors(gradient, lambda n: stage_of(n) != "backward" or layer_of(n) not in {*layers, name})
     update = ancestors(
         [values[name + NEXT]],

@@ -116,7 +116,7 @@ def example(graph: str, weights: Mapping[str, tuple[int, ...]]) -> tuple[onnx.Mo
 def _difference(tried: Trainer, reference: Trainer, batch: Mapping[str, Array]) -> float:
     """Both start from the same state, because two free runs drift apart by themselves."""
     before = reference.state()
-    tried._restore(before)
+    tried.live.restore(before)
     sides = []
     for trainer in (tried, reference):
         report, after = trainer.step(batch), trainer.state()

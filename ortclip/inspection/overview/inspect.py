@@ -7,9 +7,12 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ortclip import validate
+from ortclip.backends.registry import BACKENDS
 from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.format.signature import PREFIX
+from ortclip.fusion.regions import Decision
 from ortclip.inspection.audit.audit import Finding, audit
 from ortclip.inspection.overview.overflow import Trial, try_on
 from ortclip.inspection.overview.overview_text import overview_text
@@ -29,6 +32,7 @@ class Inspection:
     _step: Subject
     _findings: list[Finding]
     _trial: Trial | None
+    _kernels: list[Decision] | None
 
     @property
     def passed(self) -> bool:
@@ -61,17 +65,28 @@ class Inspection:
             "memory": _memory(step, state),
             "audit": [asdict(finding) for finding in self._findings],
             "data": self._trial and asdict(self._trial),
+            "kernels": self._kernels and list(map(asdict, self._kernels)),
         }
 
 
 def inspect(
-    step: SubjectLike, *, checkpoint: PathLike | None = None, data: Batch | None = None, batch_size: int = BATCH_SIZE
+    step: SubjectLike,
+    *,
+    checkpoint: PathLike | None = None,
+    data: Batch | None = None,
+    batch_size: int = BATCH_SIZE,
+    kernels: str | None = None,
 ) -> Inspection:
-    """Lists a step's parameters and state, and audits its data flow. Only `data` needs a runtime."""
+    """Lists a step's parameters and state, and audits its data flow. Only `data` needs a runtime.
+
+    `kernels` names a provider, for which it lists what would run as which kernel. That needs no device.
+    """
+    validate.choice("kernels", "cpu" if kernels is None else kernels, BACKENDS)
     subject = open_subject(step, "step", checkpoint)
     if subject.is_checkpoint:
         raise Error(f"{subject.title}: is a checkpoint. Inspect its step, and give this file as the checkpoint option.")
-    return Inspection(subject, audit(subject), None if data is None else try_on(subject, data, batch_size))
+    findings, trial = audit(subject), None if data is None else try_on(subject, data, batch_size)
+    return Inspection(subject, findings, trial, None if kernels is None else BACKENDS[kernels].decisions(subject.model))
 
 
 def _described(value: ir.Value) -> dict[str, Any]:

@@ -93,8 +93,8 @@ class _Watch:
         names, cut = {value.name: value for value in self._values}, self.signature.cut
         self._types = {value: (value.name or "", type_name(value.dtype)) for value in self._values}
         self._sources = {value: self._reads(value) for value in self._values}
-        gradients = (name for _, name in self.signature.gradients())
-        ends = [cut.get("loss"), *cut.get("statistics", {}).values(), *gradients, "grad_norm"]
+        gradients = (name for _, name in self.signature.cut.every_gradient())
+        ends = [cut.loss, *cut.statistics.values(), *gradients, "grad_norm"]
         self._ends = [names[name] for name in (*ends, *(p + NEXT for p in self.signature.parameters)) if name in names]
         self._nodes = {value: value.producer() for value in self._values}
         op, counts = Editor(model), []
@@ -166,7 +166,7 @@ def _underflow(step: Subject, batch: Mapping[str, Array]) -> list[Underflow]:
 
 def _gradients(step: Subject, graph: ir.Graph) -> Sequence[tuple[tuple[str, str], ir.Value]]:
     """What each layer hands to another, and each parameter's gradient."""
-    parameters = {value: name for name, value in step.step.gradients()}
+    parameters = {value: name for name, value in step.step.cut.every_gradient()}
     scaled = {value for value in graph.inputs if value.name == LOSS_SCALE}
     found = [((parameters[x.name], "parameter"), x) for x in graph.inputs if x.name in parameters]
     for node in graph:

@@ -1,6 +1,7 @@
 """An inspection as text, for the terminal."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ortclip.format.signature import PREFIX
@@ -23,6 +24,8 @@ def overview_text(report: Report, *, everything: bool = False) -> str:
     for finding in report["audit"]:
         lines.append(f"  {_MARKS[finding['status']]:6}  {finding['claim']}")
         lines += shortened([f"          {fault}" for fault in finding["faults"]], most and _MOST_FAULTS)
+    if report["kernels"] is not None:
+        lines += _kernels(report["kernels"], everything)
     if report["data"]:
         lines += [*_non_finite(report["data"]), *_underflow(report["data"], most)]
     return joined(lines)
@@ -61,6 +64,27 @@ def _memory(sizes: Report) -> Iterator[str]:
     notes = {"trained": "float32 masters", "state": slots, "total": "without activations and gradients"}
     rows = [(key, memory(size), notes.get(key, "")) for key, size in sizes.items() if key != "slots" and size]
     yield from ("", "Memory", *table(rows, "<><"))
+
+
+def _kernels(decisions: Sequence[Report], everything: bool) -> Iterator[str]:
+    """Each kind once, with its count and its first place, unless everything is wanted."""
+    for title, refused in (("Kernels", False), ("Left to the runtime", True)):
+        groups = defaultdict(list)
+        for index, x in enumerate(x for x in decisions if bool(x["refusal"]) == refused):
+            groups[index if everything else (x["kernel"], x["refusal"])].append(x)
+        rows = [
+            (x["kernel"], len(same), x["place"], x["refusal"] or _operators(x))
+            for same in groups.values()
+            for x in same[:1]
+        ]
+        header = "kernel", "count", "first at", "why" if refused else "in place of"
+        yield from ("", title, *(table([header, *rows], "<><<") if rows else ["  none"]))
+
+
+def _operators(decision: Report) -> str:
+    return ", ".join(
+        name if count == 1 else f"{count} {name}" for name, count in Counter[str](decision["operators"]).items()
+    )
 
 
 def _non_finite(trial: Report) -> Iterator[str]:

@@ -65,7 +65,7 @@ def test_cross_entropy_against_pytorch(shift, loss):
     assert "CrossEntropyGrad" in operators(session)
     value, gradient = session.runtime.run(None, {"x": x, "labels": labels})
     given = torch.from_numpy(x).double().requires_grad_()
-    weights = None if isinstance(loss, str) else torch.tensor(loss.class_weights).double()
+    weights = None if isinstance(loss, str) else torch.tensor(loss.settings["class_weights"]).double()
     expected = torch.nn.functional.cross_entropy(-given.flatten(0, 1), torch.from_numpy(labels).flatten(), weights)
     expected.backward()
     assert_allclose(value, expected.item(), rtol=5e-7)

@@ -1,0 +1,67 @@
+"""What older releases stored, brought to today's form as it is read. Nothing else knows the older forms."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+# Stands for the fingerprint of a model that a run wrote before runs recorded it.
+ANY_MODEL = "*"
+# Every loss used to store the settings of all losses, in this order, with these defaults.
+_EVERY_SETTING = {
+    "name": None,
+    "output": None,
+    "labels": "labels",
+    "weight": 1.0,
+    "class_axis": None,
+    "label_smoothing": 0.0,
+    "class_weights": None,
+    "ignore_index": -100,
+    "pos_weight": None,
+    "delta": 1.0,
+    "temperature": 1.0,
+    "reads": None,
+    "blank": 0,
+    "lengths": None,
+    "label_lengths": None,
+    "zero_infinity": False,
+    "pooling": "mean",
+    "exclusive": None,
+    "smooth": 1e-5,
+}
+
+
+def migrated(entries: dict[str, Any]) -> dict[str, Any]:
+    """The metadata of a step or a state file. What is damaged stays so, for its reader to name."""
+    if isinstance(settings := entries.get("settings"), dict) and isinstance(settings.get("loss"), list):
+        settings.setdefault("ema", None)
+        settings["loss"] = list(map(_own_settings, settings["loss"]))
+    if isinstance(evaluation := entries.get("evaluation"), dict) and isinstance(evaluation.get("losses"), list):
+        for loss in (loss for loss in evaluation["losses"] if _has_every_setting(loss) and "reads" not in loss):
+            loss["follows_graph"] = False  # its step went by the output's rank and last operator
+        evaluation["losses"] = list(map(_own_settings, evaluation["losses"]))
+    if isinstance(position := entries.get("position"), dict) and position.get("exported") is None:
+        position["exported"] = ANY_MODEL if position.get("finished") else ""
+    return entries
+
+
+def with_every_setting(loss: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's mark of its validation loss was always taken of this form."""
+    return _EVERY_SETTING | ({"temperature": 0.05} if loss.get("name") == "contrastive" else {}) | dict(loss)
+
+
+def with_best_checksum(position: Mapping[str, Any], of_best_file: Callable[[], object]) -> dict[str, Any]:
+    """A run that recorded no checksum of its best state trusted that file's name."""
+    is_unmarked = position.get("best_kept") is True and position.get("best_checksum") is None
+    return {**position, "best_checksum": of_best_file()} if is_unmarked else dict(position)
+
+
+def _has_every_setting(loss: object) -> bool:
+    return isinstance(loss, dict) and {"label_smoothing", "delta"} <= loss.keys()
+
+
+def _own_settings(loss: Any) -> Any:
+    if not _has_every_setting(loss):
+        return loss
+    defaults = with_every_setting({"name": loss.get("name")})
+    return {
+        key: x for key, x in loss.items() if key in ("name", "output", "labels", "weight") or x != defaults.get(key)
+    }

@@ -1,0 +1,76 @@
+"""The in-batch contrastive loss, and the pooling that makes one embedding of a sequence."""
+
+from dataclasses import dataclass
+
+from ortclip.errors import Error
+from ortclip.graph import shapes
+from ortclip.graph.builder import Builder
+from ortclip.graph.tensor import INT64, Tensor
+from ortclip.losses.attached import Attached, output_of
+from ortclip.losses.base import BuiltIn
+from ortclip.losses.built_in import CrossEntropy
+from ortclip.losses.terms import Total
+from ortclip.options import option
+
+# As in PyTorch's `normalize`.
+_LEAST_NORM = 1e-12
+# sentence-transformers' exports have this output beside the tokens'.
+_POOLED = "sentence_embedding"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contrastive(BuiltIn, name="contrastive"):
+    temperature: float = option(0.05, "What the scores are divided by.", above=0)
+    pooling: str = option(
+        "mean", "How tokens become one embedding.", flag="loss_pooling", choices=("mean", "first", "last")
+    )
+
+    def attach(self, model: Attached, name: str, output: Tensor) -> Total:
+        if self.output is None and self.pooling == "mean" and _POOLED in model.outputs:
+            name, output = output_of(model, _POOLED)
+        op, embeddings = model.op, self._embeddings(model, output)
+        how = f", pooling {self.pooling}," if output.rank == 3 else ""
+        if model.members is None or self.labels in model.outputs:
+            other = output_of(model, self.labels)[1]
+            anchors, candidates, against = embeddings, self._embeddings(model, other), f"the output {self.labels!r}"
+        else:
+            anchors, candidates = _members_apart(op, embeddings, model.members)
+            against = "the batch. Each row holds an anchor, its match and any hard negatives, along a new second axis"
+        model.notes.append(f"Loss: contrastive of {name!r}{how} against {against}.")
+        return _contrastive(op, anchors, candidates, self.temperature)
+
+    def _embeddings(self, model: Attached, output: Tensor) -> Tensor:
+        if output.rank == 3:
+            mask = model.inputs.get("attention_mask")
+            is_text = self.labels not in model.outputs or (mask is not None and mask.dims[-1] == output.dims[1])
+            return _pooled(model.op, output, mask if is_text else None, self.pooling)
+        if output.rank < 2 or any(dim != 1 for dim in output.dims[2:]):
+            raise Error(
+                f"contrastive needs an embedding, or a sequence of them, for each row, and cannot read {output}."
+            )
+        return model.op.Flatten(output, axis=1)
+
+
+def _pooled(op: Builder, x: Tensor, mask: Tensor | None, pooling: str) -> Tensor:
+    """From [rows, positions, features]. The first and the last position are those that the mask leaves."""
+    sizes = shapes.shape(op, x, 0, 2)
+    seen = shapes.full(op, sizes, 1, INT64) if mask is None else op.Min(op.cast(mask, INT64), 1)
+    seen = op.assume(op.Reshape(seen, sizes), x.dims[:2])
+    if pooling != "mean":
+        seen *= op.cast(op.Equal(op.CumSum(seen, 1, reverse=pooling == "last"), 1), INT64)
+    weights = op.Unsqueeze(op.cast(seen, x.dtype), [2])
+    return op.ReduceSum(x * weights, [1], keepdims=0) / op.Max(op.ReduceSum(weights, [1], keepdims=0), 1)
+
+
+def _members_apart(op: Builder, embeddings: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+    """The first member of each row, and all the others: every row's second, then every row's third, and so on."""
+    features = shapes.size(op, embeddings, 1)
+    by_member = op.Transpose(op.Reshape(embeddings, shapes.vector(op, -1, members, features)), perm=[1, 0, 2])
+    return op.Gather(by_member, 0), op.Flatten(op.Slice(by_member, [1], [2**63 - 1], [0]), axis=2)
+
+
+def _contrastive(op: Builder, anchors: Tensor, candidates: Tensor, temperature: float) -> Total:
+    """Anchor i must pick candidate i from all of them, by cosine similarity."""
+    anchors, candidates = (x / op.Max(op.ReduceL2(x, [1]), _LEAST_NORM) for x in (anchors, candidates))
+    scores = op.MatMul(anchors / temperature, shapes.swap_axes(op, candidates))
+    return CrossEntropy().formula(op, scores, shapes.positions(op, shapes.size(op, anchors, 0)), 1)
