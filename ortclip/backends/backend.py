@@ -38,8 +38,10 @@ class _Refused(Error):
 
 @dataclass
 class Fused:
-    """What a model needs once a backend has prepared it."""
+    """A model as a backend has prepared it, and what it needs."""
 
+    # It has no functions.
+    model: ir.Model
     # The custom operators that it calls.
     library: str | None = None
     # Inputs K, with outputs K.next, that no checkpoint holds.
@@ -48,6 +50,7 @@ class Fused:
     mirrors: dict[str, str] = field(default_factory=dict)
     # The initializers that the runtime has no reason to change, and so need not copy.
     read_in_place: Container[ir.Value] = ()
+    disabled_optimizers: Sequence[str] = ()
     # Lives as long as the session.
     held: object = None
 
@@ -111,10 +114,10 @@ class Backend:
         return self
 
     def prepare(self, model: ir.Model, request: Request) -> Fused:
-        """Turns the model into the one that runs, which has no functions."""
+        """The model that runs. The given one is only read."""
         if request.fused:
             raise Error(f"There are no fused kernels for {self.name}.")
-        return Fused(state=self.adapt_to_run(model))
+        return Fused(copy := model.clone(), state=self.adapt_to_run(copy))
 
     def decisions(self, model: ir.Model) -> list[Decision]:
         """Which regions of a step would run as which kernel, and why others would not. This needs no device."""

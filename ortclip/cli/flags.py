@@ -29,8 +29,8 @@ class Flag:
 
     def parameter(self) -> inspect.Parameter:
         kind, flag = self._syntax()[0], self.name.replace("_", "-")
-        has_opposite = kind is bool and not flag.startswith("no-")
-        names = [f"--{flag}/--no-{flag}" if has_opposite else f"--{flag}", *_MORE_NAMES.get(self.name, ())]
+        opposite = flag.removeprefix("no-") if flag.startswith("no-") else f"no-{flag}"
+        names = [f"--{flag}/--{opposite}" if kind is bool else f"--{flag}", *_MORE_NAMES.get(self.name, ())]
         parts = self.details.help, "Repeatable." * (kind == list[str])
         typed = typer.Option(*names, help=" ".join(parts), rich_help_panel=self.details.section, show_default=False)
         return inspect.Parameter(

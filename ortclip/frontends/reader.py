@@ -47,7 +47,8 @@ def read_source(given: ModelLike, settings: SourceSettings) -> Source:
         return Source(model, constants, gradients, notes=["The graph has its own gradients; its backward pass stays."])
     if settings.seed is not None:
         raise Error("seed is for graphs that output their own gradients, and this one does not. Name them: gradients.")
-    notes = repair(model) if settings.repair else []
-    if weights is not None:
+    source = repair(model) if settings.repair else Source(model, find_constants(model))
+    if weights is not None:  # a constant may be told by its values
         bind_weights(model, weights)
-    return Source(model, find_constants(model), notes=notes)
+        source.constants = find_constants(model)
+    return source

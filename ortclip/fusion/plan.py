@@ -1,8 +1,10 @@
 """The fusion plan of one graph: the regions that have kernels, and the calls that are left."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -11,6 +13,13 @@ from ortclip.fusion.regions import Declined, Region
 from ortclip.graph.builder import Builder
 from ortclip.graph.dataflow import reads
 from ortclip.graph.tensor import Call, Tensor
+
+# What runs as one node.
+Unit: TypeAlias = Region | ir.Node
+
+
+def inputs_of(unit: Unit) -> Iterable[ir.Value]:
+    return unit.inputs if isinstance(unit, Region) else reads(unit)
 
 
 class Plan:
@@ -22,8 +31,10 @@ class Plan:
         # The region that writes each value, and all that regions and the host read. Both must lie in memory.
         self.written: dict[ir.Value, Region] = {}
         self.read: set[ir.Value] = set()
-        self.calls = list(self.op.calls)
-        self.order = {call.node: place for place, call in enumerate(self.calls)}
+        self.order = {call.node: place for place, call in enumerate(self.op.calls)}
+        # The plan of each branch and loop body, by its graph.
+        bodies = (x for call in self.op.calls for x in call.attributes.values() if isinstance(x, Builder))
+        self.inner = {body.graph: Plan(trace, body) for body in bodies}
         self.drop_covered()
 
     def add(self, region: Region) -> None:
@@ -33,21 +44,44 @@ class Plan:
 
     def drop_covered(self) -> None:
         """Forgets the calls that only regions need. A reader that is gone no longer keeps a value in memory."""
-        live: set[Region | ir.Node] = set()
+        live: set[Unit] = set()
         pending = list(self.op.graph.outputs)
         while pending:
-            value = pending.pop()
-            maker = self.written.get(value) or value.producer()
-            if maker is not None and maker not in live and (isinstance(maker, Region) or maker.graph is self.op.graph):
-                live.add(maker)
-                pending += maker.inputs if isinstance(maker, Region) else reads(maker)
-        self.calls = [call for call in self.calls if call.node in live]
+            if (unit := self.unit_making(pending.pop())) is not None and unit not in live:
+                live.add(unit)
+                pending += inputs_of(unit)
+        self.calls = [call for call in self.op.calls if call.node in live]
         self.regions = [region for region in self.regions if region in live]
         self.read = {*self.op.graph.outputs, *(x for region in self.regions for x in region.inputs)}
-        self.readers: dict[Tensor | None, list[Call]] = defaultdict(list)
+        vars(self).pop("readers", None)
+
+    @functools.cached_property
+    def readers(self) -> dict[Tensor | None, list[Call]]:
+        readers = defaultdict(list)
         for call in self.calls:
             for x in dict.fromkeys(call.operands):
-                self.readers[x].append(call)
+                readers[x].append(call)
+        return readers
+
+    def unit_making(self, value: ir.Value) -> Unit | None:
+        """None for a value from outside this graph."""
+        if value in self.written:
+            return self.written[value]
+        return node if (node := value.producer()) is not None and node.graph is self.op.graph else None
+
+    def units(self) -> list[Unit]:
+        """All that is left to run. A region runs where its last node did, and each unit earlier if it is needed."""
+        self.drop_covered()
+        places: dict[Unit, int] = {region: self.order.get(region.nodes[-1], len(self.order)) for region in self.regions}
+        places |= {call.node: self.order[call.node] for call in self.calls if call.node in self.order}
+        ordered: dict[Unit | None, None] = {None: None}
+        pending = [(unit, iter(inputs_of(unit))) for unit in sorted(places, key=places.__getitem__, reverse=True)]
+        while pending:
+            if missing := next((x for x in map(self.unit_making, pending[-1][1]) if x not in ordered), None):
+                pending.append((missing, iter(inputs_of(missing))))
+            else:
+                ordered.setdefault(pending.pop()[0])
+        return [unit for unit in ordered if unit is not None]
 
     def only_reader(self, x: Tensor) -> Call | None:
         """The one call that reads `x`, if no region does, nor the host."""

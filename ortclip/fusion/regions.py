@@ -1,15 +1,14 @@
 """A region is a piece of a graph that one custom operator can stand in for."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from ortclip.files import Array
 from ortclip.graph.builder import NAMESPACE
-from ortclip.graph.editor import Editor
-from ortclip.graph.functions import DOMAIN
 
-_OVERWRITES = "ortclip.overwrites"
+OVERWRITES = "ortclip.overwrites"
 
 
 class Declined(Exception):
@@ -30,12 +29,14 @@ class Decision:
 
 @dataclass(eq=False, kw_only=True)
 class Region:
-    """A backend extends this with what its kernel must know."""
+    """A subclass has the name of its custom operator."""
 
     # The body, in the graph's order. A node that is cheap to compute again may be in several regions.
     nodes: Sequence[ir.Node]
     inputs: Sequence[ir.Value]
     outputs: Sequence[ir.Value]
+    # The table of integers that the operator takes as its first input, if it has one.
+    settings: list[int] | None = None
     # Results that the body lacks. They are placeholders, which a later region may have among its inputs.
     extras: Sequence[ir.Value] = ()
     # For an output, the input whose memory it may take: each element of that is read before it is written.
@@ -44,6 +45,10 @@ class Region:
     @property
     def kernel(self) -> str:
         return type(self).__name__
+
+    def operands(self) -> Sequence[ir.Value | Array | list[int]]:
+        """The custom operator's inputs. The values among them are the region's."""
+        return self.inputs if self.settings is None else [self.settings, *self.inputs]
 
     def decision(self) -> Decision:
         operators = tuple(node.op_type for node in self.nodes if node.op_type != "Constant")
@@ -65,24 +70,6 @@ def is_update(namespace: str) -> bool:
     return namespace.partition("/")[0] not in ("forward", "cast", "loss", "backward")
 
 
-def stand_in(
-    edit: Editor, region: Region, operator: str, operands: Iterable[object], scratch: int = 0, **attributes: object
-) -> ir.Node:
-    """Adds a custom operator whose first outputs take the place of the region's. The body stays behind, dead.
-
-    Once all regions have one, remove the dead nodes and sort the graph.
-    """
-    with edit.before(region.nodes[-1]):
-        results = edit.emit(f"{DOMAIN}::{operator}", operands, attributes, len(region.outputs) + scratch)
-    node = results[0].producer()
-    assert node is not None
-    for old, new in zip(region.outputs, results, strict=False):
-        edit.substitute(old, new)
-        if old in region.overwrites:
-            new.metadata_props[_OVERWRITES] = region.overwrites[old].name or ""
-    return node
-
-
 def may_overwrite(output: ir.Value, source: ir.Value) -> bool:
     """Whether the custom operator that writes `output` may be given the memory of its input `source` for it."""
-    return output.metadata_props.get(_OVERWRITES) == source.name
+    return output.metadata_props.get(OVERWRITES) == source.name

@@ -240,10 +240,12 @@ class Builder:
 
     def as_tensors(self, operator: str, operands: Sequence[Operand]) -> tuple[Tensor | None, ...]:
         """Turns the literals among a node's operands into constants of the right type."""
-        schema, operands = find_schema(operator, self.opset), list(operands)
+        operands = list(operands)
         while operands and operands[-1] is None:
             operands.pop()
-        formals = schema.inputs if schema and any(not isinstance(x, Tensor | None) for x in operands) else []
+        if all(x is None or isinstance(x, Tensor) for x in operands):
+            return tuple(operands)  # type: ignore[arg-type]
+        formals = schema.inputs if (schema := find_schema(operator, self.opset)) else []
         variables = [formals[min(i, len(formals) - 1)].type_str if formals else "" for i in range(len(operands))]
         bound = {v: x.dtype for v, x in zip(variables, operands, strict=True) if v and isinstance(x, Tensor)}
         return tuple(

@@ -3,24 +3,22 @@
 The general-purpose passes are not: they drop Dropout's mask, merge equal tensors and round small constants away.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
 
-def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            yield attribute.as_graph()
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    attributes = node.attributes.data.values()  # the mapping's own view is five times as slow
+    return [x.as_graph() for x in attributes if x.type == ir.AttributeType.GRAPH and not x.is_ref()]
 
 
-def reads(node: ir.Node) -> Iterator[ir.Value]:
+def reads(node: ir.Node) -> list[ir.Value]:
     """Every value that the node or its subgraphs read."""
-    yield from (value for value in node.inputs if value is not None)
+    found = [value for value in node.inputs if value is not None]
     for graph in subgraphs(node):
-        yield from graph.outputs
-        for inner in graph:
-            yield from reads(inner)
+        found += (*graph.outputs, *(value for inner in graph for value in reads(inner)))
+    return found
 
 
 def is_read(value: ir.Value) -> bool:

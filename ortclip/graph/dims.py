@@ -4,6 +4,7 @@ Two symbols are equal only if the sizes are certain to be. The backward pass lea
 the strength of that, so anything doubtful becomes a fresh symbol.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -43,6 +44,11 @@ def symbol(identity: Hashable = None) -> Symbol:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    return _product(tuple(dims))
+
+
+@functools.lru_cache(maxsize=8192)
+def _product(dims: Dims) -> Dim:
     return _monomial(*_factors(dims))
 
 

@@ -32,13 +32,13 @@ def infer(node: ir.Node, inputs: Sequence[Tensor | None], attributes: Mapping[st
     # Symbols are numbered per node, so that every layer of a model asks the same, cached, question.
     symbols = list(dict.fromkeys(d for x in inputs if x is not None for d in x.known_dims or () if type(d) is Symbol))
     question = tuple(None if tensor is None else _describe(tensor, symbols) for tensor in inputs)
-    serialized = tuple(ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values())
+    settings = tuple(map(_frozen, node.attributes.data.values()))
     by_name = {f"#{index}": dim for index, dim in enumerate(symbols)}
     results = [
         Inferred(
             kind, None if dims is None else tuple(d if isinstance(d, int) else by_name.get(d, symbol()) for d in dims)
         )
-        for kind, dims in _ask_onnx(node.op_type, opset, question, serialized, len(node.outputs))
+        for kind, dims in _ask_onnx(node.op_type, opset, question, settings, len(node.outputs))
     ]
     if node.op_type in ("SequenceAt", "ConcatFromSequence") and (rank := _element_rank(inputs[0])) is not None:
         return [Inferred(results[0].type, tuple(symbol() for _ in range(rank + attributes.get("new_axis", 0))))]
@@ -47,6 +47,14 @@ def infer(node: ir.Node, inputs: Sequence[Tensor | None], attributes: Mapping[st
         sharper = sharpen(*inputs, **attributes)
         results[0] = Inferred(results[0].type, results[0].dims if sharper is None else sharper)
     return results
+
+
+def _frozen(attribute: ir.Attr) -> bytes | tuple[str, int]:
+    """Most attributes are one integer, which is not worth serializing."""
+    is_integer = attribute.type == ir.AttributeType.INT
+    return (
+        (attribute.name, attribute.value) if is_integer else ir.serde.serialize_attribute(attribute).SerializeToString()
+    )
 
 
 class _Operand(NamedTuple):
@@ -65,11 +73,14 @@ def _describe(tensor: Tensor, symbols: list[Symbol]) -> _Operand:
 
 @functools.lru_cache(maxsize=8192)
 def _ask_onnx(
-    op_type: str, opset: int, operands: tuple[_Operand | None, ...], attributes: tuple[bytes, ...], outputs: int
+    op_type: str, opset: int, operands: tuple[_Operand | None, ...], attributes: tuple[Any, ...], outputs: int
 ) -> list[tuple[ir.TypeProtocol | None, tuple[int | str, ...] | None]]:
     names = ["" if operand is None else f"input {index}" for index, operand in enumerate(operands)]
     node = onnx.helper.make_node(op_type, names, [f"output {index}" for index in range(outputs)])
-    node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
+    for x in attributes:
+        node.attribute.append(
+            onnx.AttributeProto.FromString(x) if isinstance(x, bytes) else onnx.helper.make_attribute(*x)
+        )
     types, data = {}, {}
     for name, operand in zip(names, operands, strict=True):
         if operand is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -88,7 +88,7 @@ class Tensor:
 
     @property
     def is_sequence(self) -> bool:
-        return isinstance(self.value.type, ir.SequenceType)
+        return type(self.value.type) is ir.SequenceType  # isinstance would check a protocol, which is slow
 
     @property
     def is_optional(self) -> bool:
@@ -125,10 +125,10 @@ class Call:
     attributes: dict[str, Any]
     # Outer values that the node's subgraphs read. Gradients flow through these too.
     captures: tuple[Tensor, ...] = ()
+    operator: str = field(init=False)
 
-    @property
-    def operator(self) -> str:
-        return qualified_name(self.node)
+    def __post_init__(self) -> None:
+        self.operator = qualified_name(self.node)
 
     @property
     def operands(self) -> tuple[Tensor | None, ...]:

@@ -30,7 +30,11 @@ class Loss:
         if kinds == [BuiltIn] and settings.get("labels", "labels") != "labels":
             del owners["labels"]
         given = {key: value for key, value in settings.items() if value is not None}
-        refuse_unknown("loss" if name is None else f"The loss {self.title!r}", given, owners)
+        refuse_unknown(
+            "loss" if name is None else f"The loss {self.title!r}",
+            given.keys() - {"follows_graph"},
+            [key for key in owners if key != "follows_graph"],
+        )
         for key, (kind, default) in ((key, owners[key]) for key in given):
             if (value := getattr(kind(**{key: given[key]}), key)) != default:
                 self.settings[key] = value

@@ -70,11 +70,11 @@ class Session:
     ) -> None:
         self.provider, self.failing, self._threads, self._kernels = provider, failing, threads, fused
         self._stream = stream_of(provider)
-        # The model as it runs: adapted, fused and inlined.
-        self.model = model.clone()
         request = Request(threads=threads, fused=fused, carries_state=carries_state, run=self._run_once)
         with self._stream.selected() if self._stream else nullcontext():
-            self.added = Fused(library) if library else provider.prepare(self.model, request)
+            self.added = Fused(model, library) if library else provider.prepare(model, request)
+            # The model as it runs: adapted, fused and inlined.
+            self.model = self.added.model
             if provider.capture is None:
                 captures = carries_state and provider.captures_unasked(self.model, runtime_version())
                 self.provider = provider = replace(provider, capture=captures)
@@ -189,7 +189,11 @@ class Session:
                 sess_options=(options := self._session_options()),
                 providers=None if provider.plugin else [(provider.runtime_name, settings)],
                 enable_fallback=0,
-                disabled_optimizers=[*unsafe_optimizers(model), *provider.disabled_optimizers],
+                disabled_optimizers=[
+                    *unsafe_optimizers(model),
+                    *provider.disabled_optimizers,
+                    *self.added.disabled_optimizers,
+                ],
             )
             if is_large(model):
                 with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from ortclip.backends.backend import Backend, Fused, Request, inline, or_without, warn_once
-from ortclip.backends.cpu.fuse import fuse
+from ortclip.backends.backend import Backend, Fused, Request, or_without, warn_once
+from ortclip.backends.cpu.fuse import Result, fuse
 from ortclip.backends.cpu.library import MISSING, cpu_library
 from ortclip.backends.cpu.long_sums import widen_long_sums
 from ortclip.errors import Error
@@ -32,21 +32,30 @@ class Cpu(Backend):
             raise Error(MISSING)
         if library is None and request.fused is None:
             warn_once(MISSING)
-        self.adapt(model)
         if library is not None:
             with or_without("The fused kernels", request):
-                fused = fuse(model, request.threads or os.cpu_count() or 1, carries_state=request.carries_state)
-                model.graph = fused.model.graph
-                model.functions.clear()
-                has_kernels = any(decision.refusal is None for decision in fused.decisions)
-                return Fused(library._name if has_kernels else None, fused.state, {}, _read_as_they_are(model.graph))
-        inline(model)
+                fused = self._fused(model, request.threads or os.cpu_count() or 1, request.carries_state)
+                return Fused(
+                    fused.model,
+                    library._name if fused.regions else None,
+                    fused.state,
+                    read_in_place=_read_as_they_are(fused.model.graph),
+                    # The canonical form has none left, and the search is quadratic in a node's inputs.
+                    disabled_optimizers=["CommonSubexpressionElimination"],
+                )
+        self.adapt_to_run(model := model.clone())
         widen_long_sums(model)
-        return Fused()
+        return Fused(model)
 
     def decisions(self, model: ir.Model) -> list[Decision]:
-        self.adapt(model := model.clone())
-        return fuse(model, 1, carries_state=True).decisions
+        fused = self._fused(model, 1, True)
+        return [*(region.decision() for region in fused.regions), *fused.refusals]
+
+    def _fused(self, model: ir.Model, threads: int, carries_state: bool) -> Result:
+        values = (x for node in model.graph.all_nodes() for x in (*node.inputs, *node.outputs) if x is not None)
+        if any(domain != DOMAIN for domain, *_ in model.functions) or any(x.dtype in HALF_TYPES for x in values):
+            self.adapt(model := model.clone())
+        return fuse(model, threads, carries_state=carries_state)
 
     def session_options(self, fused: Fused) -> Mapping[str, object]:
         return AS_WRITTEN

@@ -3,18 +3,17 @@
 The runtime is only fast on weights that it can repack once, and it works through a batch one image at a time.
 """
 
-from ortclip.backends.cpu.kernel import Kernel
 from ortclip.fusion.canonical.intrinsics import CONV_WEIGHT_GRAD
 from ortclip.fusion.canonical.trace import operand
 from ortclip.fusion.patterns.nodes import is_float32, operands_of
-from ortclip.fusion.regions import Declined
+from ortclip.fusion.regions import Declined, Region
 from ortclip.graph.tensor import Call
 
 _AXES = 3
 _UNLIMITED = 2**62
 
 
-class Convolution(Kernel):
+class Convolution(Region):
     pass
 
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.cpu.kernel import Kernel
 from ortclip.fusion.canonical.trace import maker_of
 from ortclip.fusion.patterns.matcher import Match, Pattern, match
 from ortclip.fusion.patterns.nodes import is_float32, sizes_of_zeros
 from ortclip.fusion.plan import Plan
-from ortclip.fusion.regions import Declined
+from ortclip.fusion.regions import Declined, Region
 from ortclip.graph.axes import reduced_axes
 from ortclip.graph.dataflow import ancestors
 from ortclip.graph.tensor import FLOAT, INT64, Call, Tensor
@@ -25,11 +24,11 @@ _FORMS: list[tuple[Pattern, Pattern | None]] = [
 ]
 
 
-class CrossEntropy(Kernel):
+class CrossEntropy(Region):
     pass
 
 
-class CrossEntropyGrad(Kernel):
+class CrossEntropyGrad(Region):
     """Its third input is the statistics of each row, which the forward kernel keeps."""
 
 
@@ -100,7 +99,7 @@ def _is_per_row(y: Tensor) -> bool:
     return bool(is_reduction) and reduced_axes(call) == [y.rank - 1]
 
 
-def cross_entropy(plan: Plan, softmax: Call) -> list[Kernel]:
+def cross_entropy(plan: Plan, softmax: Call) -> list[Region]:
     found, statistics = likelihood_at(plan, softmax), ir.val("statistics", FLOAT)
     logits, labels, dy, gradient = (x.value for x in (found.logits, found.labels, found.dy, found.gradient))
     results, smoothing = [y.value for y in found.results], [x.value for x in found.smoothing]

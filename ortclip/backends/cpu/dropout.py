@@ -1,12 +1,12 @@
 """A kernel for dropout's masks. The runtime would draw them on one thread."""
 
-from ortclip.backends.cpu.kernel import Kernel
 from ortclip.fusion.patterns.nodes import dims_of, operands_of
 from ortclip.fusion.plan import Plan
+from ortclip.fusion.regions import Region
 from ortclip.graph.tensor import Call
 
 
-class DropoutMask(Kernel):
+class DropoutMask(Region):
     pass
 
 

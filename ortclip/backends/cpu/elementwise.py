@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ortclip.backends.cpu.kernel import MOST_AXES, Kernel
+from ortclip.backends.cpu.library import MOST_AXES
 from ortclip.fusion.patterns.elementwise import Chain, Chains
 from ortclip.fusion.patterns.nodes import dims_of, is_a, number_of
 from ortclip.fusion.plan import Plan
-from ortclip.fusion.regions import stage_of
+from ortclip.fusion.regions import Region, stage_of
 from ortclip.graph.axes import reduced_axes
 from ortclip.graph.tensor import BOOL, FLOAT, Call, Tensor, qualified_name
 from ortclip.graph.traits import ROUNDED
@@ -36,11 +36,11 @@ _FEWEST_ELEMENTS = 16
 _LONGEST_PROGRAM, _LONGEST_REPEAT = 46, 16
 
 
-class Elementwise(Kernel):
+class Elementwise(Region):
     pass
 
 
-class Reduction(Kernel):
+class Reduction(Region):
     pass
 
 
@@ -59,11 +59,11 @@ def operation_of(node: ir.Node) -> str | None:
     return "GeluTanh" if node.attributes.get_string("approximate") == "tanh" else node.op_type
 
 
-def elementwise_kernels(plan: Plan) -> list[Kernel]:
+def elementwise_kernels(plan: Plan) -> list[Region]:
     fusible = {call: _operands(call) for call in plan.calls if _is_fusible(call)}
     chains = _Chains(plan, fusible)
     chains.decide(plan.calls, fusible)
-    kernels: list[Kernel] = []
+    kernels: list[Region] = []
     for y, chain in chains.roots.items():
         calls = sorted(chain.work, key=lambda call: plan.order[call.node])
         last, length = calls[-1], _length(chain)

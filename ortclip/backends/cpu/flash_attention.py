@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.backends.cpu.elementwise import OPERATIONS, operation_of
-from ortclip.backends.cpu.kernel import MOST_AXES, Kernel
+from ortclip.backends.cpu.library import MOST_AXES
 from ortclip.backends.cpu.matmul import NARROWEST, View
 from ortclip.fusion.canonical.intrinsics import UNIFORM
 from ortclip.fusion.canonical.trace import maker_of, operand, operator_of
 from ortclip.fusion.patterns.attention import ATTENTION, Scores, find_scores
 from ortclip.fusion.plan import Plan
-from ortclip.fusion.regions import Declined, stage_of
+from ortclip.fusion.regions import Declined, Region, stage_of
 from ortclip.graph.axes import reduced_axes
 from ortclip.graph.dataflow import ancestors
 from ortclip.graph.tensor import BOOL, FLOAT, INT64, Call, Tensor
@@ -27,7 +27,7 @@ _OWN_STEPS = ("Scores", "Load", "Order", "Constant", "Diagonal", "Uniform", "Exp
 _CODES = {name: code for first, names in ((0, OPERATIONS), (64, _OWN_STEPS)) for code, name in enumerate(names, first)}
 
 
-class FlashAttention(Kernel):
+class FlashAttention(Region):
     pass
 
 

@@ -4,6 +4,8 @@ import ctypes
 import functools
 import importlib.util
 
+# RANK in src/kernel.h.
+MOST_AXES = 8
 MISSING = "The fused kernels are not built, so the optimizer is slower. Install a C compiler, then ortclip again."
 
 

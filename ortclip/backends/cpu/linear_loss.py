@@ -9,20 +9,19 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ortclip.backends.cpu.cross_entropy import Likelihood, likelihood_at
-from ortclip.backends.cpu.kernel import Kernel
 from ortclip.backends.cpu.lowering import rounding_of
 from ortclip.backends.cpu.matmul import View, is_bias, is_unscaled
 from ortclip.fusion.canonical.trace import maker_of, operand, operator_of
 from ortclip.fusion.patterns.linear_loss import LinearLoss
 from ortclip.fusion.plan import Plan
-from ortclip.fusion.regions import Declined
+from ortclip.fusion.regions import Declined, Region
 from ortclip.graph.dataflow import ancestors
 from ortclip.graph.replay import describe
 from ortclip.graph.tensor import FLOAT, Tensor
 from ortclip.graph.traits import ELEMENTWISE
 
 
-class LinearCrossEntropy(Kernel):
+class LinearCrossEntropy(Region):
     pass
 
 

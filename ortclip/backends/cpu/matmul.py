@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from ortclip.backends.cpu.kernel import MOST_AXES, Kernel
+from ortclip.backends.cpu.library import MOST_AXES
 from ortclip.fusion.canonical.trace import operand
 from ortclip.fusion.patterns.matmul import Link, links_after, links_before
 from ortclip.fusion.patterns.nodes import is_float32
 from ortclip.fusion.plan import Plan
-from ortclip.fusion.regions import Declined
+from ortclip.fusion.regions import Declined, Region
 from ortclip.graph.tensor import Call, Tensor
 
 # In a batch of narrower matrices, most of a tile would idle.
 NARROWEST = 8
 
 
-class FusedMatMul(Kernel):
+class FusedMatMul(Region):
     pass
 
 

@@ -1,14 +1,13 @@
 """A kernel for MaxPool with indices. The runtime is quick only without them."""
 
-from ortclip.backends.cpu.kernel import Kernel
 from ortclip.fusion.patterns.nodes import is_float32, operands_of
-from ortclip.fusion.regions import Declined
+from ortclip.fusion.regions import Declined, Region
 from ortclip.graph.tensor import Call
 
 _AXES = 3
 
 
-class MaxPoolWithIndices(Kernel):
+class MaxPoolWithIndices(Region):
     pass
 
 

@@ -7,12 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.backends.cpu.elementwise import OPERATIONS, operation_of
-from ortclip.backends.cpu.kernel import Kernel
 from ortclip.backends.cpu.matmul import is_unscaled
+from ortclip.files import Array
 from ortclip.fusion.canonical.equalities import declared_as
 from ortclip.fusion.patterns.nodes import dims_of, is_a, is_float32, operands_of, rank_of
-from ortclip.fusion.regions import Declined, stage_of
-from ortclip.graph.editor import Editor
+from ortclip.fusion.regions import Declined, Region, stage_of
 from ortclip.graph.replay import describe
 from ortclip.graph.tensor import BOOL, FLOAT, Call, Tensor
 from ortclip.graph.traits import constant_of
@@ -23,10 +22,10 @@ _OWN_STEPS = ("State", "Row", "Fixed", "MatMul", "Weights", "Part", "Blank", "Pl
 _CODES = {name: code for first, names in ((0, OPERATIONS), (64, _OWN_STEPS)) for code, name in enumerate(names, first)}
 
 
-class RecurrentCell(Kernel):
-    def operands(self, edit: Editor) -> Sequence[object]:
+class RecurrentCell(Region):
+    def operands(self) -> Sequence[ir.Value | Array | list[int]]:
         body = self.nodes[0].attributes["body"].as_graph()
-        return [self.settings, *(np.array(constant_of(x)) if x.graph is body else x for x in self.inputs)]
+        return [self.settings or [], *(np.array(constant_of(x)) if x.graph is body else x for x in self.inputs)]
 
 
 def recurrent_cell(call: Call, threads: int) -> RecurrentCell:

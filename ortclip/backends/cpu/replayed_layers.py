@@ -14,13 +14,13 @@ from ortclip.graph.tensor import INT64
 _END = 2**63 - 1
 
 
-def drop_replayed_layers(model: ir.Model) -> None:
-    if not (
-        layers := [node for node in model.graph if REPLAYED_BY in node.metadata_props and is_float32(node.inputs[0])]
-    ):
-        return
-    edit, scans = Editor(model), {node.name: node for node in model.graph if is_a(node, "Scan")}
-    for layer in layers:
+def without_replayed_layers(model: ir.Model) -> ir.Model:
+    """A copy, if it has any."""
+    if not any(REPLAYED_BY in node.metadata_props for node in model.graph):
+        return model
+    edit = Editor(model := model.clone())
+    scans = {node.name: node for node in model.graph if is_a(node, "Scan")}
+    for layer in [node for node in model.graph if REPLAYED_BY in node.metadata_props and is_float32(node.inputs[0])]:
         names = layer.metadata_props[REPLAYED_BY].split("\n")
         replays = [scans[name] for name in names if name in scans]
         # With `recompute`, a replay waits for the backward pass.
@@ -31,6 +31,7 @@ def drop_replayed_layers(model: ir.Model) -> None:
                         edit.substitute(old, new)
     remove_dead_nodes(model.graph)
     model.graph.sort()
+    return model
 
 
 def _outputs(edit: Editor, layer: ir.Node, replays: Sequence[ir.Node]) -> list[ir.Value]:

@@ -1,17 +1,14 @@
 """One kernel for a step's arithmetic on single numbers. The runtime's cost per node far exceeds such work."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import TypeGuard
 
 import onnx_ir as ir
 
-from ortclip.backends.cpu.kernel import Kernel
 from ortclip.fusion.patterns.nodes import dims_of, scalars_joined_in
-from ortclip.fusion.regions import stage_of
-from ortclip.graph.dataflow import reads
-from ortclip.graph.editor import Editor
+from ortclip.fusion.plan import Plan, Unit, inputs_of
+from ortclip.fusion.regions import Region, stage_of
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, INT64
 
 _REAL = (FLOAT, DOUBLE)
@@ -52,36 +49,39 @@ class Program:
         return self.known - 1
 
 
-@dataclass(eq=False, kw_only=True)
-class Scalars(Kernel):
-    # What each node reads. For a sum, that is the scalars from which its vector was joined.
-    sources: Mapping[ir.Node, Sequence[ir.Value]]
-
-    def operands(self, edit: Editor) -> Sequence[object]:
-        program, places = Program(len(self.inputs)), {value: index for index, value in enumerate(self.inputs)}
-        for node in self.nodes:
-            y = node.outputs[0]
-            places[y] = program.apply(node.op_type, y.dtype, *(places[x] for x in self.sources[node]))
-        return [[*program.table, *(places[y] for y in self.outputs)], *self.inputs]
+class Scalars(Region):
+    pass
 
 
-def scalar_kernels(graph: ir.Graph) -> Iterator[Scalars]:
-    """A group is the scalar nodes behind equally many detours through other nodes, so no group waits for itself."""
-    operands = {node: values for node in graph if (values := _scalar_operands(node))}
-    detours: dict[ir.Node | None, int] = {}
-    groups = defaultdict(list)
-    for node in graph:
-        sources = [value.producer() for value in operands.get(node) or reads(node)]
-        leaves = node not in operands
-        detours[node] = max((detours.get(x, 0) + (leaves and x in operands) for x in sources), default=0)
-        if node in operands:
-            groups[detours[node]].append(node)
-    for nodes in groups.values():
-        if len(nodes) > 1:
-            members, results = set(nodes), (node.outputs[0] for node in nodes)
-            inputs = dict.fromkeys(x for node in nodes for x in operands[node] if x.producer() not in members)
-            outputs = [y for y in results if y.is_graph_output() or not members.issuperset(y.consumers())]
-            yield Scalars(nodes=nodes, inputs=list(inputs), outputs=outputs, sources=operands)
+def add_scalar_kernels(plan: Plan) -> None:
+    """A group is the scalar nodes behind equally many detours through other units, so no group waits for itself."""
+    units = plan.units()
+    operands: dict[Unit | None, list[ir.Value]] = {
+        node: values for node in units if isinstance(node, ir.Node) and (values := _scalar_operands(node))
+    }
+    detours: dict[Unit | None, int] = {}
+    groups, wanted = defaultdict(list), set(plan.op.graph.outputs)
+    for unit in units:
+        sources, leaves = {x: plan.unit_making(x) for x in operands.get(unit) or inputs_of(unit)}, unit not in operands
+        detours[unit] = max((detours.get(x, 0) + (leaves and x in operands) for x in sources.values()), default=0)
+        wanted.update(x for x, maker in sources.items() if maker in operands and detours[maker] < detours[unit])
+        if isinstance(unit, ir.Node) and not leaves:
+            groups[detours[unit]].append(unit)
+    for nodes in (nodes for nodes in groups.values() if len(nodes) > 1):
+        results = dict.fromkeys(node.outputs[0] for node in nodes)
+        inputs = list(dict.fromkeys(x for node in nodes for x in operands[node] if x not in results))
+        program, places = Program(len(inputs)), {value: index for index, value in enumerate(inputs)}
+        for node, y in zip(nodes, results, strict=True):
+            places[y] = program.apply(node.op_type, y.dtype, *(places[x] for x in operands[node]))
+        outputs = [y for y in results if y in wanted]
+        plan.add(
+            Scalars(
+                nodes=nodes,
+                inputs=inputs,
+                outputs=outputs,
+                settings=[*program.table, *map(places.__getitem__, outputs)],
+            )
+        )
 
 
 def can_compute(op_type: str, result: ir.DataType | None, operands: Iterable[ir.DataType | None]) -> bool:
@@ -96,7 +96,7 @@ def _is_scalar(value: ir.Value | None) -> TypeGuard[ir.Value]:
 
 
 def _scalar_operands(node: ir.Node) -> list[ir.Value]:
-    """None at all, unless the kernel can stand in for the node."""
+    """None, unless the kernel can stand in for the node. A sum reads the scalars that its vector was joined from."""
     # The runtime folds the sizes that a model computes, and other gains follow from that.
     if node.domain or stage_of(node) in ("", "forward") or not _is_scalar(node.outputs[0]):
         return []

@@ -1,12 +1,12 @@
 """A kernel for a scatter into zeros. The runtime's copies the zeros, and indexes every element."""
 
-from ortclip.backends.cpu.kernel import Kernel
 from ortclip.fusion.canonical.trace import operand, operator_of
 from ortclip.fusion.patterns.nodes import is_float32, sizes_of_zeros
+from ortclip.fusion.regions import Region
 from ortclip.graph.tensor import INT64, Call
 
 
-class ScatterAdd(Kernel):
+class ScatterAdd(Region):
     pass
 
 

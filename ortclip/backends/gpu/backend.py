@@ -32,8 +32,9 @@ class _Gpu(Backend):
     most_elements: ClassVar[int | None] = 2**31 - 1
 
     def prepare(self, model: ir.Model, request: Request) -> Fused:
-        fused = Fused() if request.fused is False else fuse(model, self.runtime_name, self.device_id, request)
-        fused.state |= self.adapt_to_run(model)
+        fused = None if request.fused is False else fuse(model, self.runtime_name, self.device_id, request)
+        fused = fused or Fused(model.clone())
+        fused.state |= self.adapt_to_run(fused.model)
         return fused
 
     def decisions(self, model: ir.Model) -> list[Decision]:

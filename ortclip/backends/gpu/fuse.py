@@ -14,15 +14,19 @@ from ortclip.backends.gpu.lowering.primitives import Primitives
 from ortclip.backends.gpu.schedule.scheduler import LoopRegion, find_loops
 from ortclip.backends.rewrites.adapt import every_node
 from ortclip.errors import Error, printable
-from ortclip.fusion.canonical.intrinsics import spell_out
 from ortclip.fusion.canonical.trace import typical
-from ortclip.fusion.regions import Decision, place_of, stand_in
-from ortclip.graph.dataflow import remove_dead_nodes
+from ortclip.fusion.emit import emitted
+from ortclip.fusion.plan import Plan
+from ortclip.fusion.regions import Decision, Region, place_of
 from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.loops import Layout
 
 _NO_TRITON = "Triton is not installed. On Linux, `pip install triton` brings it"
+
+
+class Launch(Region):
+    """The one custom operator, whose settings are its orders."""
 
 
 class Planned(NamedTuple):
@@ -38,7 +42,7 @@ def planned(model: ir.Model, *, carries_state: bool) -> Planned:
     return Planned(primitives, regions, [*chunked, *(x.decision() for x in regions), *primitives.trace.refusals])
 
 
-def fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fused:
+def fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fused | None:
     """Comes before the target's rewrites. `provider` is the runtime's name for it."""
     if any(node.domain == DOMAIN and node.op_identifier() not in model.functions for node in every_node(model)):
         # The launcher's orders hold addresses, so it must never get them from a file.
@@ -47,7 +51,7 @@ def fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fu
         if importlib.util.find_spec("triton") is None:
             raise Error(_NO_TRITON)
         return _fuse(model, provider, device_id, request)
-    return Fused()
+    return None
 
 
 def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> Fused:
@@ -56,33 +60,26 @@ def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> F
     driver = drivers.driver_for(provider, device_id)
     library = launcher.library_for(driver)
     primitives, regions, _ = planned(model, carries_state=request.carries_state)
-    ready, orders = build.Kernels(regions, driver, trials.Trials(primitives.trace, request.run, library)), {}
+    trace, plan = primitives.trace, Plan(primitives.trace)
+    ready = build.Kernels(regions, driver, trials.Trials(trace, request.run, library))
     for region in regions:
         with or_without(f"The GPU kernel for the {describe(region)}", request):
-            orders[region] = launcher.Orders(region.read, region.written, ready.of(region))
-    edit, current = Editor(primitives.model), dict[ir.Value, ir.Value]()
-    for region, order in orders.items():
-        with edit.before(region.nodes[-1]):
-            measured = [primitives.trace.measured[atom].value for atom in order.atoms]
-            sizes = edit.Concat(*measured, axis=0) if len(measured) > 1 else next(iter(measured), [0])
-        scratch = [(y.dtype, list(map(typical, y.dims))) for y in region.written[len(region.outputs) :]]
-        operands = [order.words, sizes, *(current.get(value, value) for value in region.inputs)]
-        results = stand_in(edit, region, "Launch", operands, len(scratch)).outputs
-        current |= dict(zip(region.outputs, results, strict=False))
-        for value, (dtype, dims) in zip(results[len(region.outputs) :], scratch, strict=True):
-            value.type, value.shape = ir.TensorType(dtype), ir.Shape(dims)
-    remove_dead_nodes(edit.graph)
-    edit.graph.sort()
-    spell_out(edit.model)
-    for loop in list(loops_in(edit.graph)):
-        body = Detached(loop, edit.model)
-        _fuse(body.model, provider, device_id, replace(request, carries_state=False))
+            orders = launcher.Orders(region.read, region.written, ready.of(region))
+            with trace.scope(place_of(region.nodes[-1])):
+                measured = [trace.measured[atom] for atom in orders.atoms] or [trace.constant([0])]
+                sizes = trace.Concat(*measured, axis=0) if len(measured) > 1 else measured[0]
+            scratch = [
+                ir.val("scratch", y.dtype, list(map(typical, y.dims))) for y in region.written[len(region.outputs) :]
+            ]
+            launch = Launch(nodes=region.nodes, inputs=[sizes.value, *region.inputs], outputs=region.outputs)
+            plan.add(replace(launch, settings=orders.words, extras=scratch, overwrites=region.overwrites))
+    fused = emitted(plan, model)
+    for loop in list(loops_in(fused.graph)):
+        body = Detached(loop, fused)
+        body.model = _fuse(body.model, provider, device_id, replace(request, carries_state=False)).model
         _copy_rows(body.model, Layout(loop))
-        edit.model.opset_imports.update(body.model.opset_imports)
         body.put_back()
-    model.graph = edit.graph
-    model.functions.clear()
-    return Fused(library, primitives.state, primitives.mirrors)
+    return Fused(fused, library, primitives.state, primitives.mirrors)
 
 
 def _copy_rows(body: ir.Model, layout: Layout) -> None:

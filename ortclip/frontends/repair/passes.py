@@ -5,6 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from ortclip.frontends.given_gradients import SUFFIXES
+from ortclip.frontends.parameters import find_constants
 from ortclip.frontends.repair import evidence, folds, lifting, report, scopes, unrecorded
 from ortclip.frontends.repair.attention import restore_attention_dropout
 from ortclip.frontends.repair.history import ADDED, Before
@@ -12,13 +13,14 @@ from ortclip.frontends.repair.recorded import Records
 from ortclip.frontends.repair.repeats import join_repeats
 from ortclip.frontends.repair.report import Report
 from ortclip.frontends.repair.stops import restore_stops
+from ortclip.frontends.source import Source
 from ortclip.graph.editor import Editor
 
 _READ_QUANTIZED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", "MatMulNBits")
 
 
-def repair(model: ir.Model) -> list[str]:
-    """Edits the model so that its initializers are its parameters again. Returns the notes for the user."""
+def repair(model: ir.Model) -> Source:
+    """Edits the model so that its initializers are its parameters again."""
     lifting.inline_functions_with_weights(model)
     editor, notes, before = Editor(model), Report(), Before(model)
     lifting.lift_subgraph_initializers(editor, notes)
@@ -37,13 +39,14 @@ def repair(model: ir.Model) -> list[str]:
         folds.hold_padded_biases(editor, notes)
     join_repeats(editor, notes)
     restore_attention_dropout(editor, notes)
-    restore_stops(editor, notes)
+    constants = find_constants(model)
+    restore_stops(editor, notes, constants)
     before.mark_changes()
     if model.producer_name == "pytorch":
         notes.add(_blind_spots(model, is_recorded), None)
     _warn_of_fixed_batch(editor, notes)
     _warn_of_quantized_weights(editor, notes)
-    return notes.lines()
+    return Source(model, constants, notes=notes.lines())
 
 
 def needs_repaired_names(model: ir.Model, weights: Collection[str]) -> bool:

@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.files import Array
-from ortclip.frontends.parameters import find_constants
+from ortclip.frontends.parameters import why_constant
 from ortclip.frontends.repair import evidence, report
-from ortclip.frontends.repair.metadata import folded_from
+from ortclip.frontends.repair.metadata import Inventory, folded_from
 from ortclip.frontends.repair.report import Report
 from ortclip.graph.dataflow import is_interface
 from ortclip.graph.editor import Editor, redirect
@@ -16,11 +16,13 @@ _MOST_ELEMENTS = 512 * 512
 
 
 def join_repeats(editor: Editor, notes: Report) -> None:
-    constants = find_constants(editor.model)
+    inventory = Inventory(editor.graph)
     for name, value in evidence.float_initializers(editor.model).items():
-        if name in constants or is_interface(value) or not (folded_from(value) or evidence.is_generated(name)):
+        if is_interface(value) or not (folded_from(value) or evidence.is_generated(name)):
             continue
         if evidence.long_axes(value) < 2 or np.prod(evidence.dims(value)) > _MOST_ELEMENTS:
+            continue
+        if why_constant(value, editor.model, inventory):
             continue
         if evidence.is_multiplied(value) or evidence.is_looked_up(value):
             continue

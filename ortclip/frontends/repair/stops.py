@@ -2,12 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.frontends.parameters import find_constants
 from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.folds import arithmetic_in
 from ortclip.frontends.repair.history import for_training
@@ -23,14 +22,14 @@ _DETACHED = re.compile(r"%detach_?(_\d+)?")
 _WITHOUT_GRADIENT = SHAPE_READERS | {"RandomUniformLike", "RandomNormalLike", "EyeLike"}
 
 
-def restore_stops(editor: Editor, notes: Report) -> None:
+def restore_stops(editor: Editor, notes: Report, constants: Container[str]) -> None:
     if editor.model.producer_name != "pytorch" or editor.opset < 11:
         return
     calls = {node: call for node in editor.graph.all_nodes() if (call := read_call(node)) is not None}
     lookups = [node for node in editor.graph.all_nodes() if node.op_type == "Gather"]
     if not calls and all(_only_zero_row(node, x) is None for node in lookups if (x := node.inputs[0]) is not None):
         return
-    varying = _from_parameters(editor.model)
+    varying = _from_parameters(editor.model, constants)
     _warn_of_replayed_blocks(notes, calls, varying)
     _warn_of_twins(notes, calls, varying)
     _restore_detaches(editor, notes, calls, varying)
@@ -39,9 +38,8 @@ def restore_stops(editor: Editor, notes: Report) -> None:
             _restore_padding(editor, notes, node, table, calls.get(node))
 
 
-def _from_parameters(model: ir.Model) -> set[ir.Value]:
+def _from_parameters(model: ir.Model, constants: Container[str]) -> set[ir.Value]:
     """The floats that a gradient could flow back from."""
-    constants = find_constants(model)
     found = {value for name, value in evidence.float_initializers(model).items() if name not in constants}
     for node in model.graph.all_nodes():
         if any(node.inputs[index] in found for _, index in _outer_uses([node])):

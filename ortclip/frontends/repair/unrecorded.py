@@ -8,8 +8,9 @@ from collections.abc import Container, Hashable
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.frontends.parameters import NAMED_AS_BUFFER, find_constants, setting
+from ortclip.frontends.parameters import NAMED_AS_BUFFER, setting, why_constant
 from ortclip.frontends.repair import evidence, report
+from ortclip.frontends.repair.metadata import Inventory
 from ortclip.frontends.repair.recorded import add_bias
 from ortclip.frontends.repair.regroup import Claim, regroup
 from ortclip.frontends.repair.report import Report
@@ -35,9 +36,9 @@ def separate_uniform(editor: Editor, notes: Report) -> None:
     )
     if any(count > 1 for count in kinds.values()):
         return  # equal tensors survived, so nothing merged them
-    constants = find_constants(editor.model)
+    shared, inventory = [v for v in uniform if len(v.uses()) > 1], Inventory(editor.graph)
     # A buffer's name may have outlived those of the parameters that were merged into it.
-    suspects = [v for v in uniform if len(v.uses()) > 1 and constants.get(v.name or "") in (None, NAMED_AS_BUFFER)]
+    suspects = [v for v in shared if why_constant(v, editor.model, inventory) in (None, "", NAMED_AS_BUFFER)]
     if editor.model.producer_name not in _MERGING_PRODUCERS:
         # Someone who writes a graph means what it shares, so only the biases and norms of real layers are in doubt.
         has_layers = any(_distinctive_weight(node, uniform) is not None for node in editor.graph.all_nodes())

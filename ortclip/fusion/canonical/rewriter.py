@@ -150,6 +150,8 @@ class Canonical(Replay):
     def _reshape(self, node: ir.Node, x: Tensor, *others: Tensor | None) -> Results:
         if node.op_type == "Identity":
             return x
+        if node.op_type == "Unsqueeze" and x.dims == () and (axes := others[0]) is not None and axes.static_dims:
+            return self.trace.reshaped(x, [1] * axes.static_dims[0])  # as the norm has it for each parameter
         y = self.copy(node, [x, *others])[0]
         same = y.known_dims is not None and volume(y) == volume(x) and self.trace.knows(y.dims)
         return self.trace.reshaped(x, y.dims) if same else y

@@ -55,9 +55,11 @@ class Chains(ABC):
         """Whether each reader should load `y` rather than compute it. With `slack`, two loads beat storing one."""
         if len(chain.work) > self.most_work or len(chain.reads) > self.most_reads:
             return True
+        if readers < 2:
+            return False
         size = typical(volume(y))
         traffic = sum(min(_elements_read(x, way), size) * x.dtype.itemsize for x, way in chain.reads)
-        return readers > 1 and traffic > (2.25 if slack else 1.25) * size * itemsize
+        return traffic > (2.25 if slack else 1.25) * size * itemsize
 
 
 def _elements_read(x: Tensor, way: Sequence[Call]) -> int:

@@ -191,6 +191,6 @@ def _layers_reading(weight: ir.Value) -> Collection[str]:
     for value in queue:
         for node in (use.node for use in value.uses() if stage_of(use.node) in ("cast", "forward")):
             layers.add(layer_of(node))
-            if node.op_type in ("Cast", "Transpose", "Identity", "Reshape") and next(reads(node)) is value:
+            if node.op_type in ("Cast", "Transpose", "Identity", "Reshape") and reads(node)[0] is value:
                 queue += node.outputs
     return layers

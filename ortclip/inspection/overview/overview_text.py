@@ -77,7 +77,7 @@ def _kernels(decisions: Sequence[Report], everything: bool) -> Iterator[str]:
             for same in groups.values()
             for x in same[:1]
         ]
-        header = "kernel", "count", "first at", "why" if refused else "in place of"
+        header = "pattern" if refused else "kernel", "count", "first at", "why" if refused else "in place of"
         yield from ("", title, *(table([header, *rows], "<><<") if rows else ["  none"]))
 
 

@@ -31,12 +31,12 @@ class Held:
 
 def mirroring(master, dtype):
     def fuse(model, provider, device_id, request):
-        inline(model)
+        inline(model := model.clone())
         edit, new = Editor(model), next(v for v in model.graph.outputs if v.name == f"{master}.next")
         edit.output("copy.next", edit.Cast(new, to=int(dtype)), edit.input("copy", dtype, new.shape))
         counter = edit.input(COUNTER, ir.DataType.INT64, [])
         edit.output(f"{COUNTER}.next", edit.Add(counter, 1), counter)
-        return Fused(state={COUNTER: np.zeros((), np.int64)}, mirrors={"copy": master}, held=Held())
+        return Fused(model, state={COUNTER: np.zeros((), np.int64)}, mirrors={"copy": master}, held=Held())
 
     return fuse
 
@@ -77,7 +77,7 @@ def test_the_hook_is_told_what_was_asked_and_can_run_models(monkeypatch):
         seen.append((device_id, request.carries_state, request.fused))
         assert request.run(square, [{"x": x}], None)[0][0].tobytes() == (x * x).tobytes()
         assert request.run(widen, [{"x": x}], cpu_library()._name)[0][0].tolist() == [3, 256, 300]
-        return Fused()
+        return
 
     monkeypatch.setattr(backend, "fuse", fuse)
     step = ortclip.transform(mlp())

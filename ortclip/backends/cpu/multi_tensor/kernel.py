@@ -3,22 +3,23 @@
 It runs the function's own body, so a name means nothing, and an edited body or a user's own is as good as ours.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from ortclip.backends.cpu import scalars
-from ortclip.backends.cpu.kernel import Kernel
 from ortclip.backends.cpu.multi_tensor.sweeps import compiled
 from ortclip.backends.cpu.multi_tensor.terms import Scope, Store, Term, in_order, read_body
+from ortclip.fusion.canonical.trace import operand
 from ortclip.fusion.patterns.nodes import operands_of
-from ortclip.fusion.regions import Decision, Declined, place_of
-from ortclip.graph.dataflow import reads
-from ortclip.graph.editor import Editor
+from ortclip.fusion.plan import Plan, Unit, inputs_of
+from ortclip.fusion.regions import Decision, Declined, Region, place_of
+from ortclip.graph.builder import Builder
 from ortclip.graph.functions import DOMAIN
+from ortclip.graph.tensor import Call
 
 
 class Body:
@@ -30,6 +31,8 @@ class Body:
     def __init__(self, function: ir.Function, calls: Sequence[ir.Node]) -> None:
         self.inputs, self.outputs = read_body(function, calls)
         self.tensors = [term for term in self.inputs if term.scope == Scope.ELEMENT]
+        # The places of the inputs that all calls share.
+        self.numbers = [place for place, term in enumerate(self.inputs) if term.scope == Scope.SHARED]
         self.stored = [term for term in self.outputs if term.scope == Scope.ELEMENT]
         self.results = [term for term in self.outputs if term.scope != Scope.ELEMENT]
         self.flag = self.stored[0].operands[0] if self.stored and self.stored[0].operands else None
@@ -55,35 +58,15 @@ class Body:
         stores = [Store(self._chosen(term, flag), old) for term, old in zip(self.stored, self.replaced, strict=True)]
         return compiled(self.shared, self.tensors, stores, [self._chosen(term, flag) for term in self.results])
 
-    def values(self, call: ir.Node, terms: Sequence[Term]) -> list[ir.Value]:
-        """What these inputs and outputs are in one call."""
-        actual = dict(zip((*self.inputs, *self.outputs), (*operands_of(call), *call.outputs), strict=True))
-        return [actual[term] for term in terms]
-
-    def scalars_of(self, call: ir.Node) -> dict[Term, ir.Value]:
-        given = zip(self.inputs, operands_of(call), strict=True)
-        return {term: value for term, value in given if term.scope == Scope.SHARED}
-
 
 @dataclass(eq=False, kw_only=True)
-class MultiTensor(Kernel):
+class MultiTensor(Region):
     """Its nodes are calls of one function, with the same scalars."""
 
-    body: Body
+    programs: Sequence[list[int]]
 
-    def operands(self, edit: Editor) -> Sequence[object]:
-        body = self.body
-        values = body.scalars_of(self.nodes[0])
-        for term in in_order(body.shared):  # what is the same for all calls is computed once, outside the kernel
-            if term.constant is not None:
-                values[term] = edit.constant(term.constant)
-            elif term not in values:
-                attributes = {"to": int(term.dtype)} if term.operation == "Cast" else {}
-                (y,) = edit.emit(term.operation, [values[x] for x in term.operands], attributes)
-                values[term], y.dtype, y.shape = y, term.dtype, ir.Shape([])
-        flag = np.True_ if body.flag is None else values[body.flag]
-        tensors = (value for call in self.nodes for value in body.values(call, body.tensors))
-        return [flag, *body.programs, *(values[term] for term in body.shared), *tensors]
+    def operands(self) -> Sequence[ir.Value | list[int]]:
+        return [self.inputs[0], *self.programs, *self.inputs[1:]]
 
 
 def bodies_in(model: ir.Model) -> tuple[dict[ir.OperatorIdentifier, Body], list[Decision]]:
@@ -99,21 +82,44 @@ def bodies_in(model: ir.Model) -> tuple[dict[ir.OperatorIdentifier, Body], list[
     return bodies, refusals
 
 
-def multi_tensor_kernels(graph: ir.Graph, bodies: Mapping[ir.OperatorIdentifier, Body]) -> Iterator[MultiTensor]:
+def add_multi_tensor_kernels(plan: Plan, bodies: Mapping[ir.OperatorIdentifier, Body]) -> None:
     """Calls go together only if equally many lie before each, so that none waits for another of its region."""
-    depths: dict[ir.Node | None, int] = {}
-    groups = defaultdict(list)
-    for node in graph:
-        body = bodies.get(node.op_identifier())
-        depths[node] = max((depths.get(x.producer(), 0) for x in reads(node)), default=0) + (body is not None)
-        if body:
-            groups[body, depths[node], tuple(body.scalars_of(node).values())].append(node)
-    for (body, _, _), calls in groups.items():
-        pairs = ((body.values(call, body.stored), body.values(call, body.replaced)) for call in calls)
-        yield MultiTensor(
-            nodes=calls,
-            inputs=list(dict.fromkeys(value for call in calls for value in operands_of(call))),
-            outputs=[value for call in calls for value in body.values(call, body.stored + body.results)],
-            overwrites={new: old for news, olds in pairs for new, old in zip(news, olds, strict=True)},
-            body=body,
-        )
+    depths: dict[Unit | None, int] = {}
+    groups, calls = defaultdict(list), {call.node: call for call in plan.calls if call.node.op_identifier() in bodies}
+    for unit in plan.units() if calls else ():
+        before = (depths.get(plan.unit_making(x), 0) for x in inputs_of(unit))
+        depths[unit] = max(before, default=0) + (unit in calls)
+        if isinstance(unit, ir.Node) and unit in calls:
+            body = bodies[unit.op_identifier()]
+            groups[body, depths[unit], *(unit.inputs[place] for place in body.numbers)].append(calls[unit])
+    for group in groups.values():
+        plan.add(_kernel(plan.op, bodies[group[0].node.op_identifier()], group))
+
+
+def _kernel(op: Builder, body: Body, calls: Sequence[Call]) -> MultiTensor:
+    values = {body.inputs[place]: operand(calls[0].outputs[0], place) for place in body.numbers}
+    with op.scope(place_of(calls[-1].node)):
+        for term in in_order(body.shared):  # what is the same for all calls is computed once, outside the kernel
+            if term.constant is not None:
+                values[term] = op.constant(term.constant)
+            elif term not in values:
+                attributes = {"to": int(term.dtype)} if term.operation == "Cast" else {}
+                (values[term],) = op.emit(term.operation, [values[x] for x in term.operands], attributes)
+        numbers = [op.constant(True) if body.flag is None else values[body.flag], *map(values.__getitem__, body.shared)]
+    nodes = [call.node for call in calls]
+
+    def each(
+        terms: Sequence[Term], among: Sequence[Term], side: Callable[[ir.Node], Sequence[ir.Value]]
+    ) -> list[ir.Value]:
+        places = list(map(among.index, terms))
+        return [given[place] for given in map(side, nodes) for place in places]
+
+    written = functools.partial(each, among=body.outputs, side=lambda node: node.outputs)
+    read = functools.partial(each, among=body.inputs, side=operands_of)
+    return MultiTensor(
+        nodes=nodes,
+        inputs=[*(x.value for x in numbers), *read(body.tensors)],
+        outputs=written(body.stored + body.results),
+        overwrites=dict(zip(written(body.stored), read(body.replaced), strict=True)),
+        programs=body.programs,
+    )
