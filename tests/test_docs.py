@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and it lists every option."""
+"""The manual's examples run, its links and paths lead somewhere, and it lists every option."""
 
 import re
 import runpy
@@ -40,10 +40,28 @@ def test_the_python_examples_run(page, tmp_path):
     assert run.returncode == 0, run.stderr
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def anchors(page):
+    """As GitHub makes them of the headings."""
+    return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in re.findall(r"^#+ (.*)", prose(page), re.M)}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_the_paths_of_the_repository_exist(page):
+    in_repository = re.findall(r"(?<![\w/.])(?:tests|tools|examples|graphs)/[\w/.-]*[\w/]", page.read_text())
+    sources = re.findall(r"`([\w/]+\.(?:py|c)|\w+/[\w/]+/)`", prose(page))
+    folders = ROOT, ROOT / "ortclip", ROOT / "ortclip/backends/gpu"
+    assert [path for path in (*in_repository, *sources) if not any((x / path).exists() for x in folders)] == []
 
 
 def test_the_readme_lists_every_page():
@@ -54,7 +72,11 @@ def test_every_option_is_listed_and_the_config_example_works(run, tmp_path):
     page = ROOT / "docs/options.md"
     assert [name for name in OPTION_NAMES if f"`{name}`" not in page.read_text()] == []
     (tmp_path / "run.toml").write_text(blocks(page, "toml")[0])
-    assert run("transform", str(ROOT / "graphs/digits_mlp.onnxtxt"), "--config", "run.toml", "-o", "s.onnx")[0] == 0
+    model = str(ROOT / "graphs/digits_mlp.onnxtxt")
+    assert run("transform", model, "--config", "run.toml", "-o", "s.onnx")[0] == 0
+    np.savez(tmp_path / "data.npz", x=normal(256, 64), labels=np.arange(256) % 10)
+    assert run("train", model, "--config", "run.toml", "--data", "data.npz")[0] == 0
+    assert (tmp_path / "tuned.onnx").exists()
 
 
 def test_lion_from_the_manual_equals_its_float64_statement(tmp_path, monkeypatch):
