@@ -59,9 +59,11 @@ def test_links_lead_to_files_and_headings(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_paths_of_the_repository_exist(page):
     in_repository = re.findall(r"(?<![\w/.])(?:tests|tools|examples|graphs)/[\w/.-]*[\w/]", page.read_text())
-    sources = re.findall(r"`([\w/]+\.(?:py|c)|\w+/[\w/]+/)`", prose(page))
-    folders = ROOT, ROOT / "ortclip", ROOT / "ortclip/backends/gpu"
-    assert [path for path in (*in_repository, *sources) if not any((x / path).exists() for x in folders)] == []
+    assert [path for path in in_repository if not (ROOT / path).exists()] == []
+    # A source may be named by the end of its path. A folder under ortclip/ would be a key of the state.
+    sources = re.findall(r"`([\w/]+\.(?:py|c)(?=`)|(?!ortclip/)\w+/[\w/]+(?=/`))", prose(page))
+    files = [path for folder in ("ortclip", "tests", "tools", "graphs") for path in (ROOT / folder).rglob("*")]
+    assert [x for x in {*sources} - {*in_repository} if not any(path.match(x) for path in files)] == []
 
 
 def test_the_readme_lists_every_page():
