@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from types import NoneType, UnionType
 from typing import Any, ClassVar, TypeVar, Union, get_args, get_origin
 
@@ -121,18 +122,18 @@ def as_table(details: Option, value: Any) -> Any:
     """A table for a bare value, or for a list of one table. Anything else stays as it is."""
     if isinstance(value, list | tuple) and len(value) == 1 and details.main == "name":
         value = value[0]
-    is_bare = isinstance(value, str) if details.main == "name" else isinstance(value, str | int | list | tuple)
+    is_bare = isinstance(value, str) if details.main == "name" else isinstance(value, str | Integral | list | tuple)
     return {details.main: value} if details.main and is_bare and value != "none" else value
 
 
 def layered(kind: type, below: Table, above: Table) -> dict[str, Any]:
-    """The options `above` win. A table keeps the other's remaining keys, unless it names something else."""
+    """The options `above` win. A table keeps the other's remaining keys, unless it names another kind."""
     options = {**below, **above}
-    for name, (details, _) in declared(kind).items():
+    for name, details in ((name, details) for name, (details, _) in declared(kind).items() if details.kinds):
         old, new = (as_table(details, table.get(name)) for table in (below, above))
-        if details.main and isinstance(old, Mapping) and isinstance(new, Mapping):
-            names = {
-                repr(np.ravel(table[details.main]).tolist()).lower() for table in (old, new) if table.get(details.main)
-            }
-            options[name] = {**old, **new} if len(names) < 2 else new
+        if isinstance(old, list) and isinstance(new, Mapping) and "name" not in new:
+            raise Error(f"{name}: there are {len(old)}, so settings without a name could be for any. Give them all.")
+        if isinstance(old, Mapping) and isinstance(new, Mapping):
+            kinds = {str(table["name"]).lower() for table in (old, new) if table.get("name")}
+            options[name] = {**old, **new} if len(kinds) < 2 else new
     return options

@@ -59,14 +59,21 @@ class Caller:
 
 
 def train(
-    trainer: Trainer | Step | ModelLike, data: Data, *, on_record: Observer | Caller | None = None, **options: Any
+    trainer: Trainer | Step | ModelLike,
+    data: Data,
+    *,
+    on_record: Observer | None = None,
+    caller: Caller | None = None,
+    **options: Any,
 ) -> Run:
     """Trains on arrays, a table, a folder of images, or an iterable of batches. `on_record` gets each line of the log.
 
     In place of a trainer it takes a step, or a model by path, folder or hub name, with the options of `transform`.
     Ctrl-C and SIGTERM first save the checkpoint, and then do what they always do.
     """
-    caller = on_record if isinstance(on_record, Caller) else Caller(on_record)
+    if on_record is not None and not callable(on_record):
+        raise Error(f"on_record must be a function, not {on_record!r}.")
+    caller = caller or Caller(on_record)
     if not isinstance(trainer, Trainer | Step | str | os.PathLike | onnx.ModelProto | ir.Model):
         raise Error(f"trainer must be a Trainer, a step or a model, not a {type(trainer).__name__}.")
     refuse_unknown(

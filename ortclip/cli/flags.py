@@ -104,15 +104,11 @@ def _explained(details: Option, defaults: Mapping[str, Any], only: str = "") -> 
 def _as_typed(value: Any) -> str:
     if isinstance(value, tuple):
         return ",".join(map(_as_typed, value))
-    return (
-        ("off", "on")[value]
-        if isinstance(value, bool)
-        else f"{value:g}"
-        if isinstance(value, float)
-        else ""
-        if value is None
-        else str(value)
-    )
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "" if value is None else str(value)
 
 
 def with_flags(command: Callable[..., None], flags: Iterable[Flag]) -> Callable[..., None]:

@@ -27,4 +27,4 @@ def train(
     from ortclip.cli.progress import Terminal
 
     terminal = Terminal(config)
-    terminal.finished(ortclip.train(model, data, on_record=terminal, **train_options(config, flags)), as_json=as_json)
+    terminal.finished(ortclip.train(model, data, caller=terminal, **train_options(config, flags)), as_json=as_json)

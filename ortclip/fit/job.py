@@ -27,7 +27,7 @@ from ortclip.graph.io import ModelLike, load_model
 from ortclip.losses import Loss
 from ortclip.options import as_table, declared, layered
 from ortclip.transforms.pipeline import build_step, prepare, transform
-from ortclip.transforms.settings import Settings, from_json, parse_options
+from ortclip.transforms.settings import CUSTOM, Settings, from_json, parse_options
 from ortclip.transforms.step import Step
 
 if TYPE_CHECKING:
@@ -57,9 +57,7 @@ class Job:
         if isinstance(model, Step) or (loaded is not None and METADATA_KEY in loaded.metadata_props):
             self.plan.hyperparameters = _rate_alone(options)
             return self._read_for(model if isinstance(model, Step) else Step.load(as_path(model)), files)
-        checkpoint = self.plan.checkpoint if self.plan.resume else None
-        recorded = from_json(checkpoint and entries_of(checkpoint).get("settings"))
-        chosen = layered(Settings, recorded if isinstance(recorded, dict) else {}, options)
+        chosen = self._with_recorded(options)
         if loaded is not None and self._has_examples:
             step = self._tuning_step(model, self._spec_of(loaded, files, chosen), chosen)
         else:
@@ -69,6 +67,23 @@ class Job:
         self.plan.hyperparameters = {key.removeprefix(PREFIX): step.state[key].item() for key in keys}
         self.transformed = True
         return step
+
+    def _with_recorded(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A resumed run keeps each option that it is not given anew."""
+        path = self.plan.checkpoint if self.plan.resume else None
+        if path is None or not isinstance(recorded := from_json(entries_of(path).get("settings")), dict):
+            return options
+        chosen = layered(Settings, recorded, options)
+        for name in ("loss", "optimizer"):
+            tables = chosen[name] if isinstance(chosen.get(name), list) else [chosen.get(name)]
+            for table in (table for table in tables if isinstance(table, Mapping) and table.get(CUSTOM)):
+                raise Error(f"{path}: was trained with your own {name}, {table.get('name')!r}. Give it again.")
+        old, new = (recipe.rate_in(x.get("optimizer")) for x in (recorded, chosen))
+        groups = chosen.get("groups") if new != old and "groups" not in options and self._has_examples else None
+        if own := [group for group in groups or () if recipe.has_made(group)]:
+            chosen["groups"] = [group for group in chosen["groups"] if group not in own]
+            self.notes.append(f"The new rate also applies to {listing(x for group in own for x in group['params'])}.")
+        return chosen
 
     def _read_for(self, step: Step, files: ModelFiles) -> Step:
         if self._has_examples:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortclip.frontends.source import Source
 from ortclip.optim.groups import Group
-from ortclip.optim.optimizers import Adam, AdamW, Muon, Optimizer
+from ortclip.optim.optimizers import Adam, AdamW, Muon
 from ortclip.transforms.settings import Settings
 
 SCHEDULE = {"decay": "linear", "warmup": 0.1}
@@ -41,8 +41,7 @@ class Pace(NamedTuple):
 
 def with_rates(source: Source, settings: Settings, options: Mapping[str, Any], pace: Pace | None) -> Settings:
     """A rate of the user's stands for all."""
-    given = options.get("optimizer")
-    has_rate = isinstance(given, Optimizer) or (isinstance(given, Mapping) and "lr" in given)
+    has_rate = rate_in(options.get("optimizer")) is not None
     if not has_rate and "optimizer" not in source.defaults and takes_adams_steps(settings):
         settings = _with_usual_rates(source, settings)
     if pace is None or pace.factor == 1:
@@ -51,6 +50,22 @@ def with_rates(source: Source, settings: Settings, options: Mapping[str, Any], p
     usual = own.applied_to(settings.optimizer).hyperparameters()
     scaled = {"lr": usual["lr"] * pace.factor} | {name: usual[name] / pace.factor for name in ("eps", "weight_decay")}
     return replace(settings, groups=(*(x for x in settings.groups if x is not own), Group(pace.names, **scaled)))
+
+
+def rate_in(optimizer: Any) -> Any:
+    """Of an optimizer, its table or its name. None if it has none of its own."""
+    return optimizer.get("lr") if isinstance(optimizer, Mapping) else getattr(optimizer, "lr", None)
+
+
+def has_made(group: Any) -> bool:
+    """Whether a recorded group is as `with_rates` makes them: whole names of added layers, or of a rescaled one."""
+    names = group.get("params", ()) if isinstance(group, dict) else ()
+    if len(names) < 2 or any(mark in name for name in names for mark in "*?"):
+        return False
+    is_added = all(name.startswith(("head.", "new_head.")) or ".lora_" in name for name in names)
+    return bool(
+        group.keys() == {"params", "lr", "eps", "weight_decay"} or (group.keys() == {"params", "lr"} and is_added)
+    )
 
 
 def takes_adams_steps(settings: Settings) -> bool:

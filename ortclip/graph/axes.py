@@ -10,6 +10,7 @@ from ortclip.graph.traits import ELEMENTWISE, QUANTIZED_MATMULS, RECURRENT, REDU
 
 _OF_EACH_ELEMENT = {STOP, "Expand", "Dropout", "Bernoulli", "RandomUniformLike", "RandomNormalLike", "HardSwish"}
 _POOLS = {"AveragePool", "MaxPool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"}
+KEEPING_AXES = _POOLS | {"Resize", "Pad", "Slice", "Split", "Concat", "Dropout", "PRelu", "HardSwish"}
 
 
 class Passage(NamedTuple):
@@ -38,10 +39,12 @@ def axes_after(call: Call, index: int, axis: int) -> list[int]:
 
 def passage(call: Call, axis: int) -> Passage:
     inputs, y = {i: x for i, x in enumerate(call.inputs) if x is not None}, call.outputs[0]
-    if 0 not in inputs or inputs[0].known_dims is None or y.known_dims is None:
+    known = {i: x for i, x in inputs.items() if x.known_dims is not None}
+    if y.known_dims is None or not known:
         return _NEW
-    if any(x.known_dims is None for x in inputs.values()) and call.operator not in RESHAPES:
-        return _NEW
+    if 0 not in known or (len(known) < len(inputs) and call.operator not in RESHAPES):
+        keeps_axes = call.operator in ELEMENTWISE | KEEPING_AXES or call.operator.endswith("Normalization")
+        return Passage(_aligned(known, y, axis), True) if keeps_axes else _NEW
     x, attributes = inputs[0], call.attributes
 
     def unless(mixed: Iterable[int] | None, along: Iterable[int] = (0,)) -> Passage:

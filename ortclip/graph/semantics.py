@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from ortclip.graph.axes import axes_after, reduced_axes
+from ortclip.graph.axes import KEEPING_AXES, axes_after, reduced_axes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Call, Tensor
-from ortclip.graph.traits import MATMULS, QUANTIZED_MATMULS, RESHAPES, SELECTIONS, VIEWS
+from ortclip.graph.traits import ELEMENTWISE, MATMULS, QUANTIZED_MATMULS, REDUCTIONS, RESHAPES, SELECTIONS, VIEWS
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = KINDS = ("logits", "probabilities", "log_probabilities")
 MOVES = VIEWS | SELECTIONS
@@ -27,6 +27,10 @@ _WITHIN_FIRST = MOVES | _POOLS | {"ReduceMean", "ReduceMax", "ReduceMin", "Resiz
 # With these, a model can make probabilities in a way that the bounds miss.
 _SQUASHES = {"Exp", "Erf", "Atan", "Reciprocal", "LpNormalization", "Hardmax", "If", "Loop", "Scan"}
 _LAYERS = MATMULS | QUANTIZED_MATMULS | {"MatMulInteger", "ConvInteger"}
+
+_CARRYING_CHANNELS = (
+    ELEMENTWISE | RESHAPES | REDUCTIONS | KEEPING_AXES - {"LpPool", "GlobalLpPool"} | {"Transpose", "Gather"}
+)
 
 
 class Semantics:
@@ -163,6 +167,9 @@ class Semantics:
         if operator == "MatMul":  # the matrix is the layer's
             ranks = [len(side.known_dims or ()) for side in call.inputs if side is not None]
             return -1 if ranks[1] == 2 else -2 if ranks[0] == 2 else None
+        # A step's evaluation asks again, so following more operators would change that of stored steps.
+        if operator not in _CARRYING_CHANNELS and not operator.endswith("Normalization"):
+            return None
         known = {
             i: axis for i, x in enumerate(call.inputs) if x is not None and (axis := self.channel_axis(x)) is not None
         }

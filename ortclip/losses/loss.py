@@ -20,13 +20,13 @@ class Loss:
     # Only those that differ from their defaults.
     settings: dict[str, Any]
 
-    def __init__(self, name: Any = None, **settings: Any) -> None:
+    def __init__(self, /, name: Any = None, **settings: Any) -> None:
         if not isinstance(name, str | None) and not hasattr(name, "to_model_proto"):
             raise Error(f"loss must be a name or a function decorated with @onnxscript.script(), not {name!r}.")
         self.name, self.settings = name, {}
         # A loss that is yet to be guessed may have the settings of any.
         kinds = list(BUILT_IN.values()) if name is None else [BUILT_IN.get(self.title, BuiltIn)]
-        owners = {own.name: (kind, own.default) for kind in kinds for own in fields(kind)}
+        owners = {own.name: kind for kind in kinds for own in fields(kind)}
         if kinds == [BuiltIn] and settings.get("labels", "labels") != "labels":
             del owners["labels"]
         given = {key: value for key, value in settings.items() if value is not None}
@@ -35,11 +35,15 @@ class Loss:
             given.keys() - {"follows_graph"},
             [key for key in owners if key != "follows_graph"],
         )
-        for key, (kind, default) in ((key, owners[key]) for key in given):
-            if (value := getattr(kind(**{key: given[key]}), key)) != default:
+        for key in given:
+            value = getattr(owners[key](**{key: given[key]}), key)
+            if any(value != getattr(kind, key, value) for kind in kinds):
                 self.settings[key] = value
         if not self.labels:
             raise Error(f"loss labels must be the name of an input, not {self.labels!r}.")
+
+    def __hash__(self) -> int:
+        return hash((self.title, frozenset(self.settings.items())))
 
     @property
     def title(self) -> str:

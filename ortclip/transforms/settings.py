@@ -20,7 +20,7 @@ from ortclip.losses import Loss
 from ortclip.losses.base import BUILT_IN
 from ortclip.optim.groups import Group
 from ortclip.optim.loss_scaling import DynamicLossScale
-from ortclip.optim.optimizers import Optimizer, as_optimizer
+from ortclip.optim.optimizers import OPTIMIZERS, Optimizer, as_optimizer
 from ortclip.optim.update import UpdateSettings
 from ortclip.options import Table, as_table, built, declared, layered, option, refuse_unknown
 from ortclip.transforms.autocast import PRECISIONS
@@ -29,6 +29,8 @@ LossLike = str | Loss | Table | Callable[..., Any]
 Globs = str | Sequence[str] | None
 # These stand for the settings of a single loss.
 SHORTHANDS = ("output", "class_axis")
+# Marks a recorded loss or optimizer that is the user's own code, which its name alone cannot bring back.
+CUSTOM = "custom"
 
 
 @dataclass(frozen=True)
@@ -98,10 +100,16 @@ def _items(given: Any) -> Sequence[Any]:
 
 
 def _losses(given: Any, shorthand: Table) -> tuple[Loss, ...]:
-    losses = [x if isinstance(x, Loss) else Loss(**x) if isinstance(x, Mapping) else Loss(x) for x in _items(given)]
+    losses = list(map(_loss, _items(given)))
     if not losses or (shorthand and len(losses) > 1):
         raise Error("loss needs at least one entry; with several, give output and class_axis in each ortclip.Loss.")
     return tuple(loss.changed(**shorthand) for loss in losses)
+
+
+def _loss(given: Any) -> Loss:
+    if isinstance(given, Mapping):
+        return Loss(**{str(key): value for key, value in given.items()})
+    return given if isinstance(given, Loss) else Loss(given)
 
 
 def _group(given: Any) -> Group:
@@ -114,9 +122,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Group):
         return {"params": list(value.params), **_plain(value.settings)}
     if isinstance(value, Loss):
-        return _plain(value.as_table())
+        return _plain(value.as_table()) | ({} if isinstance(value.name, str | None) else {CUSTOM: True})
     if is_dataclass(value) and not isinstance(value, type):
-        name = {"name": type(value).__name__.lower()} if isinstance(value, Optimizer) else {}
+        name: dict[str, Any] = {"name": type(value).__name__.lower()} if isinstance(value, Optimizer) else {}
+        name |= {CUSTOM: True} if name and type(value) not in OPTIMIZERS.values() else {}
         return name | {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}

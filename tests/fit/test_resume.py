@@ -6,10 +6,13 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import onnxscript
 import pytest
+from onnxscript import opset18 as op
 from safetensors.numpy import load_file
 
 import ortclip
+from ortclip.format.signature import entries_of
 from tests.support import ROOT, infer, mlp, mlp_batch, normal, parse, relative_error, same_bits
 
 DATA = mlp_batch(64)
@@ -208,3 +211,52 @@ def test_a_run_that_python_resumes_keeps_its_options(given, tmp_path, monkeypatc
     whole = losses(steps=6, **chosen)
     losses(steps=3, checkpoint="run.safetensors", **chosen)
     assert losses(steps=6, checkpoint="run.safetensors", resume=True, **given) == whole[3:]
+
+
+def resumed(model, data, first, second):
+    """The checkpoint after two steps with the first options, and two more with the second."""
+    common = {"output": "tuned.onnx", "checkpoint": "run.safetensors", "batch_size": 4, "threads": 1}
+    ortclip.train(model, data, steps=2, **common, **first)
+    ortclip.train(model, data, steps=4, resume=True, **common, **second)
+    return Path("run.safetensors")
+
+
+@pytest.mark.parametrize("old_head", ["v", '"head.weight"'])
+def test_a_new_rate_also_replaces_the_recipes_rate_for_the_head(old_head, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    body = f"a = MatMul(x, {old_head}) h = Tanh(a) y = MatMul(h, w)"
+    weights = {old_head.strip('"'): normal(4, 40_000), "w": normal(40_000, 5)}
+    model = parse(f"g (float[n, 4] x) => (float[n, 5] y) {{ {body} }}", **weights)
+    rows = [",".join(map(str, [*row, index % 2])) for index, row in enumerate(normal(16, 4))]
+    Path("rows.csv").write_text("\n".join(["a,b,c,d,label", *rows]))
+    state = load_file(resumed(model, "rows.csv", {"head": 2}, {"head": 2, "lr": 0.5}))
+    assert {rate.item() for name, rate in state.items() if name.endswith("/lr")} == {0.5}
+
+
+def test_a_table_changes_only_the_keys_that_it_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first = {"loss_scale": {"init": 8, "growth_interval": 7}, "schedule": {"decay": "cosine", "warmup": 5, "total": 90}}
+    path = resumed(mlp(), DATA, first, {"loss_scale": {"hysteresis": 2}, "schedule": {"decay": "linear"}})
+    settings = entries_of(path)["settings"]
+    assert {"init": 8, "growth_interval": 7, "hysteresis": 2}.items() <= settings["loss_scale"].items()
+    assert {"decay": "linear", "warmup": 5, "total": 90}.items() <= settings["schedule"].items()
+
+
+@onnxscript.script()
+def huber(y: onnxscript.FLOAT[...], labels: onnxscript.FLOAT["n", 1]):  # noqa: F821
+    return op.ReduceSum(op.Abs(y - labels), keepdims=0)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({"loss": huber}, {}, "your own loss, 'huber'. Give it again"),
+        ({"optimizer": type("AdamW", (ortclip.SGD,), {})(lr=0.1)}, {}, "your own optimizer, 'adamw'. Give it again"),
+        ({"loss": ["huber", "mse"]}, {"loss": {"delta": 0.1}}, "there are 2, so settings without a name"),
+    ],
+)
+def test_what_a_checkpoint_cannot_bring_back_is_refused(first, second, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = parse("g (float[n, 2] x) => (float[n, 1] y) { y = MatMul(x, w) }", w=normal(2, 1))
+    with pytest.raises(ortclip.Error, match=message):
+        resumed(model, {"x": normal(8, 2), "labels": normal(8, 1, seed=1)}, first, second)

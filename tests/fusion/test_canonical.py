@@ -91,3 +91,9 @@ def test_dropout_is_a_hash_only_if_a_counter_can_advance_and_no_seed_was_given(s
     assert ("Uniform" in operators(form)) == (MASK_COUNTER in form.state) == is_hashed
     y = results(form, x=np.ones((400, 100), np.float32), **form.state)["y"]
     assert set(np.unique(y)) == {0, np.float32(1 / 0.75)} and abs(np.mean(y == 0) - 0.25) < 0.011  # five deviations
+
+
+def test_a_cast_keeps_its_attributes():
+    body = "c = Cast<to=19, saturate=0>(x)  y = Cast<to=1>(c)"
+    form = canonical(parse(f"g (float[n, 3] x) => (float[n, 3] y) {{ {body} }}"))
+    assert np.isinf(results(form, x=np.full((2, 3), 1e6, np.float32))["y"]).all()

@@ -218,3 +218,13 @@ def test_the_first_batch_shows_the_axis_of_the_classes():
 def test_small_logits_of_a_layer_are_not_taken_for_probabilities(body):
     step = ortclip.transform(after_a_layer(body), loss="bce_with_logits")
     assert ortclip.Trainer(step, "cpu").step({"x": normal(3, 4, scale=0.01), "labels": PROBABILITIES}).updated
+
+
+def test_an_operand_of_unknown_rank_does_not_hide_the_channels():
+    body = "a = Conv(x, w)  r = Reshape(x, shape)  y = Add(a, r)"
+    model = parse(f"g (float[n, 5, 5] x, int64[k] shape) => (float[n, 5, 5] y) {{ {body} }}", w=normal(5, 5, 1))
+    batch = {"x": normal(3, 5, 5), "shape": np.array([3, 5, 5]), "labels": np.arange(15).reshape(3, 5) % 5}
+    x = torch.tensor(batch["x"])
+    expected = F.cross_entropy(F.conv1d(x, torch.tensor(normal(5, 5, 1))) + x, torch.tensor(batch["labels"]))
+    trainer = ortclip.Trainer(ortclip.transform(model, loss="cross_entropy"), "cpu")
+    assert trainer.step(batch).loss == pytest.approx(expected.item(), rel=1e-5)

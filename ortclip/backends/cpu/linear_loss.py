@@ -45,14 +45,15 @@ def linear_cross_entropy(plan: Plan, loss: LinearLoss, threads: int) -> LinearCr
     right = None if dx is None else _weight_of(plan, dx)
     is_turned = dw is not None and _behind(operand(dw))[0] is not found.gradient
     left = None if dw is None else operand(dw, int(not is_turned))
-    counted, *others = {_condition_for(plan, y) for y in found.results}
-    counted = plan.op.constant(True) if counted is None or others else counted
+    conditions = [_condition_for(plan, y) for y in found.results]
+    counted = conditions[0] if conditions[0] is not None and len(set(conditions)) == 1 else plan.op.constant(True)
     given = found.labels, counted, found.dy, layer.x, layer.weight.stored, *layer.bias
     inputs = [x for x in (*given, right.stored if right else None, left, *found.smoothing) if x is not None]
     # Two such kernels could each wait for the other.
     merged = {y.producer() for y, region in plan.written.items() if isinstance(region, LinearCrossEntropy)}
     if any(x.producer in loss.later for x in inputs) or merged & ancestors(x.value for x in inputs if merged):
         raise Declined("a row's gradient depends on its loss")
+    # In the order of Settings in linear_loss.c.
     settings = [threads, _is_flipped(layer.weight), len(layer.bias), bool(right), bool(right and _is_flipped(right))]
     settings += [dw is not None, is_turned, db is not None, bool(found.smoothing)]
     return LinearCrossEntropy(

@@ -13,9 +13,8 @@ from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.splice import inline_where
 from ortclip.graph.tensor import FLOAT
-from ortclip.graph.traits import SHAPE_READERS
 
-_NEEDS_NO_ARITHMETIC = SHAPE_READERS | {"Cast", "Constant"}
+_NEEDS_NO_ARITHMETIC = {"Shape", "Cast", "Constant"}
 
 
 def round_explicitly(model: ir.Model, types: Collection[ir.DataType]) -> None:

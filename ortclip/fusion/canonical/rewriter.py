@@ -25,7 +25,7 @@ from ortclip.graph import traits
 from ortclip.graph.dims import Dims, broadcast, product
 from ortclip.graph.inference import Inferred
 from ortclip.graph.replay import Inputs, Replay
-from ortclip.graph.tensor import FLOAT, INT64, Tensor, qualified_name
+from ortclip.graph.tensor import FLOAT, FLOAT_TYPES, INT64, Tensor, qualified_name
 
 Results = Tensor | Sequence[Tensor] | None
 
@@ -193,7 +193,8 @@ class Canonical(Replay):
         return self.trace.reshaped(self.trace.sizes((volume(x),)), ())
 
     def Cast(self, node: ir.Node, x: Tensor) -> Results:
-        return self._cast(x, ir.DataType(node.attributes.get_int("to", 0)))
+        is_plain_cast = node.attributes.keys() == {"to"} or node.outputs[0].dtype in FLOAT_TYPES
+        return self._cast(x, ir.DataType(node.attributes.get_int("to", 0))) if is_plain_cast else None
 
     def _cast(self, x: Tensor, dtype: ir.DataType) -> Tensor:
         return self.trace.cast(x, dtype)
