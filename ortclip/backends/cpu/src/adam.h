@@ -1,6 +1,5 @@
 // The sweeps of Adam and LAMB as plain loops, which keep pace with memory. adam.py recognises them.
-#ifndef ORTCLIP_ADAM_H
-#define ORTCLIP_ADAM_H
+#pragma once
 
 #include <stddef.h>
 
@@ -27,5 +26,3 @@ extern const unsigned TENSORS_USED[LOOP_COUNT];
 
 // LAMB_MEASURE adds to two sums: the squares of the weight, and those of the direction.
 void run_loop(size_t loop, Factors k, Tensors t, size_t start, size_t end, double *sums);
-
-#endif

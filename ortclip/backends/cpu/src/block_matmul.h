@@ -1,8 +1,7 @@
 // y = start + factor * a b for matrices with any strides, and then perhaps Relu, on one thread.
 //
 // The order of each element's additions depends on the depth alone, so a product may be cut into blocks in any way.
-#ifndef ORTCLIP_BLOCK_MATMUL_H
-#define ORTCLIP_BLOCK_MATMUL_H
+#pragma once
 
 #include <stddef.h>
 
@@ -38,5 +37,3 @@ typedef struct Scratch Scratch;
 Scratch *own_scratch(void);
 // `next` is the block that this thread is likely to be given next. It has no rows if there is none.
 void multiply_block(const Block *block, const Block *next, Scratch *scratch);
-
-#endif

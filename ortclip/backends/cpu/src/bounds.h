@@ -1,6 +1,5 @@
 // Interval arithmetic on floats. Rounding keeps the order of numbers, so the bounds of a rounded result are exact.
-#ifndef ORTCLIP_BOUNDS_H
-#define ORTCLIP_BOUNDS_H
+#pragma once
 
 #include <math.h>
 #include <stdint.h>
@@ -25,5 +24,3 @@ Bounds bounds_after(int64_t operation, Bounds a, Bounds b, Bounds c);
 Bounds bounds_of_sum(double magnitudes);
 // Of no elements at all they are 0.
 Bounds bounds_of(Matrix m, size_t rows, size_t columns);
-
-#endif

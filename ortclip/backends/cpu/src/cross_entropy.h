@@ -1,8 +1,7 @@
 // Rows of logits with one label each.
 //
 // As in GatherElements, the labels may cover fewer rows than the logits have, and may count from the end.
-#ifndef ORTCLIP_CROSS_ENTROPY_H
-#define ORTCLIP_CROSS_ENTROPY_H
+#pragma once
 
 #include "kernel.h"
 
@@ -21,5 +20,3 @@ Status *read_gradient_of_terms(Context *context, size_t index, Labelled *x);
 
 // Puts the row's gradient in place of its logits. `dy` is that of the label's log-probability, which it returns.
 float differentiate_row(const Labelled *x, ptrdiff_t place, float dy, float *logits);
-
-#endif

@@ -2,8 +2,7 @@
 //
 //     y[image][channel][y_places[i]] = bias[channel] + sum over the group's inputs and over k of
 //         padded x[image][input][x_places[i] + x_taps[k]] * w[channel][input][w_taps[k]]
-#ifndef ORTCLIP_DEPTHWISE_H
-#define ORTCLIP_DEPTHWISE_H
+#pragma once
 
 #include "kernel.h"
 
@@ -30,5 +29,3 @@ typedef struct {
 } Depthwise;
 
 Status *convolve_depthwise(Context *context, const Depthwise *depthwise);
-
-#endif

@@ -4,8 +4,7 @@
 // all keys, so its formulas are the graph's own. The results are products of those tensors with others.
 //
 // flash_attention.c reads the operands and shares out the bands, attention_skipping.c finds the keys that matter, and attention_band.c computes.
-#ifndef ORTCLIP_FLASH_ATTENTION_H
-#define ORTCLIP_FLASH_ATTENTION_H
+#pragma once
 
 #include "block_matmul.h"
 #include "bounds.h"
@@ -105,5 +104,3 @@ void pack_head(Band *band);
 void run_band(Band *band, float *const *totals);
 // From sums whose rows have whole_tiles(width) floats.
 void write_rows(const Result *result, const Band *band, const float *sums, size_t first_row, size_t rows);
-
-#endif

@@ -3,8 +3,7 @@
 //     c[c.rows[i] + c.columns[j]] = bias[j] + sum over k of a[a.rows[i] + a.columns[k]] * b[b.rows[k] + b.columns[j]]
 //
 // A convolution, its transpose and its weight gradient are all this product, with no unfolded copy of the image.
-#ifndef ORTCLIP_GATHERED_MATMUL_H
-#define ORTCLIP_GATHERED_MATMUL_H
+#pragma once
 
 #include "kernel.h"
 
@@ -21,5 +20,3 @@ typedef struct {
 } Product;
 
 Status *multiply(Context *context, const Product *product);
-
-#endif

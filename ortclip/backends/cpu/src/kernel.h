@@ -1,6 +1,5 @@
 // What a kernel needs from the runtime: its tensors, and threads.
-#ifndef ORTCLIP_KERNEL_H
-#define ORTCLIP_KERNEL_H
+#pragma once
 
 #include "runtime_api.h"
 
@@ -67,5 +66,3 @@ Status *invalid(const char *message);
 Status *out_of_memory(void);
 // Calls task(work, i) for each i below `count`, on the session's threads if `elements` is worth waking them.
 Status *parallel_for(Context *context, void (*task)(void *, size_t), size_t count, size_t elements, void *work);
-
-#endif

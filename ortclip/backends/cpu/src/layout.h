@@ -1,6 +1,5 @@
 // Where the elements of a tensor lie, if it is read with its axes in another order.
-#ifndef ORTCLIP_LAYOUT_H
-#define ORTCLIP_LAYOUT_H
+#pragma once
 
 #include "kernel.h"
 
@@ -28,5 +27,3 @@ static inline Layout layout_of(const Tensor *x, const int64_t *places) {
     }
     return layout;
 }
-
-#endif

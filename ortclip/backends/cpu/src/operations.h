@@ -1,6 +1,5 @@
 // The elementwise operators, as formulas for element i of the operands a, b and c. Truth values are 0 and 1.
-#ifndef ORTCLIP_OPERATIONS_H
-#define ORTCLIP_OPERATIONS_H
+#pragma once
 
 #include "vector_math.h"
 
@@ -57,5 +56,3 @@ INLINE float sign_of(float x) { return x > 0 ? 1 : x < 0 ? -1 : x == 0 ? 0 : x; 
 // Unlike fminf and fmaxf, these let NaN through.
 INLINE float lesser(float x, float y) { return (x < y) | (x != x) ? x : y; }
 INLINE float greater(float x, float y) { return (x > y) | (x != x) ? x : y; }
-
-#endif

@@ -2,8 +2,7 @@
 //
 // An instruction is (operation, a, b, c); a, b and c number the operands and then the results of earlier
 // instructions. The last of all these is the chain's result. Truth values are 0 and 1.
-#ifndef ORTCLIP_PROGRAM_H
-#define ORTCLIP_PROGRAM_H
+#pragma once
 
 #include "kernel.h"
 
@@ -34,5 +33,3 @@ typedef void Consumer(void *state, size_t start, size_t size, const float *value
 Status *read_program(Context *context, size_t header, const int64_t **table, Program *program);
 // Computes the elements from `first` to `end`: into `output` if there is one, and otherwise for `consume`.
 void run_program(const Program *program, size_t first, size_t end, float *output, Consumer *consume, void *state);
-
-#endif

@@ -2,8 +2,7 @@
 //
 // No wheel ships the runtime's header, and none is needed: OrtApi is an append-only table of function
 // pointers, so an entry's position never changes. A slow test checks these against the real header.
-#ifndef ORTCLIP_RUNTIME_API_H
-#define ORTCLIP_RUNTIME_API_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -81,5 +80,3 @@ struct CustomOp {
     int (*GetStartVersion)(const CustomOp *);
     int (*GetEndVersion)(const CustomOp *);
 };
-
-#endif

@@ -1,6 +1,5 @@
 // Single numbers of any type, and formulas over them.
-#ifndef ORTCLIP_SCALARS_H
-#define ORTCLIP_SCALARS_H
+#pragma once
 
 #include "kernel.h"
 
@@ -22,5 +21,3 @@ Status *read_number(Context *context, size_t index, Number *number);
 Status *write_number(Context *context, size_t index, Number number);
 // Appends the formulas' results to the first `known` numbers.
 Status *evaluate(const Formula *formulas, size_t count, Number *numbers, size_t known);
-
-#endif

@@ -1,6 +1,5 @@
 // Elementwise operators on a few rows of a kernel's own memory.
-#ifndef ORTCLIP_SHEET_H
-#define ORTCLIP_SHEET_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -22,5 +21,3 @@ static inline Sheet sheet_from(Sheet x, size_t row, size_t column) {
 // The operation is one of operations.h, and always has three operands. `y` is not narrow.
 void compute_sheet(int64_t operation, size_t rows, size_t columns, const Sheet operands[3], Sheet y);
 void fill_sheet(Sheet y, size_t rows, size_t columns, float value);
-
-#endif

@@ -1,6 +1,5 @@
 // The innermost loops of every product here: a few rows times packed panels of columns.
-#ifndef ORTCLIP_TILE_H
-#define ORTCLIP_TILE_H
+#pragma once
 
 #include <stddef.h>
 
@@ -34,5 +33,3 @@ typedef struct {
 Tile widest_tile(void);
 // A strip with any number of rows, whose operands are in the cache already.
 void multiply_rows(Strip strip, size_t rows);
-
-#endif

@@ -1,6 +1,5 @@
 // Transposes four rows of four floats in registers.
-#ifndef ORTCLIP_TRANSPOSE_H
-#define ORTCLIP_TRANSPOSE_H
+#pragma once
 
 #include "widths.h"
 
@@ -20,5 +19,3 @@ INLINE void transpose_four(const float *const from[4], float *const to[4]) {
     *(Four *)to[0] = SHUFFLED(ab01, cd01, 0, 1, 4, 5), *(Four *)to[1] = SHUFFLED(ab01, cd01, 2, 3, 6, 7);
     *(Four *)to[2] = SHUFFLED(ab23, cd23, 0, 1, 4, 5), *(Four *)to[3] = SHUFFLED(ab23, cd23, 2, 3, 6, 7);
 }
-
-#endif

@@ -1,6 +1,5 @@
 // Functions of one float without branches or calls, so that loops over them vectorise. NaN and infinities pass through.
-#ifndef ORTCLIP_VECTOR_MATH_H
-#define ORTCLIP_VECTOR_MATH_H
+#pragma once
 
 #include <math.h>
 #include <stdint.h>
@@ -93,5 +92,3 @@ INLINE float vector_erf(float x) {
                       1.12837911f + s * (0.189720541f + s * (0.0514987744f + s * (0.0035811977f + s * 0.00023038291f))),
                       1 + s * (0.501467884f + s * (0.11280033f + s * tail)));
 }
-
-#endif

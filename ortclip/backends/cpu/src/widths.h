@@ -1,8 +1,7 @@
 // Compiles a function once for each vector width, with fused multiply-adds, and picks the widest that can run.
 //
 // Include it first.
-#ifndef ORTCLIP_WIDTHS_H
-#define ORTCLIP_WIDTHS_H
+#pragma once
 
 #ifdef __clang__
 #pragma STDC FP_CONTRACT ON
@@ -33,5 +32,3 @@
 #endif
 
 #define VECTOR_OF(lanes) float __attribute__((vector_size((lanes) * sizeof(float)), aligned(4), may_alias))
-
-#endif
