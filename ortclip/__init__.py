@@ -3,62 +3,34 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ortclip.errors import Error
+from ortclip.errors import Error as Error
 
 if TYPE_CHECKING:
-    from ortclip.autodiff.registry import gradient
-    from ortclip.finetune.head import Head
-    from ortclip.finetune.lora import LoRA
-    from ortclip.fit.evaluation import Evaluation
-    from ortclip.fit.loop import Run
-    from ortclip.fit.trainer import Trainer
-    from ortclip.graph.builder import Builder
-    from ortclip.graph.tensor import Tensor
-    from ortclip.inspection.diff.compare import Diff, diff
-    from ortclip.inspection.overview.inspect import Inspection, inspect
-    from ortclip.losses import Loss
-    from ortclip.optim.groups import Group
-    from ortclip.optim.loss_scaling import DynamicLossScale
-    from ortclip.optim.optimizers import SGD, Adam, AdamW, Lamb, Muon, Optimizer
-    from ortclip.optim.parameter import Parameter
-    from ortclip.optim.schedules import Schedule
-    from ortclip.run import train
-    from ortclip.runtime.report import Report
-    from ortclip.transforms.pipeline import gradients, transform
-    from ortclip.transforms.step import Step
+    # isort: off
+    from ortclip.autodiff.registry import gradient as gradient
+    from ortclip.finetune.head import Head as Head
+    from ortclip.finetune.lora import LoRA as LoRA
+    from ortclip.fit.evaluation import Evaluation as Evaluation
+    from ortclip.fit.loop import Run as Run
+    from ortclip.fit.trainer import Trainer as Trainer
+    from ortclip.graph.builder import Builder as Builder
+    from ortclip.graph.tensor import Tensor as Tensor
+    from ortclip.inspection.diff.compare import Diff as Diff, diff as diff
+    from ortclip.inspection.overview.inspect import Inspection as Inspection, inspect as inspect
+    from ortclip.losses import Loss as Loss
+    from ortclip.optim.groups import Group as Group
+    from ortclip.optim.loss_scaling import DynamicLossScale as DynamicLossScale
+    from ortclip.optim.optimizers import SGD as SGD, Adam as Adam, AdamW as AdamW, Lamb as Lamb, Muon as Muon
+    from ortclip.optim.optimizers import Optimizer as Optimizer
+    from ortclip.optim.parameter import Parameter as Parameter
+    from ortclip.optim.schedules import Schedule as Schedule
+    from ortclip.run import train as train
+    from ortclip.runtime.report import Report as Report
+    from ortclip.transforms.pipeline import gradients as gradients, transform as transform
+    from ortclip.transforms.step import Step as Step
+    # isort: on
 
 __version__ = "0.1.0"
-__all__ = [
-    "SGD",
-    "Adam",
-    "AdamW",
-    "Builder",
-    "Diff",
-    "DynamicLossScale",
-    "Error",
-    "Evaluation",
-    "Group",
-    "Head",
-    "Inspection",
-    "Lamb",
-    "LoRA",
-    "Loss",
-    "Muon",
-    "Optimizer",
-    "Parameter",
-    "Report",
-    "Run",
-    "Schedule",
-    "Step",
-    "Tensor",
-    "Trainer",
-    "diff",
-    "gradient",
-    "gradients",
-    "inspect",
-    "train",
-    "transform",
-]
 
 # Imported on first use, so that `ortclip --help` is quick and transforming needs no runtime.
 _HOMES = {
@@ -84,6 +56,9 @@ _HOMES = {
     "transforms.step": ["Step"],
 }
 
+if not TYPE_CHECKING:  # type checkers read the imports above, and cannot follow a computed list
+    __all__ = sorted(["Error", *(name for names in _HOMES.values() for name in names)])
+
 
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
@@ -93,4 +68,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return list(globals()["__all__"])
