@@ -8,6 +8,7 @@ import numpy as np
 
 from ortclip.files import Array
 from ortclip.graph.builder import Builder
+from ortclip.graph.semantics import operand
 from ortclip.graph.tensor import FLOAT, Tensor
 
 
@@ -29,11 +30,10 @@ def one_after(op: Builder, after: Tensor) -> Tensor:
 
 def dequantized_again(op: Builder, x: Tensor, after: Tensor) -> Tensor:
     """If `x` is a dequantized weight, a new copy, so that the one of the forward pass need not be kept."""
-    call = x.producer
-    if call is None or call.operator not in ("DequantizeLinear", "Transpose", "Cast") or call.inputs[0] is None:
+    call, stored = x.producer, operand(x, "DequantizeLinear", "Transpose", "Cast")
+    if call is None or stored is None:
         return x
-    stored, *settings = call.inputs
-    assert stored is not None
+    settings = call.inputs[1:]
     if call.operator != "DequantizeLinear":
         inner = dequantized_again(op, stored, after)
         return x if inner is stored else op.emit(call.operator, [inner], call.attributes)[0]

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import Inferred
-from ortclip.graph.tensor import FLOAT, Tensor
+from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
 
 _QUANTIZING = ("QuantizeLinear", "MatMulInteger", "ConvInteger", "QGemm", "MatMulInteger16")
 
@@ -30,6 +30,11 @@ def has_gradient(x: Tensor) -> bool:
 
 def gradient_type(x: Tensor) -> ir.DataType:
     return x.dtype if x.is_float else FLOAT
+
+
+def widened(op: Builder, x: Tensor) -> Tensor:
+    """A 16-bit tensor in float32. Any other value stays as it is."""
+    return op.cast(x, FLOAT) if x.dtype in HALF_TYPES and not x.is_sequence else x
 
 
 def zeros(op: Builder, like: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.autodiff.gradient_types import widened
 from ortclip.autodiff.registry import LOWERINGS
 from ortclip.autodiff.rules.sequences import elements_of
 from ortclip.graph.builder import Builder
@@ -54,10 +55,6 @@ class Lower(Replay):
             self.bound.update(zip(body.inputs, row, strict=True))
             rows.append(self.inline(body))
         return [self.op.SequenceConstruct(*column) for column in zip(*rows, strict=True)]
-
-
-def widened(op: Builder, tensor: Tensor) -> Tensor:
-    return op.cast(tensor, FLOAT) if tensor.dtype in HALF_TYPES and not tensor.is_sequence else tensor
 
 
 def _widened_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:

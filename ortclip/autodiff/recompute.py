@@ -8,6 +8,7 @@ from ortclip.autodiff.barriers import gate
 from ortclip.graph.builder import NAMESPACE, Builder
 from ortclip.graph.dataflow import ancestors, subgraphs
 from ortclip.graph.inference import Inferred
+from ortclip.graph.semantics import source_of
 from ortclip.graph.tensor import Call, Tensor
 from ortclip.graph.traits import MATMULS, RANDOM
 
@@ -86,15 +87,9 @@ class _Copies:
         Otherwise the runtime would merge the copies with their originals, or run them early.
         """
         op = self._op
-        is_activation = x.producer is not None and _is_float_tensor(x) and not _is_weight(x)
+        is_activation = _is_float_tensor(x) and source_of(x, ("Cast", "Transpose")).producer is not None
         if (x, block) not in self._made and is_activation:
             if block not in self._gates:
                 self._gates[block] = gate(op, after)
             self._made[x, block] = op.Where(self._gates[block], x, x)
         return self._made.get((x, block), x)
-
-
-def _is_weight(x: Tensor) -> bool:
-    while x.producer is not None and x.producer.operator in ("Cast", "Transpose") and x.producer.inputs[0] is not None:
-        x = x.producer.inputs[0]
-    return x.producer is None

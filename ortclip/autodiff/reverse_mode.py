@@ -11,6 +11,7 @@ from ortclip.graph import shapes
 from ortclip.graph.builder import NAMESPACE, Builder
 from ortclip.graph.replay import OBSTACLE, origin
 from ortclip.graph.tensor import Call, Tensor, Unsupported
+from ortclip.iterables import reachable
 
 
 class Blocked(Error):
@@ -113,14 +114,7 @@ def _gradient_inputs(call: Call) -> list[tuple[int, Tensor]]:
 
 def differentiable_ancestors(tensors: Iterable[Tensor]) -> set[Tensor]:
     """The tensors themselves, and all that a gradient would flow to from them."""
-    found = set(tensors)
-    pending = list(found)
-    while pending:
-        if (call := pending.pop().producer) is not None:
-            new = {x for _, x in _gradient_inputs(call)} - found
-            found |= new
-            pending.extend(new)
-    return found
+    return set(reachable(tensors, lambda y: [x for _, x in _gradient_inputs(y.producer)] if y.producer else ()))
 
 
 def differentiable_descendants(calls: Iterable[Call], sources: Iterable[Tensor]) -> set[Tensor]:

@@ -3,12 +3,11 @@
 The branch stays apart from W while it trains, so that no gradient or state has W's size.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
-import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ortclip.errors import Error, listing, suggestion
@@ -22,6 +21,7 @@ from ortclip.frontends.source import Source
 from ortclip.globs import matching
 from ortclip.graph.editor import Editor
 from ortclip.graph.io import FILES, files_of
+from ortclip.iterables import grouped
 from ortclip.options import Options, option
 
 _Found = Sequence[tuple[Layer, WeightMatMul]]
@@ -91,11 +91,8 @@ def _chosen(found: _Found, targets: Sequence[str]) -> Mapping[object, _Found]:
     aliases = sorted({alias for layer, _ in found for alias in layer.aliases})
     known = dict.fromkeys([*(product.weight.name or "" for _, product in found), *aliases])
     matched = matching("lora", targets, known, "weight or node of a MatMul or Gemm")
-    chosen = defaultdict[object, list[tuple[Layer, WeightMatMul]]](list)
-    for layer, product in found:
-        if layer.aliases & matched:
-            chosen[product.weight, layer.columns].append((layer, product))
-    return chosen
+    chosen = [(layer, product) for layer, product in found if layer.aliases & matched]
+    return grouped(chosen, lambda pair: (pair[1].weight, pair[0].columns))
 
 
 def _adapter(pairs: _Found, lora: LoRA, given: Factors | None) -> Adapter:
@@ -136,9 +133,7 @@ def _continuing(lora: LoRA, given: Mapping[str, Factors]) -> LoRA:
 
 
 def _notes(products: Sequence[WeightMatMul], lora: LoRA) -> list[str]:
-    readers = defaultdict[ir.Value, list[WeightMatMul]](list)
-    for product in products:
-        readers[product.weight].append(product)
+    readers = grouped(products, lambda product: product.weight)
     floats = {weight: own for weight, own in readers.items() if not any(product.is_quantized for product in own)}
     fate = "Export merges it." if len(floats) == len(readers) else "Export leaves it beside the quantized weights."
     names = listing((weight.name for weight in readers), most=4)

@@ -16,6 +16,7 @@ from ortclip.graph.editor import Editor
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import FLOAT, qualified_name
 from ortclip.graph.traits import SHAPE_READERS
+from ortclip.iterables import grouped
 
 _BRANCH = "/lora"
 # The key under which the node that adds a branch to its product holds a `Mark`.
@@ -112,9 +113,7 @@ def detach(model: ir.Model) -> list[Adapter]:
 
 def merge_adapters(model: ir.Model) -> ir.Model:
     """Folds each adapter into its weight, in place. One on a quantized weight stays a branch."""
-    by_weight = defaultdict(list)
-    for adapter in detach(model):
-        by_weight[adapter.products[0].weight].append(adapter)
+    by_weight = grouped(detach(model), lambda adapter: adapter.products[0].weight)
     if not by_weight:
         return model
     op = Editor(model)

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import flatbuffers
 import numpy as np
 import onnx_ir as ir
 
 from ortclip.files import Array
 from ortclip.finetune.lora_branches import attach, detach
+from ortclip.frontends.ort_training.checkpoint_writer import FlatWriter
 from ortclip.graph.editor import Editor
 from ortclip.graph.tensor import FLOAT
 
@@ -34,22 +34,12 @@ def take_adapters_out(model: ir.Model) -> dict[str, Array]:
 
 def write_runtime_adapter(path: Path, factors: Mapping[str, Array]) -> None:
     """The runtime has a writer too, but exporting needs no runtime. Slots are those of its adapter_schema.fbs."""
-    out, parameters = flatbuffers.Builder(), []
+    out, parameters = FlatWriter(), []
     for name, array in factors.items():
-        text, dims = out.CreateString(name), out.CreateNumpyVector(np.array(array.shape, "<i8"))
-        out.Prep(_ALIGNMENT, array.nbytes)
-        data = out.CreateByteVector(array.astype("<f4").tobytes())
-        out.StartObject(4)
-        for slot, offset in ((0, text), (1, dims), (3, data)):
-            out.PrependUOffsetTRelativeSlot(slot, offset, 0)
-        out.PrependInt32Slot(2, int(FLOAT), 0)
-        parameters.append(out.EndObject())
-    out.StartVector(4, len(parameters), 4)
-    for offset in reversed(parameters):
-        out.PrependUOffsetTRelative(offset)
-    vector = out.EndVector()
-    out.StartObject(4)
-    out.PrependInt32Slot(0, _FORMAT_VERSION, 0)
-    out.PrependUOffsetTRelativeSlot(3, vector, 0)
-    out.Finish(out.EndObject(), _IDENTIFIER)
-    path.write_bytes(out.Output())
+        text, dims = out.text(name), out.builder.CreateNumpyVector(np.array(array.shape, "<i8"))
+        out.builder.Prep(_ALIGNMENT, array.nbytes)
+        data = out.builder.CreateByteVector(array.astype("<f4").tobytes())
+        parameters.append(out.table(text, dims, ("Int32", int(FLOAT)), data))
+    root = out.table(("Int32", _FORMAT_VERSION), None, None, out.vector(parameters))
+    out.builder.Finish(root, _IDENTIFIER)
+    path.write_bytes(out.builder.Output())

@@ -8,7 +8,6 @@ from typing import Any
 import onnx_ir as ir
 
 from ortclip.fusion import regions
-from ortclip.graph.builder import NAMESPACE
 from ortclip.inspection.subject import Subject
 
 # In the order of the data, each with the options that shape it.
@@ -50,17 +49,13 @@ class Stage:
     settings: dict[str, Any]
 
 
-def namespace_of(node: ir.Node) -> str:
-    return node.metadata_props.get(NAMESPACE, "")
-
-
 def stage_of(node: ir.Node) -> str:
     return regions.stage_of(node) or "other"
 
 
 def layer_of(node: ir.Node) -> str:
     """The model's node, or the parameter, that a node of the step was added for."""
-    stage, _, rest = namespace_of(node).partition("/")
+    stage, _, rest = regions.place_of(node).partition("/")
     return (rest.removeprefix("recompute/").removeprefix("cast/") if stage == "backward" else rest) or "loss"
 
 

@@ -24,7 +24,7 @@ class Dice(OverClasses, IgnoringLabels, name="dice"):
     def attach(self, model: Attached, name: str, output: Tensor) -> Total:
         if output.rank < 2:
             raise Error(f"dice needs a mask for each row, and cannot read {output}.")
-        axis = self._axis_of_masks(model, output)
+        op, axis = model.op, self._axis_of_masks(model, output)
         has_classes = axis is not None and output.dims[axis] != 1
         is_independent = model.semantics.kind(output) == PROBABILITIES and not model.semantics.are_exclusive(output)
         has_masks = self.labels in model.inputs and model.inputs[self.labels].is_float
@@ -33,16 +33,12 @@ class Dice(OverClasses, IgnoringLabels, name="dice"):
         if not exclusive:
             if self.ignore_index != IGNORED_LABEL:
                 raise Error(f"ignore_index needs labels that are classes, but dice compares {name!r} with masks.")
-            total = _dice(
-                model.op, model.op.Sigmoid(output), float_labels(model, self.labels, output), axis, self.smooth
-            )
+            total = _dice(op, op.Sigmoid(output), float_labels(model, self.labels, output), axis, self.smooth)
         elif axis is None or not has_classes:
             raise Error(f"dice finds no classes in {output} that could exclude one another. Set class_axis.")
         else:
-            labels = beside_classes(
-                model.op, class_labels(model, self.labels, output, axis, self.ignore_index), output, axis
-            )
-            total = _dice_of_classes(model.op, output, labels, axis, self.smooth)
+            labels = beside_classes(op, class_labels(model, self.labels, output, axis, self.ignore_index), output, axis)
+            total = _dice_of_classes(op, output, labels, axis, self.smooth)
         kind = f"{'exclusive classes' if exclusive else 'independent masks'} along axis {axis}"
         self.note(model, name, f", with {kind}" if has_classes else "")
         return total

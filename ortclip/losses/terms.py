@@ -12,6 +12,7 @@ from ortclip.graph.replay import origin
 from ortclip.graph.semantics import operand, source_of
 from ortclip.graph.tensor import FLOAT, Tensor
 from ortclip.graph.traits import COPIES, RANDOM
+from ortclip.iterables import grouped
 
 _LABEL_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 # Counts are made from labels in a few steps. Two that differ only further back are taken to differ.
@@ -94,9 +95,7 @@ def _is_masked_mean(total: Tensor, count: Tensor) -> bool:
 
 def joined(terms: Sequence[Term], rows: Tensor) -> list[Term]:
     """Adds up the terms whose counts are in proportion in every batch. If several are left, each has a count."""
-    groups: dict[Hashable, list[Term]] = {}
-    for term in terms:
-        groups.setdefault(_unit(term.count if term.is_counted else rows), []).append(term)
+    groups = grouped(terms, lambda term: _unit(term.count if term.is_counted else rows))
     return [
         Term(total(term.mean for term in group), group[0].count if group[0].is_counted or len(groups) == 1 else rows)
         for group in groups.values()

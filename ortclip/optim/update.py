@@ -16,6 +16,7 @@ from ortclip.graph.builder import Builder
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import DOUBLE, FLOAT, Tensor
 from ortclip.graph.traits import COPIES
+from ortclip.iterables import grouped
 from ortclip.optim import grad_norm, stages
 from ortclip.optim.accumulate import accumulating
 from ortclip.optim.ema import AVERAGE, track_average
@@ -163,11 +164,10 @@ def _optimize(
 
 
 def _by_form(state: State, group: ParamGroup) -> dict[Form, list[str]]:
-    found: dict[Form, list[str]] = {}
-    for name in group.parameters:
-        form = group.optimizer.form_of(state.initial[name].shape, looked_up=_is_looked_up(state[name].value))
-        found.setdefault(form, []).append(name)
-    return found
+    def form_of(name: str) -> Form:
+        return group.optimizer.form_of(state.initial[name].shape, looked_up=_is_looked_up(state[name].value))
+
+    return grouped(group.parameters, form_of)
 
 
 def _is_looked_up(value: ir.Value) -> bool:

@@ -59,10 +59,8 @@ def generate_artifacts(
     """
     if ort_format or custom_op_library is not None:
         raise Error("ortclip writes .onnx files of standard operators. Leave out ort_format and custom_op_library.")
-    trainable, frozen = (
-        validate.strings("requires_grad", requires_grad),
-        validate.strings("frozen_params", frozen_params),
-    )
+    trainable = validate.strings("requires_grad", requires_grad)
+    frozen = validate.strings("frozen_params", frozen_params)
     if both := [name for name in trainable if name in frozen]:
         raise Error(f"{listing(both)} cannot be in both requires_grad and frozen_params.")
     loss_block = _block("loss", loss, LossType, onnxblock.loss) or onnxblock.blocks.PassThrough()

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.autodiff import Lower, backward
-from ortclip.autodiff.lower import widened
+from ortclip.autodiff.gradient_types import widened
 from ortclip.errors import Error
 from ortclip.frontends.ort_training.operators import ignore_labels
 from ortclip.graph import shapes

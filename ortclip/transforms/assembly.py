@@ -59,13 +59,7 @@ def replay_objective(
 
 
 def forward_and_backward(
-    op: Builder,
-    state: State,
-    source: Source,
-    objective: Objective,
-    keys: Mapping[str, str],
-    settings: Settings,
-    notes: list[str],
+    op: Builder, state: State, source: Source, objective: Objective, keys: Mapping[str, str], settings: Settings
 ) -> tuple[Gradients, list[CutTerm]]:
     """`keys` gives the key of the state for each weight that trains, and for each running statistic.
 

@@ -8,12 +8,13 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from ortclip.graph.builder import NAMESPACE, Builder
+from ortclip.graph.builder import Builder
 from ortclip.graph.dataflow import ancestors
 from ortclip.graph.inference import find_schema
-from ortclip.graph.replay import Inputs, Replay
+from ortclip.graph.replay import Inputs
 from ortclip.graph.tensor import FLOAT, Tensor, qualified_name
 from ortclip.graph.traits import MATMULS, RESHAPES, SHAPE_READERS
+from ortclip.transforms.forward import Again
 from ortclip.transforms.gather_pushdown import EXACT, pick_early
 
 PRECISIONS = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -51,7 +52,7 @@ def replay_lowered(
     return autocast
 
 
-class Autocast(Replay):
+class Autocast(Again):
     """Replays a float32 graph that the builder made. Nodes in the namespaces of `keep` stay float32."""
 
     def __init__(
@@ -60,9 +61,6 @@ class Autocast(Replay):
         super().__init__(op, bound, trusts_sizes=trusts_sizes)
         self._narrow, self._keep = PRECISIONS[precision], keep
 
-    def namespace(self, node: ir.Node) -> str:
-        return node.metadata_props[NAMESPACE]
-
     def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
         operator = qualified_name(node)
         floats = {x.dtype for x in inputs if x is not None and x.is_float}
@@ -70,14 +68,12 @@ class Autocast(Replay):
         is_narrow = self._is_narrowed(node) or (operator == "Relu" and self._feeds_convolution(node))
         if self._narrow == FLOAT or (is_exact and not (is_narrow and operator == "Relu")):
             return self.copy(node, inputs)
-        with self.op.scope("cast/" + self.namespace(node).removeprefix("forward/")):
-            inputs = [None if x is None else self._cast(x, self._narrow if is_narrow else FLOAT) for x in inputs]
-        if not is_narrow or self._allows_narrow(operator):
-            return self.copy(node, inputs)
         # The standard has no bfloat16 convolution before opset 22. A float32 one between casts has its numbers.
+        is_emulated = is_narrow and not self._allows_narrow(operator)
         with self.op.scope("cast/" + self.namespace(node).removeprefix("forward/")):
-            inputs = [None if x is None else self._cast(x, FLOAT) for x in inputs]
-        return [self._cast(y, self._narrow) for y in self.copy(node, inputs)]
+            for dtype in (self._narrow, FLOAT) if is_emulated else (self._narrow if is_narrow else FLOAT,):
+                inputs = [None if x is None else self._cast(x, dtype) for x in inputs]
+        return [self._cast(y, self._narrow) if is_emulated else y for y in self.copy(node, inputs)]
 
     def leaving(self, value: ir.Value, tensor: Tensor) -> Tensor:
         return self._cast(tensor, FLOAT) if value.dtype == FLOAT else tensor

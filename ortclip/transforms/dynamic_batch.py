@@ -14,7 +14,7 @@ from ortclip.autodiff import Lower
 from ortclip.errors import listing
 from ortclip.graph import loops, shapes
 from ortclip.graph.axes import inputs_along, passage
-from ortclip.graph.builder import NAMESPACE, Builder
+from ortclip.graph.builder import Builder
 from ortclip.graph.dataflow import subgraphs
 from ortclip.graph.dims import Dim, Dims, product
 from ortclip.graph.modes import normalizes_by_batch
@@ -130,7 +130,7 @@ def _ancestors(calls: Sequence[Call], results: Collection[Tensor]) -> list[Call]
     return [call for call in calls if call in needed]
 
 
-class _Batched(Lower):
+class _Batched(Again, Lower):
     """Its methods take tensors of the graph for one row, and return those of the new graph."""
 
     def __init__(self, op: Builder, bound: dict[ir.Value, Tensor], plan: _Plan, axes: dict[Tensor, int]) -> None:
@@ -167,9 +167,6 @@ class _Batched(Lower):
     def summed(self, mean: Total) -> Total:
         sums = (self.op.ReduceSum(self._along(x, _STACKED), keepdims=0) for x in mean)
         return Total(next(sums), next(sums))
-
-    def namespace(self, node: ir.Node) -> str:
-        return node.metadata_props[NAMESPACE]
 
     def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
         call = self._calls[node]

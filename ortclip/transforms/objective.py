@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from ortclip.autodiff import Lower, differentiable_ancestors
-from ortclip.autodiff.lower import widened
+from ortclip.autodiff.gradient_types import widened
 from ortclip.backends.registry import BACKENDS
 from ortclip.errors import Error, listing
 from ortclip.format.signature import LOSS_SCALE, PREFIX

@@ -65,7 +65,7 @@ def build_step(source: Source, settings: Settings) -> Step:
     op = Builder("training_step", objective.op.opset)
     state = State(op)
     keys = {name: state_key(name, objective) for name in (*trainable, *objective.new_statistics)}
-    gradients, terms = forward_and_backward(op, state, source, objective, keys, settings, notes)
+    gradients, terms = forward_and_backward(op, state, source, objective, keys, settings)
     append_update(op, state, gradients, settings, {keys[name] for name in biases_and_norms(source.model) & keys.keys()})
 
     original = (source.forward or source).model

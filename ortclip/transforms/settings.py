@@ -85,10 +85,8 @@ def parse_options(given: Table, defaults: Table | None = None) -> Settings:
             options[name] = built(name, details.kinds[""], value)
     if isinstance(scale := options.get("loss_scale"), str) and scale == "dynamic":
         options["loss_scale"] = DynamicLossScale()
-    options["optimizer"], options["loss"] = (
-        as_optimizer(options.get("optimizer")),
-        _losses(options.get("loss"), shorthand),
-    )
+    options["optimizer"] = as_optimizer(options.get("optimizer"))
+    options["loss"] = _losses(options.get("loss"), shorthand)
     options["groups"] = tuple(map(_group, _items(options.get("groups") or ())))
     return Settings(**options)
 

@@ -47,16 +47,12 @@ def conditional(
 def _backward_branch(op: Builder, branch: Builder, dys: tuple[Tensor | None, ...], sources: list[Tensor]) -> Builder:
     with op.subgraph(f"{branch.graph.name}/backward") as body:
         given = ((y, dy) for y, dy in zip(branch.outputs, dys, strict=False) if dy is not None)
-        seeds = {y: _as_in_branch(body, dy, y) for y, dy in given}
+        # Within a branch, more is known of a result's shape than outside.
+        seeds = {y: body.assume(body.Identity(dy), y.known_dims) for y, dy in given}
         for dx in backward(body, seeds, sources, branch.calls):
             body.output(body.unused_name(f"{op.namespace}/gradient"), dx)
     body.prune()
     return body
-
-
-def _as_in_branch(body: Builder, dy: Tensor, y: Tensor) -> Tensor:
-    """Within a branch, more is known of a result's shape than outside."""
-    return body.assume(body.Identity(dy), y.known_dims)
 
 
 def _hand_out(op: Builder, call: Call, inner: Tensor, branch: Builder, other: Builder) -> Tensor:

@@ -5,15 +5,16 @@ Scatters here are ScatterElements: on several threads, the CPU's ScatterND loses
 
 from typing import Any
 
+from ortclip.autodiff.gradient_types import widened
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
-from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, HALF_TYPES, INT64, Call, Tensor, Unsupported
+from ortclip.graph.tensor import BOOL, DOUBLE, INT64, Call, Tensor, Unsupported
 
 
 def scatter_sum(op: Builder, values: Tensor, indices: Tensor, sizes: Tensor, axis: int) -> Tensor:
     """Adds `values` to zeros of the given sizes, in at least float32: a frequent token has thousands of terms."""
-    wide = op.cast(values, FLOAT) if values.dtype in HALF_TYPES else values
+    wide = widened(op, values)
     zeros = shapes.full(op, sizes, 0, wide.dtype)
     return op.cast(op.ScatterElements(zeros, indices, wide, axis=axis, reduction="add"), values.dtype)
 

@@ -15,9 +15,9 @@ from ortclip.autodiff.reverse_mode import backward, differentiable_ancestors, di
 from ortclip.autodiff.rules.indexing import gather
 from ortclip.graph import loops, shapes
 from ortclip.graph.builder import NAMESPACE, Builder
-from ortclip.graph.dataflow import is_read, subgraphs
+from ortclip.graph.dataflow import is_read
 from ortclip.graph.replay import Replay
-from ortclip.graph.tensor import FLOAT, HALF_TYPES, INT64, Call, Tensor, Unsupported
+from ortclip.graph.tensor import INT64, Call, Tensor, Unsupported
 from ortclip.graph.traits import SHAPE_READERS, draws_random_numbers
 
 
@@ -44,9 +44,7 @@ class _Steps:
             self.count = op.Size(loops.stacked(op, call, self.body.inputs[0]))
         else:
             self.count = op.Squeeze(shapes.size(op, self._scanned(first), layout.along("input", 0)[0]))
-        if any(
-            draws_random_numbers(node) for c in self.body.calls for g in subgraphs(c.node) for node in g.all_nodes()
-        ):
+        if any(draws_random_numbers(node) for graph in self.body.graph.subgraphs() for node in graph):
             raise Unsupported(
                 "it draws random numbers in a branch or a loop within its body; export it without dropout"
             )
@@ -129,10 +127,6 @@ def _carrying(steps: _Steps, dys: Sequence[Tensor | None], sources: set[Tensor])
     return [i for i, (state, y) in enumerate(following.items()) if state.is_float and state in varying and y in ends]
 
 
-def _widened(op: Builder, x: Tensor) -> Tensor:
-    return op.cast(x, FLOAT) if x.dtype in HALF_TYPES and not x.is_sequence else x
-
-
 def _scattered(op: Builder, rows: Tensor, indices: Tensor, x: Tensor, axis: int) -> Tensor:
     """The gradient of `x`, from those of the rows that the steps picked."""
     axis %= x.rank
@@ -182,12 +176,12 @@ def loop(
         sources = [again[x.value] for x in (*(steps.states[i] for i in carried), *summed.values(), *rows)]
         found = backward(body, seeds, sources)
         for place in range(len(carried), len(later)):
-            found[place] = gradient_types.add(body, later[place], _widened(body, found[place]))
+            found[place] = gradient_types.add(body, later[place], gradient_types.widened(body, found[place]))
         positions = [body.cast(again[pick.node.inputs[1]], INT64) for _, pick in picks]  # type: ignore[index]
         return [*found, *positions, *(steps.position(body, step, "input", i)[0] for i in scanned.values())]
 
     start = [gradient_types.zeros(op, ys[i]) if (dy := dys[i]) is None else dy for i in carried]
-    start += [_widened(op, gradient_types.zeros(op, x)) for x in summed.values()]
+    start += [gradient_types.widened(op, gradient_types.zeros(op, x)) for x in summed.values()]
     dims = [
         *(loops.lasting(steps.states[i].known_dims, steps.initial[i]) for i in carried),
         *(x.known_dims for x in summed.values()),

@@ -57,7 +57,7 @@ def batch_norm(
     axes = [0, *range(2, x.rank)]
 
     def per_channel(vector: Tensor) -> Tensor:
-        return op.cast(vector if x.rank <= 2 else op.Unsqueeze(vector, list(range(1, x.rank - 1))), x.dtype)
+        return op.cast(shapes.along(op, vector, 1, x.rank), x.dtype)
 
     mean = op.ReduceMean(x, axes, keepdims=0) if training_mode else running_mean
     centred = x - per_channel(mean)

@@ -4,8 +4,6 @@ A sequence whose length is fixed is lowered to one SequenceConstruct, which its 
 so that exports of `split`, `chunk` and `unbind` leave no sequence behind. The rest have gradient rules.
 """
 
-from collections.abc import Sequence
-
 from ortclip.autodiff import gradient_types
 from ortclip.autodiff.registry import gradient, lowering
 from ortclip.graph import shapes
@@ -19,10 +17,6 @@ def elements_of(sequence: Tensor) -> list[Tensor] | None:
     if source is None or source.operator not in ("SequenceConstruct", "SequenceEmpty"):
         return None
     return [x for x in source.inputs if x is not None]
-
-
-def sequence_of(op: Builder, elements: Sequence[Tensor], like: Tensor) -> Tensor:
-    return op.SequenceConstruct(*elements) if elements else op.SequenceEmpty(dtype=like.dtype)
 
 
 def _fixed_index(position: Tensor | None, default: int, length: int, *, inserting: bool = False) -> int | None:
@@ -85,7 +79,7 @@ def without_element(op: Builder, sequence: Tensor, position: Tensor | None = Non
     if elements is None or (index := _fixed_index(position, -1, len(elements))) is None:
         return None
     del elements[index]
-    return sequence_of(op, elements, sequence)
+    return op.SequenceConstruct(*elements) if elements else op.SequenceEmpty(dtype=sequence.dtype)
 
 
 @lowering("SequenceLength")

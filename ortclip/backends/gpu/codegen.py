@@ -98,16 +98,14 @@ def _many(loops: Sequence[Loop], attempt: int) -> Launch:
         variant = variants.setdefault((names, fetched, tuple(writer.lines)), len(variants))
         work.append(Work(loop, [p.argument for p in writer.parameters], tuning.rows, variant))
     slots, width = power_of_two(len(work)), 1 + max(len(entry.arguments) for entry in work)
-    source, lines = (
-        _IMPORTS,
-        [
-            "program = tl.program_id(0)",
-            f"number = tl.sum((tl.load(table + tl.arange(0, {slots})) <= program).to(tl.int32), 0) - 1",
-            "program -= tl.load(table + number).to(tl.int32)",
-            f"entry = table + {slots} + number * {width}",
-            "variant = tl.load(entry)",
-        ],
-    )
+    source = _IMPORTS
+    lines = [
+        "program = tl.program_id(0)",
+        f"number = tl.sum((tl.load(table + tl.arange(0, {slots})) <= program).to(tl.int32), 0) - 1",
+        "program -= tl.load(table + number).to(tl.int32)",
+        f"entry = table + {slots} + number * {width}",
+        "variant = tl.load(entry)",
+    ]
     for (names, fetched, body), variant in variants.items():
         source += _function(f"variant{variant}", ["program", *names], body)
         lines += [f"if variant == {variant}:", f"    variant{variant}(program, {', '.join(fetched)})"]

@@ -133,7 +133,7 @@ class _Interpreter:
 
     provider, model = "CPUExecutionProvider", "interpreter"
 
-    def __init__(self) -> None:
+    def __init__(self, device_id: int) -> None:
         self._numbers: dict[Kernel, int] = {}
         self._functions: list[tuple[Kernel, Any]] = []
         self._lock = threading.Lock()  # while it runs, the interpreter replaces the functions of Triton's language
@@ -180,10 +180,6 @@ def driver_for(provider: str, device_id: int) -> Driver:
     if triton.knobs.runtime.interpret != (provider == _Interpreter.provider):
         raise Error("TRITON_INTERPRET is set, and the interpreter cannot reach a GPU's memory")
     try:
-        return (
-            _Interpreter()
-            if provider == _Interpreter.provider
-            else {d.provider: d for d in (_Nvidia, _Amd)}[provider](device_id)
-        )
+        return {kind.provider: kind for kind in (_Nvidia, _Amd, _Interpreter)}[provider](device_id)
     except (OSError, AttributeError) as error:  # no such library, or no such function in it
         raise Error(f"the GPU's driver did not load: {error}") from error

@@ -88,10 +88,10 @@ class Writer:
     def _passes(self) -> None:
         """A reduction runs in the first pass in which all that it reads is known. So does a store along the row."""
         stores, known_after = self._loop.stores, dict[Expr, int]()
-        for x in within(x for store in stores for x in _parts_of(store)):
+        for x in within(x for store in stores for x in store.parts):
             known_after[x] = max((known_after[arg] for arg in _terms_of(x)), default=0) + (x.op in REDUCING)
         along = [store for store in stores if store.offset.walks]
-        due = {store: max(known_after[x] for x in _parts_of(store)) + 1 for store in along}
+        due = {store: max(known_after[x] for x in store.parts) + 1 for store in along}
         for number in range(1, max([0, *due.values(), *known_after.values()]) + 1):
             reductions = [x for x, after in known_after.items() if x.op in REDUCING and after == number]
             self._pass(reductions, [store for store in along if due[store] == number])
@@ -108,7 +108,7 @@ class Writer:
             shape = out.shape(padded(x.detail) if x.op == "contract" else 1 if x in at_once else self._tuning.along)
             totals[x] = out.assign(f"tl.full({shape}, {literal(_IDENTITIES[x.op])}, {TYPES[x.dtype][0]})", x.op)
         terms = [arg for x in reductions for arg in _terms_of(x)]
-        for forms in self._walks([*terms, *(x for store in stores for x in _parts_of(store))]):
+        for forms in self._walks([*terms, *(x for store in stores for x in store.parts)]):
             for x in sorted(reductions, key=lambda x: x not in peaks):
                 term = forms.get(x.args[0], x.args[0])
                 self._accumulate(x, term, totals[x], at_once=x in at_once, is_peak=x in peaks)
@@ -175,7 +175,7 @@ class Writer:
 
     def _store(self, stores: Sequence[Store]) -> None:
         out = self._out
-        for x in (x for store in stores for x in _parts_of(store)):  # all is read first: an output may be an input
+        for x in (x for store in stores for x in store.parts):  # all is read first: an output may be an input
             out.name(x)
         for store in stores:
             lanes = ["row", *(lane_name(v) for v in store.value.variables if v.source is Lane.FEATURE)]
@@ -196,10 +196,6 @@ class Writer:
             return out.name(out.sizes.size(size, dtype))
         factor = 16 if size % 16 == 0 and name != "parts" else 1  # which lets the compiler load whole vectors
         return f"{out.parameter(name, 'size', dtype, size // factor)} * {factor}"
-
-
-def _parts_of(store: Store) -> list[Expr]:
-    return [x for x in (store.offset, store.value, store.only_if) if x is not None]
 
 
 def _is_online(x: Expr) -> bool:

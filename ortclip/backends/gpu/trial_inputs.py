@@ -64,12 +64,8 @@ def values_for(
     are likely to hide nothing.
     """
     rows = min([100, *(size for call in body.calls for size in _sizes_indexed(call))])
-    divides = any(
-        call.operator in ("Div", "Mod")
-        and not call.outputs[0].is_float
-        and operand(call.outputs[0], 1).constant is None
-        for call in body.calls
-    )
+    quotients = (call.outputs[0] for call in body.calls if call.operator in ("Div", "Mod"))
+    divides = any(not y.is_float and operand(y, 1).constant is None for y in quotients)
     random, feeds = np.random.default_rng(signed), {}
     for index, x in enumerate(read):
         shape = _fed_shape(index, shape_of(x, sizes))

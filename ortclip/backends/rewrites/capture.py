@@ -8,6 +8,7 @@ import itertools
 
 import onnx_ir as ir
 
+from ortclip.fusion.canonical.trace import maker_of
 from ortclip.graph import shapes, traits
 from ortclip.graph.builder import Builder
 from ortclip.graph.functions import DOMAIN
@@ -55,8 +56,7 @@ def product_of_even_batches(op: Builder, node: ir.Node, a: Tensor, b: Tensor) ->
     left = a if a.rank > 1 else op.Unsqueeze(a, [0])
     pairs = (left, b), (b, left)
     y = op.MatMul(*(op.Expand(x, shapes.vector(op, shapes.shape(op, other, 0, -2), 1, 1)) for x, other in pairs))
-    assert y.producer is not None
-    y.producer.node.metadata_props[_EVEN] = "1"
+    maker_of(y).node.metadata_props[_EVEN] = "1"
     return y if a.rank > 1 else op.Squeeze(y, [-2])
 
 

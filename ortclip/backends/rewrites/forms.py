@@ -1,14 +1,14 @@
 """Other forms of the operators that some provider lacks, or would do on the host."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.rewrites.pooling import is_dilated_and_padded
+from ortclip.backends.rewrites.pooling import PoolWindows, is_dilated_and_padded
 from ortclip.backends.rewrites.widening import data_type
+from ortclip.fusion.patterns.nodes import source_of
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import symbol
@@ -63,32 +63,23 @@ TESTS_BY_COMPARISON = (nan_by_comparison, inf_by_comparison)
 
 @rewrite("Pad", when=lambda node: len(node.inputs) > 3 and constant_of(node.inputs[3]) is not None)
 def pad_every_axis(op: Builder, node: ir.Node, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor) -> Tensor:
-    chosen = [axis % x.rank for axis in axes.integers()]
-    count = len(chosen)
-    sources = [
-        side + chosen.index(axis) if axis in chosen else 2 * count for side in (0, count) for axis in range(x.rank)
-    ]
-    every = op.Gather(shapes.vector(op, pads, 0), sources)
-    return op.Pad(x, every if every.constant is None else op.constant(every.constant), value, **node.attributes)
+    return shapes.pad(op, x, pads, axes.integers(), value, mode=node.attributes.get_string("mode", "constant"))
 
 
 @rewrite("MaxPool", when=lambda node: len(node.outputs) > 1 and not node.attributes.get_int("storage_order"))
 def max_pool_by_taps(op: Builder, node: ir.Node, x: Tensor) -> Sequence[Tensor]:
     """Finds the indices by comparing the maximum with each tap of the window. The first of a tie wins."""
-    kernel = np.array(node.attributes["kernel_shape"].value)
-    strides, dilations = (
-        np.array(node.attributes.get_ints(name, [1] * len(kernel))) for name in ("strides", "dilations")
-    )
-    y, axes, spans = op.MaxPool(x, **node.attributes), list(range(2, x.rank)), dilations * (kernel - 1) + 1
+    window = PoolWindows(op, node, x)
+    kernel, strides, spans, taps = window.kernel, window.strides, window.spans, window.taps
+    y, axes = op.MaxPool(x, **node.attributes), list(range(2, x.rank))
     sizes, reach = shapes.shape(op, x, 2), (shapes.shape(op, y, 2) - 1) * strides + 1
     excess = op.Max(reach + (spans - 1) - sizes, 0)
     before = {"SAME_UPPER": excess / 2, "SAME_LOWER": excess - excess / 2}.get(
-        node.attributes.get_string("auto_pad", ""), op.constant(_pads(node)[0] or [0] * len(kernel))
+        node.attributes.get_string("auto_pad", ""), window.before
     )
     pads = shapes.vector(op, 0, 0, before, 0, 0, excess)
     # NaN equals nothing, so padding never wins. Where the maximum itself is NaN, element 0 stands in.
     values = op.Pad(x, pads, math.nan)
-    taps = np.array(list(itertools.product(*map(range, kernel)))) * dilations
     winner = op.constant(0)
     for number, tap in reversed(list(enumerate(taps))):
         winner = op.Where(op.Equal(op.Slice(values, tap, reach + tap, axes, strides), y), number, winner)
@@ -124,12 +115,9 @@ def double_sum_by_product(op: Builder, node: ir.Node, x: Tensor) -> Tensor:
 
 def squared_float(node: ir.Node) -> ir.Value | None:
     """The float32 tensor whose squares this node sums in double, if that is what it does."""
-    square = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
-    if square is None or square.op_type != "Mul" or square.inputs[0] is not square.inputs[1]:
-        return None
-    cast = square.inputs[0].producer() if square.inputs[0] is not None else None
-    fits = node.op_type == "ReduceSum" and _sums_everything_in_double(node) and cast is not None
-    return cast.inputs[0] if fits and cast and cast.op_type == "Cast" and data_type(cast) == FLOAT else None
+    square = source_of(node, "Mul") if node.op_type == "ReduceSum" and _sums_everything_in_double(node) else None
+    cast = source_of(square, "Cast") if square and square.inputs[0] is square.inputs[1] else None
+    return cast.inputs[0] if cast and data_type(cast) == FLOAT else None
 
 
 def scaled_sum_of_squares(op: Builder, node: ir.Node, x: Tensor, _: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def _is_irregular(node: ir.Node) -> bool:
     return uneven or _is_dilated(node) or _pads_itself(node) or bool(node.attributes.get_int("ceil_mode"))
 
 
-class _Windows:
+class PoolWindows:
     """The padding before and after each axis, and how far the last window of `ceil_mode` reaches `beyond` that."""
 
     def __init__(self, op: Builder, node: ir.Node, x: Tensor) -> None:
@@ -47,7 +47,9 @@ class _Windows:
         self.strides, self.dilations = (
             np.array(node.attributes.get_ints(name, [1] * count)) for name in ("strides", "dilations")
         )
-        strides, spans = self.strides, self.dilations * (self.kernel - 1) + 1
+        self.spans = self.dilations * (self.kernel - 1) + 1
+        self.taps = np.array(list(itertools.product(*map(range, self.kernel)))) * self.dilations
+        strides, spans = self.strides, self.spans
         pads = np.array(node.attributes.get_ints("pads", [0] * 2 * count))
         self.before, self.after, self.beyond = map(op.constant, (pads[:count], pads[count:], pads[:count] * 0))
         if _pads_itself(node):
@@ -66,15 +68,14 @@ class _Windows:
         op, strides = self.op, self.strides
         if self.dilations.max() == 1:
             return op.AveragePool(x, kernel_shape=self.kernel.tolist(), strides=strides.tolist())
-        taps = np.array(list(itertools.product(*map(range, self.kernel)))) * self.dilations
-        axes, share = list(range(2, 2 + len(strides))), x / len(taps)
+        taps, axes, share = self.taps, list(range(2, 2 + len(strides))), x / len(self.taps)
         slices = (op.Slice(share, tap, np.where(tap < taps[-1], tap - taps[-1], _END), axes, strides) for tap in taps)
         return functools.reduce(operator.add, slices)
 
 
 @rewrite("AveragePool", when=_is_irregular)
 def padded_average_pool(op: Builder, node: ir.Node, x: Tensor) -> Tensor:
-    w = _Windows(op, node, x)
+    w = PoolWindows(op, node, x)
     ones = shapes.full(op, shapes.vector(op, 1, 1, shapes.shape(op, x, 2)), 1, x.dtype)
     ones = w.padded(
         op.assume(ones, (1, 1, *x.dims[2:])), w.before, w.after, node.attributes.get_int("count_include_pad", 0)
@@ -85,7 +86,7 @@ def padded_average_pool(op: Builder, node: ir.Node, x: Tensor) -> Tensor:
 
 @rewrite("MaxPool", when=lambda node: len(node.outputs) == 1 and is_dilated_and_padded(node))
 def padded_max_pool(op: Builder, node: ir.Node, x: Tensor) -> Tensor:
-    w = _Windows(op, node, x)
+    w = PoolWindows(op, node, x)
     lowest = -math.inf if x.is_float else np.iinfo(x.dtype.numpy()).min
     window = {name: node.attributes.get(name) for name in ("kernel_shape", "strides", "dilations")}
     return op.MaxPool(w.padded(x, w.before, w.after + w.beyond, lowest), **window)

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from ortclip.graph.dataflow import subgraphs
-from ortclip.graph.editor import Editor, redirect
+from ortclip.graph.editor import Editor
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.splice import inline_where
 from ortclip.graph.tensor import FLOAT
@@ -37,9 +37,7 @@ def round_explicitly(model: ir.Model, types: Collection[ir.DataType]) -> None:
             for value in filter(is_half, node.outputs):
                 name = value.name
                 rounded = _cast(edit, value, value.dtype or FLOAT, f"{name}/rounded")
-                own_use = [use for use in value.uses() if use.node is rounded.producer()]
-                edit.substitute(value, rounded)
-                redirect(own_use, value)
+                edit.interpose(value, rounded)
                 value.name, value.type = edit.unused_name(f"{name}/unrounded"), ir.TensorType(FLOAT)
 
 

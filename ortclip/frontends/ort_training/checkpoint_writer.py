@@ -23,7 +23,7 @@ def write_checkpoint(checkpoint: Checkpoint, *, nominal: bool = False) -> None:
     is_large = sum(x.nbytes for named in (arrays, *moments) for x in named.values()) > MOST_BYTES
     with staged(checkpoint.path) as stand_in:
         with stand_in.with_name(f"{stand_in.name}.data").open("wb") if is_large else nullcontext() as external:
-            writer = _Writer(external)
+            writer = FlatWriter(external)
             frozen = {name: x for name, x in arrays.items() if name in checkpoint.frozen}
             trainable = {name: x for name, x in arrays.items() if name not in frozen}
             module = writer.table(
@@ -35,10 +35,10 @@ def write_checkpoint(checkpoint: Checkpoint, *, nominal: bool = False) -> None:
         stand_in.write_bytes(writer.builder.Output())
 
 
-class _Writer:
-    """Its methods return offsets."""
+class FlatWriter:
+    """Writes FlatBuffers tables. Its methods return offsets."""
 
-    def __init__(self, external: BinaryIO | None) -> None:
+    def __init__(self, external: BinaryIO | None = None) -> None:
         self.builder, self._external = flatbuffers.Builder(), external
 
     def table(self, *fields: int | tuple[str, Any] | None) -> int:

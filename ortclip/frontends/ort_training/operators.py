@@ -112,16 +112,12 @@ def _row_mean(op: Editor, x: ir.Value) -> ir.Value:
     return op.along("ReduceMean", x, [1], keepdims=0)
 
 
-def _renamed(op_type: str, op: Editor, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-    return op.emit(op_type, inputs, attributes)[0]
+def _renamed(op_type: str, outputs: int, op: Editor, *inputs: ir.Value | None, **attributes: Any) -> list[ir.Value]:
+    return list(op.emit(op_type, inputs, attributes, outputs))
 
 
 def _split(op: Editor, x: ir.Value, sizes: ir.Value, *, axis: int = 0) -> list[ir.Value]:
     return list(op.emit("Split", [x, sizes], {"axis": axis}, len(op.anchor.outputs)))
-
-
-def _recurrent(op_type: str, outputs: int, op: Editor, *inputs: ir.Value | None, **attributes: Any) -> list[ir.Value]:
-    return list(op.emit(op_type, inputs, attributes, outputs))
 
 
 def _fake_quant(
@@ -176,14 +172,14 @@ def _loss(
 
 _RULES: dict[tuple[str, str], Rule] = {
     ("org.pytorch.aten", "ATen"): aten,
-    ("", "MemcpyFromHost"): partial(_renamed, "Identity"),
-    ("", "MemcpyToHost"): partial(_renamed, "Identity"),
+    ("", "MemcpyFromHost"): partial(_renamed, "Identity", 1),
+    ("", "MemcpyToHost"): partial(_renamed, "Identity", 1),
     (MICROSOFT, "BatchNormInternal"): batch_norm,
-    (MICROSOFT, "ConcatTraining"): partial(_renamed, "Concat"),
+    (MICROSOFT, "ConcatTraining"): partial(_renamed, "Concat", 1),
     (MICROSOFT, "SplitTraining"): _split,
-    (MICROSOFT, "ShrunkenGather"): partial(_renamed, "Gather"),
-    (MICROSOFT, "LSTMTraining"): partial(_recurrent, "LSTM", 3),
-    (MICROSOFT, "GRUTraining"): partial(_recurrent, "GRU", 2),
+    (MICROSOFT, "ShrunkenGather"): partial(_renamed, "Gather", 1),
+    (MICROSOFT, "LSTMTraining"): partial(_renamed, "LSTM", 3),
+    (MICROSOFT, "GRUTraining"): partial(_renamed, "GRU", 2),
     (MICROSOFT, "FakeQuant"): _fake_quant,
     (MICROSOFT, "Scale"): _scale,
     (MICROSOFT, "Gelu"): _gelu,

@@ -1,6 +1,6 @@
 """Reads optimizer_model.onnx as options of the transform, and a checkpoint's moments as a step's state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +45,10 @@ def _adamw(node: ir.Node) -> dict[str, Any]:
     }
 
 
-def _sgd(node: ir.Node) -> dict[str, Any]:
-    return {"name": "sgd"}
-
-
-_OPTIMIZERS = {"AdamWOptimizer": _adamw, "SGDOptimizerV2": _sgd}
+_OPTIMIZERS: dict[str, Callable[[ir.Node], dict[str, Any]]] = {
+    "AdamWOptimizer": _adamw,
+    "SGDOptimizerV2": lambda _: {"name": "sgd"},
+}
 
 
 def _number(node: ir.Node, name: str, default: float) -> float:

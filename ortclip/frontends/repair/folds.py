@@ -1,7 +1,6 @@
 """Functions of parameters that an exporter computed once and for all. A mask can be put back; the others are told."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,6 +15,7 @@ from ortclip.frontends.repair.report import Report
 from ortclip.frontends.repair.scopes import first_call, known_modules, module_of
 from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.traits import RECURRENT
+from ortclip.iterables import grouped
 
 _MOVES = frozenset(
     """val t numpy_t numpy_T transpose permute squeeze unsqueeze view _unsafe_view reshape flatten unflatten expand
@@ -81,9 +81,8 @@ def _keep_only(editor: Editor, parameter: ir.Value, kept: Array) -> None:
 
 def warn_of_unrecorded_folds(editor: Editor, notes: Report) -> None:
     """TorchScript gives what it folds a name such as `onnx::Mul_23`. Some of those are explained by their layer."""
-    inventory, known, layers = Inventory(editor.graph), known_modules(editor.model), defaultdict(list)
-    for node in editor.graph:
-        layers[first_call(module_of(node) or "", known)].append(node)
+    inventory, known = Inventory(editor.graph), known_modules(editor.model)
+    layers = grouped(editor.graph, lambda node: first_call(module_of(node) or "", known))
     for name, value in evidence.float_initializers(editor.model).items():
         if not name.startswith("onnx::") or why_constant(value, editor.model, inventory) not in (None, "a scalar"):
             continue

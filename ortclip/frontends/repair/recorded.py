@@ -16,6 +16,7 @@ from ortclip.graph.editor import Editor, Use
 from ortclip.graph.modes import normalizes_by_batch, switch_to_batch_statistics
 from ortclip.graph.tensor import FLOAT_TYPES
 from ortclip.graph.traits import RECURRENT, SHAPE_READERS
+from ortclip.iterables import grouped
 
 _RECURRENT_INPUTS = {1: "weight_ih", 2: "weight_hh", 3: "bias_[ih]h"}
 _TRANSPOSITION = re.compile(r"%?(t|numpy_[tT]|permute|transpose)(_\d+)?")
@@ -33,11 +34,10 @@ class Records:
         self._held = {name for value in self._values for name in self.inventory.sources(value)}
         self._named = {self._tensor(argument) for call in self.calls.values() for argument in call.tensors}
         # By module, the tensors that nodes read only through something that was folded.
-        self._unnamed = defaultdict(list)
-        for name in self.inventory.position:
-            if name not in self._named:
-                self._unnamed[name.rpartition(".")[0]].append(name)
+        unnamed = (name for name in self.inventory.position if name not in self._named)
+        self._unnamed = grouped(unnamed, lambda name: name.rpartition(".")[0])
         self._first_names = self._find_first_names()
+        self._batch_norms = {call.module for call in self.calls.values() if "batch_norm" in call.operator}
         self._guesses: dict[str, str] = {}
         self._turns: Counter[tuple[str, ...]] = Counter()
         self._layers: defaultdict[str, list[ir.Node]] = defaultdict(list)
@@ -65,11 +65,8 @@ class Records:
             value = node.inputs[0] if node.op_type == "Split" and node not in self.calls else None
             reader = next((other for other in node.successors() if other in self.calls), None)
             if value is not None and reader is not None and self._covers(value):
-                yield (node, 0), self._behind_split(value, node, reader)
-
-    def _behind_split(self, value: ir.Value, split: ir.Node, reader: ir.Node) -> Claim:
-        name = self._behind(f"%{split.outputs[0].name}", reader, value, self.calls[reader])
-        return self._own(value) if name is None else self._named_claim(name, name)
+                name = self._behind(f"%{node.outputs[0].name}", reader, value, self.calls[reader])
+                yield (node, 0), self._own(value) if name is None else self._named_claim(name, name)
 
     def _covers(self, value: ir.Value) -> bool:
         """Not a weight that was put in after the export, of which the records know nothing."""
@@ -183,12 +180,8 @@ class Records:
             elif not claim.folded and claim.name != value.name:
                 self.notes.add(report.REARRANGED, claim.name)
         found = self._held | self._named | {claim.name for claim in claims.values()}
-        layers = {call.module for call in self.calls.values() if "batch_norm" in call.operator}
-        missing = [
-            name
-            for name in self.inventory.position
-            if name in self.inventory.parameters and name not in found and name.rpartition(".")[0] not in layers
-        ]
+        lacking = (name for name in self.inventory.position if name in self.inventory.parameters and name not in found)
+        missing = [name for name in lacking if name.rpartition(".")[0] not in self._batch_norms]
         was_read = bool(missing) and self._has_lost_operands()
         # The weight of a layer that never runs is another name of a tied one, or of no use.
         running = {f"{call.module}.weight" for call in self.calls.values()}
@@ -217,8 +210,7 @@ class Records:
 
     def _report_mutations(self) -> None:
         """Only BatchNorm's statistics are state of the step."""
-        layers = {call.module for call in self.calls.values() if "batch_norm" in call.operator}
-        changing = [name for name in self.inventory.mutated if name.rpartition(".")[0] not in layers]
+        changing = [name for name in self.inventory.mutated if name.rpartition(".")[0] not in self._batch_norms]
         for call in self.calls.values():
             if call.operator == "instance_norm" and call.argument(5) == "True":
                 changing += filter(None, (self._tensor(call.argument(position)) for position in (3, 4)))

@@ -1,9 +1,8 @@
 """Gives each parameter one initializer, once it is known which parameter each node means to read."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +13,7 @@ from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.report import Report
 from ortclip.graph.dataflow import is_interface
 from ortclip.graph.editor import Editor, Use, redirect
+from ortclip.iterables import grouped
 
 # The folded operators that can be undone.
 _INVERSES: dict[str, Callable[[Array], Array]] = {"Transpose": np.transpose, "Exp": np.log}
@@ -36,7 +36,7 @@ class _Piece:
 
     value: ir.Value
     claim: Claim
-    uses: list[Use] = field(default_factory=list)
+    uses: list[Use]
 
     def original(self) -> ir.TensorProtocol:
         data, shape = self.value.const_value, evidence.dims(self.value)
@@ -64,14 +64,9 @@ def regroup(editor: Editor, notes: Report, claims: Mapping[Use, Claim], separate
 
     A use without a claim keeps its initializer. `separated` is the note for the splits.
     """
-    by_name: defaultdict[str, list[_Piece]] = defaultdict(list)
-    merged, values = set(), evidence.float_initializers(editor.model).values()
-    for value in values:
-        pieces = _pieces(value, claims)
-        if len({piece.claim.name for piece in pieces}) > 1:
-            merged.add(value)
-        for piece in pieces:
-            by_name[piece.claim.name].append(piece)
+    by_value = {value: _pieces(value, claims) for value in evidence.float_initializers(editor.model).values()}
+    merged = {value for value, pieces in by_value.items() if len({piece.claim.name for piece in pieces}) > 1}
+    by_name = grouped((piece for pieces in by_value.values() for piece in pieces), lambda piece: piece.claim.name)
     for name, pieces in by_name.items():
         # The piece that is the parameter already comes first, and the others are tied to it.
         pieces.sort(key=lambda piece: (piece.claim.folded is not None, piece.value.name != name))
@@ -90,11 +85,8 @@ def regroup(editor: Editor, notes: Report, claims: Mapping[Use, Claim], separate
 
 def _pieces(value: ir.Value, claims: Mapping[Use, Claim]) -> list[_Piece]:
     own = Claim(value.name or "")
-    pieces: dict[Claim, _Piece] = {}
-    for node, index in value.uses():
-        claim = claims.get((node, index), own)
-        pieces.setdefault(claim, _Piece(value, claim)).uses.append((node, index))
-    return list(pieces.values())
+    by_claim = grouped(list[Use](value.uses()), lambda use: claims.get(use, own))
+    return [_Piece(value, claim, uses) for claim, uses in by_claim.items()]
 
 
 def _own_initializer(editor: Editor, piece: _Piece) -> ir.Value:

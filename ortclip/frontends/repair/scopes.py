@@ -83,11 +83,8 @@ def _is_alias(node: ir.Node) -> bool:
     if node.name and not node.name.startswith("node_"):
         return re.fullmatch(r"Identity_\d+", node.name) is not None
     # Without the exporter's name for the node, Identity may be someone's way to share a weight.
-    return (
-        not node.metadata_props
-        and (node.outputs[0].name or "").endswith((".weight", ".bias"))
-        and (evidence.is_uniform(kept))
-    )
+    is_parameter = (node.outputs[0].name or "").endswith((".weight", ".bias"))
+    return not node.metadata_props and is_parameter and evidence.is_uniform(kept)
 
 
 def _is_folded(kept: ir.Value, alias: ir.Node) -> bool:

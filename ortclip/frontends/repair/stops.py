@@ -1,7 +1,6 @@
 """Stops the gradient where the module did: at `detach`, and at an embedding's padding row. ONNX has neither."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -17,6 +16,7 @@ from ortclip.graph.editor import Editor, Use, redirect
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import INT64
 from ortclip.graph.traits import SHAPE_READERS, STOP
+from ortclip.iterables import grouped
 
 _DETACHED = re.compile(r"%detach_?(_\d+)?")
 # These read their inputs' types and shapes alone.
@@ -50,9 +50,7 @@ def _from_parameters(model: ir.Model) -> set[ir.Value]:
 
 
 def _restore_detaches(editor: Editor, notes: Report, calls: dict[ir.Node, Call], varying: set[ir.Value]) -> None:
-    groups = defaultdict(list)
-    for node, call in calls.items():
-        groups[call.name].append(node)
+    groups = grouped(calls, lambda node: calls[node].name)
     inventory = Inventory(editor.graph)
     for nodes in groups.values():
         call = calls[nodes[0]]

@@ -233,9 +233,8 @@ def _quotient(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
     if node.op_type == "Min" and len(node.inputs) == 2:
         capped = [x for x in node.inputs if scalar_of(x) != 1]
     else:
-        capped = (
-            list(node.inputs[:1]) if node.op_type == "Clip" and list(map(scalar_of, node.inputs[2:])) == [1] else []
-        )
+        is_capped = node.op_type == "Clip" and list(map(scalar_of, node.inputs[2:])) == [1]
+        capped = list(node.inputs[:1]) if is_capped else []
     divider = behind(capped[0], COPIES).producer() if len(capped) == 1 and capped[0] is not None else None
     if divider is None or divider.op_type != "Div":
         return None

@@ -15,7 +15,7 @@ from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.frontends.parameters import choose_trainable, float_initializers
 from ortclip.frontends.source import Source
-from ortclip.graph.dataflow import ancestors, reads
+from ortclip.graph.dataflow import ancestors, reads, subgraphs
 from ortclip.graph.io import ModelLike
 from ortclip.graph.replay import label, origin
 from ortclip.graph.tensor import qualified_name
@@ -121,11 +121,8 @@ def _explain(findings: Findings, source: Source, settings: Settings, error: Erro
     if isinstance(error, Blocked):
         objective = trace_objective(source, candidates, settings)
         stuck = {(operator, node) for operator, _, node in error.obstacles}
-        calls = [
-            call
-            for call in objective.op.calls
-            if any(origin(node) in stuck for node in (call.node, *_inner_nodes(call.node)))
-        ]
+        nested = {c: [c.node, *(n for g in subgraphs(c.node) for n in g.all_nodes())] for c in objective.op.calls}
+        calls = [call for call, nodes in nested.items() if not stuck.isdisjoint(map(origin, nodes))]
         behind = differentiable_ancestors(x for call in calls for x in call.operands if x is not None)
         reached = objective.reached()
         findings.frozen |= dict.fromkeys(sorted(set(candidates) - set(reached)), "the loss has no gradient for it")
@@ -144,11 +141,6 @@ def _explain(findings: Findings, source: Source, settings: Settings, error: Erro
     blocked = set(findings.blocked)
     tensors = {name: weights[name].const_value for name in candidates if name not in blocked}
     findings.parameters = {name: tensor.size for name, tensor in tensors.items() if tensor is not None}
-
-
-def _inner_nodes(node: ir.Node) -> Iterable[ir.Node]:
-    graphs = (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
-    return (inner for graph in graphs for inner in graph.all_nodes())
 
 
 def _without_rule(model: ir.Model, weights: Sequence[ir.Value]) -> list[ir.Node]:

@@ -1,6 +1,5 @@
 """A step's passes on one batch, with all that is random held, so that they can be repeated with one thing changed."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -92,8 +91,4 @@ def _held_values(model: ir.Model) -> list[ir.Value]:
 
 def _runner(model: ir.Model) -> Callable[[Mapping[str, Array]], list[Array]]:
     session = Session(model, Cpu(), threads=None, fused=False, failing="The step fails on the data")
-    return functools.partial(_run, session)
-
-
-def _run(session: Session, values: Mapping[str, Array]) -> list[Array]:
-    return session.run({name: np.asarray(values[name], order="C") for name in session.inputs})
+    return lambda values: session.run({name: np.asarray(values[name], order="C") for name in session.inputs})

@@ -43,16 +43,14 @@ def described(change: Change, details: Mapping[str, tuple[Any, Any]]) -> Change:
 def change_of(edit: Edit, function: str | None = None) -> Change:
     vertex, details = edit.vertex, edit.details
     if not details:
-        present = (
-            {"type": vertex.fields["value"].form if vertex.kind == "weight" else type_text(vertex.values[0])}
-            if vertex.values
-            else {}
-        )
+        present: dict[str, Any] = {}
         if vertex.kind == "node":
             present = {
                 "reads": [s.values[i].name for slot, (s, i) in vertex.sources.items() if isinstance(slot, int)],
                 "feeds": list(dict.fromkeys(reader.name for reader, _ in vertex.readers)),
             }
+        elif vertex.values:
+            present = {"type": vertex.fields["value"].form if vertex.kind == "weight" else type_text(vertex.values[0])}
         details = {name: (None, x) if edit.action == "added" else (x, None) for name, x in present.items()}
     scope = "/".join(filter(None, (function, vertex.scope))) or None
     operator = vertex.operator if vertex.kind == "node" else None
@@ -84,12 +82,6 @@ def compare_tables(subject: str, a: Mapping[str, Any], b: Mapping[str, Any], wha
         details = differing({what: a.get(name)}, {what: b.get(name)})
         if details:
             yield described(Change(action, subject, name), details)
-
-
-def compare_tensors(
-    subject: str, a: Mapping[str, ir.TensorProtocol], b: Mapping[str, ir.TensorProtocol]
-) -> list[Change]:
-    return list(compare_tables(subject, *({name: Data(x) for name, x in side.items()} for side in (a, b))))  # type: ignore[arg-type]
 
 
 def flattened(settings: Any, prefix: str = "") -> dict[str, Any]:

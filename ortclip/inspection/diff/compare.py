@@ -11,14 +11,7 @@ from ortclip.files import PathLike
 from ortclip.format.signature import ORIGINAL_KEY, PREFIX
 from ortclip.frontends.repair.passes import repair
 from ortclip.frontends.repair.undo import SOURCES
-from ortclip.inspection.diff.changes import (
-    Change,
-    change_of,
-    compare_models,
-    compare_tables,
-    compare_tensors,
-    flattened,
-)
+from ortclip.inspection.diff.changes import Change, change_of, compare_models, compare_tables, flattened
 from ortclip.inspection.diff.diff_text import diff_text
 from ortclip.inspection.diff.differences import Differences
 from ortclip.inspection.diff.divergence import TOLERANCE, compare_runs
@@ -28,6 +21,7 @@ from ortclip.inspection.diff.page import write_page
 from ortclip.inspection.probe import BATCH_SIZE, Batch
 from ortclip.inspection.step_stages import stage_of, stages
 from ortclip.inspection.subject import Subject, SubjectLike, open_subject
+from ortclip.inspection.tensors import Data
 from ortclip.transforms.step import unrepaired
 
 JSON_FORMAT = 1
@@ -111,15 +105,13 @@ def _as_in_checkpoint(model: ir.Model, weights: dict[str, ir.TensorProtocol]) ->
 
 
 def _settings(a: Subject, b: Subject) -> list[Change]:
-    return (
-        list(compare_tables("setting", flattened(a.settings), flattened(b.settings)))
-        if a.settings and b.settings
-        else []
-    )
+    changes = compare_tables("setting", flattened(a.settings), flattened(b.settings))
+    return list(changes) if a.settings and b.settings else []
 
 
 def _state(a: dict[str, ir.TensorProtocol], b: dict[str, ir.TensorProtocol]) -> list[Change]:
-    changes = [replace(c, subject="state") if c.name.startswith(PREFIX) else c for c in compare_tensors("weight", a, b)]
+    found = compare_tables("weight", {key: Data(x) for key, x in a.items()}, {key: Data(x) for key, x in b.items()})
+    changes = [replace(c, subject="state") if c.name.startswith(PREFIX) else c for c in found]
     return sorted(changes, key=lambda change: change.subject != "weight")
 
 

@@ -43,11 +43,8 @@ def diff_text(result: Differences, *, everything: bool = False) -> str:
         if changes and subject == "node" and result.kind == "steps" and not everything:
             lines += ["", heading, *_stage_changes(result, changes)]
         elif changes:
-            lines += [
-                "",
-                heading,
-                *shortened([f"  {change_line(c)}" for c in changes], None if subject == "setting" else most),
-            ]
+            listed = [f"  {change_line(change)}" for change in changes]
+            lines += ["", heading, *shortened(listed, None if subject == "setting" else most)]
     lines += _by_layer(result.changes, most)
     lines += ["", *(f"The {x.kind} {x.name!r} is named {y.name!r} in the second." for x, y in result.renamed())]
     lines += [

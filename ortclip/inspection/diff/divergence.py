@@ -58,9 +58,7 @@ def compare_runs(
     for seed, pair in enumerate(watched):
         for node in (value.producer() for value in pair):
             if node is not None and node.op_type in RANDOM and "seed" not in node.attributes:
-                node.attributes.add(
-                    ir.AttrInt64("seed", seed) if node.op_type == "Dropout" else ir.AttrFloat32("seed", seed)
-                )
+                node.attributes.add((ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32)("seed", seed))
     probes = [
         Probe(subject, model, _readable(Editor(model), [pair[side] for pair in watched]))
         for side, (subject, model) in enumerate(zip((a, b), models, strict=True))

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 from ortclip.inspection.diff.vertices import Slot, Vertex
 from ortclip.inspection.tensors import Data
+from ortclip.iterables import grouped
 
 Pairs: TypeAlias = dict[Vertex, Vertex]
 
@@ -89,13 +90,6 @@ def _hashes(graph: Sequence[Vertex], pins: Mapping[Vertex, int]) -> dict[Vertex,
     return {v: _Keys(*[column[v] for column in columns]) for v in graph}
 
 
-def _grouped(vertices: Iterable[Vertex], key: Callable[[Vertex], Hashable]) -> dict[Hashable, list[Vertex]]:
-    groups = defaultdict(list)
-    for vertex in vertices:
-        groups[key(vertex)].append(vertex)
-    return groups
-
-
 class _Pairing:
     def __init__(
         self, a: Sequence[Vertex], b: Sequence[Vertex], keys: Mapping[Vertex, _Keys], same_names: bool
@@ -114,7 +108,7 @@ class _Pairing:
 
     def anchor(self, key: Callable[[Vertex], Hashable], *, connected: bool = False) -> None:
         """Pairs the free vertices whose key is unique on both sides."""
-        left, right = (_grouped(self._free(side), key) for side in (self._a, self._b))
+        left, right = (grouped(self._free(side), key) for side in (self._a, self._b))
         for value, (x, *others) in left.items():
             if value is None or others or len(ys := right.get(value, [])) != 1:
                 continue
@@ -147,7 +141,7 @@ class _Pairing:
                 self.grow()
 
     def _pair_in_order(self, key: Callable[[Vertex], Hashable]) -> None:
-        left, right = (_grouped(self._free(side), key) for side in (self._a, self._b))
+        left, right = (grouped(self._free(side), key) for side in (self._a, self._b))
         for value, twins in left.items():
             for x, y in zip(twins, right.get(value, ()), strict=False):
                 if x not in self._taken and y not in self._taken:
@@ -183,7 +177,7 @@ class _Pairing:
             if len(xs) * len(ys) <= _MOST_RIVALS**2:
                 offers: Iterable[tuple[Vertex, Vertex]] = itertools.product(xs, ys)
             else:
-                groups = [_grouped(side, lambda v: self._keys[v]) for side in (xs, ys)]
+                groups = [grouped(side, lambda v: self._keys[v]) for side in (xs, ys)]
                 offers = [pair for k, twins in groups[0].items() for pair in zip(twins, groups[1][k], strict=False)]
             for u, v in offers:
                 heapq.heappush(self._offers, (self._rank(u, v), next(self._clock), u, v))

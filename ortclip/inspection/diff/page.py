@@ -22,6 +22,7 @@ from ortclip.inspection.step_stages import STAGES, layer_of, stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import Data
 from ortclip.inspection.wording import counted, one_line
+from ortclip.iterables import grouped
 
 _MOST_FORMULA_LINES = 400
 _MOST_FIRST_CHANGES = 30
@@ -102,17 +103,11 @@ def _item(vertex: Vertex, status: str, notes: list[str]) -> Item:
     return Item(title, name, vertex.kind, status, list(map(one_line, path)), list(map(one_line, notes + facts)))
 
 
-def _shared_constant(vertex: Vertex) -> bool:
-    return vertex.namespace == "constant"
-
-
 def _step_items(step: Subject, forward: list[Change]) -> list[Item]:
     """The step's graph, where all but the forward pass is new."""
-    graph = [v for v in vertices(step.model.graph, step.model.opset_imports.get("", 1)) if not _shared_constant(v)]
-    numbers, changed = (
-        {v: n for n, v in enumerate(graph)},
-        {c.name.lstrip("/"): c for c in forward if c.subject == "node"},
-    )
+    graph = [v for v in vertices(step.model.graph, step.model.opset_imports.get("", 1)) if v.namespace != "constant"]
+    numbers = {v: n for n, v in enumerate(graph)}
+    changed = {c.name.lstrip("/"): c for c in forward if c.subject == "node"}
     items = []
     for vertex in graph:
         status, notes = "same" if vertex.node is None or stage_of(vertex.node) == "forward" else "added", []
@@ -130,9 +125,8 @@ def _step_items(step: Subject, forward: list[Change]) -> list[Item]:
 def _items(alignment: Alignment) -> list[Item]:
     """Both graphs laid over each other. What was removed follows the vertex that came before it."""
     pairs, back = alignment.pairs, {y: x for x, y in alignment.pairs.items()}
-    edits, removed, before = defaultdict(list), defaultdict[Vertex | None, list[Vertex]](list), None
-    for edit in alignment.edits:
-        edits[edit.vertex].append(edit)
+    edits = grouped(alignment.edits, lambda edit: edit.vertex)
+    removed, before = defaultdict[Vertex | None, list[Vertex]](list), None
     for x in alignment.a:
         if x in pairs:
             before = pairs[x] if x.kind == "node" else before
@@ -143,9 +137,8 @@ def _items(alignment: Alignment) -> list[Item]:
     items = []
     for v in graph:
         status = edits[v][0].action if v in edits else "same"
-        items.append(
-            item := _item(v, status, [detail_text(change_of(edit)) for edit in edits.get(v, ()) if edit.details])
-        )
+        notes = [detail_text(change_of(edit)) for edit in edits.get(v, ()) if edit.details]
+        items.append(item := _item(v, status, notes))
         own = [numbers[pairs.get(source, source)] for source, _ in v.sources.values()]
         old = [numbers[pairs.get(source, source)] for source, _ in back[v].sources.values()] if v in back else []
         item.reads = [(n, "same" if n in old else "removed" if status == "removed" else "added") for n in own]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.graph.builder import NAMESPACE
+from ortclip.fusion.regions import place_of
 from ortclip.graph.inference import find_schema
 from ortclip.graph.replay import label, output_count
 from ortclip.graph.tensor import qualified_name
@@ -46,7 +46,7 @@ class Vertex:
 
     @property
     def namespace(self) -> str:
-        return "" if self.node is None else self.node.metadata_props.get(NAMESPACE, "")
+        return "" if self.node is None else place_of(self.node)
 
 
 def vertices(graph: ir.Graph, opset: int, aliases: Mapping[str, str] | None = None) -> list[Vertex]:

@@ -2,11 +2,12 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ortclip.errors import Error, first_line
+from ortclip.iterables import grouped
 
 MOST_BOXES = 48
 _MOST_NEIGHBOURS = 40
@@ -85,7 +86,7 @@ class Views:
             return path[depth] if depth < len(path) else "own nodes"
 
         deepest = max(len(self._items[member].path) for member in members)
-        while len(groups := _grouped(members, folder)) == 1 and depth < deepest:
+        while len(groups := grouped(members, folder)) == 1 and depth < deepest:
             depth += 1
         if 1 < len(groups) <= MOST_BOXES:
             return dict(groups), depth + 1
@@ -121,13 +122,6 @@ class Views:
             if source in box_of and (source in inside or reader in inside)
         }
         return _placed(boxes, sorted(links))
-
-
-def _grouped(members: Iterable[int], key: Callable[[int], str]) -> dict[str, list[int]]:
-    groups = defaultdict(list)
-    for member in members:
-        groups[key(member)].append(member)
-    return groups
 
 
 def _direct(links: Iterable[tuple[int, int, str]]) -> list[tuple[int, int, str]]:

@@ -9,16 +9,18 @@ import onnx_ir as ir
 
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT
+from ortclip.fusion.regions import place_of
 from ortclip.graph.dataflow import reads
 from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, HALF_TYPES, INT64
 from ortclip.graph.traits import SHAPE_READERS
 from ortclip.inspection.probe import Batch, Probe, batch_inputs, batches
-from ortclip.inspection.step_stages import layer_of, namespace_of, stage_of
+from ortclip.inspection.step_stages import layer_of, stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
 from ortclip.inspection.wording import operator_of
+from ortclip.iterables import reachable
 
 # Float16 rounds the first to zero, keeps fewer digits below the second, and rounds the third to infinity.
 _ROUNDS_TO_ZERO, _SMALLEST_NORMAL, _ROUNDS_TO_INFINITY = 2.0**-25, 2.0**-14, 65520.0
@@ -111,17 +113,9 @@ class _Watch:
     def first_fault(self, batch: Mapping[str, Array], row: int) -> NonFinite | None:
         """Only what spoils the loss, a gradient or a weight counts. An attention mask may hold -inf by design."""
         counts = np.reshape(self._probe.run(batch), (-1, 2))
-        bad = {
-            value: "NaN" if nans else "inf"
-            for value, (nans, infs) in zip(self._values, counts, strict=True)
-            if nans or infs
-        }
-        queue = [value for value in self._ends if value in bad]
-        traced = set(queue)
-        for value in queue:
-            new = [x for x in self._sources[value] if x in bad and x not in traced]
-            traced.update(new)
-            queue += new
+        found = zip(self._values, counts, strict=True)
+        bad = {value: "NaN" if nans else "inf" for value, (nans, infs) in found if nans or infs}
+        traced = set(reachable(bad.keys() & self._ends, lambda value: bad.keys() & self._sources[value]))
         by_design: set[ir.Value] = set()
         for value in (value for value in self._values if value in bad):
             node = self._nodes[value]
@@ -170,7 +164,7 @@ def _gradients(step: Subject, graph: ir.Graph) -> Sequence[tuple[tuple[str, str]
     scaled = {value for value in graph.inputs if value.name == LOSS_SCALE}
     found = [((parameters[x.name], "parameter"), x) for x in graph.inputs if x.name in parameters]
     for node in graph:
-        no_gradient = node.op_type in SHAPE_READERS or namespace_of(node).startswith("backward/recompute/")
+        no_gradient = node.op_type in SHAPE_READERS or place_of(node).startswith("backward/recompute/")
         if no_gradient or (scaled and scaled.isdisjoint(reads(node))):
             continue
         for value in node.outputs:
@@ -207,11 +201,8 @@ def _widen(model: ir.Model) -> None:
         inner = (*(() if graph is main else graph.inputs), *graph.initializers.values())
         for value in (*inner, *(value for node in graph for value in node.outputs)):
             if value.dtype in HALF_TYPES:
-                value.type = (
-                    ir.TensorType(FLOAT)
-                    if isinstance(value.type, ir.TensorType)
-                    else ir.SequenceType(ir.TensorType(FLOAT))
-                )
+                is_tensor = isinstance(value.type, ir.TensorType)
+                value.type = ir.TensorType(FLOAT) if is_tensor else ir.SequenceType(ir.TensorType(FLOAT))
                 value.const_value = value.const_value and wide(value.const_value)
     op = Editor(model)
     for value in (value for value in main.inputs if value.dtype in HALF_TYPES):

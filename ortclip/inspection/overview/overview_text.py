@@ -1,12 +1,13 @@
 """An inspection as text, for the terminal."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ortclip.format.signature import PREFIX
 from ortclip.inspection.step_stages import setting_text
 from ortclip.inspection.wording import counted, joined, memory, shortened, table
+from ortclip.iterables import grouped
 
 Report = Mapping[str, Any]
 _MARKS = {"passed": "ok", "failed": "FAILED", "not applicable": "n/a"}
@@ -39,10 +40,8 @@ def _parameters(report: Report, most: int | None) -> Iterator[str]:
     trained, frozen = ([row for row in report["parameters"] if row["trained"] == kind] for kind in (True, False))
     for title, rows, last in (("Trained", trained, "group"), ("Frozen", frozen, "reason")):
         if rows:
-            yield from (
-                "",
-                f"{title}: {counted(len(rows), 'tensor')}, {counted(sum(r['size'] for r in rows), 'value')}",
-            )
+            values = counted(sum(row["size"] for row in rows), "value")
+            yield from ("", f"{title}: {counted(len(rows), 'tensor')}, {values}")
             cells = [(r["name"], _form(r, "stored"), r["precision"], r[last] or "default") for r in rows]
             yield from shortened(table([("name", "stored as", "computes in", last), *cells], "<<<<"), most)
 
@@ -69,14 +68,9 @@ def _memory(sizes: Report) -> Iterator[str]:
 def _kernels(decisions: Sequence[Report], everything: bool) -> Iterator[str]:
     """Each kind once, with its count and its first place, unless everything is wanted."""
     for title, refused in (("Kernels", False), ("Left to the runtime", True)):
-        groups = defaultdict(list)
-        for index, x in enumerate(x for x in decisions if bool(x["refusal"]) == refused):
-            groups[index if everything else (x["kernel"], x["refusal"])].append(x)
-        rows = [
-            (x["kernel"], len(same), x["place"], x["refusal"] or _operators(x))
-            for same in groups.values()
-            for x in same[:1]
-        ]
+        chosen = [x for x in decisions if bool(x["refusal"]) == refused]
+        groups = grouped(chosen, lambda x: id(x) if everything else (x["kernel"], x["refusal"])).values()
+        rows = [(x["kernel"], 1 + len(same), x["place"], x["refusal"] or _operators(x)) for x, *same in groups]
         header = "kernel", "count", "first at", "why" if refused else "in place of"
         yield from ("", title, *(table([header, *rows], "<><<") if rows else ["  none"]))
 

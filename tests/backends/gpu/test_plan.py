@@ -11,8 +11,8 @@ import pytest
 import ortclip
 from ortclip.backends.gpu.codegen import launches_of
 from ortclip.backends.gpu.fuse import planned
-from ortclip.backends.gpu.schedule.indexing import flattened, unflattened
-from ortclip.backends.gpu.schedule.loops import Algebra, Kind, Lane, Shape, lane
+from ortclip.backends.gpu.schedule.indexing import flattened, unflattened, whole
+from ortclip.backends.gpu.schedule.loops import Algebra, Kind, Lane, Shape
 from ortclip.fusion.canonical.trace import atoms_of
 from ortclip.graph.dims import product, symbol
 from ortclip.transforms.pipeline import update_step
@@ -124,7 +124,7 @@ def test_positions_pass_through_reshapes_and_transposes_as_in_numpy(seed):
     sizes = {"a": chance.choice([1, 3, 70001]), "b": chance.choice([2, 5, 40009])}
     factors = [symbol("a"), symbol("b"), *chance.choices([1, 2, 3, 4, 6], k=3)]
     total = math.prod(sizes.values()) * math.prod(factors[2:])
-    index, rows = lane(Lane.ROW, product(factors)), [0, total - 1, *(chance.randrange(total) for _ in range(5))]
+    index, rows = whole(Lane.ROW, product(factors)), [0, total - 1, *(chance.randrange(total) for _ in range(5))]
     expected = np.array(rows)
     for _ in range(3):
         chance.shuffle(factors)

@@ -6,13 +6,14 @@ Such an image stands in the trace as a Transpose to the model's own order. Work 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ortclip.fusion.canonical.trace import Trace, is_plain, operand, operator_of
+from ortclip.backends.gpu.schedule.trace import GpuTrace
+from ortclip.fusion.canonical.trace import is_plain, operand, operator_of
 from ortclip.graph import traits
 from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import Operand, Tensor
 
 
-def to_last(op: Trace, x: Tensor) -> Tensor:
+def to_last(op: GpuTrace, x: Tensor) -> Tensor:
     return op.transposed(x, [0, *range(2, x.rank), 1])
 
 
@@ -22,7 +23,7 @@ def last_axis(axis: int, rank: int) -> int:
 
 
 class ChannelsLast:
-    def __init__(self, op: Trace) -> None:
+    def __init__(self, op: GpuTrace) -> None:
         self._op = op
         self._views: set[Tensor] = set()
 
@@ -61,12 +62,7 @@ class ChannelsLast:
 
     def _moved(self, x: Tensor, rank: int) -> Tensor:
         op = self._op
-        if (
-            operator_of(x) == "Expand"
-            and x.producer not in op.left_to_runtime
-            and x.rank == rank
-            and is_plain(op, operand(x))
-        ):
-            dims = (x.dims[0], *x.dims[2:], x.dims[1])
-            return op.assume(op.Expand(self._moved(operand(x), rank), op.sizes(dims)), dims)
+        is_expanded = operator_of(x) == "Expand" and x.producer not in op.left_to_runtime
+        if is_expanded and x.rank == rank and is_plain(op, operand(x)):
+            return op.expanded(self._moved(operand(x), rank), (x.dims[0], *x.dims[2:], x.dims[1]))
         return to_last(op, op.reshaped(x, (1,) * (rank - x.rank) + x.dims))

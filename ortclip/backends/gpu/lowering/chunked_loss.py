@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Sequence
 
+from ortclip.autodiff.gradient_types import widened
 from ortclip.backends.gpu.schedule.intrinsics import PARTIAL_SUMS
+from ortclip.backends.gpu.schedule.trace import GpuTrace
 from ortclip.fusion.canonical.intrinsics import intrinsic
-from ortclip.fusion.canonical.trace import Share, Trace, maker_of, operand, typical, volume
+from ortclip.fusion.canonical.trace import Share, maker_of, operand, typical, volume
 from ortclip.fusion.patterns.linear_loss import LINEAR_LOSS, LinearLoss, find_linear_losses
 from ortclip.fusion.plan import Plan
 from ortclip.fusion.regions import Decision, Declined, place_of
@@ -13,7 +15,7 @@ from ortclip.graph import shapes, traits
 from ortclip.graph.axes import reduced_axes
 from ortclip.graph.dims import Dim, product, symbol
 from ortclip.graph.replay import describe
-from ortclip.graph.tensor import FLOAT, HALF_TYPES, Call, Tensor
+from ortclip.graph.tensor import Call, Tensor
 
 CHUNKS = 4
 _FEWEST_ROWS = 1024
@@ -22,14 +24,14 @@ _CHUNKED = traits.ELEMENTWISE | {
 }
 
 
-def chunk_losses(trace: Trace) -> list[Decision]:
+def chunk_losses(trace: GpuTrace) -> list[Decision]:
     plan, chunked = Plan(trace), []
     for layer in [found.layer for found in find_linear_losses(plan)]:
         with plan.attempt(LINEAR_LOSS, layer):
             if layer in plan.calls:
                 loss = LinearLoss(plan, layer)
                 _require_support(plan, loss)
-                _replace(plan, loss)
+                _replace(trace, plan, loss)
                 chunked.append(Decision(LINEAR_LOSS, place_of(layer.node), tuple(x.node.op_type for x in loss.calls)))
                 plan = Plan(trace)
     return chunked
@@ -40,8 +42,9 @@ def _require_support(plan: Plan, loss: LinearLoss) -> None:
     if rows < _FEWEST_ROWS or classes <= 4 * typical(operand(loss.layer.outputs[0]).dims[-1]):
         raise Declined("the logits are small beside the layer's weight")
     loss.close()
-    for call in (call for call in loss.calls if not _can_chunk(call)):
-        raise Declined(f"{describe(call.node)} has no form for a chunk of rows")
+    for call in loss.calls:
+        if call.operator not in _CHUNKED or (call.operator == "Gemm" and len(call.inputs) != 2):
+            raise Declined(f"{describe(call.node)} has no form for a chunk of rows")
     for y in loss.results:
         if y.value in plan.read or any(y in reader.captures for reader in plan.readers[y]):
             raise Declined(f"{y.name!r} is read outside the graph")
@@ -50,12 +53,8 @@ def _require_support(plan: Plan, loss: LinearLoss) -> None:
         raise Declined("the chunks' results would take more memory than the logits")
 
 
-def _can_chunk(call: Call) -> bool:
-    return call.operator in _CHUNKED and (call.operator != "Gemm" or len(call.inputs) == 2)
-
-
-def _replace(plan: Plan, loss: LinearLoss) -> None:
-    op, old = plan.trace, list(plan.trace.calls)
+def _replace(op: GpuTrace, plan: Plan, loss: LinearLoss) -> None:
+    old = list(op.calls)
     with op.scope(place_of(loss.calls[-1].node)):
         size, chunks = _chunk_size(op, loss.rows), []
         for index in range(CHUNKS):
@@ -72,7 +71,7 @@ def _replace(plan: Plan, loss: LinearLoss) -> None:
     op.reorder([*first, *op.calls[len(old) :], *old])
 
 
-def _chunk_size(op: Trace, rows: Dim) -> Dim:
+def _chunk_size(op: GpuTrace, rows: Dim) -> Dim:
     if isinstance(rows, int):
         return -(-rows // CHUNKS)
     size = symbol(Share(rows, CHUNKS))
@@ -80,9 +79,9 @@ def _chunk_size(op: Trace, rows: Dim) -> Dim:
     return size
 
 
-def _joined(op: Trace, loss: LinearLoss, y: Tensor, parts: Sequence[Tensor], size: Dim) -> Tensor:
+def _joined(op: GpuTrace, loss: LinearLoss, y: Tensor, parts: Sequence[Tensor], size: Dim) -> Tensor:
     if loss.sums_rows(y.producer):
-        wide = (op.cast(part, FLOAT) if part.dtype in HALF_TYPES else part for part in parts)
+        wide = (widened(op, part) for part in parts)
         return op.reshaped(op.cast(functools.reduce(op.Add, wide), y.dtype), y.dims)
     whole = op.assume(op.Concat(*parts, axis=0), [product([CHUNKS, size]), y.dims[-1]])
     op.left_to_runtime.add(maker_of(whole))  # or its readers' kernels would compute the parts, from all the logits
@@ -92,10 +91,10 @@ def _joined(op: Trace, loss: LinearLoss, y: Tensor, parts: Sequence[Tensor], siz
 class _Chunk:
     """Some of the rows. The last chunk is filled up with copies of the last row, which no sum counts."""
 
-    def __init__(self, op: Trace, rows: Dim, size: Dim, index: int) -> None:
+    def __init__(self, op: GpuTrace, rows: Dim, size: Dim, index: int) -> None:
         self._op, self._rows, self._size = op, rows, size
-        self._places = _positions(op, size) + _number(op, product([index, size]))
-        self._is_real = op.reshaped(self._places < _number(op, rows), [size, 1])
+        self._places = _positions(op, size) + op.number(product([index, size]))
+        self._is_real = op.reshaped(self._places < op.number(rows), [size, 1])
         self.parts: dict[Tensor, Tensor] = {}
 
     def kept(self, call: Call) -> Tensor:
@@ -137,18 +136,14 @@ class _Chunk:
         return self._part(x if x in self.parts else _expanded(self._op, x, (*y.dims[:-1], x.dims[-1])))
 
 
-def _number(op: Trace, size: Dim) -> Tensor:
-    return op.reshaped(op.sizes((size,)), ())
+def _positions(op: GpuTrace, size: Dim) -> Tensor:
+    return op.assume(op.Range(0, op.number(size), 1), [size])
 
 
-def _positions(op: Trace, size: Dim) -> Tensor:
-    return op.assume(op.Range(0, _number(op, size), 1), [size])
+def _expanded(op: GpuTrace, x: Tensor, dims: tuple[Dim, ...]) -> Tensor:
+    return x if x.dims == dims else op.expanded(x, dims)
 
 
-def _expanded(op: Trace, x: Tensor, dims: tuple[Dim, ...]) -> Tensor:
-    return x if x.dims == dims else op.assume(op.Expand(x, op.sizes(dims)), dims)
-
-
-def _rows_at(op: Trace, x: Tensor, places: Tensor) -> Tensor:
+def _rows_at(op: GpuTrace, x: Tensor, places: Tensor) -> Tensor:
     """The last row stands in for any beyond it."""
-    return op.Gather(x, op.Min(places, _number(op, x.dims[0]) - 1))
+    return op.Gather(x, op.Min(places, op.number(x.dims[0]) - 1))

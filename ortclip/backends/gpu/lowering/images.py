@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ortclip.autodiff.gradient_types import widened
 from ortclip.autodiff.rules.convolution import Window
 from ortclip.backends.gpu.lowering import convolution
 from ortclip.backends.gpu.lowering.channels_last import ChannelsLast, to_last
@@ -73,7 +74,7 @@ class Images:
             if len(images := [z for z in source.producer.inputs if z is not None and z.known_dims == x.dims]) != 1:
                 return None
             (source,) = images
-        return self.layout.view((self._op.cast(x, FLOAT) if x.dtype in HALF_TYPES else x) > 0)
+        return self.layout.view(widened(self._op, x) > 0)
 
     def _pooling_window(self, node: ir.Node, y: Tensor) -> Window | None:
         settings = _settings_of(node)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ortclip.backends.gpu.lowering import reductions
 from ortclip.backends.gpu.schedule.trace import GpuTrace
 from ortclip.fusion.canonical.matmul import Cast, gemm
-from ortclip.fusion.canonical.trace import operand, operator_of
+from ortclip.fusion.canonical.trace import maker_of, operand, operator_of
 from ortclip.fusion.patterns.matmul import links_before
 from ortclip.graph.dims import product
 from ortclip.graph.tensor import Tensor
@@ -81,18 +81,16 @@ class Attentions:
             order = [*range(mix.values.rank - 2), mix.values.rank - 1, mix.values.rank - 2]
             if factors == mix.factors and operand(dp, 1) is op.transposed(mix.values, order):
                 y, dy = self._as_stored(mix.result), operand(dp)
-                return (
-                    reductions.total(op, op.cast(dy, x.dtype) * op.cast(y, x.dtype), axes)
-                    if dy.dims == y.dims
-                    else None
-                )
+                if dy.dims != y.dims:
+                    return None
+                return reductions.total(op, op.cast(dy, x.dtype) * op.cast(y, x.dtype), axes)
         return None
 
     def _as_stored(self, y: Tensor) -> Tensor:
         """The heads are joined as the result is written, so it exists only in that order."""
-        if (moved := self._moved.get(y)) is None or moved.producer is None:
+        if (moved := self._moved.get(y)) is None:
             return y
-        order = list(moved.producer.attributes["perm"])
+        order = list(maker_of(moved).attributes["perm"])
         return self._op.Transpose(moved, perm=[order.index(axis) for axis in range(y.rank)])
 
     def _scaled(self, x: Tensor) -> tuple[Tensor, frozenset[tuple[str, Tensor]] | None]:

@@ -9,6 +9,7 @@ from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
+from ortclip.autodiff.gradient_types import widened
 from ortclip.autodiff.rules.convolution import Window
 from ortclip.backends.gpu.lowering import matmul, reductions
 from ortclip.backends.gpu.lowering.channels_last import last_axis
@@ -17,7 +18,7 @@ from ortclip.backends.gpu.schedule.trace import GpuTrace
 from ortclip.format.signature import NEXT, PREFIX
 from ortclip.fusion.canonical.equalities import Equalities
 from ortclip.fusion.canonical.rewriter import Canonical, Results
-from ortclip.fusion.canonical.trace import Trace, operand
+from ortclip.fusion.canonical.trace import operand
 from ortclip.fusion.patterns.nodes import is_float32, made_by
 from ortclip.fusion.regions import stage_of
 from ortclip.graph.dataflow import ancestors
@@ -138,13 +139,13 @@ class Primitives(Canonical):
         """
         if (cast := made_by(node.inputs[2], "Cast")) is not None and is_float32(source := cast.inputs[0]):
             bias = self[source] if source is not None and y.dtype in HALF_TYPES else bias
-        exact = _widened(self.trace, y) + self.trace.reshaped(_widened(self.trace, bias), dims)
+        exact = widened(self.trace, y) + self.trace.reshaped(widened(self.trace, bias), dims)
         self._unrounded[result := self.trace.cast(exact, y.dtype)] = exact
         return result
 
     def _softmax(self, node: ir.Node, x: Tensor, axis: int) -> Tensor:
         op = self.trace
-        wide = _widened(op, x)
+        wide = widened(op, x)
         shifted = wide - op.ReduceMax(wide, [axis])
         total = op.ReduceSum(op.Exp(shifted), [axis])
         if node.op_type == "LogSoftmax":
@@ -153,23 +154,19 @@ class Primitives(Canonical):
 
     def LayerNormalization(self, node: ir.Node, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Results:
         op, axes = self.trace, range(node.attributes.get_int("axis", -1) % x.rank, x.rank)
-        wide = _widened(op, x)
+        wide = widened(op, x)
         mean = reductions.total(op, wide, axes, mean=True)
         centred = wide - mean
         variance = reductions.total(op, centred * centred, axes, mean=True)
         inverse = op.Reciprocal(op.Sqrt(variance + node.attributes.get_float("epsilon", 1e-5)))
-        y = centred * inverse * _widened(op, scale)
-        y = op.cast(y if bias is None else y + _widened(op, bias), x.dtype)
+        y = centred * inverse * widened(op, scale)
+        y = op.cast(y if bias is None else y + widened(op, bias), x.dtype)
         return (y, op.cast(mean, FLOAT), op.cast(inverse, FLOAT))[: output_count(node)]
 
     def Gelu(self, node: ir.Node, x: Tensor) -> Results:
-        op, wide = self.trace, _widened(self.trace, x)
+        op, wide = self.trace, widened(self.trace, x)
         if node.attributes.get_string("approximate") == "tanh":
             gate = op.Tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide))
         else:
             gate = op.Erf(wide * math.sqrt(0.5))
         return op.cast(0.5 * wide * (1 + gate), x.dtype)
-
-
-def _widened(op: Trace, x: Tensor) -> Tensor:
-    return op.cast(x, FLOAT) if x.dtype in HALF_TYPES else x

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from ortclip.autodiff.gradient_types import widened
 from ortclip.backends.gpu.schedule.intrinsics import PART_ALIGNMENT, PARTIAL_SUMS, stretches
 from ortclip.backends.gpu.schedule.trace import GpuTrace
 from ortclip.fusion.canonical.intrinsics import intrinsic
 from ortclip.fusion.canonical.trace import operand, operator_of, typical
 from ortclip.fusion.regions import is_update
 from ortclip.graph.dims import Dim, product
-from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
+from ortclip.graph.tensor import Tensor
 
 # About as many programs as keep a large GPU busy, and what each should have to do at least.
 _PROGRAMS, _SHORTEST_COLUMN, _SHORTEST_ROW = 528, 64, 16384
@@ -24,7 +25,7 @@ def total(op: GpuTrace, x: Tensor, axes: Sequence[int], *, mean: bool = False) -
     if not axes:
         return x
     dims = [1 if axis in axes else dim for axis, dim in enumerate(x.dims)]
-    wide = op.cast(x, FLOAT) if x.dtype in HALF_TYPES else x
+    wide = widened(op, x)
     if not (parts := _parts(op, x, axes)):
         result = op.ReduceSum(wide, axes)
     elif (source := _squared_about_mean(op, wide, axes)) is not None:
@@ -34,7 +35,7 @@ def total(op: GpuTrace, x: Tensor, axes: Sequence[int], *, mean: bool = False) -
     else:
         result = op.ReduceSum(_partial_sums(op, wide, axes, parts), [0], keepdims=0)
     if mean:
-        result /= op.cast(op.reshaped(op.sizes((product(x.dims[axis] for axis in axes),)), ()), wide.dtype)
+        result /= op.cast(op.number(product(x.dims[axis] for axis in axes)), wide.dtype)
         op.means[result] = wide, axes
     return op.reshaped(op.cast(result, x.dtype), dims)
 
@@ -114,9 +115,8 @@ def _factored(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor | None]:
     """`x` as a tensor, times a factor that is the same for all terms of a sum."""
     for side in (0, 1) if operator_of(x) == "Mul" else ():
         y, factor = operand(x, side), operand(x, 1 - side)
-        if y.dims == x.dims and _is_even(
-            factor := operand(factor) if operator_of(factor) == "Expand" else factor, x, axes
-        ):
+        factor = operand(factor) if operator_of(factor) == "Expand" else factor
+        if y.dims == x.dims and _is_even(factor, x, axes):
             return y, factor
     return x, None
 

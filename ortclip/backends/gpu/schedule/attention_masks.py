@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ortclip.fusion.canonical.trace import Trace, operand, operator_of, volume
+from ortclip.backends.gpu.schedule.trace import GpuTrace
+from ortclip.fusion.canonical.trace import maker_of, operand, operator_of, volume
 from ortclip.fusion.patterns.attention import Scores
-from ortclip.fusion.regions import stage_of
-from ortclip.graph.builder import NAMESPACE
+from ortclip.fusion.regions import place_of, stage_of
 from ortclip.graph.dims import Dim, Dims, product
 from ortclip.graph.tensor import FLOAT, Call, Tensor
 
@@ -52,15 +52,12 @@ class Masking:
 
     def hints_for(self, result: Tensor, *, along_keys: bool) -> list[Tensor]:
         """The log-sum-exp is only for a later pass, since the softmax's own kernel makes it."""
-        assert result.producer is not None and self.peak.producer is not None
-        is_later = stage_of(result.producer.node) != stage_of(self.peak.producer.node)
-        return [
-            *self.spans.get(along_keys, ()),
-            *([self.log_sum_exp] if self.log_sum_exp is not None and is_later else []),
-        ]
+        is_later = stage_of(maker_of(result).node) != stage_of(maker_of(self.peak).node)
+        log_sum_exp = [self.log_sum_exp] if self.log_sum_exp is not None and is_later else []
+        return [*self.spans.get(along_keys, ()), *log_sum_exp]
 
 
-def add_hints(op: Trace, attentions: Iterable[Scores]) -> dict[Scores, Masking]:
+def add_hints(op: GpuTrace, attentions: Iterable[Scores]) -> dict[Scores, Masking]:
     """Scores that may be hidden in some way which is not understood get none."""
     old = list(op.calls)
     maskings = {scores: masking for scores in attentions if (masking := _masking_of(op, scores)) is not None}
@@ -74,7 +71,7 @@ def add_hints(op: Trace, attentions: Iterable[Scores]) -> dict[Scores, Masking]:
     return maskings
 
 
-def _masking_of(op: Trace, scores: Scores) -> Masking | None:
+def _masking_of(op: GpuTrace, scores: Scores) -> Masking | None:
     peaks = [y for y in scores.results if operator_of(y) == "ReduceMax"]
     steps = list(_masking_steps(scores, operand(peaks[0]))) if len(peaks) == 1 else []
     if len(peaks) != 1 or not _is_plain_product(scores, steps[-1][1] if steps else operand(peaks[0])):
@@ -85,8 +82,7 @@ def _masking_of(op: Trace, scores: Scores) -> Masking | None:
     if steps and isinstance(keys, int) and keys <= _FEWEST_KEYS:
         return None
     masking = Masking(peak, steps[0][0] if steps else operand(peak))
-    assert peak.producer is not None
-    with op.scope(peak.producer.node.metadata_props[NAMESPACE]):
+    with op.scope(place_of(maker_of(peak).node)):
         if steps:
             _add_spans(op, masking, steps[::-1], {scores.runs_along_keys(y) for y in scores.results})
         _add_log_sum_exp(op, scores, masking)
@@ -116,12 +112,11 @@ def _is_plain_product(scores: Scores, y: Tensor) -> bool:
     """Whether nothing but single numbers, such as a scale or a cap, has met the product."""
     if operator_of(y) == "MatMul":
         return True
-    assert y.producer is not None
-    inputs = [x for x in y.producer.inputs[: 1 if operator_of(y) == "Reshape" else None] if x is not None]
+    inputs = [x for x in maker_of(y).inputs[: 1 if operator_of(y) == "Reshape" else None] if x is not None]
     return all(_is_plain_product(scores, x) if x in scores.tiles else volume(x) == 1 for x in inputs)
 
 
-def _add_spans(op: Trace, masking: Masking, steps: Sequence[tuple[Tensor, Tensor]], directions: set[bool]) -> None:
+def _add_spans(op: GpuTrace, masking: Masking, steps: Sequence[tuple[Tensor, Tensor]], directions: set[bool]) -> None:
     bias, unmasked, heads = op.constant(0.0), op.constant(True), steps[0][0].dims[:-2]
     for y, x in steps:
         bias, unmasked = (_regrouped(op, z, heads, y.dims[:-2]) for z in (bias, unmasked))
@@ -145,18 +140,17 @@ def _add_spans(op: Trace, masking: Masking, steps: Sequence[tuple[Tensor, Tensor
         masking.spans[along_keys] = _spans(op, matters, unmasked, axis, masking.masked.dims[axis])
 
 
-def _regrouped(op: Trace, x: Tensor, before: Dims, after: Dims) -> Tensor:
+def _regrouped(op: GpuTrace, x: Tensor, before: Dims, after: Dims) -> Tensor:
     """What is broadcast against the scores, once their leading axes have been reshaped."""
     if before == after:
         return x
     if product(x.dims[:-2]) == 1:
         return op.reshaped(x, x.dims[-2:])
-    dims = (*before, *x.dims[-2:])
-    return op.reshaped(op.assume(op.Expand(x, op.sizes(dims)), dims), (*after, *x.dims[-2:]))
+    return op.reshaped(op.expanded(x, (*before, *x.dims[-2:])), (*after, *x.dims[-2:]))
 
 
-def _spans(op: Trace, matters: Tensor, unmasked: Tensor, axis: int, length: Dim) -> Spans:
-    end = op.reshaped(op.sizes((length,)), ())
+def _spans(op: GpuTrace, matters: Tensor, unmasked: Tensor, axis: int, length: Dim) -> Spans:
+    end = op.number(length)
     places = op.cast(op.assume(op.Range(0, end, 1), [length]), FLOAT)
     places, end = op.reshaped(places, [1, length] if axis == -1 else [length, 1]), op.cast(end, FLOAT)
 
@@ -167,7 +161,7 @@ def _spans(op: Trace, matters: Tensor, unmasked: Tensor, axis: int, length: Dim)
     return Spans(start, stop, first(unmasked), first(~unmasked & (places > first(unmasked))))
 
 
-def _add_log_sum_exp(op: Trace, scores: Scores, masking: Masking) -> None:
+def _add_log_sum_exp(op: GpuTrace, scores: Scores, masking: Masking) -> None:
     if len({stage_of(y.producer.node) for y in scores.results if y.producer is not None}) == 1:
         return
     for weights in (y for y in scores.tiles if operator_of(y) == "Div" and operator_of(operand(y)) == "Exp"):

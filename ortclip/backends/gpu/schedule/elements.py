@@ -8,7 +8,7 @@ from typing import Any
 from ortclip.backends.gpu.schedule.indexing import ZERO, Index, Position, combined, flattened, unflattened, whole
 from ortclip.backends.gpu.schedule.inlining import cuts_of, is_known
 from ortclip.backends.gpu.schedule.loops import INT32, Algebra, Expr, counting_type
-from ortclip.fusion.canonical.trace import Trace, typical, volume
+from ortclip.fusion.canonical.trace import Trace, maker_of, typical, volume
 from ortclip.graph.dims import Dim, product
 from ortclip.graph.tensor import BOOL, FLOAT, INT64, Tensor
 
@@ -62,8 +62,7 @@ class Elements(Algebra):
         return self.make("load", x.dtype, self.number(offset, volume(x)), *filter(None, [guard]), detail=(x, offset))
 
     def computed(self, y: Tensor, position: Position, guard: Guard = None) -> Expr:
-        call = y.producer
-        assert call is not None
+        call = maker_of(y)
         rule: Callable[..., Expr] | None = getattr(self, call.node.op_type, None)
         if rule is not None:
             return rule(y, position, guard, *call.inputs, **call.attributes)
@@ -116,8 +115,7 @@ class Elements(Algebra):
         return self.of(x, broadcast(at, x), guard)
 
     def Slice(self, y: Tensor, at: Position, guard: Guard, x: Tensor, *_: Tensor | None) -> Expr:
-        assert y.producer is not None
-        for axis, start, step in cuts_of(y.producer) or ():
+        for axis, start, step in cuts_of(maker_of(y)) or ():
             at = moved(at, axis, combined([(at[axis], step), (Index(constant=start), 1)]))
         return self.of(x, at, guard)
 

@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from ortclip.backends.gpu.schedule.attention_masks import Masking
 from ortclip.backends.gpu.schedule.elements import Elements, Guard, broadcast
-from ortclip.backends.gpu.schedule.indexing import Index, Position, Variable, flattened, unflattened
+from ortclip.backends.gpu.schedule.indexing import Index, Position, Variable, flattened, unflattened, whole
 from ortclip.backends.gpu.schedule.inlining import REDUCTIONS
 from ortclip.backends.gpu.schedule.loop_fusion import Nest, reduction
-from ortclip.backends.gpu.schedule.loops import REDUCING, Expr, Lane, Loop, Shape, Store, lane, within
+from ortclip.backends.gpu.schedule.loops import REDUCING, Expr, Lane, Loop, Shape, Store, within
 from ortclip.backends.gpu.schedule.online_softmax import online_product
 from ortclip.backends.gpu.schedule.storage import Storage
 from ortclip.backends.gpu.schedule.unmasked import simplified
@@ -24,11 +24,11 @@ class _Tiles(Elements):
         super().__init__(storage.trace, storage.inlined)
         self.scores, self._along_keys = scores, along_keys
         self.rows, self.length = scores.dims[-2:] if along_keys else scores.dims[-2:][::-1]
-        self.row, self.along = lane(Lane.ROW, self.rows), lane(Lane.ALONG, self.length)
-        self._variables = frozenset({Variable(Lane.BATCH, scores.batch), Variable(Lane.ROW, self.rows)})
+        self.row, self.along = whole(Lane.ROW, self.rows), whole(Lane.ALONG, self.length)
+        self.variables = frozenset({Variable(Lane.BATCH, scores.batch), Variable(Lane.ROW, self.rows)})
 
     def heads(self, x: Tensor) -> Position:
-        return unflattened(lane(Lane.BATCH, self.scores.batch), x.dims[:-2])
+        return unflattened(whole(Lane.BATCH, self.scores.batch), x.dims[:-2])
 
     def tile(self, x: Tensor) -> Expr:
         return self.of(x, self._position(x))
@@ -46,9 +46,6 @@ class _Tiles(Elements):
         as_given = self._along_keys != self.scores.tiles[x]
         return (*self.heads(x), *((self.row, self.along) if as_given else (self.along, self.row)))
 
-    def reduced(self, y: Tensor) -> Expr:
-        return reduction(self, y, self.tile(operand(y)), self._variables)
-
     def MatMul(self, y: Tensor, at: Position, guard: Guard, a: Tensor, b: Tensor) -> Expr:
         def matrix(side: int, inner: Index, outer: Index) -> Expr:
             x = (a, b)[side]
@@ -56,14 +53,14 @@ class _Tiles(Elements):
 
         if y in self.scores.tiles:
             side, width = int(not self._along_keys), a.dims[-1]
-            left = matrix(side, lane(Lane.FEATURE, width), self.row)
-            right = matrix(1 - side, lane(Lane.FEATURE, width), lane(Lane.ALONG_DOWN, self.length))
-            variables = {*self._variables, Variable(Lane.ALONG, self.length)}
+            left = matrix(side, whole(Lane.FEATURE, width), self.row)
+            right = matrix(1 - side, whole(Lane.FEATURE, width), whole(Lane.ALONG_DOWN, self.length))
+            variables = {*self.variables, Variable(Lane.ALONG, self.length)}
             return self.cast(self.make("product", FLOAT, left, right, detail=width, variables=variables), y.dtype)
         side = self.scores.side_of(y)
         width = y.dims[-1 - side]
-        other = matrix(1 - side, lane(Lane.ALONG_DOWN, self.length), lane(Lane.FEATURE, width))
-        variables = {*self._variables, Variable(Lane.FEATURE, width)}
+        other = matrix(1 - side, whole(Lane.ALONG_DOWN, self.length), whole(Lane.FEATURE, width))
+        variables = {*self.variables, Variable(Lane.FEATURE, width)}
         result = self.make("contract", FLOAT, self.tile((a, b)[side]), other, detail=width, variables=variables)
         result = online_product(self, result)
         if not isinstance(self.length, int):  # over no keys at all, dividing by the softmax's sum would give NaN
@@ -107,16 +104,14 @@ class FlashAttention(Nest):
 
     def _position(self, tiles: _Tiles, root: Tensor) -> Position:
         if not self._is_product(root):
-            return unflattened(
-                flattened([lane(Lane.BATCH, self._scores.batch), tiles.row], (self._scores.batch, tiles.rows)),
-                root.dims,
-            )
+            batch = self._scores.batch
+            return unflattened(flattened([whole(Lane.BATCH, batch), tiles.row], (batch, tiles.rows)), root.dims)
         result, orders = self.storage.written_by[root][1], []
         while root is not result and root.producer is not None:
             orders.append(root.producer.attributes.get("perm", range(root.rank)))
             root = operand(root)
         side = self._scores.side_of(result)
-        pair = tiles.row, lane(Lane.FEATURE, result.dims[-1 - side])
+        pair = tiles.row, whole(Lane.FEATURE, result.dims[-1 - side])
         position = (*tiles.heads(result), *(pair[::-1] if side else pair))
         for order in reversed(orders):
             position = tuple(position[axis] for axis in order)
@@ -126,11 +121,9 @@ class FlashAttention(Nest):
         return flattened(self._position(tiles, root), root.dims)
 
     def _value(self, tiles: _Tiles, root: Tensor) -> Expr:
-        return (
-            tiles.reduced(root)
-            if operator_of(root) in REDUCTIONS
-            else tiles.computed(root, self._position(tiles, root))
-        )
+        if operator_of(root) in REDUCTIONS:
+            return reduction(tiles, root, tiles.tile(operand(root)), tiles.variables)
+        return tiles.computed(root, self._position(tiles, root))
 
     def _with_hints(self, tiles: _Tiles, loop: Loop, masking: Masking) -> Loop:
         """Tiles are skipped only if nothing that the loop sums can come from a hidden score."""

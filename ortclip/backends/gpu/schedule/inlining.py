@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from ortclip.backends.gpu.schedule.intrinsics import IMPLICIT_GEMM, OVER_TAPS, PARTIAL_SUMS, WINDOWS
 from ortclip.fusion.canonical.intrinsics import UNIFORM
-from ortclip.fusion.canonical.trace import Trace, is_plain, operand
+from ortclip.fusion.canonical.trace import Trace, is_plain, maker_of, operand, operator_of
 from ortclip.graph.dims import Symbol, broadcasts
 from ortclip.graph.tensor import DOUBLE, FLOAT, Call, Tensor
 
@@ -20,11 +20,8 @@ def data_inputs(trace: Trace, call: Call, arithmetic: Collection[str]) -> Sequen
     """
     # A scalar's shape is an empty vector.
     inputs = [x for x in call.inputs[: 1 if call.operator in ("Reshape", "Expand", UNIFORM) else None] if x is not None]
-    if (
-        len(call.outputs) > 1
-        or call in trace.left_to_runtime
-        or not all(is_plain(trace, x) for x in (*inputs, *call.outputs))
-    ):
+    is_ours = len(call.outputs) == 1 and call not in trace.left_to_runtime
+    if not is_ours or not all(is_plain(trace, x) for x in (*inputs, *call.outputs)):
         return None
     y = call.outputs[0]
     if call.operator in arithmetic:
@@ -55,9 +52,8 @@ def cuts_of(call: Call) -> list[tuple[int, int, int]] | None:
             return None
         if size != y.dims[axis] and not (isinstance(size, int) and isinstance(y.dims[axis], int)):
             return None
-        cuts.append(
-            (axis % x.rank, max(firsts[i] + size, 0) if firsts[i] < 0 and isinstance(size, int) else firsts[i], step)
-        )
+        first = max(firsts[i] + size, 0) if firsts[i] < 0 and isinstance(size, int) else firsts[i]
+        cuts.append((axis % x.rank, first, step))
     return cuts
 
 
@@ -136,9 +132,4 @@ _ACCEPTED: dict[str, tuple[Callable[..., bool], slice]] = {
 
 def scatters_many(x: Tensor) -> bool:
     """A scatter with one index in each row is a comparison. Any other needs a loop over its updates."""
-    call = x.producer
-    return (
-        call is not None
-        and call.operator == "ScatterElements"
-        and operand(x, 1).dims[call.attributes.get("axis", 0)] != 1
-    )
+    return operator_of(x) == "ScatterElements" and operand(x, 1).dims[maker_of(x).attributes.get("axis", 0)] != 1

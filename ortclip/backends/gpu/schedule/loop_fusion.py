@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from ortclip.backends.gpu.schedule.elements import Elements
-from ortclip.backends.gpu.schedule.indexing import Index, combined, flattened, unflattened
+from ortclip.backends.gpu.schedule.indexing import Index, combined, flattened, unflattened, whole
 from ortclip.backends.gpu.schedule.inlining import REDUCTIONS
-from ortclip.backends.gpu.schedule.loops import Expr, Kind, Lane, Loop, Shape, Store, lane, within
+from ortclip.backends.gpu.schedule.loops import Expr, Kind, Lane, Loop, Shape, Store, within
 from ortclip.backends.gpu.schedule.online_softmax import online_sum
 from ortclip.backends.gpu.schedule.storage import Storage
-from ortclip.fusion.canonical.trace import operand, operator_of, volume
+from ortclip.fusion.canonical.trace import maker_of, operand, operator_of, volume
 from ortclip.graph.axes import reduced_axes
 from ortclip.graph.dims import Dim, product
 from ortclip.graph.tensor import Tensor
@@ -80,14 +80,13 @@ class Rows(Nest):
 
 
 def _parts_of(root: Tensor) -> int:
-    parts: int = 1 if root.producer is None else root.producer.attributes.get("parts", 1)
-    return parts
+    return int(maker_of(root).attributes.get("parts", 1))
 
 
 def _extent_of(root: Tensor) -> Extent:
-    if root.producer is None or root.producer.operator not in REDUCTIONS:
+    if operator_of(root) not in REDUCTIONS:
         return ((volume(root), False),)
-    axes, extent = reduced_axes(root.producer), list[tuple[Dim, bool]]()
+    axes, extent = reduced_axes(maker_of(root)), list[tuple[Dim, bool]]()
     for axis, size in enumerate(operand(root).dims):
         if extent and extent[-1][1] == (axis in axes):
             extent[-1] = product([extent[-1][0], size]), axis in axes
@@ -105,14 +104,14 @@ def _everywhere(extent: Extent, along: Lane = Lane.ALONG) -> Index:
     digits = {}
     for summed, name in ((False, Lane.ROW), (True, along)):
         sizes = tuple(size for size, is_summed in extent if is_summed == summed)
-        digits[summed] = iter(unflattened(lane(name, product(sizes)), sizes))
+        digits[summed] = iter(unflattened(whole(name, product(sizes)), sizes))
     return flattened([next(digits[summed]) for _, summed in extent], tuple(size for size, _ in extent))
 
 
 def _offset(y: Tensor, extent: Extent) -> Index:
     rows = _size(extent, False)
     if operator_of(y) in REDUCTIONS or volume(y) == rows:
-        return combined([(lane(Lane.PART, _parts_of(y)), rows), (lane(Lane.ROW, rows), 1)])
+        return combined([(whole(Lane.PART, _parts_of(y)), rows), (whole(Lane.ROW, rows), 1)])
     return _everywhere(extent)
 
 
@@ -120,8 +119,8 @@ def _value(elements: Elements, y: Tensor, extent: Extent) -> Expr:
     if operator_of(y) not in REDUCTIONS:
         return elements.computed(y, unflattened(_offset(y, extent), y.dims))
     terms = elements.of(operand(y), unflattened(_everywhere(extent), operand(y).dims))
-    rows = frozenset(digit.variable for digit, _ in lane(Lane.ROW, _size(extent, False)).terms)
-    if y.producer is not None and y.producer.attributes.get("centred"):
+    rows = frozenset(digit.variable for digit, _ in whole(Lane.ROW, _size(extent, False)).terms)
+    if maker_of(y).attributes.get("centred"):
         return _squared_distances(elements, y, terms, rows, extent)
     return terms if _size(extent, True) == 1 else reduction(elements, y, terms, rows)
 
@@ -129,7 +128,7 @@ def _value(elements: Elements, y: Tensor, extent: Extent) -> Expr:
 def _squared_distances(elements: Elements, y: Tensor, terms: Expr, rows: frozenset[object], extent: Extent) -> Expr:
     """From the part's mean, in one pass. The sums are taken around its first term, so that little cancels."""
     length, do = _size(extent, True), elements.arithmetic
-    start, end = (elements.number(lane(name, length), length) for name in (Lane.START, Lane.END))
+    start, end = (elements.number(whole(name, length), length) for name in (Lane.START, Lane.END))
     position = unflattened(_everywhere(extent, Lane.START), operand(y).dims)
     distances = do("Sub", terms, elements.of(operand(y), position, elements.less(start, end)))
     total, squares = (reduction(elements, y, x, rows) for x in (distances, do("Mul", distances, distances)))

@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortclip.backends.gpu.schedule.indexing import Digit, Index, Variable, whole
+from ortclip.backends.gpu.schedule.indexing import Digit, Index, Variable
 from ortclip.fusion.canonical.trace import typical
 from ortclip.graph.dims import Dim
 from ortclip.graph.tensor import BOOL, INT64, Tensor
@@ -103,6 +103,10 @@ class Store:
     # To what is there, where other programs may add too.
     adds: bool = False
 
+    @property
+    def parts(self) -> list[Expr]:
+        return [x for x in (self.offset, self.value, self.only_if) if x is not None]
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -121,8 +125,7 @@ class Loop:
     last_rows_first: bool = False
 
     def expressions(self) -> Iterator[Expr]:
-        roots = [x for store in self.stores for x in (store.offset, store.value, store.only_if)]
-        return within(x for x in (*roots, *self.spans, *self.unmasked.values()) if x is not None)
+        return within([*(x for store in self.stores for x in store.parts), *self.spans, *self.unmasked.values()])
 
     def loaded(self) -> list[Tensor]:
         return list(dict.fromkeys(x.detail[0] for x in self.expressions() if x.op == "load"))
@@ -144,10 +147,6 @@ def within(roots: Iterable[Expr], enters: Callable[[Expr], bool] = lambda _: Tru
 def counting_type(bound: Dim) -> ir.DataType:
     """An unknown size is checked to fit 32 bits. A product of sizes need not."""
     return INT32 if (bound <= LARGEST_SIZE if isinstance(bound, int) else bound.atom is not None) else INT64
-
-
-def lane(name: Lane, bound: Dim) -> Index:
-    return whole(name, bound)
 
 
 class Algebra:

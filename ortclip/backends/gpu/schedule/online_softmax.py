@@ -44,14 +44,10 @@ def online_product(algebra: Algebra, product: Expr) -> Expr:
     )
     total = algebra.cast(p.args[1], product.dtype)
     result = algebra.arithmetic("Div", running, total)
+    if not zeroes_nan:
+        return result
     # One NaN in a row makes its sum NaN, and with that all of its weights.
-    return (
-        algebra.make(
-            "Where", result.dtype, algebra.make("IsNaN", BOOL, total), algebra.constant(0, result.dtype), result
-        )
-        if zeroes_nan
-        else result
-    )
+    return algebra.where(algebra.make("IsNaN", BOOL, total), algebra.constant(0, result.dtype), result)
 
 
 def _peak_of(x: Expr) -> Expr | None:

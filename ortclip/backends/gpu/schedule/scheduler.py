@@ -1,13 +1,11 @@
 """Gathers the stored values into nests, and the update's nests into a few launches."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from ortclip.backends.gpu.schedule.elements import immediate
 from ortclip.backends.gpu.schedule.flash_attention import FlashAttention
 from ortclip.backends.gpu.schedule.inlining import REDUCTIONS, scatters_many
 from ortclip.backends.gpu.schedule.intrinsics import IMPLICIT_GEMM, PARTIAL_SUMS
@@ -20,6 +18,7 @@ from ortclip.format.signature import NEXT
 from ortclip.fusion.canonical.trace import atoms_of, operand, operator_of, typical, volume
 from ortclip.fusion.regions import Region, stage_of
 from ortclip.graph.tensor import Call, Tensor
+from ortclip.iterables import grouped, reachable
 
 # A kernel's arguments must fit 4 KiB, and its values the registers.
 _MOST_MEMBERS, _MOST_SCALARS, _MOST_TENSORS = 16, 96, 256
@@ -76,24 +75,21 @@ class _Schedule:
         self._maker: dict[Tensor, _Task] = {}
         self._readers: dict[Tensor, list[_Task]] = defaultdict(list)
         self._scalars: _Task | None = None
+        self._sizes = set(self._trace.measured.values())
         self._log_sums = {masking.log_sum_exp for masking in storage.maskings.values()}
         for time, call in enumerate(storage.calls):
-            phase = (
-                "update" if call in storage.update else "backward" if stage_of(call.node) == "backward" else "forward"
-            )
+            in_pass = "backward" if stage_of(call.node) == "backward" else "forward"
+            phase = "update" if call in storage.update else in_pass
             if call.outputs[0] in storage.roots:
                 self._place(call.outputs[0], time, phase)
             elif call.outputs[0] not in storage.inlined:
                 read = [storage.behind_reshapes(x) for x in call.operands if x is not None]
-                self._enter(
-                    self._new(_Task(time, phase, call=call)), call.outputs, self._sources(read, self._inlined_in(read))
-                )
+                self._tasks.append(task := _Task(time, phase, call=call))
+                self._enter(task, call.outputs, self._sources(read, self._inlined_in(read)))
 
     def regions(self) -> Iterator[LoopRegion]:
-        launches: dict[object, list[_Task]] = defaultdict(list)
-        levels = self._levels()
-        for task in (task for task in self._tasks if task.nest is not None):
-            launches[levels.get(task, task) if self._can_share_launch(task) else task].append(task)
+        levels, tasks = self._levels(), (task for task in self._tasks if task.nest is not None)
+        launches = grouped(tasks, lambda task: levels.get(task, task) if self._can_share_launch(task) else task)
         return map(self._region, launches.values())
 
     def _place(self, root: Tensor, time: int, phase: str) -> None:
@@ -102,9 +98,8 @@ class _Schedule:
         makers = {self._maker[x] for x in reads if x in self._maker}
         for task in self._candidates(root, reads, phase):
             is_ready = all(other is task or other.time < task.time for other in makers)
-            moved = (
-                [] if is_ready else _with_followers(task, _MOST_DELAYED if isinstance(task.nest, FlashAttention) else 0)
-            )
+            most_delayed = _MOST_DELAYED if isinstance(task.nest, FlashAttention) else 0
+            moved = [] if is_ready else _with_followers(task, most_delayed)
             can_move = bool(moved) and makers.isdisjoint(moved[1:])
             most = _MOST_SCALARS if volume(root) == 1 else _MOST_MEMBERS
             has_room = len(task.members) < most and len(task.members) + len(task.reads.keys() | reads) < _MOST_TENSORS
@@ -113,18 +108,15 @@ class _Schedule:
                     other.time = time + rank / len(moved)
                 break
         else:
-            task = self._new(_Task(time, phase, self._nest_for(root)))
+            self._tasks.append(task := _Task(time, phase, self._nest_for(root)))
             self._scalars = task if volume(root) == 1 and operator_of(root) not in REDUCTIONS else self._scalars
         self._enter(task, [root], reads)
 
     def _candidates(self, root: Tensor, reads: Sequence[Tensor], phase: str) -> list[_Task]:
         """Those that make what it reads, and then those that read the same."""
         if root in self._storage.written_by or root in self._log_sums:
-            return [
-                task
-                for task in self._tasks[-64:][::-1]
-                if isinstance(task.nest, FlashAttention) and task.phase == phase
-            ]
+            recent = self._tasks[-64:][::-1]
+            return [task for task in recent if isinstance(task.nest, FlashAttention) and task.phase == phase]
         if operator_of(root) == IMPLICIT_GEMM or scatters_many(root):
             return []
         is_sum = operator_of(root) in REDUCTIONS
@@ -147,10 +139,6 @@ class _Schedule:
             return ImplicitGemm(self._storage, root)
         return (Scatter if scatters_many(root) else Rows)(self._storage, root)
 
-    def _new(self, task: _Task) -> _Task:
-        self._tasks.append(task)
-        return task
-
     def _enter(self, task: _Task, made: Sequence[Tensor], reads: Iterable[Tensor]) -> None:
         for x in reads:
             if (maker := self._maker.get(x)) is not task and x not in task.reads:
@@ -165,14 +153,10 @@ class _Schedule:
         return () if y.producer is None else self._storage.fusible[y.producer]
 
     def _inlined_in(self, values: Iterable[Tensor]) -> list[Tensor]:
-        found: dict[Tensor, None] = {}
-        pending = list(values)
-        while pending:
-            x = pending.pop()
-            if x in self._storage.inlined and x not in found and immediate(self._trace, x) is None:
-                found[x] = None
-                pending += self._data_of(x)
-        return list(found)
+        def inlined(some: Iterable[Tensor]) -> Iterator[Tensor]:
+            return (x for x in some if x in self._storage.inlined and self._storage.is_loaded(x))
+
+        return reachable(inlined(values), lambda x: inlined(self._data_of(x)))
 
     def _sources(self, read: Iterable[Tensor], computed: Sequence[Tensor]) -> list[Tensor]:
         """The stored tensors, and the measured sizes, that it takes to read some values and compute others."""
@@ -181,7 +165,7 @@ class _Schedule:
             size for x in data if x.contents is not None and x.contents.dtype == object for size in x.contents.flat
         ]
         atoms = atoms_of([*sizes, *(dim for x in (*data, *computed) for dim in x.known_dims or ())])
-        stored = [x for x in data if x not in self._storage.inlined and immediate(self._trace, x) is None]
+        stored = [x for x in data if x not in self._storage.inlined and self._storage.is_loaded(x)]
         return list(dict.fromkeys([*stored, *(self._trace.measured[a] for a in atoms if a in self._trace.measured)]))
 
     def _levels(self) -> dict[_Task, int]:
@@ -195,10 +179,6 @@ class _Schedule:
 
     def _can_share_launch(self, task: _Task) -> bool:
         return isinstance(task.nest, Rows) and not any(x in self._sizes for x in task.reads)
-
-    @functools.cached_property
-    def _sizes(self) -> set[Tensor]:
-        return set(self._trace.measured.values())
 
     def _region(self, tasks: Sequence[_Task]) -> LoopRegion:
         members = [y for task in tasks for y in task.members]
@@ -243,15 +223,12 @@ class _Schedule:
 
     def _body(self, results: Sequence[Tensor], members: Collection[Tensor], read: Sequence[Tensor]) -> list[Call]:
         given, storage = {*read, *self._sizes}, self._storage
-        found: set[Call] = set()
-        pending = list(results)
-        while pending:
-            x = pending.pop()
-            is_inside = x in members or x in storage.inlined or x in storage.on_host
-            if is_inside and x not in given and x.producer is not None and x.producer not in found:
-                found.add(x.producer)
-                pending += [y for y in x.producer.inputs if y is not None]
-        return sorted(found, key=self._order.__getitem__)
+
+        def makers(values: Iterable[Tensor | None]) -> Iterator[Call]:
+            inside = (x for x in values if x in members or x in storage.inlined or x in storage.on_host)
+            return (x.producer for x in inside if x is not None and x not in given and x.producer is not None)
+
+        return sorted(reachable(makers(results), lambda call: makers(call.inputs)), key=self._order.__getitem__)
 
 
 def _with_followers(task: _Task, most: int) -> list[_Task]:

@@ -12,11 +12,11 @@ from ortclip.fusion.canonical.trace import atoms_of, operand, operator_of, typic
 from ortclip.fusion.patterns.attention import Scores, find_scores
 from ortclip.fusion.patterns.elementwise import Chain, Chains
 from ortclip.fusion.patterns.matmul import links_after
-from ortclip.fusion.regions import is_update
+from ortclip.fusion.regions import is_update, place_of
 from ortclip.graph import traits
-from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.constant_propagation import MOST_ELEMENTS
 from ortclip.graph.tensor import DOUBLE, Call, Tensor
+from ortclip.iterables import reachable
 
 _FREE = frozenset({"Reshape", "Identity", "Transpose", "Expand", "Slice", WINDOWS})
 _LOOPS = frozenset({*REDUCTIONS, OVER_TAPS, IMPLICIT_GEMM})
@@ -37,7 +37,7 @@ class Storage(Chains):
         self.calls = needed_for(trace, [*trace.outputs, *self._hints])
         self._for_hints = set(self.calls).difference(calls)
         self.fusible |= _fusible(trace, self._for_hints, arithmetic)
-        passes = [call for call in self.calls if not is_update(call.node.metadata_props[NAMESPACE])]
+        passes = [call for call in self.calls if not is_update(place_of(call.node))]
         # What neither pass waits for.
         self.update = set(self.calls) - set(
             needed_for(trace, [y for call in passes for y in call.outputs if not _ends_a_sum(y)])
@@ -91,14 +91,11 @@ class Storage(Chains):
         for call in self.calls:
             by_runtime = call not in self.fusible
             if by_runtime or call.operator == "MatMul":
-                for x in call.operands:
-                    while (
-                        x is not None
-                        and x.producer in self.fusible
-                        and operator_of(x) in (("Reshape",) if by_runtime else _FREE)
-                    ):
+                views = ("Reshape",) if by_runtime else _FREE
+                for x in (x for x in call.operands if x is not None):
+                    while x.producer in self.fusible and operator_of(x) in views:
                         x = operand(x)
-                    if x is not None and x not in tiles:
+                    if x not in tiles:
                         yield x
 
     def _is_worth_storing(self, call: Call, chain: Chain) -> bool:
@@ -112,15 +109,10 @@ class Storage(Chains):
             is_wide = any(inner.outputs[0].dtype == DOUBLE for inner in chain.work)
             is_square = y.rank > 1 and y.dims[-1] == y.dims[-2] != 1  # a mask, which would grow with the length squared
             # The small kernel that ends a sum can do this too, once for each channel.
-            follows_sum = all(volume(x) == volume(y) for x, _ in chain.reads) and any(
-                _is_second_stage(x) for x, _ in chain.reads
-            )
-            if (
-                call in self.update
-                or is_wide
-                or follows_sum
-                or len(chain.work) > _MOST_REPEATED_WORK * (3 if is_square else 1)
-            ):
+            read = [x for x, _ in chain.reads]
+            follows_sum = all(volume(x) == volume(y) for x in read) and any(map(_is_second_stage, read))
+            is_dear = len(chain.work) > _MOST_REPEATED_WORK * (3 if is_square else 1)
+            if call in self.update or is_wide or follows_sum or is_dear:
                 return True
         # A sum in parts and what follows it are two kernels. Storing it for them costs a write and a read.
         is_summed = any(reader.operator == PARTIAL_SUMS for reader in readers)
@@ -181,12 +173,10 @@ def _between(last: Tensor, first: Tensor) -> Iterator[Tensor]:
 
 def needed_for(trace: GpuTrace, values: Sequence[Tensor]) -> list[Call]:
     """With the nodes that measure their sizes."""
-    found: set[Call] = set()
-    pending = list(values)
-    while pending:
-        x = pending.pop()
-        if x.producer is not None and x.producer not in found:
-            found.add(x.producer)
-            pending += [y for y in x.producer.operands if y is not None]
-            pending += [trace.measured[atom] for atom in atoms_of(x.known_dims or ()) if atom in trace.measured]
+
+    def sources(y: Tensor) -> list[Tensor]:
+        sizes = (trace.measured[atom] for atom in atoms_of(y.known_dims or ()) if atom in trace.measured)
+        return [x for x in (*y.producer.operands, *sizes) if x is not None] if y.producer else []
+
+    found = {x.producer for x in reachable(values, sources)}
     return [call for call in trace.calls if call in found]

@@ -8,8 +8,9 @@ from ortclip.backends.gpu.lowering.reductions import part_count
 from ortclip.backends.gpu.schedule.elements import Elements, Guard, moved
 from ortclip.backends.gpu.schedule.indexing import Index, Variable, combined, flattened, unflattened, whole
 from ortclip.backends.gpu.schedule.loop_fusion import Nest
-from ortclip.backends.gpu.schedule.loops import Expr, Lane, Loop, Shape, Store, lane
-from ortclip.fusion.canonical.trace import operand, typical, volume
+from ortclip.backends.gpu.schedule.loops import Expr, Lane, Loop, Shape, Store
+from ortclip.backends.gpu.source_lines import padded
+from ortclip.fusion.canonical.trace import maker_of, operand, typical, volume
 from ortclip.graph.dims import product
 from ortclip.graph.tensor import FLOAT, Tensor
 
@@ -24,12 +25,11 @@ class Scatter(Nest):
 
     def loops(self, written: Collection[Tensor]) -> Iterator[Loop]:
         (y,), elements = self.members, self.new_elements()
-        assert y.producer is not None
         x, indices, updates = (operand(y, index) for index in range(3))
-        axis, everywhere = y.producer.attributes.get("axis", 0) % y.rank, lane(Lane.ROW, volume(y))
+        axis, everywhere = maker_of(y).attributes.get("axis", 0) % y.rank, whole(Lane.ROW, volume(y))
         start = Store(y, elements.number(everywhere, volume(y)), elements.of(x, unflattened(everywhere, y.dims)))
         yield Loop(Shape.MAP, (start,), volume(y))
-        at = unflattened(lane(Lane.ROW, volume(updates)), updates.dims)
+        at = unflattened(whole(Lane.ROW, volume(updates)), updates.dims)
         index, exists = elements.looked_up(elements.of(indices, at), y.dims[axis], None)
         offset = elements.number(flattened(moved(at, axis, index), y.dims), volume(y))
         yield Loop(Shape.MAP, (Store(y, offset, elements.of(updates, at), only_if=exists, adds=True),), volume(updates))
@@ -51,14 +51,14 @@ class ImplicitGemm(Nest):
         parts = part_count(length, min(_PROGRAMS // programs, typical(length) // _SHORTEST_PART))
         parts = parts if parts > 2 and isinstance(rows, int) else 1
 
-        batch, row = product([groups, tiles]), lane(Lane.ROW, rows)
-        group, tile = unflattened(lane(Lane.BATCH, batch), (groups, tiles))
-        column, exists = combined([(tile, width), (lane(Lane.FEATURE, width), 1)]), None
+        batch, row = product([groups, tiles]), whole(Lane.ROW, rows)
+        group, tile = unflattened(whole(Lane.BATCH, batch), (groups, tiles))
+        column, exists = combined([(tile, width), (whole(Lane.FEATURE, width), 1)]), None
         if columns % width:
             number = elements.number(column, tiles * width)
             column, exists = whole(number, columns), elements.less(number, columns)
-        left = elements.of(a, (group, row, lane(Lane.ALONG, length)))
-        right = elements.of(b, (group, lane(Lane.ALONG_DOWN, length), column), exists)
+        left = elements.of(a, (group, row, whole(Lane.ALONG, length)))
+        right = elements.of(b, (group, whole(Lane.ALONG_DOWN, length), column), exists)
         variables = Variable(Lane.ROW, rows), Variable(Lane.FEATURE, width)
         total = elements.make("contract", FLOAT, left, right, detail=width, variables=variables)
         place = flattened((group, row, column), (groups, rows, columns))
@@ -67,17 +67,16 @@ class ImplicitGemm(Nest):
             yield Loop(Shape.TILES, (store,), rows, length, batch)
             return
         partial = Tensor(y.owner, ir.Value(), FLOAT, (parts, volume(y)))
-        offset = elements.number(flattened((lane(Lane.PART, parts), place), partial.dims), volume(partial))
+        offset = elements.number(flattened((whole(Lane.PART, parts), place), partial.dims), volume(partial))
         yield Loop(Shape.TILES, (Store(partial, offset, total, only_if=exists),), rows, length, batch, parts)
-        place = lane(Lane.ROW, volume(y))
-        term = elements.load(partial, flattened((lane(Lane.ALONG, parts), place), partial.dims))
+        place = whole(Lane.ROW, volume(y))
+        term = elements.load(partial, flattened((whole(Lane.ALONG, parts), place), partial.dims))
         total = elements.make("sum", FLOAT, term, variables=[Variable(Lane.ROW, volume(y))])
         yield Loop(Shape.COLUMNS, (self._final_store(elements, place, total, None),), volume(y), parts)
 
     def _final_store(self, elements: Elements, place: Index, total: Expr, exists: Guard) -> Store:
         (y,) = self.members
-        assert y.producer is not None
-        order = list(y.producer.attributes["order"])
+        order = list(maker_of(y).attributes["order"])
         position = unflattened(place, tuple(y.dims[order.index(axis)] for axis in range(y.rank)))
         offset = elements.number(flattened([position[axis] for axis in order], y.dims), volume(y))
         return Store(y, offset, elements.cast(total, y.dtype), only_if=exists)
@@ -86,5 +85,5 @@ class ImplicitGemm(Nest):
 def _tile_width(columns: int, dtype: ir.DataType) -> int:
     """Float32 has no matrix instructions that keep its digits, so its tiles must fit the registers."""
     if columns <= 32:
-        return max(16, 1 << (columns - 1).bit_length())
+        return padded(columns)
     return _WIDEST_TILE if dtype != FLOAT and -columns % _WIDEST_TILE <= max(-columns % 64, columns // 8) else 64

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ortclip.backends.gpu.schedule.intrinsics import PARTIAL_SUMS
 from ortclip.fusion.canonical.trace import Trace, operand
+from ortclip.graph.dims import Dim, Dims
 from ortclip.graph.tensor import Call, Tensor
 
 
@@ -21,6 +22,13 @@ class GpuTrace(Trace):
             whole = operand(whole)
         self.kept.add(whole)
         return x
+
+    def number(self, size: Dim) -> Tensor:
+        """The size as a scalar."""
+        return self.reshaped(self.sizes((size,)), ())
+
+    def expanded(self, x: Tensor, dims: Dims) -> Tensor:
+        return self.assume(self.Expand(x, self.sizes(dims)), dims)
 
     def is_sum(self, call: Call) -> bool:
         return super().is_sum(call) or (call.operator == PARTIAL_SUMS and not call.attributes.get("centred"))
