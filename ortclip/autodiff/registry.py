@@ -3,10 +3,9 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
-import onnx
 import onnx_ir as ir
 
 from ortclip.errors import Error
@@ -45,8 +44,7 @@ class Rule:
 
         An attribute that it does not name might change the result, so that is refused unless it takes `**`.
         """
-        schema = find_schema(operator, opset)
-        defaults = {name: _default(formal) for name, formal in schema.attributes.items()} if schema else {}
+        defaults = {name: x and x.value for name, x in default_attributes(operator, opset).items()}
         known = {**defaults, **attributes, **extras}
         named = {p.name: p for p in self._parameters if p.kind == p.KEYWORD_ONLY}
         if any(p.kind == p.VAR_KEYWORD for p in self._parameters):
@@ -57,8 +55,12 @@ class Rule:
         return {name: known.get(name) for name, p in named.items() if name in known or p.default is p.empty}
 
 
-def _default(formal: onnx.defs.OpSchema.Attribute) -> Any:
-    return ir.serde.deserialize_attribute(formal.default_value).value if formal.default_value.type else None
+@cache
+def default_attributes(operator: str, opset: int) -> Mapping[str, ir.Attr | None]:
+    """The standard's default for each attribute of the operator, or None where it has none."""
+    schema = find_schema(operator, opset)
+    protos = {name: formal.default_value for name, formal in schema.attributes.items()} if schema else {}
+    return {name: ir.serde.deserialize_attribute(proto) if proto.type else None for name, proto in protos.items()}
 
 
 GRADIENTS: dict[str, Rule] = {}

@@ -32,13 +32,10 @@ def _looks_up(call: Call, tokens: set[Tensor], logits: Tensor) -> bool:
 
 def _masks_the_future(call: Call) -> bool:
     if call.operator in COMPARISONS - {"Equal"}:  # a row of positions against a column
-        counts = [_long_axes(x) for x in (*call.outputs, *call.inputs) if x is not None and not x.is_float]
+        whole = [x for x in (*call.outputs, *call.inputs) if x is not None and not x.is_float]
+        counts = [sum(size != 1 for size in x.known_dims or ()) for x in whole]
         return len(counts) == 3 and counts[0] > max(counts[1:])
     return call.operator == "Trilu" or any(_is_triangle(x) for x in call.inputs if x is not None)
-
-
-def _long_axes(x: Tensor) -> int:
-    return sum(size != 1 for size in x.known_dims or ())
 
 
 def _is_triangle(x: Tensor) -> bool:

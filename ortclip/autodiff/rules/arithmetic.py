@@ -153,8 +153,5 @@ def arange(
     op: Builder, dy: Tensor, y: Tensor, start: Tensor, limit: Tensor, delta: Tensor, **_: Any
 ) -> tuple[Tensor | None, ...]:
     steps = op.cast(shapes.positions(op, shapes.shape(op, y)), y.dtype)
-    return (
-        shapes.reshape_like(op, op.ReduceSum(dy), start),
-        None,
-        shapes.reshape_like(op, op.ReduceSum(dy * steps), delta),
-    )
+    d_start = shapes.reshape_like(op, op.ReduceSum(dy), start)
+    return d_start, None, shapes.reshape_like(op, op.ReduceSum(dy * steps), delta)

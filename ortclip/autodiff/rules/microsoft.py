@@ -14,9 +14,7 @@ from ortclip.graph.tensor import BOOL, Tensor, Unsupported
 
 
 def _plus(x: Tensor, *terms: Tensor | None) -> Tensor:
-    for term in terms:
-        x = x if term is None else x + term
-    return x
+    return sum((term for term in terms if term is not None), x)
 
 
 @lowering("com.microsoft::Gelu", "com.microsoft::BiasGelu")

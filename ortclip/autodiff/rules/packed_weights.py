@@ -70,12 +70,8 @@ def packed_matmul(
     **_: Any,
 ) -> Tensor:
     """The weights are unpacked when the gradient arrives, and dropped again."""
-    if (
-        groups is not None
-        or 8 % bits
-        or call.attributes.get("weight_prepacked")
-        or (zero_points is not None and zero_points.is_float)
-    ):
+    has_float_zeros = zero_points is not None and zero_points.is_float
+    if groups is not None or 8 % bits or call.attributes.get("weight_prepacked") or has_float_zeros:
         return any_packed_matmul(op, dy, y, x, call=call, K=K, N=N)
     rows, blocks = shapes.as_matrix(op, dy), -(-K // block_size)
     zeros = None if zero_points is None else _unpacked(op, zero_points, bits, N, blocks)

@@ -218,10 +218,8 @@ def max_roi_pool(
     taps = [[_Tap(op.cast(images, INT64), op.constant(1, x.dtype))]]
     for i, bins in enumerate(pooled_shape):
         length = shapes.size(op, x, 2 + i)
-        bin_size, numbers = (
-            op.Max(edges[3 - i] - edges[1 - i] + 1, 1) / bins,
-            _counting(op, op.constant([bins]), 3 + i, x),
-        )
+        bin_size = op.Max(edges[3 - i] - edges[1 - i] + 1, 1) / bins
+        numbers = _counting(op, op.constant([bins]), 3 + i, x)
         first = op.Max(op.Floor(numbers * bin_size) + edges[1 - i], 0)
         end = op.Min(op.Ceil((numbers + 1) * bin_size) + edges[1 - i], op.cast(length, x.dtype))
         at = op.Min(first + _counting(op, _most(op, end - first), 5 + i, x), end - 1)  # short bins repeat their last

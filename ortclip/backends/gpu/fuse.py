@@ -58,7 +58,8 @@ def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> F
     primitives, regions, _ = planned(model, carries_state=request.carries_state)
     ready, orders = build.Kernels(regions, driver, trials.Trials(primitives.trace, request.run, library)), {}
     for region in regions:
-        with or_without(f"The GPU kernel for the {describe(region)}", request):
+        name = printable(f"{region.kind.name.lower()} at {place_of(region.nodes[-1])!r}")
+        with or_without(f"The GPU kernel for the {name}", request):
             orders[region] = launcher.Orders(region.read, region.written, ready.of(region))
     edit, current = Editor(primitives.model), dict[ir.Value, ir.Value]()
     for region, order in orders.items():
@@ -100,7 +101,3 @@ def _copy_rows(body: ir.Model, layout: Layout) -> None:
     for index in range(states, len(graph.outputs) if layout.scanned else 0):
         with edit.before(None, graph.outputs[index].name, "output"):
             graph.outputs[index] = copied(graph.outputs[index])
-
-
-def describe(region: LoopRegion) -> str:
-    return printable(f"{region.kind.name.lower()} at {place_of(region.nodes[-1])!r}")

@@ -25,12 +25,8 @@ def sizes_for(tensors: Sequence[Tensor]) -> list[Sizes]:
     atoms = list(dict.fromkeys(atom for _, atom in sorted(axes, key=lambda pair: -pair[0])))
     fixed = {atom: (3, 5, 7)[index % 3] for index, atom in enumerate(atoms) if index}
     options: list[Sizes] = [dict.fromkeys(atoms, longest) | fixed for longest in (131, 37, 9, 3)]
-    small = [sizes for sizes in options if most_elements(tensors, sizes) <= MOST_ELEMENTS]
+    small = [sizes for sizes in options if all(value_of(volume(x), sizes) <= MOST_ELEMENTS for x in tensors)]
     return small if small and atoms else options[-1:]
-
-
-def most_elements(tensors: Sequence[Tensor], sizes: Sizes) -> int:
-    return max(value_of(volume(x), sizes) for x in tensors)
 
 
 def shape_of(x: Tensor, sizes: Sizes) -> tuple[int, ...]:

@@ -16,15 +16,7 @@ from ortclip.backends.gpu.launcher import Orders
 from ortclip.backends.gpu.schedule.inlining import REDUCTIONS
 from ortclip.backends.gpu.schedule.loops import Shape
 from ortclip.backends.gpu.schedule.scheduler import LoopRegion
-from ortclip.backends.gpu.trial_inputs import (
-    MOST_ELEMENTS,
-    Sizes,
-    declared,
-    most_elements,
-    shape_of,
-    sizes_for,
-    values_for,
-)
+from ortclip.backends.gpu.trial_inputs import MOST_ELEMENTS, Sizes, declared, shape_of, sizes_for, values_for
 from ortclip.backends.rewrites.rounding import round_explicitly
 from ortclip.errors import Error
 from ortclip.files import Array
@@ -88,7 +80,7 @@ class Trials:
         elif all(loop.shape is not Shape.TILES for loop in region.loops):  # long sums of products would overflow
             feeds.append(values(signed=False))
         # Fixed sizes cannot be made small, and one core would take minutes over them.
-        is_large = most_elements([*region.read, *results], sizes) > MOST_ELEMENTS
+        is_large = any(math.prod(shape_of(x, sizes)) > MOST_ELEMENTS for x in (*region.read, *results))
         try:
             expected = self.run(_rounding(body), feeds, self.library if is_large else None)
         except Error as error:

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-import onnx
 import onnx_ir as ir
 
+from ortclip.autodiff.registry import default_attributes
 from ortclip.graph.builder import Builder
 from ortclip.graph.inference import find_schema
 from ortclip.graph.splice import Rewrite, rewrite
@@ -41,10 +40,9 @@ def lowering(newer: int, older: int) -> list[Rewrite]:
         return [name for name in node.attributes if schema is not None and name not in schema.attributes]
 
     def without_defaults(op: Builder, node: ir.Node, *inputs: Tensor | None) -> Sequence[Tensor]:
-        schema = find_schema(node.op_type, newer)
-        assert schema is not None
         for name in surplus(node):
-            if not _is_default(schema, name, node.attributes[name].value):
+            value, default = node.attributes[name].value, default_attributes(node.op_type, newer)[name]
+            if not (set(value) <= {1} if name == "dilations" else default is not None and value == default.value):
                 raise Unsupported(f"its attribute {name} needs an opset above {older}")
         kept = {name: attribute for name, attribute in node.attributes.items() if name not in surplus(node)}
         return op.emit(node.op_type, inputs, kept, len(node.outputs))
@@ -53,13 +51,6 @@ def lowering(newer: int, older: int) -> list[Rewrite]:
         *([gelu, grid_sample] if older < 20 <= newer else []),
         Rewrite(lambda n: bool(surplus(n)), without_defaults),
     ]
-
-
-def _is_default(schema: onnx.defs.OpSchema, name: str, value: Any) -> bool:
-    if name == "dilations":
-        return set(value) <= {1}
-    default = schema.attributes[name].default_value
-    return bool(default.type) and value == ir.serde.deserialize_attribute(default).value
 
 
 def check_exists(node: ir.Node, newer: int, older: int) -> None:

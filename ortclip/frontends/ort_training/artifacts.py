@@ -46,9 +46,8 @@ def read_artifacts(
     saved = _checkpoint(path, checkpoint, needed=not weights)
     values = _values(model, saved, weights, trainable)
     bind_weights(model, values)
-    state = (
-        {} if saved is None else optimizer_state(saved, {name: graph.initializers[name].shape for name in trainable})
-    )
+    shapes = {name: graph.initializers[name].shape for name in trainable}
+    state = {} if saved is None else optimizer_state(saved, shapes)
     defaults, optimizer_note = _optimizer(path, saved)
     notes = [f"{_FOUND} {_KEPT if keep_backward else _REBUILT}", *_describe(saved, weights), optimizer_note]
     files = [*files_of(model), *([saved.path] if saved else [])]

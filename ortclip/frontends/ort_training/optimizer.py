@@ -1,6 +1,6 @@
 """Reads optimizer_model.onnx as options of the transform, and a checkpoint's moments as a step's state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from ortclip.frontends.ort_training.checkpoint import Checkpoint
 from ortclip.graph.io import load_model
 
 SLOTS = {"momentum0": "m", "momentum1": "v"}
+_OPTIMIZERS = ("AdamWOptimizer", "SGDOptimizerV2")
 
 
 def read_optimizer(path: Path) -> dict[str, Any]:
@@ -27,7 +28,8 @@ def read_optimizer(path: Path) -> dict[str, Any]:
         )
     try:
         max_norm = _number(clips[0], "max_norm", 1.0) if clips else None
-        return {"optimizer": _OPTIMIZERS[update.op_type](update), "max_norm": max_norm}
+        table = _adamw(update) if update.op_type == "AdamWOptimizer" else {"name": "sgd"}
+        return {"optimizer": table, "max_norm": max_norm}
     except TypeError as error:
         raise Error(f"{path}: an attribute of the optimizer has the wrong type. Generate it again.") from error
 
@@ -43,12 +45,6 @@ def _adamw(node: ir.Node) -> dict[str, Any]:
         "bias_correction": correction if node.attributes.get_int("correct_bias", 1) else "none",
         "decay_order": order,
     }
-
-
-_OPTIMIZERS: dict[str, Callable[[ir.Node], dict[str, Any]]] = {
-    "AdamWOptimizer": _adamw,
-    "SGDOptimizerV2": lambda _: {"name": "sgd"},
-}
 
 
 def _number(node: ir.Node, name: str, default: float) -> float:

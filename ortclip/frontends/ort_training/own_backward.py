@@ -4,14 +4,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from ortclip.frontends.ort_training.operators import (
-    MICROSOFT,
-    at_usable_opset,
-    batch_norm,
-    ignore_labels,
-    rewrite,
-    tidy,
-)
+from ortclip.frontends.ort_training import operators
 from ortclip.graph.editor import Editor
 from ortclip.graph.extract import keep_only
 from ortclip.graph.inference import find_schema
@@ -26,15 +19,15 @@ def with_gradients_as_outputs(model: ir.Model, gradients: Mapping[str, ir.Value]
     """Takes the accumulators' place, and may edit the model. Its first output stays the loss."""
     _declare_types(model)
     keep_only(model, [model.graph.outputs[0], *gradients.values()])
-    model = at_usable_opset(model)
-    ignore_labels(model)
+    model = operators.at_usable_opset(model)
+    operators.ignore_labels(model)
     op = Editor(model)
     for node in list(model.graph):
-        if (node.domain, node.op_type) == (MICROSOFT, "BatchNormInternal"):
+        if (node.domain, node.op_type) == (operators.MICROSOFT, "BatchNormInternal"):
             # It overwrites the running statistics even in a step that is then skipped.
-            rewrite(op, node, batch_norm)
+            operators.rewrite(op, node, operators.batch_norm)
         else:
-            tidy(node)
+            operators.tidy(node)
     return model
 
 

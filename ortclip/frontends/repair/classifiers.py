@@ -24,17 +24,14 @@ def expose_probabilities(model: ir.Model) -> list[str]:
             node.attributes.clear()
         elif node.op_type == "Concat" and (logit := _logit_of_two_classes(node)) is not None:
             _as_softmax(Editor(model), node, logit)
-    decisions = [value for value in graph.outputs if any(map(_picks_label, ancestors([value])))]
+    picks = {node for node in graph.all_nodes() if node.op_type == "ArrayFeatureExtractor" and _classes(node)}
+    decisions = [value for value in graph.outputs if picks & ancestors([value])]
     if len(decisions) < len(graph.outputs):
         for value in decisions:
             graph.outputs.remove(value)
         needed = ancestors(graph.outputs)
         graph.remove([node for node in graph if node not in needed], safe=True)
     return notes
-
-
-def _picks_label(node: ir.Node) -> bool:
-    return node.op_type == "ArrayFeatureExtractor" and bool(_classes(node))
 
 
 def _classes(node: ir.Node) -> list[object]:

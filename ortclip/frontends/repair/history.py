@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 import msgspec
 import onnx_ir as ir
@@ -42,13 +43,14 @@ class Before:
         self._stored: dict[ir.Value, tuple[Stored, ir.TensorProtocol]] = {}
         for *outer, graph in nested_graphs(model.graph):
             for value in graph.initializers.values():
-                self._remember(value, value.const_value, len(outer))
+                self._remember(value, value.const_value, depth=len(outer))
             for place, node in enumerate(graph):
+                at = {"depth": len(outer), "node": (node.name, place)}
                 kept = node.inputs[0] if node.op_type == "Identity" and node.inputs else None
                 if kept is not None and kept.is_initializer():
-                    self._remember(node.outputs[0], kept.const_value, len(outer), (node.name, place), kept.name)
+                    self._remember(node.outputs[0], kept.const_value, copy_of=kept.name, **at)
                 elif node.op_type == "Constant" and "value" in node.attributes:
-                    self._remember(node.outputs[0], node.attributes["value"].value, len(outer), (node.name, place))
+                    self._remember(node.outputs[0], node.attributes["value"].value, **at)
 
     def mark_changes(self) -> None:
         for node in self._graph.all_nodes():
@@ -63,17 +65,10 @@ class Before:
             if was:
                 node.metadata_props[_WAS] = msgspec.json.encode(was).decode()
 
-    def _remember(
-        self,
-        value: ir.Value,
-        data: ir.TensorProtocol | None,
-        depth: int,
-        node: tuple[str | None, int] | None = None,
-        copy_of: str | None = None,
-    ) -> None:
+    def _remember(self, value: ir.Value, data: ir.TensorProtocol | None, **place: Any) -> None:
         if data is not None:
-            dims, metadata = list(data.shape.numpy()), dict(value.metadata_props)
-            self._stored[value] = Stored(value.name or "", dims, depth, metadata, node, copy_of), data
+            stored = Stored(value.name or "", list(data.shape.numpy()), metadata=dict(value.metadata_props), **place)
+            self._stored[value] = stored, data
 
     def _as_stored(self, old: ir.Value, now: ir.Value) -> Stored:
         stored, data = self._stored[old]

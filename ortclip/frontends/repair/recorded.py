@@ -173,7 +173,8 @@ class Records:
             if value is None or claim.verdict is not None or claim.folded == "Exp" or claim.name in masked:
                 continue
             is_folded = value.name not in self.inventory.position and bool(self.inventory.sources(value))
-            if not is_folded or evidence.is_sinusoid_table(value) or "batch_norm" in self._operator(node):
+            is_norm = node in self.calls and "batch_norm" in self.calls[node].operator
+            if not is_folded or evidence.is_sinusoid_table(value) or is_norm:
                 continue
             if folds.folded_operators(value, self.inventory):
                 self.notes.add(report.COMPUTED, claim.name)
@@ -188,9 +189,6 @@ class Records:
         idle = {name for name in missing if name.endswith(".weight") and name not in running}
         for name in missing:
             self.notes.add(report.OPTIMIZED_AWAY if was_read and name not in idle else report.MISSING, name)
-
-    def _operator(self, node: ir.Node) -> str:
-        return self.calls[node].operator if node in self.calls else ""
 
     def _has_lost_operands(self) -> bool:
         """Whether arithmetic has gone without a trace, or one Split serves layers that started as copies."""

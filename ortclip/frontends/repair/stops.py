@@ -59,7 +59,7 @@ def _restore_detaches(editor: Editor, notes: Report, calls: dict[ir.Node, Call],
         if not lost and not _DETACHED.fullmatch(f"%{call.operator}"):
             continue
         uses = [use for use in _outer_uses(nodes) if use[0].inputs[use[1]] in varying]
-        stopped = _detached(uses, nodes, call, lost, calls, inventory) if lost else uses
+        stopped = _detached(uses, nodes, lost, calls, inventory) if lost else uses
         if stopped is None:
             notes.add(report.UNCLEAR_DETACH, label(nodes[-1]))
         for node, index in stopped or ():
@@ -76,14 +76,10 @@ def _outer_uses(nodes: Sequence[ir.Node]) -> Iterator[Use]:
 
 
 def _detached(
-    uses: list[Use],
-    nodes: Sequence[ir.Node],
-    call: Call,
-    lost: Sequence[str],
-    calls: dict[ir.Node, Call],
-    inventory: Inventory,
+    uses: list[Use], nodes: Sequence[ir.Node], lost: Sequence[str], calls: dict[ir.Node, Call], inventory: Inventory
 ) -> list[Use] | None:
     """Which of the uses stand for the arguments `lost`. None if that cannot be told."""
+    call = calls[nodes[0]]
     if all(x in lost or x.startswith("%sym_") for x in call.tensors):
         return uses
     by_place = [argument_of(node, index, call) for node, index in uses]

@@ -114,7 +114,8 @@ class _Flow:
         # What all updates share is left out: the clip coefficient, and conditions.
         origins = {x: {name} for x, name in self.scaled.items()}
         for node in self.update:
-            shared = node.op_type in COMPARISONS | {"IsNaN", "IsInf"} or self._is_global(node)
+            is_global = node.outputs[0] in self.coefficients or node.outputs[0] is self.grad_norm
+            shared = is_global or node.op_type in COMPARISONS | {"IsNaN", "IsInf"}
             if not shared and (names := set[str]().union(*(origins.get(x, ()) for x in reads(node)))):
                 origins.update(dict.fromkeys(node.outputs, names))
         for name in self.parameters:
@@ -213,9 +214,6 @@ class _Flow:
             producers = filter(None, (x.producer() for x in pending if x not in self.cut))
             pending = list({x for producer in producers for x in reads(producer)} - seen)
         return not pending and not seen.isdisjoint(self.scaled)
-
-    def _is_global(self, node: ir.Node) -> bool:
-        return node.outputs[0] in self.coefficients or node.outputs[0] is self.grad_norm
 
     def _covers(self, norm: ir.Value, title: str) -> Faults:
         counts, squared = norm_terms(self._behind([norm]), self.scaled).get(norm) or Terms({}, None)  # type: ignore[arg-type]

@@ -52,70 +52,60 @@ class _Probe:
 def compare_gradients(
     trial: Trial, notes: list[str], progress: Callable[[Sequence[str]], Iterable[str]]
 ) -> list[Comparison]:
-    step, point, gradients, random = trial.step, trial.point, trial.gradients, np.random.default_rng(0)
+    step = trial.step
     if step.signature.own_gradients and not step.signature.evaluation.losses:
         notes.append("The gradients were not compared: the graph outputs no loss.")
         return []
 
-    forward = trial.computing([step.signature.cut.loss])
-
-    def loss(changes: Mapping[str, Array]) -> float:
-        return float(forward({**point, **changes})[0])
-
-    centre = loss({})
-    if abs(loss({}) - centre) > 1e-5 * abs(centre):
+    loss = _LossSurface(trial)
+    if abs(loss.at({}) - loss.centre) > 1e-5 * abs(loss.centre):
         notes.append("The gradients were not compared: the loss differs from run to run on the same batch.")
         return []
-    noise = _rounding_noise(loss, centre, point, gradients, random)
-    return [
-        _compare(name, loss, centre, noise, point[name], gradients[name].astype(np.float64), random)
-        for name in progress(step.parameters)
-    ]
+    noise = loss.rounding_noise()
+    return [loss.compare(name, noise) for name in progress(step.parameters)]
 
 
-def _rounding_noise(
-    loss: Callable[[Mapping[str, Array]], float],
-    centre: float,
-    point: Mapping[str, Array],
-    names: Iterable[str],
-    random: np.random.Generator,
-) -> float:
-    """How far the loss jumps when the parameters move by their last bits."""
-    jumps = [float(np.spacing(np.float32(abs(centre))))]
-    for _ in range(4):
-        shaken = {n: point[n] * (1 + 2.0**-22 * signs(point[n].shape, random)) for n in names}
-        jumps.append(abs(loss(shaken) - centre))
-    return 4 * max(jumps)
+class _LossSurface:
+    """The loss as a function of the parameters, near the trial's point."""
 
+    def __init__(self, trial: Trial) -> None:
+        self._point, self._gradients, self._random = trial.point, trial.gradients, np.random.default_rng(0)
+        self._forward = trial.computing([trial.step.signature.cut.loss])
+        self.centre = self.at({})
 
-def _compare(
-    name: str,
-    loss: Callable[[Mapping[str, Array]], float],
-    centre: float,
-    noise: float,
-    weight: Array,
-    gradient: Array,
-    random: np.random.Generator,
-) -> Comparison:
-    """The gradient's own direction shows a wrong size best, and a random one shows what the gradient leaves out."""
-    scale = max(float(np.linalg.norm(weight)) / weight.size**0.5, SMALLEST_SCALE)
-    norm = float(np.linalg.norm(gradient))
+    def at(self, changes: Mapping[str, Array]) -> float:
+        return float(self._forward({**self._point, **changes})[0])
 
-    def probe(direction: Array, step: float) -> _Probe:
-        move = np.asarray(step * scale * direction, np.float32)
-        up, down = weight + move, weight - move
-        above, below = loss({name: up}), loss({name: down})
-        moved = (up - down).astype(np.float64)  # as rounded
-        typical = norm * float(np.linalg.norm(moved)) / weight.size**0.5
-        return _Probe(step, above - below, float(np.vdot(gradient, moved)), typical, abs(above + below - 2 * centre))
+    def rounding_noise(self) -> float:
+        """How far the loss jumps when the parameters move by their last bits."""
+        point, jumps = self._point, [float(np.spacing(np.float32(abs(self.centre))))]
+        for _ in range(4):
+            shaken = {n: point[n] * (1 + 2.0**-22 * signs(point[n].shape, self._random)) for n in self._gradients}
+            jumps.append(abs(self.at(shaken) - self.centre))
+        return 4 * max(jumps)
 
-    directions = [random.standard_normal(weight.shape, np.float32)]
-    directions += [gradient / np.abs(gradient).max()] if norm else []
-    results = [_judge((probe(direction, step) for step in _STEPS), noise) for direction in directions]
-    for verdict in ("differs", "agrees"):
-        if errors := [error for found, error in results if found == verdict]:
-            return Comparison(name, verdict, max(errors))
-    return Comparison(name, "unresolved", None)
+    def compare(self, name: str, noise: float) -> Comparison:
+        """The gradient's own direction shows a wrong size best, and a random one shows what it leaves out."""
+        weight, gradient = self._point[name], self._gradients[name].astype(np.float64)
+        scale = max(float(np.linalg.norm(weight)) / weight.size**0.5, SMALLEST_SCALE)
+        norm = float(np.linalg.norm(gradient))
+
+        def probe(direction: Array, step: float) -> _Probe:
+            move = np.asarray(step * scale * direction, np.float32)
+            up, down = weight + move, weight - move
+            above, below = self.at({name: up}), self.at({name: down})
+            moved = (up - down).astype(np.float64)  # as rounded
+            typical = norm * float(np.linalg.norm(moved)) / weight.size**0.5
+            bend = abs(above + below - 2 * self.centre)
+            return _Probe(step, above - below, float(np.vdot(gradient, moved)), typical, bend)
+
+        directions = [self._random.standard_normal(weight.shape, np.float32)]
+        directions += [gradient / np.abs(gradient).max()] if norm else []
+        results = [_judge((probe(direction, step) for step in _STEPS), noise) for direction in directions]
+        for verdict in ("differs", "agrees"):
+            if errors := [error for found, error in results if found == verdict]:
+                return Comparison(name, verdict, max(errors))
+        return Comparison(name, "unresolved", None)
 
 
 def _judge(probes: Iterable[_Probe], noise: float) -> tuple[str, float]:

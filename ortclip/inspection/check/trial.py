@@ -36,7 +36,8 @@ class Trial:
 
     def __init__(self, step: Step, batch: Mapping[str, Array], like: "Trial | None" = None) -> None:
         self.step, self.batch, self._held = step, batch, _held_values(step.model)
-        self.point = {**step.state, **batch} | (_off_zero(step) if like is None else like._weights())
+        weights = _off_zero(step) if like is None else {name: like.point[name] for name in like.step.parameters}
+        self.point: dict[str, Array] = {**step.state, **batch, **weights}
         if LOSS_SCALE in self.point:
             self.point[LOSS_SCALE] = np.ones((), np.float32)
         names = [value.name or "" for value in self._held]
@@ -50,9 +51,6 @@ class Trial:
     def computing(self, names: Sequence[str]) -> Callable[[Mapping[str, Array]], list[Array]]:
         """The function from a point to these inner values."""
         return _runner(part(self.step.model, inputs=[value.name or "" for value in self._held], outputs=names))
-
-    def _weights(self) -> dict[str, Array]:
-        return {name: self.point[name] for name in self.step.parameters}
 
     def _passes(self) -> tuple[float, dict[str, Array]]:
         signature = self.step.signature

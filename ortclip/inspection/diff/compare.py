@@ -15,7 +15,6 @@ from ortclip.inspection.diff.changes import Change, change_of, compare_models, c
 from ortclip.inspection.diff.diff_text import diff_text
 from ortclip.inspection.diff.differences import Differences
 from ortclip.inspection.diff.divergence import TOLERANCE, compare_runs
-from ortclip.inspection.diff.edits import Edit
 from ortclip.inspection.diff.forward import forward_changes
 from ortclip.inspection.diff.page import write_page
 from ortclip.inspection.probe import BATCH_SIZE, Batch
@@ -119,14 +118,11 @@ def _graphs(a: Subject, b: Subject) -> Diff:
     alignment, changes = compare_models(a.model, b.model, ports="name" if b.signature else "auto")
     if not b.signature:
         return Diff("models", changes + [change_of(edit) for edit in alignment.edits], a, b, alignment)
-    changes += [replace(change_of(edit), stage=_stage(edit)) for edit in alignment.edits]
+    for edit in alignment.edits:
+        changes.append(replace(change_of(edit), stage=stage_of(edit.vertex.node) if edit.vertex.node else None))
     # A key that only one side has is already reported, as an input.
     state = _state(*({key: x for key, x in side.state.items() if key in a.state and key in b.state} for side in (a, b)))
     return Diff("steps", [*_settings(a, b), *changes, *state], a, b, alignment, stages(b))
-
-
-def _stage(edit: Edit) -> str | None:
-    return None if edit.vertex.node is None else stage_of(edit.vertex.node)
 
 
 def _model_and_step(a: Subject, b: Subject) -> Diff:

@@ -85,14 +85,10 @@ def _role(value: ir.Value) -> str | None:
 
 def _leaf(value: ir.Value) -> Term:
     node = value.producer()
-    constant = node is not None and node.op_type == "Constant" and not _has_reference(node)
+    constant = node is not None and node.op_type == "Constant" and not any(a.is_ref() for a in node.attributes.values())
     data = ir.convenience.get_const_tensor(value) if constant else None
     text = (value.name or "").removeprefix(PREFIX) if data is None else _literal(Data(data))
     return text, _PREFIXES["Neg"][1] if text.startswith("-") else _ATOM
-
-
-def _has_reference(node: ir.Node) -> bool:
-    return any(attribute.is_ref() for attribute in node.attributes.values())
 
 
 def _literal(data: Data) -> str:

@@ -1,6 +1,5 @@
 """A graph as vertices whose names do not matter. Subgraphs join it, so that what they capture is an ordinary edge."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -8,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.autodiff.registry import default_attributes
 from ortclip.fusion.regions import place_of
-from ortclip.graph.inference import find_schema
 from ortclip.graph.replay import label, output_count
 from ortclip.graph.tensor import qualified_name
 from ortclip.inspection.tensors import Data, plain_number, type_name
@@ -116,15 +115,9 @@ def attributes(node: ir.Node, opset: int) -> dict[str, Any]:
     operator = qualified_name(node)
     if operator == "Constant" and not any(attribute.is_ref() for attribute in node.attributes.values()):
         return {"value": Data(data)} if (data := ir.convenience.get_const_tensor(node.outputs[0])) is not None else {}
-    found = _defaults(operator, opset) | {name: attribute_value(a) for name, a in node.attributes.items()}
+    given = (*default_attributes(operator, opset).values(), *node.attributes.values())
+    found = {attribute.name: attribute_value(attribute) for attribute in given if attribute is not None}
     return found | {"output count": output_count(node)}
-
-
-@functools.cache
-def _defaults(operator: str, opset: int) -> dict[str, Any]:
-    schema = find_schema(operator, opset)
-    given = {} if schema is None else {name: a.default_value for name, a in schema.attributes.items()}
-    return {name: attribute_value(ir.serde.deserialize_attribute(proto)) for name, proto in given.items() if proto.type}
 
 
 def attribute_value(attribute: ir.Attr) -> Any:

@@ -94,21 +94,16 @@ class _Watch:
         self._values = [value for value in dict.fromkeys(values) if _is_float(value)]
         names, cut = {value.name: value for value in self._values}, self.signature.cut
         self._types = {value: (value.name or "", type_name(value.dtype)) for value in self._values}
-        self._sources = {value: self._reads(value) for value in self._values}
         gradients = (name for _, name in self.signature.cut.every_gradient())
         ends = [cut.loss, *cut.statistics.values(), *gradients, "grad_norm"]
         self._ends = [names[name] for name in (*ends, *(p + NEXT for p in self.signature.parameters)) if name in names]
         self._nodes = {value: value.producer() for value in self._values}
+        self._sources = {y: [*reads(n)] if n and n.op_type not in SHAPE_READERS else [] for y, n in self._nodes.items()}
         op, counts = Editor(model), []
         for value in self._values:
             wide = value if value.dtype in (FLOAT, DOUBLE) else op.Cast(value, to=int(FLOAT))
             counts += [_count(op, op.IsNaN(wide)), _count(op, op.IsInf(wide))]
         self._probe = Probe(step, model, counts)
-
-    @staticmethod
-    def _reads(value: ir.Value) -> list[ir.Value]:
-        node = value.producer()
-        return [] if node is None or node.op_type in SHAPE_READERS else list(reads(node))
 
     def first_fault(self, batch: Mapping[str, Array], row: int) -> NonFinite | None:
         """Only what spoils the loss, a gradient or a weight counts. An attention mask may hold -inf by design."""

@@ -9,7 +9,6 @@ from typing import Any
 from ortclip.backends.gpu.schedule.trace import GpuTrace
 from ortclip.fusion.canonical.trace import is_plain, operand, operator_of
 from ortclip.graph import traits
-from ortclip.graph.inference import Inferred
 from ortclip.graph.tensor import Operand, Tensor
 
 
@@ -38,11 +37,7 @@ class ChannelsLast:
         return y
 
     def sink(
-        self,
-        operator: str,
-        operands: Sequence[Operand],
-        attributes: Mapping[str, Any],
-        outputs: int | Sequence[Inferred],
+        self, operator: str, operands: Sequence[Operand], attributes: Mapping[str, Any], _: object
     ) -> tuple[Tensor, ...] | None:
         """The builder's interceptor."""
         view = next((x for x in operands if isinstance(x, Tensor) and x in self._views), None)
