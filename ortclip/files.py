@@ -241,15 +241,15 @@ def read_tensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
         return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
 
 
-class Place(NamedTuple):
-    """Of a tensor in its file."""
+class TensorPlace(NamedTuple):
+    """Where a tensor lies in its file, with its type and shape."""
 
     offset: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
 
-def tensor_places(path: Path) -> dict[str, Place]:
+def tensor_places(path: Path) -> dict[str, TensorPlace]:
     """The library checks the header of a safetensors file. It cannot map a tensor, so the offsets are read here."""
     with safetensors.safe_open(path, framework="numpy") as checked, path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -259,7 +259,7 @@ def tensor_places(path: Path) -> dict[str, Place]:
         entry = header[name]
         if (dtype := _SAFETENSORS_TYPES.get(entry["dtype"])) is None:
             raise ValueError(f"NumPy has no type {entry['dtype']}")
-        places[name] = Place(8 + length + entry["data_offsets"][0], np.dtype(dtype), tuple(entry["shape"]))
+        places[name] = TensorPlace(8 + length + entry["data_offsets"][0], np.dtype(dtype), tuple(entry["shape"]))
     return places
 
 

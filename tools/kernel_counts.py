@@ -45,7 +45,7 @@ def kind_of(launch: Launch) -> str:
     loop = launch.work[0].loop
     if launch.room is not None or loop.shape is not Shape.TILES:
         return "many" if launch.room else loop.shape.name.lower()
-    return "attention" if any(x.op == "product" for x in loop.expressions()) else "convolution"
+    return "attention" if any(x.op == "matmul" for x in loop.expressions()) else "convolution"
 
 
 def layer_of(region: LoopRegion) -> str:

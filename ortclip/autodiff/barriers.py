@@ -19,7 +19,7 @@ def gate(op: Builder, after: Tensor) -> Tensor:
 
 
 def constant_after(op: Builder, flag: Tensor, data: Array) -> Tensor:
-    """Known only once the flag is."""
+    """The constant `data`, known only once the flag is."""
     return op.Where(flag, data, data)
 
 

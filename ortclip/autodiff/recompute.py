@@ -1,4 +1,4 @@
-"""Trades time for memory: the backward pass computes a block's activations again instead of keeping them."""
+"""Activation checkpointing: the backward pass computes a block's activations again instead of keeping them."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from ortclip.graph.traits import MATMULS, RANDOM
 
 
 def recompute_activations(op: Builder, seed: Tensor, gradients: Sequence[Tensor], blocks: int) -> None:
-    """Cuts the calls before `seed` into blocks with equally many matrix products. Only what crosses a cut is kept."""
+    """Cuts the calls before `seed` into blocks with equally many matmuls. Only what crosses a cut is kept."""
     live = ancestors(gradient.value for gradient in gradients)
     start = next(index for index, call in enumerate(op.calls) if seed in call.outputs)
     forward, backward = op.calls[:start], [call for call in op.calls[start:] if call.node in live]
@@ -36,10 +36,10 @@ def _is_float_tensor(tensor: Tensor) -> bool:
 
 
 def _blocks_of_dropped_values(forward: Sequence[Call], blocks: int) -> dict[Tensor, int]:
-    products, seen, place = max(1, sum(call.operator in MATMULS for call in forward)), 0, {}
+    matmuls, seen, place = max(1, sum(call.operator in MATMULS for call in forward)), 0, {}
     for call in forward:
         seen += call.operator in MATMULS
-        place[call] = max(seen - 1, 0) * blocks // products
+        place[call] = max(seen - 1, 0) * blocks // matmuls
     made_in = {y: block for call, block in place.items() for y in call.outputs}
     crossing = {x for call, block in place.items() for x in call.operands if x in made_in and made_in[x] != block}
     last = place[forward[-1]]

@@ -1,4 +1,4 @@
-"""The reverse walk."""
+"""Reverse-mode autodiff: walks the calls backwards, and applies each one's gradient rule."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

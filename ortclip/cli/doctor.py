@@ -11,7 +11,7 @@ from ortclip.errors import Error
 
 if TYPE_CHECKING:
     from ortclip.inspection.doctor.installation import Diagnosis
-    from ortclip.inspection.doctor.trials import Trial
+    from ortclip.inspection.doctor.trials import ExampleResult
 
 
 def doctor(
@@ -61,7 +61,7 @@ def _describe(found: "Diagnosis") -> Iterator[str]:
         yield f"  Run: {problem.command}"
 
 
-def _table(trials: list["Trial"]) -> Iterator[str]:
+def _table(trials: list["ExampleResult"]) -> Iterator[str]:
     yield f"{'example':<12} precision  difference  result  ms/step  on CPU  nodes left to the host"
     for t in trials:
         host = ", ".join(f"{count} {name}" for name, count in sorted((t.on_host or {}).items())) or "none"

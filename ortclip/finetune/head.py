@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, listing, suggestion
 from ortclip.finetune.initialization import linear_init
-from ortclip.finetune.matmul import as_product
+from ortclip.finetune.matmul import as_matmul
 from ortclip.frontends.source import Source
 from ortclip.graph.builder import Builder, declared_dims
 from ortclip.graph.dataflow import ancestors
@@ -59,7 +59,7 @@ def add_head(source: Source, head: Head | None) -> None:
     place = _default_place(source.model) if head.on is None else _Place(_named_tensor(graph, head.on))
     x, why = place.tensor, place.why
     inputs = list(graph.inputs)
-    known_width = next((p.sizes[0] for node, _ in x.uses() if (p := as_product(node)) and p.side == 1), None)
+    known_width = next((p.sizes[0] for node, _ in x.uses() if (p := as_matmul(node)) and p.side == 1), None)
     keep_only(source.model, [x])
     dims, name = _dims(source.model, x), x.name
     rank = len(dims)
@@ -115,7 +115,7 @@ def _default_place(model: ir.Model) -> _Place:
         raise Error(f"head: none of the outputs {listing(v.name for v in graph.outputs)} has features. Name a tensor.")
     value: ir.Value | None = outputs[0]
     while value is not None and (node := value.producer()) is not None:
-        if (product := as_product(node)) and product.side == 1:
+        if (product := as_matmul(node)) and product.side == 1:
             return _before(node, product.x, "none")
         computed = [v for v in node.inputs if v is not None and not _is_fixed(v)]
         biased = node.op_type == "Add" and len(computed) == 1
@@ -136,7 +136,7 @@ def _behind_probabilities(output: ir.Value, tensors: dict[str | None, Tensor]) -
     tail = ancestors([output], stop=lambda node: node.op_type in MATMULS | SHAPE_READERS)
     layers = {layer for node in tail for layer in node.predecessors() if layer.op_type in MATMULS}
     layer = layers.pop() if len(layers) == 1 else None
-    is_layer = layer is not None and (layer.op_type == "Conv" or ((found := as_product(layer)) and found.side == 1))
+    is_layer = layer is not None and (layer.op_type == "Conv" or ((found := as_matmul(layer)) and found.side == 1))
     if layer is None or not is_layer or (x := layer.inputs[0]) is None:
         raise Error(f"head: {output.name!r} holds probabilities, and no one layer makes them. Name the features: on.")
     keeps_positions = len(tensors[output.name].known_dims or ()) == len(tensors[x.name].known_dims or ())

@@ -1,4 +1,4 @@
-"""Low-rank adapters: `x·W` becomes `x·W + (alpha / rank)·x·Aᵀ·Bᵀ`, and export adds the second term to W.
+"""LoRA: `x·W` becomes `x·W + (alpha / rank)·x·Aᵀ·Bᵀ`, and export adds the second term to W.
 
 The branch stays apart from W while it trains, so that no gradient or state has W's size.
 """
@@ -13,9 +13,9 @@ from onnx_ir.passes import common as passes
 from ortclip.errors import Error, listing, suggestion
 from ortclip.files import PathLike
 from ortclip.finetune.initialization import linear_init
-from ortclip.finetune.layers import Layer, layers_of
+from ortclip.finetune.layers import LinearLayer, layers_of
 from ortclip.finetune.lora_branches import Adapter, Mark, attach, is_read_elsewhere
-from ortclip.finetune.matmul import WeightMatMul, as_product
+from ortclip.finetune.matmul import WeightMatMul, as_matmul
 from ortclip.finetune.peft_folder import Factors, files_in, read_peft
 from ortclip.frontends.source import Source
 from ortclip.globs import matching
@@ -24,7 +24,7 @@ from ortclip.graph.io import FILES, files_of
 from ortclip.iterables import grouped
 from ortclip.options import Options, option
 
-_Found = Sequence[tuple[Layer, WeightMatMul]]
+_Found = Sequence[tuple[LinearLayer, WeightMatMul]]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def add_adapters(source: Source, lora: LoRA | None) -> LoRA | None:
     if source.gradients:
         raise Error("lora: the graph has its own backward pass, which knows no adapters. Give the forward model.")
     if source.model.functions:
-        passes.InlinePass()(source.model)  # a weight and its product may lie on either side of a call
+        passes.InlinePass()(source.model)  # a weight and its matmul may lie on either side of a call
     op, found = Editor(source.model), _adaptable(source, lora.targets)
     if lora.dropout and op.opset < 12:
         raise Error(f"lora: dropout needs opset 12, and the model has {op.opset}. Export it newer, or use no dropout.")
@@ -74,30 +74,30 @@ def add_adapters(source: Source, lora: LoRA | None) -> LoRA | None:
         mark = attach(op, adapter, lora.dropout)
         source.added += [mark.a, mark.b]
     source.frozen_by_default = "only the adapters train"
-    source.notes += _notes([product for pairs in chosen.values() for _, product in pairs], lora)
+    source.notes += _notes([matmul for pairs in chosen.values() for _, matmul in pairs], lora)
     return lora
 
 
 def _adaptable(source: Source, targets: Sequence[str]) -> _Found:
     fixed = {*source.added, *(name for name in source.constants if name not in targets)}
-    products = [p for p in map(as_product, source.model.graph.all_nodes()) if p and p.weight.name not in fixed]
-    if not products:
+    matmuls = [p for p in map(as_matmul, source.model.graph.all_nodes()) if p and p.weight.name not in fixed]
+    if not matmuls:
         raise Error("lora: the model has no MatMul or Gemm with a matrix as its weight. Use train or freeze.")
-    return [(layer, product) for product in products for layer in layers_of(product)]
+    return [(layer, matmul) for matmul in matmuls for layer in layers_of(matmul)]
 
 
 def _chosen(found: _Found, targets: Sequence[str]) -> Mapping[object, _Found]:
-    """Products that share a weight share its adapter."""
+    """Matmuls that share a weight share its adapter."""
     aliases = sorted({alias for layer, _ in found for alias in layer.aliases})
-    known = dict.fromkeys([*(product.weight.name or "" for _, product in found), *aliases])
+    known = dict.fromkeys([*(matmul.weight.name or "" for _, matmul in found), *aliases])
     matched = matching("lora", targets, known, "weight or node of a MatMul or Gemm")
-    chosen = [(layer, product) for layer, product in found if layer.aliases & matched]
+    chosen = [(layer, matmul) for layer, matmul in found if layer.aliases & matched]
     return grouped(chosen, lambda pair: (pair[1].weight, pair[0].columns))
 
 
 def _adapter(pairs: _Found, lora: LoRA, given: Factors | None) -> Adapter:
-    layer, product = pairs[0]
-    inputs, outputs = product.sizes[0], len(range(*layer.columns or product.sizes[1:]))
+    layer, matmul = pairs[0]
+    inputs, outputs = matmul.sizes[0], len(range(*layer.columns or matmul.sizes[1:]))
     if given is None:
         if lora.rank > max(inputs, outputs, 1024):
             raise Error(f"lora: the rank {lora.rank} is far above the size of {layer.name!r}. Choose a lower one.")
@@ -109,8 +109,8 @@ def _adapter(pairs: _Found, lora: LoRA, given: Factors | None) -> Adapter:
             f"{len(given.b)}, and this model's {inputs} to {outputs}."
         )
     names = (f"{layer.name}.lora_{letter}.weight" for letter in "AB")
-    mark = Mark(next(names), next(names), given.scale, product.outputs_first, layer.columns, layer.module)
-    return Adapter(mark, [product for _, product in pairs], given.a, given.b)
+    mark = Mark(next(names), next(names), given.scale, matmul.outputs_first, layer.columns, layer.module)
+    return Adapter(mark, [matmul for _, matmul in pairs], given.a, given.b)
 
 
 def _by_layer(adapters: Mapping[str, Factors], found: _Found) -> dict[str, Factors]:
@@ -132,9 +132,9 @@ def _continuing(lora: LoRA, given: Mapping[str, Factors]) -> LoRA:
     return replace(lora, targets=(*given, *lora.targets), rank=rank, alpha=scale * rank, start=None)
 
 
-def _notes(products: Sequence[WeightMatMul], lora: LoRA) -> list[str]:
-    readers = grouped(products, lambda product: product.weight)
-    floats = {weight: own for weight, own in readers.items() if not any(product.is_quantized for product in own)}
+def _notes(matmuls: Sequence[WeightMatMul], lora: LoRA) -> list[str]:
+    readers = grouped(matmuls, lambda matmul: matmul.weight)
+    floats = {weight: own for weight, own in readers.items() if not any(matmul.is_quantized for matmul in own)}
     fate = "Export merges it." if len(floats) == len(readers) else "Export leaves it beside the quantized weights."
     names = listing((weight.name for weight in readers), most=4)
     notes = [f"LoRA of rank {lora.rank} and scale {lora._scale:g} adapts {names}. {fate}"]

@@ -1,4 +1,4 @@
-"""An adapter in a graph: a branch beside each of its products, which can be taken out again or merged."""
+"""An adapter in a graph: a branch beside each of its matmuls, which can be taken out again or merged."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error
 from ortclip.files import Array
-from ortclip.finetune.matmul import KEEPING_A_MATRIX, TRANSPOSES, WeightMatMul, as_product
+from ortclip.finetune.matmul import KEEPING_A_MATRIX, TRANSPOSES, WeightMatMul, as_matmul
 from ortclip.graph.dataflow import remove_unread
 from ortclip.graph.editor import Editor
 from ortclip.graph.replay import label
@@ -19,7 +19,7 @@ from ortclip.graph.traits import SHAPE_READERS
 from ortclip.iterables import grouped
 
 _BRANCH = "/lora"
-# The key under which the node that adds a branch to its product holds a `Mark`.
+# The key under which the node that adds a branch to its matmul holds a `Mark`.
 _MARK = "ortclip.lora"
 
 
@@ -28,9 +28,9 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
     a: str
     b: str
     scale: float
-    # Of the first of its products.
+    # Of the first of its matmuls.
     outputs_first: bool
-    # As in `Layer`.
+    # As in `LinearLayer`.
     columns: tuple[int, int] | None = None
     module: str | None = None
 
@@ -38,7 +38,7 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
 @dataclass(frozen=True)
 class Adapter:
     mark: Mark
-    products: Sequence[WeightMatMul]
+    matmuls: Sequence[WeightMatMul]
     # [rank, inputs] and [outputs, rank].
     a: Array
     b: Array
@@ -50,34 +50,34 @@ def attach(op: Editor, adapter: Adapter, dropout: float = 0.0, *, for_good: bool
     a = op.initializer(mark.a, adapter.a)
     b = op.initializer(mark.b, adapter.b * np.float32(adapter.mark.scale / mark.scale))
     mark = msgspec.structs.replace(mark, a=a.name, b=b.name)
-    # An earlier branch may have come between a product and its input.
-    for product in (as_product(found.node) or found for found in adapter.products):
-        with op.after(product.node, f"{label(product.node)}{_BRANCH}"):
-            total = op.Add(base := product.node.outputs[0], _branch(op, product, a, b, mark, dropout))
+    # An earlier branch may have come between a matmul and its input.
+    for matmul in (as_matmul(found.node) or found for found in adapter.matmuls):
+        with op.after(matmul.node, f"{label(matmul.node)}{_BRANCH}"):
+            total = op.Add(base := matmul.node.outputs[0], _branch(op, matmul, a, b, mark, dropout))
         op.interpose(base, total)
         if not for_good:
             total.producer().metadata_props[_MARK] = msgspec.json.encode(mark).decode()  # type: ignore[union-attr]
     return mark
 
 
-def _branch(op: Editor, product: WeightMatMul, a: ir.Value, b: ir.Value, mark: Mark, dropout: float) -> ir.Value:
-    node, x = product.node, product.x
-    # A shared weight may be read the other way round than the first product reads it.
-    backwards = product.outputs_first != mark.outputs_first
-    if node.attributes.get_int(TRANSPOSES[1 - product.side]):
+def _branch(op: Editor, matmul: WeightMatMul, a: ir.Value, b: ir.Value, mark: Mark, dropout: float) -> ir.Value:
+    node, x = matmul.node, matmul.x
+    # A shared weight may be read the other way round than the first matmul reads it.
+    backwards = matmul.outputs_first != mark.outputs_first
+    if node.attributes.get_int(TRANSPOSES[1 - matmul.side]):
         x = op.Transpose(x, perm=[1, 0])
     if dropout:
         x = op.Dropout(x, np.float32(dropout), np.bool_(True))
     if (scale := mark.scale * node.attributes.get_float("alpha", 1.0)) != 1:
         b = op.Mul(b, np.float32(scale))
     if mark.columns:
-        b = op.Pad(b, [mark.columns[0], 0, product.sizes[1] - mark.columns[1], 0])
+        b = op.Pad(b, [mark.columns[0], 0, matmul.sizes[1] - mark.columns[1], 0])
     for factor in (b, a) if backwards else (a, b):
-        if (product.side == 1) != backwards:
+        if (matmul.side == 1) != backwards:
             factor = op.Transpose(factor, perm=[1, 0])
-        if product.dtype != FLOAT:
-            factor = op.Cast(factor, to=int(product.dtype))
-        x = op.MatMul(x, factor) if product.side == 1 else op.MatMul(factor, x)
+        if matmul.dtype != FLOAT:
+            factor = op.Cast(factor, to=int(matmul.dtype))
+        x = op.MatMul(x, factor) if matmul.side == 1 else op.MatMul(factor, x)
     return x
 
 
@@ -96,7 +96,7 @@ def detach(model: ir.Model) -> list[Adapter]:
             factors[mark] = [model.graph.initializers[name].const_value.numpy() for name in (mark.a, mark.b)]  # type: ignore[union-attr]
         except (msgspec.DecodeError, KeyError):
             base = None
-        if base is None or as_product(base) is None:
+        if base is None or as_matmul(base) is None:
             raise Error(f"The step's copy of the original model is damaged at the adapter {label(add)!r}.")
         adapted[mark].append(base)
     op = Editor(model)
@@ -106,38 +106,36 @@ def detach(model: ir.Model) -> list[Adapter]:
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Constant" and f"{_BRANCH}/" in (node.name or ""):
             remove_unread(node.outputs[0])  # the switch of a Dropout, which inference mode has already cut off
-    return [
-        Adapter(mark, list(filter(None, map(as_product, nodes))), *factors[mark]) for mark, nodes in adapted.items()
-    ]
+    return [Adapter(mark, list(filter(None, map(as_matmul, nodes))), *factors[mark]) for mark, nodes in adapted.items()]
 
 
 def merge_adapters(model: ir.Model) -> ir.Model:
     """Folds each adapter into its weight, in place. One on a quantized weight stays a branch."""
-    by_weight = grouped(detach(model), lambda adapter: adapter.products[0].weight)
+    by_weight = grouped(detach(model), lambda adapter: adapter.matmuls[0].weight)
     if not by_weight:
         return model
     op = Editor(model)
     for weight, adapters in by_weight.items():
-        products = list({product.node: product for adapter in adapters for product in adapter.products}.values())
-        if any(product.is_quantized for product in products):
+        matmuls = list({matmul.node: matmul for adapter in adapters for matmul in adapter.matmuls}.values())
+        if any(matmul.is_quantized for matmul in matmuls):
             for adapter in adapters:
                 attach(op, adapter, for_good=True)
-        elif is_read_elsewhere(weight, products):
+        elif is_read_elsewhere(weight, matmuls):
             copy = op.initializer(f"{weight.name}.merged", _merged(weight, adapters))
-            for product in products:
-                _redirect(op, replace(product, weight=copy))
+            for matmul in matmuls:
+                _redirect(op, replace(matmul, weight=copy))
         else:
             weight.const_value = _merged(weight, adapters)
     return model
 
 
-def is_read_elsewhere(weight: ir.Value, products: Sequence[WeightMatMul]) -> bool:
-    adapted = {(product.node, product.side) for product in products}
+def is_read_elsewhere(weight: ir.Value, matmuls: Sequence[WeightMatMul]) -> bool:
+    adapted = {(matmul.node, matmul.side) for matmul in matmuls}
     return any(use not in adapted for use in _final_uses(weight))
 
 
 def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int] | None]:
-    """None stands for an output of the graph."""
+    """The uses of the value, past casts and transposes. None stands for an output of the graph."""
     if value.is_graph_output():
         yield None
     for node, index in value.uses():
@@ -148,7 +146,7 @@ def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int] | None]:
 
 
 def _merged(weight: ir.Value, adapters: Sequence[Adapter]) -> ir.TensorProtocol:
-    """Computed when it is written, so that only one merged weight is in memory at a time."""
+    """The weight plus its adapters, computed when it is written, so that only one is in memory at a time."""
     base = weight.const_value
     assert base is not None
 
@@ -167,12 +165,12 @@ def _merged(weight: ir.Value, adapters: Sequence[Adapter]) -> ir.TensorProtocol:
     return ir.LazyTensor(compute, base.dtype, ir.Shape(base.shape.numpy()), name=weight.name)
 
 
-def _redirect(op: Editor, product: WeightMatMul) -> None:
-    """Makes the product read its weight through views of its own."""
-    old, value = product.node.inputs[product.side], product.weight
-    with op.before(product.node, label(product.node)):
-        for view in product.views:
+def _redirect(op: Editor, matmul: WeightMatMul) -> None:
+    """Makes the matmul read its weight through views of its own."""
+    old, value = matmul.node.inputs[matmul.side], matmul.weight
+    with op.before(matmul.node, label(matmul.node)):
+        for view in matmul.views:
             (value,) = op.emit(view.op_type, [value], view.attributes)
-    product.node.replace_input_with(product.side, value)
+    matmul.node.replace_input_with(matmul.side, value)
     if old is not None:
         remove_unread(old)

@@ -1,4 +1,4 @@
-"""Recognises the product of an activation and a weight, whether the weight holds floats or is quantized."""
+"""Recognises the matmul of an activation and a weight, whether the weight holds floats or is quantized."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from ortclip.graph.tensor import FLOAT, FLOAT_TYPES, qualified_name
 from ortclip.graph.traits import COPIES
 
 _OF_FLOATS = ("MatMul", "Gemm", "com.microsoft::FusedMatMul")
-# What may lie between a weight and its product.
+# What may lie between a weight and its matmul.
 KEEPING_A_MATRIX = COPIES | {"Transpose"}
 _QUANTIZING = frozenset(
     f"{domain}{verb}Linear" for domain in ("", "com.microsoft::") for verb in ("Quantize", "Dequantize")
@@ -18,7 +18,7 @@ TRANSPOSES = ("transA", "transB")
 
 @dataclass(frozen=True)
 class WeightMatMul:
-    # The node whose first output is the product, in floats.
+    # The node whose first output is the matmul, in floats.
     node: ir.Node
     # The activation, in floats.
     x: ir.Value
@@ -35,7 +35,7 @@ class WeightMatMul:
     outputs_first: bool = False
 
 
-def as_product(node: ir.Node) -> WeightMatMul | None:
+def as_matmul(node: ir.Node) -> WeightMatMul | None:
     if len(node.inputs) < 2 or (x := node.inputs[0]) is None or (weight := node.inputs[1]) is None:
         return None
     match qualified_name(node):

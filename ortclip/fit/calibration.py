@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ortclip.data.epochs import Batching, Prepared
 from ortclip.data.examples import Examples
 from ortclip.files import Array
-from ortclip.finetune.matmul import as_product
+from ortclip.finetune.matmul import as_matmul
 from ortclip.fit.recipe import Pace, is_untouched, takes_adams_steps
 from ortclip.fit.run_options import RunOptions
 from ortclip.frontends.parameters import choose_trainable
@@ -67,7 +67,7 @@ def _last_layer(output: ir.Value | None) -> tuple[ir.Value, ...]:
         sides = (node.inputs, node.inputs[::-1]) if node.op_type == "Add" else ()
         pairs = [(x.producer(), bias) for x, bias in sides if x is not None]
     for maker, bias in pairs:
-        product = maker and as_product(maker)
+        product = maker and as_matmul(maker)
         if not product or product.is_quantized or bias is None or not bias.is_initializer():
             continue
         if (maker is node or len(product.node.inputs) == 2) and len(product.weight.uses()) == len(bias.uses()) == 1:

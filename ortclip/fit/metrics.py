@@ -8,8 +8,8 @@ import numpy as np
 from ortclip.files import Array
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import INT64, Tensor
-from ortclip.losses.attached import Comparison
-from ortclip.losses.built_in import CausalLm, Likelihood
+from ortclip.losses.attached import LossOperands
+from ortclip.losses.built_in import CausalLm, NllLoss
 
 # exp overflows a little above this.
 _LARGEST_EXPONENT = 700
@@ -18,7 +18,7 @@ _LARGEST_EXPONENT = 700
 class Metrics:
     """Of the first loss, if it has classes. `tensors` are the predictions and the labels that `counts` takes."""
 
-    def __init__(self, op: Builder, compared: Sequence[Comparison], terms: int) -> None:
+    def __init__(self, op: Builder, compared: Sequence[LossOperands], terms: int) -> None:
         self.tensors: tuple[Tensor, ...] = ()
         # How many have an F1. For a binary loss, each output is one.
         self._classes, self._is_binary, self._is_likelihood = 0, False, False
@@ -29,7 +29,7 @@ class Metrics:
             self._is_binary, width = True, logits.dims[-1] if logits.rank == 2 else 1
             self._classes = width if isinstance(width, int) else 1
             self.tensors = op.cast(logits > 0, INT64), op.Where(labels >= 0, op.cast(labels > 0.5, INT64), -1)
-        elif isinstance(loss, Likelihood) and axis is not None:
+        elif isinstance(loss, NllLoss) and axis is not None:
             predicted = op.ArgMax(logits, axis=axis, keepdims=0)
             labels = op.Reshape(labels, op.Shape(predicted))
             if isinstance(loss, CausalLm):

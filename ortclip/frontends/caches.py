@@ -66,7 +66,7 @@ def _type(value: ir.Value) -> np.dtype[np.generic]:
 
 
 def _row_axis(cache: ir.Value) -> int:
-    """With five axes, the first holds the keys and the values."""
+    """The cache's batch axis. With five axes, the first holds the keys and the values."""
     return int(len(cache.shape or ()) == 5)
 
 

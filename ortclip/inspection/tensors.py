@@ -68,7 +68,7 @@ class Data:
 
 
 def plain_number(x: Any) -> Any:
-    """For JSON, with the fewest digits that tell a float from its neighbours."""
+    """The number for JSON, with the fewest digits that tell a float from its neighbours."""
     if isinstance(x, bytes | str):
         return x.decode(errors="backslashreplace") if isinstance(x, bytes) else str(x)
     if isinstance(x, np.integer | np.bool_):
@@ -84,7 +84,7 @@ class Distance:
 
 
 def distance(a: Data, b: Data) -> Distance | None:
-    """None where there is no arithmetic: for text, and for different shapes."""
+    """How far `b` is from `a`. None where there is no arithmetic: for text, and for different shapes."""
     if a.dims != b.dims or ir.DataType.STRING in (a.dtype, b.dtype):
         return None
     largest = moved = size = 0.0

@@ -11,14 +11,14 @@ from ortclip.graph.io import load_model
 from ortclip.graph.opset import modernized
 from ortclip.graph.semantics import PROBABILITIES
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
-from ortclip.losses.attached import Attached, output_of
+from ortclip.losses.attached import LossContext, output_of
 from ortclip.losses.base import BUILT_IN, OverClasses
 from ortclip.losses.decoders import is_decoder
 from ortclip.losses.loss import Loss
-from ortclip.losses.terms import Term, Total, as_term, totals_in
+from ortclip.losses.terms import LossTerm, Total, as_term, totals_in
 
 
-def attach_losses(model: Attached, losses: Sequence[Loss]) -> list[Term]:
+def attach_losses(model: LossContext, losses: Sequence[Loss]) -> list[LossTerm]:
     """The means whose sum is the loss."""
     with model.op.scope("loss"):
         return [
@@ -28,7 +28,7 @@ def attach_losses(model: Attached, losses: Sequence[Loss]) -> list[Term]:
         ]
 
 
-def _guessed(model: Attached, loss: Loss) -> Loss:
+def _guessed(model: LossContext, loss: Loss) -> Loss:
     scalars = [name for name, x in model.outputs.items() if x.is_float and x.known_dims == ()]
     if scalars and loss.settings.keys() <= {"weight", "follows_graph"}:
         name, why = "loss" if "loss" in scalars else scalars[0], "it is a scalar output"
@@ -39,7 +39,7 @@ def _guessed(model: Attached, loss: Loss) -> Loss:
     return loss.changed(name=name)
 
 
-def _guess_for(model: Attached, loss: Loss, name: str, output: Tensor) -> tuple[str, str]:
+def _guess_for(model: LossContext, loss: Loss, name: str, output: Tensor) -> tuple[str, str]:
     """A built-in loss, and why."""
     given = OverClasses(**{key: x for key, x in loss.settings.items() if key in ("class_axis", "follows_graph")})
     if given.follows_graph and given.class_axis is None:
@@ -54,7 +54,7 @@ def _guess_for(model: Attached, loss: Loss, name: str, output: Tensor) -> tuple[
     return "mse", f"{name!r} has one value per row"
 
 
-def _attach(model: Attached, loss: Loss) -> list[Total]:
+def _attach(model: LossContext, loss: Loss) -> list[Total]:
     if not isinstance(loss.name, str):
         return _scalar(model, _call_function(model, loss), f"The loss function {loss.title!r} returns")
     named = model.outputs.get(loss.name)
@@ -69,7 +69,7 @@ def _attach(model: Attached, loss: Loss) -> list[Total]:
     return [BUILT_IN[loss.name](**loss.settings).attach(model, *output_of(model, loss.output))]
 
 
-def _scalar(model: Attached, loss: Tensor, subject: str) -> list[Total]:
+def _scalar(model: LossContext, loss: Tensor, subject: str) -> list[Total]:
     if not loss.is_float or any(isinstance(dim, int) and dim != 1 for dim in loss.known_dims or ()):
         raise Error(f"{subject} {loss}, but a loss is one float. Reduce it, or use a built-in loss.")
     if any(not isinstance(dim, int) and dim.name for dim in loss.known_dims or ()):
@@ -77,7 +77,7 @@ def _scalar(model: Attached, loss: Tensor, subject: str) -> list[Total]:
     return model.parts.get(loss) or totals_in(model.op, loss)
 
 
-def _call_function(model: Attached, loss: Loss) -> Tensor:
+def _call_function(model: LossContext, loss: Loss) -> Tensor:
     """Arguments are bound by name to outputs and inputs. If none names an output, the first takes the first."""
     function = function_model(loss)
     arguments = [value.name or "" for value in function.graph.inputs]
@@ -114,7 +114,7 @@ def function_model(loss: Loss) -> ir.Model:
     return model
 
 
-def _function_labels(model: Attached, value: ir.Value, loss: Loss) -> Tensor:
+def _function_labels(model: LossContext, value: ir.Value, loss: Loss) -> Tensor:
     if value.dtype is None:
         raise Error(
             f"The argument {value.name!r} of {loss.title!r} is no output or input of the model, so it becomes a new "

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ortclip.losses.base import BuiltIn
 
 
-class Comparison(NamedTuple):
+class LossOperands(NamedTuple):
     """What a built-in loss has compared, for the metrics."""
 
     loss: "BuiltIn"
@@ -30,7 +30,7 @@ class Comparison(NamedTuple):
 
 
 @dataclass
-class Attached:
+class LossContext:
     """A model's inputs and outputs while losses are added to it."""
 
     op: Builder
@@ -47,7 +47,7 @@ class Attached:
     parts: Mapping[Tensor, list[Total]] = field(default_factory=dict)
     classes: dict[str, int | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    compared: list[Comparison] = field(default_factory=list)
+    compared: list[LossOperands] = field(default_factory=list)
     readings: list[OutputKind] = field(default_factory=list)
 
     @cached_property
@@ -55,7 +55,7 @@ class Attached:
         return Semantics(self.op)
 
 
-def output_of(model: Attached, wanted: str | None) -> tuple[str, Tensor]:
+def output_of(model: LossContext, wanted: str | None) -> tuple[str, Tensor]:
     floats = [name for name, x in model.outputs.items() if x.is_float and not x.is_sequence]
     name = wanted or next((n for n in floats if model.outputs[n].known_dims != ()), next(iter(floats), None))
     known = {n: x for n, x in {**model.outputs, **model.inner}.items() if x.is_float and not x.is_sequence}

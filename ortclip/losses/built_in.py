@@ -10,41 +10,41 @@ from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.idioms import softplus
 from ortclip.graph.tensor import Tensor
-from ortclip.losses.attached import Attached, Comparison
+from ortclip.losses.attached import LossContext, LossOperands
 from ortclip.losses.base import BuiltIn, IgnoringLabels, OnLogits, OverClasses
 from ortclip.losses.labels import beside_classes, class_labels, float_labels
 from ortclip.losses.terms import Total
 from ortclip.options import option
 
 
-class Elementwise(BuiltIn):
+class ElementwiseLoss(BuiltIn):
     """The mean of a term for each element, whose label is a float."""
 
     def terms(self, op: Builder, output: Tensor, labels: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def attach(self, model: Attached, name: str, output: Tensor) -> Total:
+    def attach(self, model: LossContext, name: str, output: Tensor) -> Total:
         op, output = model.op, self.logits(model, name, output, None) if isinstance(self, OnLogits) else output
         labels = float_labels(model, self.labels, output)
         self.note(model, name)
-        model.compared.append(Comparison(self, output, labels, None))
+        model.compared.append(LossOperands(self, output, labels, None))
         terms = self.terms(op, output, labels)
         return Total(op.ReduceSum(terms, keepdims=0), shapes.element_count(op, terms, range(terms.rank), terms.dtype))
 
 
-class Mse(Elementwise, name="mse"):
+class Mse(ElementwiseLoss, name="mse"):
     def terms(self, op: Builder, output: Tensor, labels: Tensor) -> Tensor:
         error = output - labels
         return error * error
 
 
-class L1(Elementwise, name="l1"):
+class L1(ElementwiseLoss, name="l1"):
     def terms(self, op: Builder, output: Tensor, labels: Tensor) -> Tensor:
         return op.Abs(output - labels)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Huber(Elementwise, name="huber"):
+class Huber(ElementwiseLoss, name="huber"):
     delta: float = option(1.0, "The error at which the square gives way to a line.", above=0)
 
     def terms(self, op: Builder, output: Tensor, labels: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class Huber(Elementwise, name="huber"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BceWithLogits(Elementwise, OnLogits, name="bce_with_logits"):
+class BceWithLogits(ElementwiseLoss, OnLogits, name="bce_with_logits"):
     pos_weight: Sequence[float] | None = option(None, "The weight of positive labels, or one for each class.", least=0)
 
     def terms(self, op: Builder, output: Tensor, labels: Tensor) -> Tensor:
@@ -69,26 +69,26 @@ class Softmaxed(OnLogits):
     def formula(self, op: Builder, logits: Tensor, labels: Tensor, axis: int) -> Total:
         raise NotImplementedError
 
-    def labels_for(self, model: Attached, logits: Tensor, axis: int) -> Tensor:
+    def labels_for(self, model: LossContext, logits: Tensor, axis: int) -> Tensor:
         return float_labels(model, self.labels, logits)
 
-    def attach(self, model: Attached, name: str, output: Tensor) -> Total:
+    def attach(self, model: LossContext, name: str, output: Tensor) -> Total:
         axis = self.axis(model, output) if isinstance(self, OverClasses) else output.rank - 1
         if isinstance(self, OverClasses) and axis != self.given_axis(output):
             model.notes.append(f"The classes of {name!r} lie along axis {axis}. If not, set class_axis.")
         logits = self.logits(model, name, output, axis)
         labels = self.labels_for(model, logits, axis)
         self.note(model, name)
-        model.compared.append(Comparison(self, logits, labels, axis))
+        model.compared.append(LossOperands(self, logits, labels, axis))
         return self.formula(model.op, logits, labels, axis)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Likelihood(Softmaxed):
+class NllLoss(Softmaxed):
     label_smoothing: float = option(0.0, "The share of each label that is spread over all classes.", least=0, most=1)
     class_weights: Sequence[float] | None = option(None, "One weight for each class: 1,2,0.5.", least=0)
 
-    def labels_for(self, model: Attached, logits: Tensor, axis: int) -> Tensor:
+    def labels_for(self, model: LossContext, logits: Tensor, axis: int) -> Tensor:
         if logits.rank < (1 if isinstance(self, OverClasses) else 2) or logits.dims[axis] == 1:
             raise Error(f"{self.name} cannot read {logits}. For one logit per row, use bce_with_logits.")
         return class_labels(model, self.labels, logits, axis, getattr(self, "ignore_index", IGNORED_LABEL))
@@ -111,11 +111,11 @@ class Likelihood(Softmaxed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossEntropy(Likelihood, OverClasses, IgnoringLabels, name="cross_entropy"):
+class CrossEntropy(NllLoss, OverClasses, IgnoringLabels, name="cross_entropy"):
     pass
 
 
-class CausalLm(Likelihood, name="causal_lm"):
+class CausalLm(NllLoss, name="causal_lm"):
     def formula(self, op: Builder, logits: Tensor, labels: Tensor, axis: int) -> Total:
         """Position i predicts label i + 1. Shifting the labels spares a copy of the logits."""
         following = op.Slice(labels, [1], [2**63 - 1], [-1])
@@ -139,7 +139,7 @@ class Distillation(Softmaxed, OverClasses, name="distillation"):
 
 
 def _divergence(op: Builder, logits: Tensor, target: Tensor, log_target: Tensor, axis: int) -> Total:
-    """Averaged over the first axis, as PyTorch's "batchmean" is."""
+    """The KL divergence, averaged over the first axis as PyTorch's "batchmean" is."""
     terms = op.Where(op.Equal(target, 0), 0, target * (log_target - op.LogSoftmax(logits, axis=axis)))
     return Total(op.ReduceSum(terms, keepdims=0), shapes.element_count(op, logits, [0], logits.dtype))
 

@@ -6,7 +6,7 @@ from ortclip.errors import Error
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import INT64, Tensor
-from ortclip.losses.attached import Attached, output_of
+from ortclip.losses.attached import LossContext, output_of
 from ortclip.losses.base import BuiltIn
 from ortclip.losses.built_in import CrossEntropy
 from ortclip.losses.terms import Total
@@ -25,7 +25,7 @@ class Contrastive(BuiltIn, name="contrastive"):
         "mean", "How tokens become one embedding.", flag="loss_pooling", choices=("mean", "first", "last")
     )
 
-    def attach(self, model: Attached, name: str, output: Tensor) -> Total:
+    def attach(self, model: LossContext, name: str, output: Tensor) -> Total:
         if self.output is None and self.pooling == "mean" and _POOLED in model.outputs:
             name, output = output_of(model, _POOLED)
         op, embeddings = model.op, self._embeddings(model, output)
@@ -39,7 +39,7 @@ class Contrastive(BuiltIn, name="contrastive"):
         model.notes.append(f"Loss: contrastive of {name!r}{how} against {against}.")
         return _contrastive(op, anchors, candidates, self.temperature)
 
-    def _embeddings(self, model: Attached, output: Tensor) -> Tensor:
+    def _embeddings(self, model: LossContext, output: Tensor) -> Tensor:
         if output.rank == 3:
             mask = model.inputs.get("attention_mask")
             is_text = self.labels not in model.outputs or (mask is not None and mask.dims[-1] == output.dims[1])
@@ -52,7 +52,7 @@ class Contrastive(BuiltIn, name="contrastive"):
 
 
 def _pooled(op: Builder, x: Tensor, mask: Tensor | None, pooling: str) -> Tensor:
-    """From [rows, positions, features]. The first and the last position are those that the mask leaves."""
+    """One embedding a row, from [rows, positions, features]. First and last count only what the mask leaves."""
     sizes = shapes.shape(op, x, 0, 2)
     seen = shapes.full(op, sizes, 1, INT64) if mask is None else op.Min(op.cast(mask, INT64), 1)
     seen = op.assume(op.Reshape(seen, sizes), x.dims[:2])

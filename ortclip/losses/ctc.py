@@ -14,7 +14,7 @@ from ortclip.graph import loops, shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dim, symbol
 from ortclip.graph.tensor import INT64, Tensor
-from ortclip.losses.attached import Attached
+from ortclip.losses.attached import LossContext
 from ortclip.losses.base import OverClasses
 from ortclip.losses.labels import labels_input
 from ortclip.losses.terms import Total
@@ -31,7 +31,7 @@ class Ctc(OverClasses, name="ctc"):
     label_lengths: str | None = option(None, "The one that counts each row's labels.")
     zero_infinity: bool = option(False, "A row with too few frames has a loss of 0.")
 
-    def attach(self, model: Attached, name: str, output: Tensor) -> Total:
+    def attach(self, model: LossContext, name: str, output: Tensor) -> Total:
         op, order = model.op, self._rows_frames_classes(model, output)
         output = self.logits(model, name, output, order[2])
         logits = shapes.transpose(op, output, order)
@@ -59,8 +59,8 @@ class Ctc(OverClasses, name="ctc"):
         self.note(model, name, f", with frames along axis {order[1]}, classes along {order[2]}, and the blank {blank}")
         return _ctc(op, logits, labels, lengths, blank, zero_infinity=self.zero_infinity)
 
-    def _rows_frames_classes(self, model: Attached, output: Tensor) -> list[int]:
-        """These three axes, and then any others, which have the size 1."""
+    def _rows_frames_classes(self, model: LossContext, output: Tensor) -> list[int]:
+        """The axes of rows, frames and classes, and then any others, which have the size 1."""
         axis = model.semantics.channel_axis(output) if self.class_axis is None else self.given_axis(output)
         classes = axis or output.rank - 1
         others = [other for other in range(output.rank) if other != classes]
@@ -73,7 +73,7 @@ class Ctc(OverClasses, name="ctc"):
         return [first, second, classes, *ones]
 
 
-def _lengths(model: Attached, name: str, rows: Dim, logits: Tensor) -> Tensor:
+def _lengths(model: LossContext, name: str, rows: Dim, logits: Tensor) -> Tensor:
     """A column, from a tensor that the model computes, or else from an input."""
     computed = {**model.inner, **model.outputs}
     given = computed[name] if name in computed else labels_input(model, name, INT64, (rows,))

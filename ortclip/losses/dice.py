@@ -9,7 +9,7 @@ from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.semantics import PROBABILITIES
 from ortclip.graph.tensor import Tensor
-from ortclip.losses.attached import Attached
+from ortclip.losses.attached import LossContext
 from ortclip.losses.base import IgnoringLabels, OverClasses
 from ortclip.losses.labels import beside_classes, class_labels, float_labels
 from ortclip.losses.terms import Total
@@ -21,7 +21,7 @@ class Dice(OverClasses, IgnoringLabels, name="dice"):
     exclusive: bool | None = option(None, "Whether a position has only one class. Default: what the graph shows.")
     smooth: float = option(1e-5, "Added to both sides of the ratio.", above=0)
 
-    def attach(self, model: Attached, name: str, output: Tensor) -> Total:
+    def attach(self, model: LossContext, name: str, output: Tensor) -> Total:
         if output.rank < 2:
             raise Error(f"dice needs a mask for each row, and cannot read {output}.")
         op, axis = model.op, self._axis_of_masks(model, output)
@@ -43,8 +43,8 @@ class Dice(OverClasses, IgnoringLabels, name="dice"):
         self.note(model, name, f", with {kind}" if has_classes else "")
         return total
 
-    def _axis_of_masks(self, model: Attached, output: Tensor) -> int | None:
-        """None if each row is one mask."""
+    def _axis_of_masks(self, model: LossContext, output: Tensor) -> int | None:
+        """The axis along which a row's masks lie. None if each row is one mask."""
         if self.class_axis is not None:
             return self.given_axis(output)
         if output.rank == 2 or (1 in output.dims[1:] and not model.semantics.are_exclusive(output)):

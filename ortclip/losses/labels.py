@@ -9,7 +9,7 @@ from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dims, symbol
 from ortclip.graph.tensor import FLOAT, INT64, Tensor
-from ortclip.losses.attached import Attached
+from ortclip.losses.attached import LossContext
 
 
 def beside_classes(op: Builder, labels: Tensor, logits: Tensor, axis: int) -> Tensor:
@@ -21,7 +21,7 @@ def beside_classes(op: Builder, labels: Tensor, logits: Tensor, axis: int) -> Te
     return op.assume(labels, [1 if other == axis else dim for other, dim in enumerate(logits.dims)])
 
 
-def class_labels(model: Attached, name: str, output: Tensor, axis: int, ignored: int = IGNORED_LABEL) -> Tensor:
+def class_labels(model: LossContext, name: str, output: Tensor, axis: int, ignored: int = IGNORED_LABEL) -> Tensor:
     op, classes = model.op, output.dims[axis]
     given = labels_input(model, name, INT64, output.dims[:axis] + output.dims[axis + 1 :])
     model.classes[name] = classes if isinstance(classes, int) else None
@@ -31,14 +31,14 @@ def class_labels(model: Attached, name: str, output: Tensor, axis: int, ignored:
     return op.Where(op.Equal(labels, ignored), IGNORED_LABEL, labels)
 
 
-def float_labels(model: Attached, name: str, output: Tensor) -> Tensor:
+def float_labels(model: LossContext, name: str, output: Tensor) -> Tensor:
     op = model.op
     labels = _fitting(op, op.cast(labels_input(model, name, FLOAT, output.dims), output.dtype), output)
     # Reshaping fails on a wrong count, where [N] against [N, 1] would broadcast in silence.
     return op.assume(op.Reshape(labels, shapes.shape(op, output)), output.dims)
 
 
-def labels_input(model: Attached, name: str, dtype: ir.DataType, dims: Dims) -> Tensor:
+def labels_input(model: LossContext, name: str, dtype: ir.DataType, dims: Dims) -> Tensor:
     if name not in model.inputs:
         # Sizes that the model computes are checked when the step runs, not promised here.
         declared = [dim if isinstance(dim, int) or dim.name else symbol() for dim in dims]

@@ -11,14 +11,14 @@ _LOG_OF_ZERO = -1e30
 
 
 def class_logits(op: Builder, output: Tensor, kind: str) -> Tensor:
-    """For a softmax over the classes. Log-probabilities are such logits already."""
+    """Logits for a softmax over the classes. Log-probabilities are such logits already."""
     if kind != PROBABILITIES:
         return output
     return _log(op, output) if (logit := exact_logit(op, output)) is None else logit
 
 
 def binary_logits(op: Builder, output: Tensor, kind: str) -> Tensor:
-    """For a sigmoid of each element: log p - log(1 - p)."""
+    """Logits for a sigmoid of each element: log p - log(1 - p)."""
     if kind == LOG_PROBABILITIES:
         if (negated := operand(operand(output, "Neg"), "Softplus")) is not None:
             return -negated
@@ -52,7 +52,7 @@ def _log_of_rest(op: Builder, p: Tensor) -> Tensor:
 
 
 def _log_of_sum(op: Builder, mean: Tensor, logarithms: Tensor) -> Tensor:
-    """Over the axes that made `mean`."""
+    """The log-sum-exp over the axes that made `mean`."""
     assert mean.producer is not None
     total = op.ReduceLogSumExp(logarithms, *mean.producer.inputs[1:], **mean.producer.attributes)
     return op.assume(total, mean.known_dims)

@@ -27,8 +27,8 @@ class Total(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Term:
-    """Both are float32 scalars. A mean of nothing is 0, and a term that is no known mean has the constant count 1."""
+class LossTerm:
+    """A mean and its count, as float32 scalars. A mean of nothing is 0. A term that is no known mean counts as 1."""
 
     mean: Tensor
     count: Tensor
@@ -38,10 +38,10 @@ class Term:
         return bool(self.count.constant != 1)
 
 
-def as_term(op: Builder, total: Total, weight: float) -> Term:
+def as_term(op: Builder, total: Total, weight: float) -> LossTerm:
     summed, count = total
     mean = summed if count.constant == 1 else summed / op.Where(count > 0, count, 1)
-    return Term(op.cast(mean if weight == 1 else mean * weight, FLOAT), op.cast(count, FLOAT))
+    return LossTerm(op.cast(mean if weight == 1 else mean * weight, FLOAT), op.cast(count, FLOAT))
 
 
 def totals_in(op: Builder, loss: Tensor) -> list[Total]:
@@ -93,13 +93,11 @@ def _is_masked_mean(total: Tensor, count: Tensor) -> bool:
     return is_flags and total.known_dims == count.known_dims == () and operand(total, "ReduceSum") is not None
 
 
-def joined(terms: Sequence[Term], rows: Tensor) -> list[Term]:
+def joined(terms: Sequence[LossTerm], rows: Tensor) -> list[LossTerm]:
     """Adds up the terms whose counts are in proportion in every batch. If several are left, each has a count."""
     groups = grouped(terms, lambda term: _unit(term.count if term.is_counted else rows))
-    return [
-        Term(total(term.mean for term in group), group[0].count if group[0].is_counted or len(groups) == 1 else rows)
-        for group in groups.values()
-    ]
+    counts = (group[0].count if group[0].is_counted or len(groups) == 1 else rows for group in groups.values())
+    return [LossTerm(total(term.mean for term in group), n) for group, n in zip(groups.values(), counts, strict=True)]
 
 
 def total(tensors: Iterable[Tensor]) -> Tensor:

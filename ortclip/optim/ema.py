@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights. Where a step has one, validation and export use it."""
+"""EMA: an exponential moving average of the weights. Where a step has one, validation and export use it."""
 
 from collections.abc import Container, Mapping
 
@@ -12,7 +12,7 @@ AVERAGE = "average"
 
 
 def track_average(op: Builder, p: Parameter, weight: Tensor) -> Tensor:
-    """Debiased, as optax's: the shares of all updates sum to 1, so a short run is not held near where it began."""
+    """Updates the EMA, debiased as optax's: all shares sum to 1, so a short run is not held near where it began."""
     gain = p.scalar("ema_gain", lambda op, scalar: (1 - scalar("ema")) / (1 - op.Pow(scalar("ema"), scalar("t"))))
     p.store(AVERAGE, p.slot(AVERAGE) + gain * (weight - p.slot(AVERAGE)))
     return weight

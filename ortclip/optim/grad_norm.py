@@ -37,7 +37,7 @@ def squared_norm(op: Builder, x: Tensor) -> Tensor:
 
 
 def total(op: Builder, scalars: Sequence[Tensor], reduction: str = "ReduceSum") -> Tensor:
-    """Not Sum or Max, whose float64 kernels some providers lack for many inputs."""
+    """Reduces scalars, though not by Sum or Max, whose float64 kernels some providers lack for many inputs."""
     if len(scalars) == 1:
         return scalars[0]
     joined = op.Concat(*(op.Unsqueeze(scalar, [0]) for scalar in scalars), axis=0)

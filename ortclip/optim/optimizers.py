@@ -219,7 +219,7 @@ OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": Adam, "adamw": AdamW, "lamb": 
 
 
 def as_optimizer(given: Any) -> Optimizer:
-    """From an optimizer, a name or a table. Without a name it is AdamW."""
+    """The optimizer that an object, a name or a table stands for. Without a name it is AdamW."""
     given = {"name": given} if isinstance(given, str | None) else given
     if not isinstance(given, Mapping):
         return built("optimizer", Optimizer, given)  # type: ignore[type-abstract]

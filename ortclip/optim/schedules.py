@@ -49,7 +49,7 @@ class Schedule(Options):
         return self.total is None and (self.decay != "constant" or 0 < self.warmup < 1)
 
     def fitted(self, length: int) -> Self:
-        """In whole updates, for a run of this length. The last update is never one of the warm-up."""
+        """The schedule in whole updates, for a run of this length. The last is never one of the warm-up."""
         total = length if self.needs_length else self.total
         if total is None:
             return self
@@ -57,7 +57,7 @@ class Schedule(Options):
         return replace(self, total=total, warmup=min(warmup, total - 1))
 
     def factor(self, done: int) -> float:
-        """Of a fitted schedule, for the log. `lr_factor` is what the step computes."""
+        """The factor of a fitted schedule, for the log. `lr_factor` is what the step computes."""
         if done < self.warmup:
             return done / self.warmup
         if self.decay == "constant" or self.total is None:

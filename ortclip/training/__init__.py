@@ -5,7 +5,7 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, since only `ORTModule` and `optim` need PyTorch."""
+    """Imports on first use, since only `ORTModule` and `optim` need PyTorch."""
     if name == "ORTModule":
         return importlib.import_module(f"{__name__}.ortmodule").ORTModule
     if name in ("api", "artifacts", "onnxblock", "optim", "ortmodule"):

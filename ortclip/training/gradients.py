@@ -27,7 +27,7 @@ class Differentiated:
     statistics: dict[str, str]
 
 
-class _Lower(Lower):
+class _LowerWithStatistics(Lower):
     def __init__(self, op: Builder, bound: dict[ir.Value, Tensor]) -> None:
         super().__init__(op, bound)
         self.statistics: dict[ir.Value, Tensor] = {}
@@ -49,7 +49,7 @@ def differentiated(forward: ir.Model, trainable: Sequence[str]) -> Differentiate
     op.graph.opset_imports.update(modern.opset_imports)
     given = [x for x in graph.inputs if not x.is_initializer()]
     inputs = {x.name or "": op.input(x.name or "", x.dtype or FLOAT, declared_dims(x)) for x in given}
-    lower = _Lower(op, {x: widened(op, inputs[x.name or ""]) for x in given})
+    lower = _LowerWithStatistics(op, {x: widened(op, inputs[x.name or ""]) for x in given})
     results = lower.inline(graph)
     if not (loss := results[0]).is_float:
         raise Error(f"The first output, {graph.outputs[0].name!r}, is the loss, so it must hold floats.")

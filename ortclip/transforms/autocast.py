@@ -1,4 +1,4 @@
-"""Runs matrix products and convolutions in 16 bits, and everything that could lose range or digits in float32.
+"""Autocast: matmuls and convolutions run in 16 bits, and everything that could lose range or digits in float32.
 
 Only listed operators are narrowed. So sums, norms, softmax and attention masks are float32 by construction.
 """
@@ -14,7 +14,7 @@ from ortclip.graph.inference import find_schema
 from ortclip.graph.replay import Inputs
 from ortclip.graph.tensor import FLOAT, Tensor, qualified_name
 from ortclip.graph.traits import MATMULS, RESHAPES, SHAPE_READERS
-from ortclip.transforms.forward import Again
+from ortclip.transforms.forward import Rebuild
 from ortclip.transforms.gather_pushdown import EXACT, pick_early
 
 PRECISIONS = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -52,7 +52,7 @@ def replay_lowered(
     return autocast
 
 
-class Autocast(Again):
+class Autocast(Rebuild):
     """Replays a float32 graph that the builder made. Nodes in the namespaces of `keep` stay float32."""
 
     def __init__(
@@ -86,9 +86,9 @@ class Autocast(Again):
         return qualified_name(node) in MATMULS and self.namespace(node) not in self._keep
 
     def _feeds_convolution(self, node: ir.Node) -> bool:
-        """Such an activation is rounded anyway. If all its readers take that, a residual stream has one type."""
-        products = (reader for reader in node.outputs[0].consumers() if qualified_name(reader) in MATMULS)
-        if any(self.namespace(other) in self._keep for other in (node, *products)):
+        """Whether a convolution rounds this activation anyway. If all readers take that, a residual has one type."""
+        matmuls = (reader for reader in node.outputs[0].consumers() if qualified_name(reader) in MATMULS)
+        if any(self.namespace(other) in self._keep for other in (node, *matmuls)):
             return False
         return any(
             reader.op_type == "Conv" or self._feeds_convolution(reader)

@@ -22,7 +22,7 @@ from ortclip.graph.replay import Inputs, describe, origin
 from ortclip.graph.tensor import BOOL, Call, Tensor, Unsupported
 from ortclip.graph.traits import BROADCASTING, RECURRENT, RESHAPES, SHAPE_READERS, draws_random_numbers
 from ortclip.losses.terms import Total, total, totals_in
-from ortclip.transforms.forward import Again, Forward
+from ortclip.transforms.forward import Forward, Rebuild
 
 # In place of an axis: the rows lie along a new first one.
 _STACKED = -1
@@ -35,7 +35,7 @@ def with_any_batch(one: Forward, rows: Dim, averaged: Collection[str], notes: li
     means = {one.outputs[name]: totals_in(one.op, one.outputs[name]) for name in averaged}
     wanted = [x for x in (*one.outputs.values(), *one.inner.values()) if x not in means]
     wanted += [x for parts in means.values() for part in parts for x in part]
-    plan = _Plan(one.op.calls, [one.batch[name] for name in one.axes], [*wanted, *one.new_statistics.values()])
+    plan = _RowPlan(one.op.calls, [one.batch[name] for name in one.axes], [*wanted, *one.new_statistics.values()])
     op, bound = one.begun_again({n: _with_rows(one.batch[n].dims, axis, rows) for n, axis in one.axes.items()})
     with op.scope("forward/rows"):
         batched = _Batched(op, bound, plan, {one.batch[name]: axis for name, axis in one.axes.items()})
@@ -55,11 +55,11 @@ def _with_rows(dims: Dims, axis: int, rows: Dim) -> Dims:
 
 
 def _operands(call: Call) -> list[Tensor]:
-    """None for a call whose result is known."""
+    """The call's operands, or none at all if its result is known."""
     return [x for x in call.operands if x is not None and call.outputs[0].constant is None]
 
 
-class _Plan:
+class _RowPlan:
     """Which tensors differ from row to row, and which calls run before, in and after the loop."""
 
     def __init__(self, calls: Sequence[Call], inputs: Collection[Tensor], results: Sequence[Tensor]) -> None:
@@ -130,10 +130,10 @@ def _ancestors(calls: Sequence[Call], results: Collection[Tensor]) -> list[Call]
     return [call for call in calls if call in needed]
 
 
-class _Batched(Again, Lower):
+class _Batched(Rebuild, Lower):
     """Its methods take tensors of the graph for one row, and return those of the new graph."""
 
-    def __init__(self, op: Builder, bound: dict[ir.Value, Tensor], plan: _Plan, axes: dict[Tensor, int]) -> None:
+    def __init__(self, op: Builder, bound: dict[ir.Value, Tensor], plan: _RowPlan, axes: dict[Tensor, int]) -> None:
         super().__init__(op, bound)
         # Where the rows lie in each tensor that differs from row to row.
         self._plan, self._axes, self._has_states = plan, dict(axes), 1 in axes.values()
@@ -226,7 +226,7 @@ class _Batched(Again, Lower):
 
         def one_row(body: Builder, index: Tensor, _: Sequence[Tensor]) -> list[Tensor]:
             rows = {x: body.assume(body.Gather(y, index), x.dims) for x, y in outer.items() if x in self._axes}
-            again = Again(body, {x.value: y for x, y in (outer | rows).items()})
+            again = Rebuild(body, {x.value: y for x, y in (outer | rows).items()})
             again.run(call.node for call in calls)
             return [again[x.value] for x in exits]
 
@@ -239,7 +239,7 @@ class _Batched(Again, Lower):
                 self.bound[x.value] = self._assume(x, self.op.Gather(stack, 0))
 
     def _along(self, x: Tensor, axis: int) -> Tensor:
-        """With its rows along this axis. One that all rows share is repeated."""
+        """`x` with its rows along this axis. One that all rows share is repeated."""
         op, held = self.op, self._axes.get(x)
         if held == axis:
             return self[x.value]

@@ -17,7 +17,7 @@ from ortclip.losses.terms import Total
 
 @dataclass
 class Forward:
-    """All tensors are by their names in the model."""
+    """A lowered forward pass. All tensors are by their names in the model."""
 
     op: Builder
     batch: dict[str, Tensor]
@@ -27,7 +27,7 @@ class Forward:
     new_statistics: dict[str, Tensor]
     outputs: dict[str, Tensor]
     inner: dict[str, Tensor]
-    # As in `Attached`.
+    # As in `LossContext`.
     members: Tensor | None = None
     parts: Mapping[Tensor, list[Total]] = field(default_factory=dict)
 
@@ -51,7 +51,7 @@ class Forward:
         return Forward(op, next(given), self.axes, next(given), statistics, outputs, inner)
 
 
-class Again(Replay):
+class Rebuild(Replay):
     """Copies a graph that the builder made."""
 
     def namespace(self, node: ir.Node) -> str:
@@ -73,6 +73,6 @@ def in_groups(forward: Forward) -> Forward:
             note_feeding((x := bound[value]).value, members=2)
             bound[value] = shapes.reshape(op, x, shapes.volume(op, x, 0, 2), shapes.shape(op, x, 2))
         members = shapes.size(op, x, 1)
-    replay = Again(op, bound)
+    replay = Rebuild(op, bound)
     replay.run(forward.op.graph)
     return replace(forward.moved_to(op, lambda x: replay[x.value]), members=members)

@@ -11,7 +11,7 @@ from ortclip.graph.dims import Dim, Symbol
 from ortclip.graph.replay import origin
 from ortclip.graph.tensor import Tensor
 from ortclip.graph.traits import RECURRENT
-from ortclip.losses import Attached
+from ortclip.losses import LossContext
 
 # The name of the axis that a model of one row gets.
 BATCH = "batch"
@@ -52,7 +52,7 @@ def rows_of_one(inputs: Mapping[str, Tensor], axes: Mapping[str, int]) -> dict[s
 
 
 def sizes_of_the_model(model: ir.Model, shapes: Shapes | None) -> Shapes | None:
-    """Without the size of the batch, if that is for the step to give to a model of one row."""
+    """The shapes without the size of the batch, if that is for the step to give to a model of one row."""
     inputs = [value.shape for value in model.graph.inputs if value.shape and not value.is_initializer()]
     is_named = any(dim == BATCH for shape in inputs for dim in shape if not isinstance(dim, int))
     if not shapes or is_named or not inputs or inputs[0][0] != 1:
@@ -90,7 +90,7 @@ def note_rows(inputs: Mapping[str, Tensor], axes: Mapping[str, int]) -> None:
             note_feeding(x.value, row_axis=axes[name])
 
 
-def note_decoder(model: Attached, has_cache: bool) -> None:
+def note_decoder(model: LossContext, has_cache: bool) -> None:
     """A decoder needs only tokens. Its mask, its positions and the labels of `causal_lm` follow from them."""
     shifted = [loss.labels for loss, *_ in model.compared if loss.name == "causal_lm"]
     sequences = {n: x for n, x in model.inputs.items() if len(x.known_dims or ()) == 2 + (model.members is not None)}

@@ -23,9 +23,9 @@ from ortclip.graph.modes import batch_norm_notes, for_training, normalizes_by_ba
 from ortclip.graph.replay import Inputs, label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, Tensor, Unsupported, qualified_name
 from ortclip.graph.traits import MATMULS, SHAPE_READERS
-from ortclip.losses import Attached, Loss, attach_losses
+from ortclip.losses import Loss, LossContext, attach_losses
 from ortclip.losses.base import BUILT_IN
-from ortclip.losses.terms import Term, joined, total
+from ortclip.losses.terms import LossTerm, joined, total
 from ortclip.transforms.dynamic_batch import with_any_batch
 from ortclip.transforms.forward import Forward, in_groups
 from ortclip.transforms.inputs import BATCH, note_decoder, note_rows, row_axes, rows_of_one
@@ -39,7 +39,7 @@ class Objective:
     op: Builder
     loss: Tensor
     # The means that the loss is the sum of. There are several only if their counts can be out of proportion.
-    terms: list[Term]
+    terms: list[LossTerm]
     batch: dict[str, Tensor]
     # By the name of the model's initializer.
     weights: dict[str, Tensor]
@@ -49,7 +49,7 @@ class Objective:
     classes: dict[str, int | None]
     notes: list[str]
     losses: Sequence[Loss]
-    attached: Attached
+    attached: LossContext
     # For a graph with its own backward pass: its gradients, and the input that scales them, if there can be one.
     gradients: dict[str, Tensor] = field(default_factory=dict)
     scale: Tensor | None = None
@@ -175,10 +175,10 @@ def trace_objective(
         forward = in_groups(forward)
     op, batch, axes, outputs = forward.op, forward.batch, forward.axes, forward.outputs
     note_rows(batch, axes)
-    attached = Attached(
+    attached = LossContext(
         op, batch, outputs, _LossFunction, forward.inner, forward.rows, forward.members, forward.parts, notes=notes
     )
-    means = attach_losses(attached, losses) if losses else [Term(op.constant(0.0), op.constant(1.0))]
+    means = attach_losses(attached, losses) if losses else [LossTerm(op.constant(0.0), op.constant(1.0))]
     if caches:
         attached.notes.append(f"The step reads whole sequences, so it needs no {listing(caches, most=2)}.")
     note_decoder(attached, bool(caches))
@@ -186,11 +186,11 @@ def trace_objective(
         terms = joined(means, rows := _rows(op, batch, axes))
         loss = total(term.mean for term in terms)
     if len(terms) > 1 and gradients:  # its own backward pass cannot be taken apart
-        terms = [Term(loss, op.constant(1.0))]
+        terms = [LossTerm(loss, op.constant(1.0))]
     if settings.accumulate > 1 and len(terms) > 1:
         attached.notes.append(f"Accumulating takes a backward pass for each of the {len(terms)} counts in the loss.")
     elif settings.accumulate > 1 and not terms[0].is_counted:
-        terms = [Term(loss, rows)]
+        terms = [LossTerm(loss, rows)]
     attached.notes += class_notes + ([] if gradients else batch_norm_notes(modern, settings.batch_norm))
     if not losses:
         attached.notes.append("The graph has no scalar output, so the step reports a loss of 0.")

@@ -64,7 +64,7 @@ class Settings(SourceSettings, UpdateSettings):
         check_shapes({} if self.shapes is None else self.shapes)
 
     def to_json(self) -> dict[str, Any]:
-        """Without the files that it was made from."""
+        """The settings as JSON, without the files that they were made from."""
         return {name: _plain(getattr(self, name)) for name, (own, _) in declared(Settings).items() if not own.path}
 
 

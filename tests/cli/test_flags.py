@@ -8,7 +8,7 @@ import pytest
 
 import ortclip
 from ortclip.losses.base import BUILT_IN
-from ortclip.losses.built_in import Elementwise
+from ortclip.losses.built_in import ElementwiseLoss
 from ortclip.options import option
 from tests.support import infer, mlp_batch, normal
 
@@ -16,7 +16,7 @@ from tests.support import infer, mlp_batch, normal
 @pytest.fixture
 def new_loss():
     @dataclass(frozen=True, kw_only=True)
-    class Pinball(Elementwise, name="pinball"):
+    class Pinball(ElementwiseLoss, name="pinball"):
         quantile: float = option(0.5, "The quantile to predict.", above=0, below=1)
 
         def terms(self, op, output, labels):

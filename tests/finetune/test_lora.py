@@ -7,7 +7,7 @@ import ortclip
 from tests.support import cli, infer, mlp, mlp_batch, normal, parse, relative_error, same_bits
 
 W, BIAS = normal(5, 4, seed=1), normal(4, seed=2)
-# Each reads x[batch, 5] and gives y[batch, 4]: (nodes, w as stored, the factor on the product).
+# Each reads x[batch, 5] and gives y[batch, 4]: (nodes, w as stored, the factor on the matmul).
 LAYOUTS = {
     "MatMul": ("y = MatMul(x, w)", W, 1),
     "Gemm": ("y = Gemm<alpha=0.5, beta=2.0>(x, w, bias)", W, 0.5),

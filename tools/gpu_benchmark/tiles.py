@@ -21,7 +21,7 @@ def prefer(text: str) -> None:
     wanted = {kind: tuning.Tuning(*map(int, sizes.split("x"))) for kind, sizes in parts}
 
     def preferred(loop: Loop) -> tuning.Tuning:
-        is_attention = any(x.op == "product" for x in loop.expressions())
+        is_attention = any(x.op == "matmul" for x in loop.expressions())
         kind = KINDS[not is_attention] if loop.shape is Shape.TILES else loop.shape.name.lower()
         return wanted.get(kind) or usual(loop)
 

@@ -1,4 +1,4 @@
-"""Einsum, as transposes, sums and matrix products, which run in 16 bits on every provider."""
+"""Einsum, as transposes, sums and matmuls, which run in 16 bits on every provider."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor, Unsupported
 
 
-class _Term(NamedTuple):
+class _Indexed(NamedTuple):
     tensor: Tensor
     # A letter for each axis. Those under an ellipsis are numbered from its end: "0", "1"...
     labels: list[str]
@@ -28,7 +28,7 @@ def einsum(op: Builder, *operands: Tensor, equation: str) -> Tensor | None:
     left, arrow, right = equation.replace(" ", "").partition("->")
     if left.count(",") + 1 != len(operands):
         raise Unsupported(f"its equation {equation!r} does not fit its {len(operands)} inputs")
-    terms = [_Term(x, _labels(text, x.rank)) for text, x in zip(left.split(","), operands, strict=True)]
+    terms = [_Indexed(x, _labels(text, x.rank)) for text, x in zip(left.split(","), operands, strict=True)]
     counts = Counter(label for term in terms for label in term.labels)
     if not arrow:
         right = "..." + "".join(sorted(label for label, count in counts.items() if count == 1 and label.isalpha()))
@@ -40,7 +40,7 @@ def einsum(op: Builder, *operands: Tensor, equation: str) -> Tensor | None:
         other = rest.pop(0)
         needed = {*wanted, *(label for term in rest for label in term.labels)}
         a, b = _summed(op, result, needed | {*other.labels}), _summed(op, other, needed | {*result.labels})
-        result = _product(op, a, b, needed)
+        result = _matmul(op, a, b, needed)
     return _summed(op, result, set(wanted)).arranged(op, wanted)
 
 
@@ -52,7 +52,7 @@ def _labels(text: str, rank: int) -> list[str]:
     return [*before, *map(str, reversed(range(hidden))), *after]
 
 
-def _diagonal(op: Builder, term: _Term) -> _Term:
+def _diagonal(op: Builder, term: _Indexed) -> _Indexed:
     """Leaves one axis for each label."""
     x, labels = term
     repeated = next((label for label in labels if labels.count(label) > 1), None)
@@ -63,15 +63,15 @@ def _diagonal(op: Builder, term: _Term) -> _Term:
     length, squares = term.size(op, repeated), shapes.transpose(op, x, others + pair)
     flat = shapes.reshape(op, squares, shapes.shape(op, squares, 0, -2), length * length)
     diagonal = op.Gather(flat, shapes.positions(op, length) * (length + 1), axis=-1)
-    return _diagonal(op, _Term(diagonal, [*(labels[axis] for axis in others), repeated]))
+    return _diagonal(op, _Indexed(diagonal, [*(labels[axis] for axis in others), repeated]))
 
 
-def _summed(op: Builder, term: _Term, needed: set[str]) -> _Term:
+def _summed(op: Builder, term: _Indexed, needed: set[str]) -> _Indexed:
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
-    return _Term(shapes.total(op, term.tensor, axes), [label for label in term.labels if label in needed])
+    return _Indexed(shapes.total(op, term.tensor, axes), [label for label in term.labels if label in needed])
 
 
-def _product(op: Builder, a: _Term, b: _Term, needed: set[str]) -> _Term:
+def _matmul(op: Builder, a: _Indexed, b: _Indexed, needed: set[str]) -> _Indexed:
     batch = [label for label in a.labels if label in b.labels and label in needed]
     inner = [label for label in a.labels if label in b.labels and label not in needed]
     rows = [label for label in a.labels if label not in b.labels]
@@ -92,4 +92,4 @@ def _product(op: Builder, a: _Term, b: _Term, needed: set[str]) -> _Term:
     if not len(rows) == len(columns) == 1:
         free = [*(a.size(op, label) for label in rows), *(b.size(op, label) for label in columns)]
         y = shapes.reshape(op, y, shapes.shape(op, y, 0, -2), *free)
-    return _Term(y, batch + rows + columns)
+    return _Indexed(y, batch + rows + columns)

@@ -9,7 +9,7 @@ from ortclip.graph.tensor import INT64, Tensor, Unsupported
 
 
 def _rotated(op: Builder, x: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None, interleaved: int) -> Tensor:
-    """As far as the tables are wide. Without a cache, the kernel counts on from the very first position id."""
+    """RoPE, as far as the tables are wide. Without a cache, the kernel counts on from the very first position id."""
     if not isinstance(half := cos.dims[-1], int):
         raise Unsupported("the width of its rotary tables is not fixed")
     positions = op.Unsqueeze(shapes.positions(op, shapes.size(op, x, 2)), [0])

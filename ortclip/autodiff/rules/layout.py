@@ -64,7 +64,7 @@ def space_to_depth(op: Builder, dy: Tensor, y: Tensor, x: Tensor, *, blocksize: 
 
 @lowering("Concat")
 def concat_without_empty_parts(op: Builder, *parts: Tensor, axis: int) -> Tensor | None:
-    """Such as a decoder's empty cache. Without it, the keys are known to be as long as the queries."""
+    """Drops parts such as a decoder's empty cache. The keys are then known to be as long as the queries."""
     kept = [x for x in parts if not x.known_dims or x.dims[axis] != 0]
     if len(kept) in (0, len(parts)):
         return None

@@ -21,7 +21,7 @@ from ortclip.graph.tensor import INT64, Call, Tensor, Unsupported
 from ortclip.graph.traits import SHAPE_READERS, draws_random_numbers
 
 
-class _Again(Replay):
+class _Recompute(Replay):
     """Computes a body again, as a part of the backward pass."""
 
     def namespace(self, node: ir.Node) -> str:
@@ -97,7 +97,7 @@ class _Steps:
         for counter, value in zip(self.body.inputs[: 2 * self.layout.is_loop], (step, op.constant(True)), strict=False):
             bound[counter] = op.Unsqueeze(value, list(range(counter.rank))) if counter.rank else value
         bound |= {state: op.SequenceEmpty(dtype=state.dtype) for state in self.states if state.is_sequence}
-        replay = _Again(op, {x.value: op.assume(y, x.known_dims) for x, y in (bound | dict(states)).items()})
+        replay = _Recompute(op, {x.value: op.assume(y, x.known_dims) for x, y in (bound | dict(states)).items()})
         replay.run(node for node in self.body.graph if not draws_random_numbers(node))
         return replay
 

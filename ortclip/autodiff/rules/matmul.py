@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls, and the determinant."""
 
 from ortclip.autodiff.barriers import dequantized_again
 from ortclip.autodiff.registry import gradient, lowering
@@ -9,7 +9,7 @@ from ortclip.graph.tensor import INT64, Tensor
 
 @lowering("MatMul")
 def matrix_times_vector(op: Builder, a: Tensor, b: Tensor) -> Tensor | None:
-    """The runtime folds a Transpose of `a` into the product, and then ignores it if `b` is a vector."""
+    """The runtime folds a Transpose of `a` into the matmul, and then ignores it if `b` is a vector."""
     if b.known_dims is None or b.rank != 1:
         return None
     return op.Squeeze(op.MatMul(a, op.Unsqueeze(b, [1])), [-1])
@@ -18,7 +18,7 @@ def matrix_times_vector(op: Builder, a: Tensor, b: Tensor) -> Tensor | None:
 @gradient("MatMul")
 def matmul(op: Builder, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     a, b = dequantized_again(op, a, dy), dequantized_again(op, b, dy)
-    if b.rank == 2:  # a linear layer: two plain products, with no transposed copy and no sum over the batch
+    if b.rank == 2:  # a linear layer: two plain matmuls, with no transposed copy and no sum over the batch
         rows = shapes.as_matrix(op, dy)
         da = shapes.reshape_like(op, op.Gemm(rows, b, transB=1), a)
         return da, op.Gemm(shapes.as_matrix(op, a), rows, transA=1)
@@ -63,8 +63,8 @@ def grouped_matmul(
     op: Builder, x: Tensor, w: Tensor, chosen: Tensor, bias: Tensor | None = None, *, transB: int
 ) -> Tensor:
     """Multiplies by every group and then chooses: a copy of the weights for each row would take far more memory."""
-    products = shapes.swap_axes(op, op.MatMul(x, shapes.swap_axes(op, w) if transB else w), 0, 1)
-    y = op.GatherND(products, op.Unsqueeze(op.cast(chosen, INT64), [2]), batch_dims=1)
+    results = shapes.swap_axes(op, op.MatMul(x, shapes.swap_axes(op, w) if transB else w), 0, 1)
+    y = op.GatherND(results, op.Unsqueeze(op.cast(chosen, INT64), [2]), batch_dims=1)
     return y if bias is None else y + op.Gather(bias, chosen)
 
 

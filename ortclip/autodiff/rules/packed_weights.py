@@ -17,7 +17,7 @@ from ortclip.graph.inference import Inferred
 from ortclip.graph.runtime_operators import RESULTS
 from ortclip.graph.tensor import FLOAT, Call, Tensor, Unsupported
 
-_PRODUCT = "com.microsoft::MatMulNBits"
+_NBITS = "com.microsoft::MatMulNBits"
 _OF_BITSANDBYTES = "com.microsoft::MatMulBnb4"
 # An output layer may be a good part of the whole model, so a large matrix is unpacked in pieces.
 _MOST_UNPACKED, _MOST_PIECES = 2**22, 8
@@ -30,12 +30,12 @@ class _Packed(NamedTuple):
     zeros: Tensor | None
 
 
-@lowering(_PRODUCT)
+@lowering(_NBITS)
 def bias_apart(op: Builder, x: Tensor, *packed: Tensor | None, **attributes: Any) -> Tensor | None:
-    """So that it trains."""
+    """Splits the bias off the quantized matmul, so that it trains."""
     if len(packed) < 5:
         return None
-    return op.emit(_PRODUCT, [x, *packed[:4]], attributes, [RESULTS[_PRODUCT](x, **attributes)])[0] + packed[4]
+    return op.emit(_NBITS, [x, *packed[:4]], attributes, [RESULTS[_NBITS](x, **attributes)])[0] + packed[4]
 
 
 @gradient(_OF_BITSANDBYTES, settings=(1, 2))
@@ -51,7 +51,7 @@ def any_packed_matmul(
     return shapes.reshape_like(op, op.Gemm(shapes.as_matrix(op, dy), weights, transB=1), x)
 
 
-@gradient(_PRODUCT, settings=(1, 2, 3, 4))
+@gradient(_NBITS, settings=(1, 2, 3, 4))
 def packed_matmul(
     op: Builder,
     dy: Tensor,
@@ -83,9 +83,9 @@ def packed_matmul(
             own, start = op.Slice(rows, [first], [end], [1]), late(np.array([first]))
             cut = partial(_piece, op, N, start, range(first, end))
             weights = _Packed(cut(packed), cut(scales), None if zeros is None else cut(zeros))
-        product = op.MatMul(own, _fields(op, weights, bits, [end - first, blocks], late))
-        total = product if total is None else total + product
-    # Interleaving the products moves less than interleaving the matrices would.
+        matmul = op.MatMul(own, _fields(op, weights, bits, [end - first, blocks], late))
+        total = matmul if total is None else total + matmul
+    # Interleaving the results moves less than interleaving the matrices would.
     interleaved = op.Transpose(total, perm=[1, 2, 0])
     if K % block_size:
         interleaved = op.Slice(op.Flatten(interleaved, axis=1), [0], [K], [1])

@@ -2,7 +2,7 @@
 
 The forward node stays, for the runtime's fast kernel. Its gradient comes from differentiating one step of the cell:
 a Scan replays the layer and keeps its gates, a second carries their gradients back in time, and then the weights get
-theirs from all steps at once, in large products. So each Scan has one product for each of the cell's.
+theirs from all steps at once, in large matmuls. So each Scan has one matmul for each of the cell's.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -56,8 +56,8 @@ def _activation(given: str, parameters: dict[str, Iterator[float]]) -> _Activati
 
 
 @dataclass(frozen=True)
-class _Cell:
-    """One direction of a layer. A GRU has two products, the second for its candidate, and the others have one."""
+class _RnnCell:
+    """One direction of a layer. A GRU has two matmuls, the second for its candidate, and the others have one."""
 
     operator: str
     weights: _Tensors
@@ -68,7 +68,7 @@ class _Cell:
     attributes: dict[str, Any]
 
     def step(self, op: Builder, affine: _Affine, states: _Tensors, row: _Tensors) -> list[Tensor]:
-        """The next states. `row` has the input's share of each product, and then perhaps which sequences still run."""
+        """The next states. `row` has the input's share of each matmul, and then perhaps which sequences still run."""
         cells: dict[str, Callable[..., list[Tensor]]] = {"RNN": self._plain, "GRU": self._gru, "LSTM": self._lstm}
         new = cells[self.operator](op, affine, *row[: len(self.weights)], *states)
         for running in row[len(self.weights) :]:
@@ -131,37 +131,37 @@ def _scan(
     return outputs[: len(states)], [outputs[len(states) + distinct.index(y)] for y in results]
 
 
-def _replay(op: Builder, cell: _Cell, initial: _Tensors, rows: _Tensors, reverse: bool) -> list[_Tensors]:
-    """For all steps: the states before them, their products' operands, and their products' results."""
+def _replay(op: Builder, cell: _RnnCell, initial: _Tensors, rows: _Tensors, reverse: bool) -> list[_Tensors]:
+    """For all steps: the states before them, their matmuls' operands, and their matmuls' results."""
 
     def advance(body: Builder, states: _Tensors, row: _Tensors) -> tuple[_Tensors, _Tensors]:
-        operands, products = [], []
+        operands, matmuls = [], []
 
         def affine(state: Tensor, weights: Tensor, addend: Tensor | None) -> Tensor:
             operands.append(state)
-            products.append(body.Gemm(state, weights, addend, transB=1))
-            return products[-1]
+            matmuls.append(body.Gemm(state, weights, addend, transB=1))
+            return matmuls[-1]
 
-        return cell.step(body, affine, states, row), [*states, *operands, *products]
+        return cell.step(body, affine, states, row), [*states, *operands, *matmuls]
 
     _, kept = _scan(op, advance, initial, rows, reverse)
     return _in_parts(kept, initial, cell.weights, cell.weights)
 
 
 def _back_in_time(
-    op: Builder, cell: _Cell, history: _Tensors, products: _Tensors, rows: _Tensors, seeds: _Tensors, reverse: bool
+    op: Builder, cell: _RnnCell, history: _Tensors, matmuls: _Tensors, rows: _Tensors, seeds: _Tensors, reverse: bool
 ) -> list[_Tensors]:
     """`seeds` are the gradients of the outputs and of the last states.
 
-    Returns those of the first states, and for all steps those of the products, the input's shares and the peepholes.
+    Returns those of the first states, and for all steps those of the matmuls, the input's shares and the peepholes.
     """
 
     def retreat(body: Builder, later: _Tensors, row: _Tensors) -> tuple[_Tensors, _Tensors]:
-        (d_output,), states, kept, inputs = _in_parts(row, [None], history, products, rows)
+        (d_output,), states, kept, inputs = _in_parts(row, [None], history, matmuls, rows)
         stand_ins: dict[Call | None, Call] = {}
 
         def affine(state: Tensor, weights: Tensor, addend: Tensor | None) -> Tensor:
-            """The product is differentiated, but its result is there already."""
+            """The matmul is differentiated, but its result is there already."""
             call, result = body.Gemm(state, weights, addend, transB=1).producer, kept[len(stand_ins)]
             assert call is not None
             stand_ins[call] = replace(call, outputs=(result,))
@@ -173,8 +173,8 @@ def _back_in_time(
         found = backward(body, d_new, sources, [stand_ins.get(call, call) for call in body.calls])
         return found[: len(states)], found[len(states) :]
 
-    d_initial, stacked = _scan(op, retreat, seeds[1:], [seeds[0], *history, *products, *rows], not reverse)
-    return [d_initial, *_in_parts(stacked, products, products, cell.peepholes)]
+    d_initial, stacked = _scan(op, retreat, seeds[1:], [seeds[0], *history, *matmuls, *rows], not reverse)
+    return [d_initial, *_in_parts(stacked, matmuls, matmuls, cell.peepholes)]
 
 
 def _in_parts(tensors: _Tensors, *like: Sequence[object]) -> list[_Tensors]:
@@ -182,8 +182,8 @@ def _in_parts(tensors: _Tensors, *like: Sequence[object]) -> list[_Tensors]:
     return [[next(rest) for _ in part] for part in like]
 
 
-def _by_product(op: Builder, operator: str, x: Tensor) -> _Tensors:
-    """The rows of a weight or a bias that belong to each of the cell's products."""
+def _by_matmul(op: Builder, operator: str, x: Tensor) -> _Tensors:
+    """The rows of a weight or a bias that belong to each of the cell's matmuls."""
     if operator != "GRU":
         return [x]
     *gates, candidate = shapes.split(op, x, 3, 0)
@@ -193,10 +193,10 @@ def _by_product(op: Builder, operator: str, x: Tensor) -> _Tensors:
 def _biases(
     op: Builder, operator: str, b: Tensor | None, is_inside: bool
 ) -> tuple[Sequence[Tensor | None], Tensor | None]:
-    """What is added to the input's share of each product, and what a GRU adds before it resets."""
+    """What is added to the input's share of each matmul, and what a GRU adds before it resets."""
     if b is None:
         return [None, None], None
-    outer, inner = (_by_product(op, operator, half) for half in shapes.split(op, b, 2, 0))
+    outer, inner = (_by_matmul(op, operator, half) for half in shapes.split(op, b, 2, 0))
     if is_inside:
         return [outer[0] + inner[0], outer[1]], inner[1]
     return [first + second for first, second in zip(outer, inner, strict=True)], None
@@ -251,11 +251,11 @@ def recurrent(
         assert own_w is not None and own_r is not None
         first = len(op.calls)
         biases, inner_bias = _biases(op, call.operator, own_b, bool(attributes.get("linear_before_reset")))
-        parts = _by_product(op, call.operator, own_w)
+        parts = _by_matmul(op, call.operator, own_w)
         shares = [op.Gemm(flat_x, part, bias, transB=1) for part, bias in zip(parts, biases, strict=False)]
-        cell = _Cell(
+        cell = _RnnCell(
             call.operator,
-            _by_product(op, call.operator, own_r),
+            _by_matmul(op, call.operator, own_r),
             inner_bias,
             () if own_peepholes is None else shapes.split(op, own_peepholes, 3, 0),
             activations[index * len(defaults) :],
@@ -269,20 +269,20 @@ def recurrent(
         )
         steps = shapes.vector(op, shapes.size(op, x, 0), 1, 1)
         d_outputs = op.Expand(zeros, steps) if dy is None else op.Gather(dy, index, axis=1)
-        history, operands, products = _replay(op, cell, initial, rows, reverse)
+        history, operands, matmuls = _replay(op, cell, initial, rows, reverse)
         replays += [scan.node.name or "" for scan in [history[0].producer] if scan is not None]
-        d_initial, d_products, d_shares, d_peepholes = _back_in_time(
-            op, cell, history, products, rows, [d_outputs, *d_final], reverse
+        d_initial, d_matmuls, d_shares, d_peepholes = _back_in_time(
+            op, cell, history, matmuls, rows, [d_outputs, *d_final], reverse
         )
 
-        operands, d_products, d_shares = (
-            [shapes.as_matrix(op, t) for t in ts] for ts in (operands, d_products, d_shares)
+        operands, d_matmuls, d_shares = (
+            [shapes.as_matrix(op, t) for t in ts] for ts in (operands, d_matmuls, d_shares)
         )
         seeds = dict(zip(shares, d_shares, strict=True))
-        seeds |= {t: op.Gemm(d, h, transA=1) for t, d, h in zip(cell.weights, d_products, operands, strict=True)}
+        seeds |= {t: op.Gemm(d, h, transA=1) for t, d, h in zip(cell.weights, d_matmuls, operands, strict=True)}
         seeds |= {t: op.ReduceSum(d, [0], keepdims=0) for t, d in zip(cell.peepholes, d_peepholes, strict=True)}
         if inner_bias is not None:
-            seeds[inner_bias] = op.ReduceSum(d_products[1], [0], keepdims=0)
+            seeds[inner_bias] = op.ReduceSum(d_matmuls[1], [0], keepdims=0)
         found = iter(backward(op, seeds, [flat_x, *(t for t in weights if t is not None)], setup))
         dx, dw, dr, db, dp = (None if t is None else next(found) for t in (flat_x, *weights))
         per_direction.append((dx, dw, dr, db, None, *(*d_initial, None)[:2], dp))

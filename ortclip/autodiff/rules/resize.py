@@ -104,7 +104,7 @@ def _resized_rows(
 def _weights_keeping_aspect(
     op: Builder, x: Tensor, sizes: Tensor, resized: list[int], i: int, attributes: dict[str, Any]
 ) -> Tensor:
-    """Here the scale depends on all resized axes, so the probe has them all."""
+    """One axis's weights, where the scale depends on all resized axes. So the probe has them all."""
     others = [2 + j for j in range(len(resized)) if j != i]
     length = shapes.size(op, x, resized[i])
     full = shapes.vector(op, 1, length, *(shapes.size(op, x, axis) for axis in resized))

@@ -1,1 +1,1 @@
-"""CUDA and ROCm."""
+"""The CUDA and ROCm backend: lowering, loop fusion and Triton codegen."""

@@ -68,7 +68,7 @@ class Cuda(_Gpu):
         return cuda_stream(self.device_id, toolkit)
 
     def provider_options(self, model: ir.Model) -> dict[str, str]:
-        # TF32 is on by default, and rounds the operands of every float32 product to 10 bits. But without it,
+        # TF32 is on by default, and rounds the operands of every float32 matmul to 10 bits. But without it,
         # a convolution may use no tensor cores, whatever its type.
         tf32 = _convolves_in_mixed_precision(model)
         # With enable_cuda_graph it refuses a model with work on the host, which a graph would leave out.
@@ -82,7 +82,7 @@ class Cuda(_Gpu):
 
     def adapt(self, model: ir.Model, *, replayed: bool = False) -> dict[str, Array]:
         if replayed:
-            apply_rewrites(model, self.name, [capture.product_of_even_batches], None, None)
+            apply_rewrites(model, self.name, [capture.matmul_of_even_batches], None, None)
         return super().adapt(model, replayed=replayed)
 
     def newest_opset(self, model: ir.Model) -> int | None:
@@ -115,7 +115,7 @@ class Rocm(_Gpu):
     name, runtime_name = "rocm", "ROCMExecutionProvider"
     remedy = "rocminfo"
     operators = operators.ROCM
-    rewrites = (*_REWRITES, forms.double_sum_by_product, *forms.TESTS_BY_COMPARISON)
+    rewrites = (*_REWRITES, forms.double_sum_by_matmul, *forms.TESTS_BY_COMPARISON)
 
     def stream(self, toolkit: str) -> Stream:
         return hip_stream(self.device_id)

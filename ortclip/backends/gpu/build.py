@@ -1,4 +1,4 @@
-"""Takes each region's kernels from source to a device, and admits only those that agree with their bodies there."""
+"""Compiles and loads each region's kernels, and admits only those that agree with their ONNX bodies on the device."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ from pathlib import Path
 from triton.runtime.cache import get_cache_manager
 
 from ortclip.backends.backend import DeviceFault, warn_once
-from ortclip.backends.gpu.codegen import Kernel, Launch, launches_of
+from ortclip.backends.gpu.codegen import Launch, TritonKernel, launches_of
 from ortclip.backends.gpu.compiler import digest
 from ortclip.backends.gpu.drivers import Driver
 from ortclip.backends.gpu.schedule.scheduler import LoopRegion
@@ -28,7 +28,7 @@ class Kernels:
         distinct = {ways.best.kernel: ways for launches in self._ways.values() for ways in launches}
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:  # Triton compiles outside Python's lock
             self._choices = {kernel: pool.submit(ways.first_to_suit, driver) for kernel, ways in distinct.items()}
-        self._objections: dict[tuple[Kernel, ...], str | None] = {}
+        self._objections: dict[tuple[TritonKernel, ...], str | None] = {}
 
     def of(self, region: LoopRegion) -> Launches:
         """Raises Error, with the reason, if the region must do without."""
@@ -41,7 +41,7 @@ class Kernels:
         return launches
 
     def _verdict(self, region: LoopRegion, launches: Launches) -> str | None:
-        """It is kept beside the binary, for each kind of device. Empty is a pass."""
+        """The objection to these kernels, if any. It is cached beside the binary, for each kind of device."""
         cache = get_cache_manager(launches[0][1].key)
         name = f"verdict-{digest(self._driver.model, [loaded.key for _, loaded in launches])[:16]}"
         if (path := cache.get_file(name)) is not None:

@@ -1,4 +1,4 @@
-"""From a region to the Triton source of its kernels, and what to launch them with."""
+"""Codegen: from a region to the Triton source of its kernels, and what to launch them with."""
 
 import itertools
 import zlib
@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ortclip.backends.gpu.arithmetic import TYPES
-from ortclip.backends.gpu.loop_writer import Writer
+from ortclip.backends.gpu.loop_writer import LoopWriter
 from ortclip.backends.gpu.schedule.loops import Kind, Loop
 from ortclip.backends.gpu.schedule.scheduler import LoopRegion
-from ortclip.backends.gpu.source_lines import Parameter, Pointer
+from ortclip.backends.gpu.source_lines import KernelParameter, Pointer
 from ortclip.backends.gpu.tuning import Tuning, among_many, power_of_two, tunings
 from ortclip.fusion.canonical.trace import typical
 from ortclip.graph.dims import Dim, product
@@ -23,8 +23,8 @@ _NEVER = 2**62
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """All that compiling takes. Layers of the same form have equal ones."""
+class TritonKernel:
+    """A kernel's source, with all else that compiling takes. Layers of the same form have equal ones."""
 
     name: str
     source: str
@@ -45,13 +45,13 @@ class Work:
 
     @property
     def programs(self) -> int:
-        """Where its sizes are fixed."""
+        """The number of programs, for a loop whose sizes are fixed."""
         return -(-typical(self.loop.rows) // self.tile) * self.loop.parts
 
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Kernel
+    kernel: TritonKernel
     work: Sequence[Work]
     # For several loops at once: how many the kernel's table has room for, and the words in each one's entry.
     room: tuple[int, int] | None = None
@@ -79,21 +79,21 @@ def launches_of(region: LoopRegion) -> list[Iterator[Launch]]:
 
 
 def _single(loop: Loop, tuning: Tuning) -> Launch:
-    writer = Writer(loop, tuning)
+    writer = LoopWriter(loop, tuning)
     name = _name(loop.shape.name.lower(), writer.lines)
     parameters = writer.parameters
     source = _function(name, [p.name for p in parameters], ["program = tl.program_id(0)", *writer.lines])
     signature = tuple(("*" * isinstance(p.argument, Pointer) + TYPES[p.dtype][1], p.is_aligned) for p in parameters)
-    kernel = Kernel(name, _IMPORTS + source, signature, tuning.warps, tuning.stages)
+    kernel = TritonKernel(name, _IMPORTS + source, signature, tuning.warps, tuning.stages)
     return Launch(kernel, [Work(loop, [p.argument for p in parameters], tuning.rows)])
 
 
 def _many(loops: Sequence[Loop], attempt: int) -> Launch:
-    """One kernel for all. A program looks up its loop in a table, and calls the code that all such loops share."""
+    """A multi-tensor kernel. A program looks up its loop in a table, and calls the code that all such loops share."""
     variants: dict[tuple[tuple[str, ...], ...], int] = {}
     work = []
     for loop in loops:
-        writer = Writer(loop, tuning := among_many(loop, attempt), any_size=True)
+        writer = LoopWriter(loop, tuning := among_many(loop, attempt), any_size=True)
         names, fetched = zip(*((p.name, _fetched(p, word)) for word, p in enumerate(writer.parameters, 1)), strict=True)
         variant = variants.setdefault((names, fetched, tuple(writer.lines)), len(variants))
         work.append(Work(loop, [p.argument for p in writer.parameters], tuning.rows, variant))
@@ -110,7 +110,7 @@ def _many(loops: Sequence[Loop], attempt: int) -> Launch:
         source += _function(f"variant{variant}", ["program", *names], body)
         lines += [f"if variant == {variant}:", f"    variant{variant}(program, {', '.join(fetched)})"]
     source += _function(name := _name("many", [source, *lines]), ["table"], lines)
-    return Launch(Kernel(name, source, (("*i64", True),), tuning.warps, 1), work, (slots, width))
+    return Launch(TritonKernel(name, source, (("*i64", True),), tuning.warps, 1), work, (slots, width))
 
 
 def _name(kind: str, lines: Sequence[str]) -> str:
@@ -118,7 +118,7 @@ def _name(kind: str, lines: Sequence[str]) -> str:
     return f"ortclip_{kind}_{zlib.crc32(''.join(lines).encode()):08x}"
 
 
-def _fetched(parameter: Parameter, word: int) -> str:
+def _fetched(parameter: KernelParameter, word: int) -> str:
     dtype = TYPES[parameter.dtype][0]
     if not isinstance(parameter.argument, Pointer):
         return f"tl.load(entry + {word}).to({dtype})"

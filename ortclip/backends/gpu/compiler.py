@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.cache import get_cache_manager
 
-from ortclip.backends.gpu.codegen import Kernel
+from ortclip.backends.gpu.codegen import TritonKernel
 from ortclip.errors import Error, first_line
 
 
@@ -60,7 +60,7 @@ def choose_assembler(target: Target, driver_version: int) -> None:
         )
 
 
-def function_of(kernel: Kernel) -> Any:
+def function_of(kernel: TritonKernel) -> Any:
     """Triton reads a function's source from its file."""
     cache, name = get_cache_manager(digest(kernel.source)), f"{kernel.name}.py"
     spec = importlib.util.spec_from_file_location(kernel.name, cache.put(kernel.source.encode(), name))
@@ -71,7 +71,7 @@ def function_of(kernel: Kernel) -> Any:
 
 
 @functools.cache
-def compiled(kernel: Kernel, target: Target) -> Binary:
+def compiled(kernel: TritonKernel, target: Target) -> Binary:
     function = function_of(kernel)
     source = triton.compiler.ASTSource(
         function,

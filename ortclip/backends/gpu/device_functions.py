@@ -72,7 +72,7 @@ def softplus(x):
 
 @triton.jit
 def power(base, exponent):
-    """In float64, so that a power that float32 holds exactly comes out so."""
+    """x ** y in float64, so that a power that float32 holds exactly comes out so."""
     x, y = base.to(tl.float64), exponent.to(tl.float64)
     size = tl.where(y == 0, 1, tl.where(tl.abs(x) == 1, 1, tl.exp(y * tl.log(tl.abs(x)))))
     signed = tl.where(tl.floor(y * 0.5) * 2 == y, size, -size)
@@ -89,7 +89,7 @@ def divide(x, y):
 
 @triton.jit
 def modulo(x, y):
-    """With the divisor's sign."""
+    """The remainder, with the divisor's sign."""
     rest = x % y
     return tl.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
 

@@ -8,14 +8,14 @@ import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from ortclip.backends.gpu.codegen import Kernel
+from ortclip.backends.gpu.codegen import TritonKernel
 from ortclip.backends.gpu.compiler import Target, choose_assembler, compiled, digest, function_of
 from ortclip.backends.stream import hip_library
 from ortclip.errors import Error
@@ -33,49 +33,46 @@ class Loaded:
     key: str
 
 
-class Driver(Protocol):
+class Driver:
     # The runtime's name for the provider, and what tells this kind of device from others.
     provider: str
     model: str
     # The functions of `Driver` in launch.c, in its order.
     entries: Sequence[Any]
 
-    def suits(self, kernel: Kernel) -> bool:
-        """Whether it fits the device's registers and shared memory. Several threads may ask at once."""
+    def __init__(self) -> None:
+        # A kernel stays loaded for as long as the process.
+        self.load = functools.cache(self._load)
 
-    def load(self, kernel: Kernel) -> Loaded:
-        """It stays for as long as the process."""
+    def suits(self, kernel: TritonKernel) -> bool:
+        """Whether the kernel fits the device's registers and shared memory. Several threads may ask at once."""
+        return True
+
+    def _load(self, kernel: TritonKernel) -> Loaded:
+        raise NotImplementedError
 
 
-class _Gpu:
+class _GpuDriver(Driver):
     _library: ctypes.CDLL
     _prefix: str
     _target: Target
     _shared_bytes: int
-    entries: Sequence[Any]
 
-    def __init__(self) -> None:
-        self._loaded: dict[Kernel, Loaded] = {}
-
-    def suits(self, kernel: Kernel) -> bool:
+    def suits(self, kernel: TritonKernel) -> bool:
         binary = compiled(kernel, self._target)
         return not binary.spills and binary.shared_bytes <= self._shared_bytes
 
-    def load(self, kernel: Kernel) -> Loaded:
-        if kernel not in self._loaded:
-            binary, module, function = compiled(kernel, self._target), _ADDRESS(), _ADDRESS()
-            if binary.shared_bytes > self._shared_bytes:
-                raise Error(
-                    f"it needs {binary.shared_bytes} bytes of shared memory, and the GPU has {self._shared_bytes}"
-                )
-            self._call("ModuleLoadData", ctypes.byref(module), binary.image)
-            self._call("ModuleGetFunction", ctypes.byref(function), module, kernel.name.encode())
-            self._allow_shared(function, binary.shared_bytes)
-            self._loaded[kernel] = Loaded(function.value or 0, binary.threads, binary.shared_bytes, binary.key)
-        return self._loaded[kernel]
+    def _load(self, kernel: TritonKernel) -> Loaded:
+        binary, module, function = compiled(kernel, self._target), _ADDRESS(), _ADDRESS()
+        if binary.shared_bytes > self._shared_bytes:
+            raise Error(f"it needs {binary.shared_bytes} bytes of shared memory, and the GPU has {self._shared_bytes}")
+        self._call("ModuleLoadData", ctypes.byref(module), binary.image)
+        self._call("ModuleGetFunction", ctypes.byref(function), module, kernel.name.encode())
+        self._allow_shared(function, binary.shared_bytes)
+        return Loaded(function.value or 0, binary.threads, binary.shared_bytes, binary.key)
 
     def _allow_shared(self, function: ctypes.c_void_p, size: int) -> None:
-        """Where a kernel must ask for more than the usual amount."""
+        """Asks for more shared memory than is usual, where the driver needs that."""
 
     def _find_entries(self, *names: str) -> None:
         self.entries = [self._library[self._prefix + name] for name in (*names, "CtxGetCurrent", "CtxSetCurrent")]
@@ -85,7 +82,7 @@ class _Gpu:
             raise Error(f"the GPU's driver failed in {self._prefix}{name}, with error {status}")
 
 
-class _Nvidia(_Gpu):
+class _Nvidia(_GpuDriver):
     provider, _prefix = "CUDAExecutionProvider", "cu"
     _MAJOR, _MINOR, _MOST_SHARED, _DYNAMIC_SHARED = 75, 76, 97, 8
 
@@ -114,7 +111,7 @@ class _Nvidia(_Gpu):
             self._call("FuncSetAttribute", function, self._DYNAMIC_SHARED, size)
 
 
-class _Amd(_Gpu):
+class _Amd(_GpuDriver):
     provider, _prefix, _shared_bytes = "ROCMExecutionProvider", "hip", 64 << 10
 
     def __init__(self, device_id: int) -> None:
@@ -128,14 +125,14 @@ class _Amd(_Gpu):
         self._find_entries("ModuleLaunchKernel", "MemcpyHtoDAsync", "StreamIsCapturing", "Malloc", "Free")
 
 
-class _Interpreter:
+class _Interpreter(Driver):
     """The launcher calls back into Python, with the addresses of host memory."""
 
     provider, model = "CPUExecutionProvider", "interpreter"
 
     def __init__(self, device_id: int) -> None:
-        self._numbers: dict[Kernel, int] = {}
-        self._functions: list[tuple[Kernel, Any]] = []
+        super().__init__()
+        self._functions: list[tuple[TritonKernel, Any]] = []
         self._lock = threading.Lock()  # while it runs, the interpreter replaces the functions of Triton's language
         # It would check each addition for overflow, at several times the cost, and then drop the result.
         interpreter.interpreter_builder.options = replace(
@@ -143,17 +140,12 @@ class _Interpreter:
         )
         words = ctypes.POINTER(ctypes.POINTER(ctypes.c_int64))
         launch = ctypes.CFUNCTYPE(ctypes.c_int, _ADDRESS, *[ctypes.c_uint] * 7, _ADDRESS, words, _ADDRESS)
-        self.entries: Sequence[Any] = [launch(self._launch)]
+        self.entries = [launch(self._launch)]
 
-    def suits(self, kernel: Kernel) -> bool:
-        return True
-
-    def load(self, kernel: Kernel) -> Loaded:
+    def _load(self, kernel: TritonKernel) -> Loaded:
         with self._lock:
-            if kernel not in self._numbers:
-                self._functions.append((kernel, function_of(kernel)))
-                self._numbers[kernel] = len(self._functions)
-        return Loaded(self._numbers[kernel], 1, 0, digest(kernel.source))
+            self._functions.append((kernel, function_of(kernel)))
+            return Loaded(len(self._functions), 1, 0, digest(kernel.source))
 
     def _launch(self, number: int, programs: int, *rest: Any) -> int:
         (kernel, function), arguments = self._functions[number - 1], []

@@ -12,7 +12,7 @@ from ortclip.graph.traits import constant_of
 
 
 def loops_in(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Also those in a branch, but not those in another loop."""
+    """The Loop and Scan nodes, also those in a branch, but not those in another loop."""
     for node in graph:
         if is_a(node, *loops.OPERATORS):
             yield node

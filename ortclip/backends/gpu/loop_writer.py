@@ -1,11 +1,11 @@
-"""Writes one loop as the body of a Triton function."""
+"""Codegen for one loop: writes it as the body of a Triton function."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ortclip.backends.gpu.arithmetic import TYPES, literal
 from ortclip.backends.gpu.schedule.intrinsics import PART_ALIGNMENT
-from ortclip.backends.gpu.schedule.loops import REDUCING, Expr, Lane, Loop, Shape, Store, counting_type, within
+from ortclip.backends.gpu.schedule.loops import REDUCING, Expr, Lane, Loop, LoopStore, Shape, counting_type, within
 from ortclip.backends.gpu.source_lines import Lines, lane_name, padded
 from ortclip.backends.gpu.tuning import Tuning
 from ortclip.graph.dims import Dim
@@ -17,7 +17,7 @@ _COMBINED = {"sum": "{} + {}", "max": "tl.maximum({}, {})", "min": "tl.minimum({
 _HEADS_AT_ONCE = 32
 
 
-class Writer:
+class LoopWriter:
     """The body reads its number from `program`. With `any_size`, even fixed extents are parameters."""
 
     def __init__(self, loop: Loop, tuning: Tuning, *, any_size: bool = False) -> None:
@@ -53,7 +53,7 @@ class Writer:
             out.add("start = part * stretch", "end = tl.minimum(start + stretch, end)")
         if loop.batch != 1:
             out.add(f"batch = ({number}).to({TYPES[counting_type(loop.batch)][0]})")
-        for width in sorted({x.detail for x in loop.expressions() if x.op in ("product", "contract")}):
+        for width in sorted({x.detail for x in loop.expressions() if x.op in ("matmul", "contract")}):
             out.add(f"feature{width} = tl.arange(0, {padded(width)})[None, :]")
             out.masks |= {f"feature{width}": f"(feature{width} < {width})"} if width != padded(width) else {}
         step = self._tuning.along
@@ -72,7 +72,7 @@ class Writer:
         return tile, "first_head + turn % heads"
 
     def _find_spans(self) -> None:
-        """In tiles: those that matter to any of the program's rows, and among them those unmasked for all."""
+        """Finds the tiles that matter to any of the program's rows, and among them those unmasked for all."""
         out, step = self._out, self._tuning.along
         bounds = ["0 * end", "end"] * 2
         for index, (x, combine) in enumerate(zip(self._loop.spans, ("min", "max", "max", "min"), strict=False)):
@@ -97,7 +97,7 @@ class Writer:
             self._pass(reductions, [store for store in along if due[store] == number])
         self._store([store for store in stores if store not in due])
 
-    def _pass(self, reductions: Sequence[Expr], stores: Sequence[Store]) -> None:
+    def _pass(self, reductions: Sequence[Expr], stores: Sequence[LoopStore]) -> None:
         out = self._out
         peaks = {x.args[-1] for x in reductions if _is_online(x)}
         # Otherwise each lane keeps a total of its own, and they meet only once, after the walk.
@@ -157,7 +157,7 @@ class Writer:
             yield from self._walk("tile_count - unmasked_count", first, {}, stages if loop.spans else 1)
 
     def _walk(self, count: str, first: str, forms: Mapping[Expr, Expr], stages: int) -> Iterator[Mapping[Expr, Expr]]:
-        """It counts from 0, because Triton does not pipeline a loop whose start is computed."""
+        """Opens a loop over tiles. It counts from 0, since Triton does not pipeline one whose start is computed."""
         out, outer = self._out, self._out.indent
         # Left to itself, Triton prefetches only what a matmul reads.
         by_default = stages == self._tuning.stages and (stages == 1 or self._loop.shape is Shape.TILES)
@@ -173,7 +173,7 @@ class Writer:
         if self._loop.shape is Shape.TILES:
             out.add(f"along_down = {first} + tl.arange(0, {step})[:, None]")
 
-    def _store(self, stores: Sequence[Store]) -> None:
+    def _store(self, stores: Sequence[LoopStore]) -> None:
         out = self._out
         for x in (x for store in stores for x in store.parts):  # all is read first: an output may be an input
             out.name(x)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ortclip.backends.gpu.arithmetic import formula
 from ortclip.backends.gpu.schedule.indexing import Variable
 from ortclip.backends.gpu.schedule.loops import INT32, Algebra, Expr, Lane, within
-from ortclip.backends.gpu.tuning import SMALLEST_PRODUCT, Tuning, power_of_two
+from ortclip.backends.gpu.tuning import SMALLEST_MATMUL, Tuning, power_of_two
 from ortclip.graph.dims import Dim, symbol
 from ortclip.graph.tensor import BOOL, Tensor
 
@@ -22,7 +22,7 @@ class Pointer:
 
 
 @dataclass(frozen=True)
-class Parameter:
+class KernelParameter:
     name: str
     dtype: ir.DataType
     argument: Pointer | Dim
@@ -32,7 +32,7 @@ class Parameter:
 class Lines:
     def __init__(self, tuning: Tuning) -> None:
         self.text: list[str] = []
-        self.parameters: dict[Hashable, Parameter] = {}
+        self.parameters: dict[Hashable, KernelParameter] = {}
         # One scope for each open loop.
         self.names: ChainMap[Hashable, str] = ChainMap()
         # For each lane that may run past its end, the test that it has not.
@@ -61,7 +61,7 @@ class Lines:
             return self.parameter((x.op, x.detail), x.op, INT32, symbol(x.detail) if x.op == "size" else x.detail)
         if x.op == "load":
             return self._load(x)
-        if x.op == "product":
+        if x.op == "matmul":
             left = self.operand(x.args[0], "row", f"feature{x.detail}")
             right = self.operand(x.args[1], "along_down", f"feature{x.detail}")
             return f"device.dot({left}, tl.trans({right}), tl.full({self.shape(self._tuning.along)}, 0, tl.float32))"
@@ -77,7 +77,7 @@ class Lines:
         return f"{text} != 0" if tensor.dtype == BOOL else text
 
     def operand(self, x: Expr, down: str, across: str) -> str:
-        """Of a product: a whole tile, with zeros past its edges."""
+        """An operand of a matmul: a whole tile, with zeros past its edges."""
         if x.op == "load" and {down, across} <= set(map(lane_name, x.variables)):
             return self.name(x)
         inner = [name for name in (down, across) if name != "row"]
@@ -99,7 +99,7 @@ class Lines:
         self, key: Hashable, stem: str, dtype: ir.DataType, argument: Pointer | Dim, aligned: bool = False
     ) -> str:
         return self.parameters.setdefault(
-            key, Parameter(f"{stem}{len(self.parameters)}", dtype, argument, aligned)
+            key, KernelParameter(f"{stem}{len(self.parameters)}", dtype, argument, aligned)
         ).name
 
     def shape(self, width: int) -> str:
@@ -120,4 +120,4 @@ def lane_name(variable: Variable) -> str:
 
 
 def padded(width: int) -> int:
-    return max(power_of_two(width), SMALLEST_PRODUCT)
+    return max(power_of_two(width), SMALLEST_MATMUL)

@@ -20,7 +20,7 @@ _PERIOD = 2**16 + 1
 
 
 def sizes_for(tensors: Sequence[Tensor]) -> list[Sizes]:
-    """Odd and different, largest first. The innermost spans several tiles, if the tensors stay small with that."""
+    """Odd, different sizes to try, largest first. The innermost spans several tiles, if the tensors stay small."""
     axes = [(axis, atom) for x in tensors for axis, dim in enumerate(x.dims) for atom in atoms_of([dim])]
     atoms = list(dict.fromkeys(atom for _, atom in sorted(axes, key=lambda pair: -pair[0])))
     fixed = {atom: (3, 5, 7)[index % 3] for index, atom in enumerate(atoms) if index}

@@ -60,7 +60,7 @@ class Trials:
         return False
 
     def objection(self, region: LoopRegion, launches: Launches) -> str | None:
-        """None if the kernels agree with the body."""
+        """Why the kernels cannot be used, or None if they agree with the body."""
         region, launches = _sample(region, launches)
         *larger, smallest = sizes_for([*region.read, *region.written])
         for sizes in larger:
@@ -141,7 +141,7 @@ def _scale_for(region: LoopRegion) -> float:
 
     The backward pass gets random maxima, so large scores would overflow, and rounding would decide which of them do.
     """
-    widths = [x.detail for loop in region.loops for x in loop.expressions() if x.op == "product"]
+    widths = [x.detail for loop in region.loops for x in loop.expressions() if x.op == "matmul"]
     return min(1.0, 1.5 / math.pow(max(widths, default=1), 0.25))
 
 

@@ -13,7 +13,7 @@ from ortclip.graph.dims import Dim
 from ortclip.graph.tensor import FLOAT
 
 # The least that a matrix instruction takes along each axis.
-SMALLEST_PRODUCT = 16
+SMALLEST_MATMUL = 16
 _LONGEST_ROW_HELD, _LARGE_MAP = 8192, 2**23
 # Few columns are shared among more programs, down to the width that memory is read in.
 _FEWEST_PROGRAMS, _FEWEST_COLUMNS = 128, 8
@@ -24,7 +24,7 @@ class Tuning:
     rows: int
     along: int
     warps: int
-    # How many tiles of a product's operands are on their way from memory at once.
+    # How many tiles of a matmul's operands are on their way from memory at once.
     stages: int = 1
 
 
@@ -33,8 +33,8 @@ def power_of_two(size: int) -> int:
 
 
 def tunings(loop: Loop) -> Iterator[Tuning]:
-    """Best first. Each later one needs fewer registers and less shared memory."""
-    tuning, least = preferred(loop), SMALLEST_PRODUCT if loop.shape is Shape.TILES else 1
+    """The tile sizes to try, best first. Each later one needs fewer registers and less shared memory."""
+    tuning, least = preferred(loop), SMALLEST_MATMUL if loop.shape is Shape.TILES else 1
     yield tuning
     for _ in range(4):
         if tuning.along > least and (tuning.rows == least or (loop.shape is Shape.TILES and tuning.along > 32)):
@@ -78,7 +78,7 @@ def _spread(rows: int, along: int, each_thread: int) -> Tuning:
 
 
 def _for_matmuls(loop: Loop) -> Tuning:
-    matmuls = [x for x in loop.expressions() if x.op in ("product", "contract")]
+    matmuls = [x for x in loop.expressions() if x.op in ("matmul", "contract")]
     if any(x.args[1].dtype == FLOAT for x in matmuls):  # float32 has no matrix instructions that keep its digits
         best = Tuning(32, 32, 4, 2) if len(matmuls) > 1 else Tuning(64, 16, 4, 3)
     elif len(matmuls) > 1:
@@ -86,7 +86,7 @@ def _for_matmuls(loop: Loop) -> Tuning:
     else:
         best = Tuning(128, 64, 4, 3)
     rows, along = _fitted(loop.rows, best.rows), _fitted(loop.length, best.along)
-    return replace(best, rows=max(rows, SMALLEST_PRODUCT), along=max(along, SMALLEST_PRODUCT))
+    return replace(best, rows=max(rows, SMALLEST_MATMUL), along=max(along, SMALLEST_MATMUL))
 
 
 def _fitted(size: Dim, most: int) -> int:

@@ -52,7 +52,7 @@ def _has_ranks(node: ir.Node) -> bool:
 
 
 @rewrite("MatMul", when=lambda node: _has_ranks(node) and not _has_even_batches(node))
-def product_of_even_batches(op: Builder, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
+def matmul_of_even_batches(op: Builder, node: ir.Node, a: Tensor, b: Tensor) -> Tensor:
     left = a if a.rank > 1 else op.Unsqueeze(a, [0])
     pairs = (left, b), (b, left)
     y = op.MatMul(*(op.Expand(x, shapes.vector(op, shapes.shape(op, other, 0, -2), 1, 1)) for x, other in pairs))

@@ -103,7 +103,7 @@ def _sums_everything_in_double(node: ir.Node) -> bool:
 
 
 @rewrite("ReduceSum", when=_sums_everything_in_double)
-def double_sum_by_product(op: Builder, node: ir.Node, x: Tensor) -> Tensor:
+def double_sum_by_matmul(op: Builder, node: ir.Node, x: Tensor) -> Tensor:
     """MIOpen reduces no doubles, but hipBLAS multiplies them."""
     rows = op.Flatten(op.Unsqueeze(x, [0]), axis=-1)
     if rows.known_dims is None:  # as in a function that was inlined

@@ -48,7 +48,7 @@ def draw_from_state(model: ir.Model) -> bool:
 
 
 def _advance(edit: Editor, counter: ir.Value) -> None:
-    """It moves on skipped steps too. The select only makes the write wait for the step's verdict, as all others do."""
+    """Adds 1 to the counter, on skipped steps too. The select only makes the write wait for the verdict, as all do."""
     with edit.before(None, COUNTER, "random"):
         following = edit.Add(counter, 1)
         following.type, following.shape = counter.type, counter.shape

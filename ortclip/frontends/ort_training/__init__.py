@@ -23,7 +23,7 @@ __all__ = ["model_in", "read"]
 def read(
     model: ir.Model, given: ModelLike, checkpoint: PathLike | None, weights: Weights | None, keep_backward: bool
 ) -> Source | None:
-    """None for a model that is none of these. `given` is what it was loaded from."""
+    """The source in such a file, or None for any other model. `given` is what it was loaded from."""
     path = Path(given) if isinstance(given, str | os.PathLike) else None
     if is_training_model(model):
         return read_artifacts(model, path, checkpoint, {} if weights is None else read_arrays(weights), keep_backward)

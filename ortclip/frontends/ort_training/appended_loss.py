@@ -38,7 +38,7 @@ _BUILT_IN: dict[str, _Pattern] = {
 
 
 @dataclass(frozen=True)
-class _Block:
+class _CustomLoss:
     """A custom loss, in the form in which the transform takes an onnxscript function."""
 
     model: ir.Model
@@ -125,7 +125,7 @@ def _matches(value: ir.Value | None, pattern: _Pattern, found: dict[str, ir.Valu
     return all(_matches(x, operand, found) for x, operand in zip(node.inputs, operands, strict=True))
 
 
-def _block(model: ir.Model, loss: ir.Value, arguments: list[ir.Value]) -> _Block:
+def _block(model: ir.Model, loss: ir.Value, arguments: list[ir.Value]) -> _CustomLoss:
     block = part(model, inputs=[x.name or "" for x in arguments], outputs=[loss.name or ""])
     ignore_labels(block)
-    return _Block(block)
+    return _CustomLoss(block)

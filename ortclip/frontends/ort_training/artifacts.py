@@ -78,7 +78,7 @@ def read_artifacts(
 
 
 def forward_pass(model: ir.Model, path: Path | None) -> ir.Model:
-    """Of a training model, in standard operators. Its first output is the loss."""
+    """A training model's forward pass, in standard operators. Its first output is the loss."""
     if _FORWARD in model.metadata_props:
         try:
             return load_model(onnx.load_from_string(base64.b64decode(model.metadata_props[_FORWARD])))
@@ -93,7 +93,7 @@ def forward_pass(model: ir.Model, path: Path | None) -> ir.Model:
 
 
 def attach_forward_pass(model: ir.Model, forward: ir.Model) -> None:
-    """For a training model whose own forward nodes are lowered, and so no longer the user's."""
+    """Embeds the forward pass in a training model, whose own forward nodes are lowered and no longer the user's."""
     model.metadata_props[_FORWARD] = base64.b64encode(to_proto(forward).SerializeToString()).decode()
 
 
@@ -109,7 +109,7 @@ def batch_and_parameters(
 
 
 def _gradients(model: ir.Model, path: Path | None) -> dict[str, ir.Value]:
-    """By trainable parameter."""
+    """The gradient of each trainable parameter."""
     inputs = {value.name for value in model.graph.inputs}
     gradients: dict[str, ir.Value] = {}
     for node in model.graph:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error, first_line
 from ortclip.files import Array, PathLike, as_path, existing_file
-from ortclip.frontends.ort_training.flatbuffer import Buffer, Damaged, Table
+from ortclip.frontends.ort_training.flatbuffer import Damaged, FlatBuffer, FlatTable
 
 _T = TypeVar("_T")
 IDENTIFIER = b"ODTC"
@@ -58,14 +58,14 @@ def read_checkpoint(given: PathLike) -> Checkpoint:
                     f"{path}: is not a checkpoint of onnxruntime-training. Give a safetensors or .npz file as weights, "
                     "and one of ortclip's checkpoints to Trainer.load."
                 )
-        return _checkpoint(path, Buffer(path.read_bytes()).root())
+        return _checkpoint(path, FlatBuffer(path.read_bytes()).root())
     except Damaged as error:
         raise Error(f"{path}: the checkpoint is cut off or damaged: {error}. Copy or save it again.") from error
     except OSError as error:
         raise Error(f"{path}: cannot be read: {error.strerror or first_line(error)}.") from error
 
 
-def _checkpoint(path: Path, root: Table) -> Checkpoint:
+def _checkpoint(path: Path, root: FlatTable) -> Checkpoint:
     if (version := root.number(0, "i")) not in _VERSIONS:
         raise Error(f"{path}: has checkpoint version {version}. Save it with onnxruntime-training 1.16 to 1.19.")
     if (module := root.table(1)) is None:
@@ -97,11 +97,11 @@ def _by_name(entries: Iterable[tuple[str, _T]]) -> dict[str, _T]:
     return named
 
 
-def _tensors(path: Path, tables: Iterable[Table]) -> dict[str, Array]:
+def _tensors(path: Path, tables: Iterable[FlatTable]) -> dict[str, Array]:
     return _by_name(_tensor(path, table) for table in tables)
 
 
-def _tensor(path: Path, table: Table) -> tuple[str, Array]:
+def _tensor(path: Path, table: FlatTable) -> tuple[str, Array]:
     name, dims, kind = table.text(0), np.frombuffer(table.elements(2, 8), "<i8").tolist(), table.number(3, "i")
     if kind not in _TYPES:
         raise Damaged(f"{name!r} has the element type {kind}, which no parameter has")

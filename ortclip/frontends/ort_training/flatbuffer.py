@@ -11,13 +11,13 @@ class Damaged(Exception):
     """The bytes break the format."""
 
 
-class Buffer:
+class FlatBuffer:
     def __init__(self, data: bytes) -> None:
         self._data = memoryview(data)
         self._allowance = _MOST_READS_PER_BYTE * len(data)
 
-    def root(self) -> "Table":
-        return Table(self, self.follow(0))
+    def root(self) -> "FlatTable":
+        return FlatTable(self, self.follow(0))
 
     def check(self, start: int, size: int) -> None:
         if start < 0 or start + size > len(self._data):
@@ -41,10 +41,10 @@ class Buffer:
         return start + offset
 
 
-class Table:
+class FlatTable:
     """Fields go by their slot, which is their position in the schema. One that is absent reads as empty."""
 
-    def __init__(self, buffer: Buffer, start: int) -> None:
+    def __init__(self, buffer: FlatBuffer, start: int) -> None:
         self._buffer, self._start = buffer, start
         self._slots: int = start - buffer.number("i", start)
         self._slots_size: int = buffer.number("H", self._slots)
@@ -58,13 +58,13 @@ class Table:
         place = self._place(slot, struct.calcsize(f"<{code}"))
         return default if place is None else self._buffer.number(code, place)
 
-    def table(self, slot: int) -> "Table | None":
+    def table(self, slot: int) -> "FlatTable | None":
         place = self._place(slot, 4)
-        return None if place is None else Table(self._buffer, self._buffer.follow(place))
+        return None if place is None else FlatTable(self._buffer, self._buffer.follow(place))
 
-    def tables(self, slot: int) -> list["Table"]:
+    def tables(self, slot: int) -> list["FlatTable"]:
         start, count = self._vector(slot, 4)
-        return [Table(self._buffer, self._buffer.follow(start + 4 * index)) for index in range(count)]
+        return [FlatTable(self._buffer, self._buffer.follow(start + 4 * index)) for index in range(count)]
 
     def elements(self, slot: int, width: int = 1) -> memoryview:
         """The bytes of a vector whose elements have `width` bytes each."""

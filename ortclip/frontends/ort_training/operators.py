@@ -136,7 +136,7 @@ def _scale(op: Editor, x: ir.Value, factor: ir.Value, *, scale_down: int = 0) ->
 
 
 def _gelu(op: Editor, x: ir.Value, bias: ir.Value | None = None) -> ir.Value:
-    """As exporters write it, so that the exported model is no less portable than the one the user had."""
+    """GELU as exporters write it, so that the exported model is no less portable than the one the user had."""
     x = x if bias is None else op.Add(x, bias)
     gate = op.Add(op.Erf(op.Div(x, op.like(math.sqrt(2), x))), op.like(1, x))
     return op.Mul(op.Mul(x, gate), op.like(0.5, x))

@@ -8,13 +8,13 @@ import onnx_ir as ir
 from ortclip.frontends.repair import report
 from ortclip.frontends.repair.history import for_training
 from ortclip.frontends.repair.metadata import read_call
-from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.report import Notes
 from ortclip.graph.editor import Editor
 from ortclip.graph.replay import label
 from ortclip.graph.traits import COPIES, behind, scalar_of
 
 
-def restore_attention_dropout(editor: Editor, notes: Report) -> None:
+def restore_attention_dropout(editor: Editor, notes: Notes) -> None:
     """A module in `eval()` mode asks for a ratio of 0, so any other ratio was meant to drop."""
     if editor.model.producer_name != "pytorch" or editor.opset < 12:
         return
@@ -33,14 +33,14 @@ def restore_attention_dropout(editor: Editor, notes: Report) -> None:
 
 
 def is_idle_attention_dropout(node: ir.Node) -> bool:
-    """It has a ratio, and no `training_mode`."""
+    """Whether the node is a Dropout after a softmax that has a ratio, and no `training_mode`."""
     if node.op_type != "Dropout" or len(node.inputs) != 2 or node.inputs[1] is None:
         return False
     return _is_softmax(node.inputs[0]) and scalar_of(node.inputs[1]) != 0
 
 
 def _is_softmax(value: ir.Value | None) -> bool:
-    """Perhaps with its NaN replaced."""
+    """Whether the value is a softmax, perhaps with its NaN replaced."""
     node = None if value is None else behind(value, COPIES).producer()
     if node is not None and node.op_type == "Where":
         return _is_softmax(node.inputs[2])

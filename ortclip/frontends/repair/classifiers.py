@@ -35,7 +35,7 @@ def expose_probabilities(model: ir.Model) -> list[str]:
 
 
 def _classes(node: ir.Node) -> list[object]:
-    """Empty if the node selects columns of the data instead."""
+    """The class labels that the node picks from. Empty if it selects columns of the data instead."""
     data = node.inputs[0].const_value if node.inputs and node.inputs[0] is not None else None
     found = [] if data is None else np.ravel(data.numpy()).tolist()
     return [name.decode(errors="replace") if isinstance(name, bytes) else name for name in found]

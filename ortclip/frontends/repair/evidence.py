@@ -70,7 +70,7 @@ def dims(value: ir.Value) -> tuple[int, ...]:
 
 
 def long_axes(value: ir.Value) -> int:
-    """0 for a single number and 1 for a vector, however they are shaped for broadcasting."""
+    """The number of axes longer than 1: 0 for a single number and 1 for a vector, however they broadcast."""
     return sum(size != 1 for size in dims(value))
 
 

@@ -11,7 +11,7 @@ from ortclip.frontends.parameters import VERDICT, why_constant
 from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.history import for_training
 from ortclip.frontends.repair.metadata import Inventory, folded_from, stem
-from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.report import Notes
 from ortclip.frontends.repair.scopes import first_call, known_modules, module_of
 from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.traits import RECURRENT
@@ -55,12 +55,12 @@ def is_masked(value: ir.Value, inventory: Inventory) -> bool:
     return is_form and len(inventory.sources(value)) == 1 and bool(data.any() and not data.all())
 
 
-def restore_mask(editor: Editor, notes: Report, parameter: ir.Value) -> None:
+def restore_mask(editor: Editor, notes: Notes, parameter: ir.Value) -> None:
     _keep_only(editor, parameter, evidence.elements(parameter) != 0)
     notes.add(report.MASKED, parameter.name)
 
 
-def hold_padded_biases(editor: Editor, notes: Report) -> None:
+def hold_padded_biases(editor: Editor, notes: Notes) -> None:
     """ONNX's recurrent layers have two biases. For Keras's one, tf2onnx fills the second with zeros."""
     for node in list(editor.graph.all_nodes()) if editor.model.producer_name == "tf2onnx" else ():
         has_one = node.op_type in RECURRENT and not node.attributes.get_int("linear_before_reset")
@@ -79,7 +79,7 @@ def _keep_only(editor: Editor, parameter: ir.Value, kept: Array) -> None:
         redirect(uses, editor.view("Mul", parameter, mask))
 
 
-def warn_of_unrecorded_folds(editor: Editor, notes: Report) -> None:
+def warn_of_unrecorded_folds(editor: Editor, notes: Notes) -> None:
     """TorchScript gives what it folds a name such as `onnx::Mul_23`. Some of those are explained by their layer."""
     inventory, known = Inventory(editor.graph), known_modules(editor.model)
     layers = grouped(editor.graph, lambda node: first_call(module_of(node) or "", known))

@@ -14,11 +14,11 @@ from ortclip.graph.editor import Editor
 
 # On a node that a repair added.
 ADDED = "ortclip.added"
-# On a node whose inputs a repair changed: by position, a `Stored`, or null if there was no such input.
+# On a node whose inputs a repair changed: by position, a `StoredTensor`, or null if there was no such input.
 _WAS = "ortclip.was"
 
 
-class Stored(msgspec.Struct, omit_defaults=True):
+class StoredTensor(msgspec.Struct, omit_defaults=True):
     """A tensor as the user's file holds it."""
 
     name: str
@@ -40,7 +40,7 @@ class Before:
     def __init__(self, model: ir.Model) -> None:
         self._graph = model.graph
         self._inputs = {node: tuple(node.inputs) for node in model.graph.all_nodes()}
-        self._stored: dict[ir.Value, tuple[Stored, ir.TensorProtocol]] = {}
+        self._stored: dict[ir.Value, tuple[StoredTensor, ir.TensorProtocol]] = {}
         for *outer, graph in nested_graphs(model.graph):
             for value in graph.initializers.values():
                 self._remember(value, value.const_value, depth=len(outer))
@@ -57,7 +57,7 @@ class Before:
             if (inputs := self._inputs.get(node)) is None:
                 node.metadata_props[ADDED] = ""
                 continue
-            was: dict[int, Stored | None] = {}
+            was: dict[int, StoredTensor | None] = {}
             for index, now in enumerate(node.inputs):
                 old = inputs[index] if index < len(inputs) else None
                 if now is not None and now is not old and (old is None or old in self._stored):
@@ -67,10 +67,10 @@ class Before:
 
     def _remember(self, value: ir.Value, data: ir.TensorProtocol | None, **place: Any) -> None:
         if data is not None:
-            stored = Stored(value.name or "", list(data.shape.numpy()), metadata=dict(value.metadata_props), **place)
-            self._stored[value] = stored, data
+            dims, metadata = list(data.shape.numpy()), dict(value.metadata_props)
+            self._stored[value] = StoredTensor(value.name or "", dims, metadata=metadata, **place), data
 
-    def _as_stored(self, old: ir.Value, now: ir.Value) -> Stored:
+    def _as_stored(self, old: ir.Value, now: ir.Value) -> StoredTensor:
         stored, data = self._stored[old]
         if any(node.op_type == "Exp" for node in ancestors([now])):
             return msgspec.structs.replace(stored, exact=base64.b64encode(data.tobytes()).decode())
@@ -81,9 +81,9 @@ def for_training(editor: Editor) -> AbstractContextManager[None]:
     return editor.marking({TRAINING_KEY: ""})
 
 
-def take_changes(node: ir.Node) -> dict[int, Stored | None]:
+def take_changes(node: ir.Node) -> dict[int, StoredTensor | None]:
     """What the node read before the repair. The node forgets it."""
-    return msgspec.json.decode(node.metadata_props.pop(_WAS, "{}"), type=dict[int, Stored | None])
+    return msgspec.json.decode(node.metadata_props.pop(_WAS, "{}"), type=dict[int, StoredTensor | None])
 
 
 def nested_graphs(graph: ir.Graph, *outer: ir.Graph) -> Iterator[tuple[ir.Graph, ...]]:

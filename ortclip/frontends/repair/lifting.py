@@ -7,7 +7,7 @@ from onnx_ir.passes.common import InlinePass
 from ortclip.errors import Error, first_line
 from ortclip.frontends.parameters import PARAMETER_NAME, VERDICT, setting
 from ortclip.frontends.repair import evidence, report
-from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.report import Notes
 from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.tensor import FLOAT_TYPES
 
@@ -22,7 +22,7 @@ def inline_functions_with_weights(model: ir.Model) -> None:
             raise Error(f"The model's functions cannot be inlined ({first_line(error)}). Switch repair off.") from error
 
 
-def lift_subgraph_initializers(editor: Editor, notes: Report) -> None:
+def lift_subgraph_initializers(editor: Editor, notes: Notes) -> None:
     lifted: dict[str, ir.Value] = {}
     for graph in list(editor.graph.subgraphs()):
         for name, value in list(graph.initializers.items()):
@@ -41,7 +41,7 @@ def lift_subgraph_initializers(editor: Editor, notes: Report) -> None:
             del graph.initializers[name]
 
 
-def lift_constants(editor: Editor, notes: Report) -> None:
+def lift_constants(editor: Editor, notes: Notes) -> None:
     """Constant nodes train in a model that keeps its weights there. Beside real weights they train only by name."""
     constants = {node: data for node in editor.graph.all_nodes() if (data := _tensor_of(node)) is not None}
     weights = {node for node in constants if _is_weight(node.outputs[0])}

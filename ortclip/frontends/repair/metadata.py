@@ -41,7 +41,7 @@ _OPERATORS = {re.compile(pattern): table for pattern, table in _ARGUMENTS.items(
 
 
 @dataclass(frozen=True)
-class Call:
+class FxCall:
     """The PyTorch operator that a node is part of. A tensor among the arguments is written `%name`."""
 
     name: str
@@ -57,7 +57,7 @@ class Call:
         return re.findall(r"%\w+", " ".join(self.arguments))
 
 
-def read_call(node: ir.Node) -> Call | None:
+def read_call(node: ir.Node) -> FxCall | None:
     text = node.metadata_props.get(_CALL, "")
     if (match := _CALL_PARTS.match(text)) is None:
         return None
@@ -73,10 +73,10 @@ def read_call(node: ir.Node) -> Call | None:
     if depth >= 0:  # cut short, so a missing argument would pass for None
         return None
     scopes = _QUOTED.findall(node.metadata_props.get(_SCOPES, ""))
-    return Call(match[1], match[2], tuple(a.strip() for a in arguments if a.strip()), "".join(scopes[-2:-1]))
+    return FxCall(match[1], match[2], tuple(a.strip() for a in arguments if a.strip()), "".join(scopes[-2:-1]))
 
 
-def argument_of(node: ir.Node, index: int, call: Call) -> str | None:
+def argument_of(node: ir.Node, index: int, call: FxCall) -> str | None:
     """Which of the call's arguments an input of one of its nodes is. None if the table does not say."""
     if (call.operator, node.op_type) == ("cat", "Concat") and len(call.tensors) == len(node.inputs):
         return call.tensors[index]
@@ -124,7 +124,7 @@ class Inventory:
         return [name for name in known if name in self.parameters] or known
 
     def why_constant(self, value: ir.Value) -> str | None:
-        """None both for a parameter and for a tensor that the records do not cover."""
+        """Why the tensor does not train. None for a parameter, and for one that the records do not cover."""
         if sources := self.sources(value):
             return None if sources[0] in self.parameters else "a buffer"
         return "a constant" if self.is_complete and folded_from(value) else None

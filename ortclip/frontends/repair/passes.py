@@ -8,9 +8,9 @@ from ortclip.frontends.given_gradients import SUFFIXES
 from ortclip.frontends.repair import evidence, folds, lifting, report, scopes, unrecorded
 from ortclip.frontends.repair.attention import restore_attention_dropout
 from ortclip.frontends.repair.history import ADDED, Before
-from ortclip.frontends.repair.recorded import Records
+from ortclip.frontends.repair.recorded import RecordedRepairs
 from ortclip.frontends.repair.repeats import join_repeats
-from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.report import Notes
 from ortclip.frontends.repair.stops import restore_stops
 from ortclip.graph.editor import Editor
 
@@ -20,9 +20,9 @@ _READ_QUANTIZED = ("DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearM
 def repair(model: ir.Model) -> list[str]:
     """Edits the model so that its initializers are its parameters again. Returns the notes for the user."""
     lifting.inline_functions_with_weights(model)
-    editor, notes, before = Editor(model), Report(), Before(model)
+    editor, notes, before = Editor(model), Notes(), Before(model)
     lifting.lift_subgraph_initializers(editor, notes)
-    records = Records(editor, notes)
+    records = RecordedRepairs(editor, notes)
     if is_recorded := bool(records.calls) and records.inventory.is_complete:
         records.repair()
     else:
@@ -62,7 +62,7 @@ def _blind_spots(model: ir.Model, is_recorded: bool) -> str:
     return report.BLIND_UNOPTIMIZED if has_constants else report.BLIND_OPTIMIZED
 
 
-def _warn_of_fixed_batch(editor: Editor, notes: Report) -> None:
+def _warn_of_fixed_batch(editor: Editor, notes: Notes) -> None:
     inputs = [value for value in editor.graph.inputs if not value.is_initializer() and value.shape]
     shapes = [value.shape for value in inputs if value.shape]
     is_fixed = all(shape.is_static() for shape in shapes) and any(shape[0] != 1 for shape in shapes[:1])
@@ -71,7 +71,7 @@ def _warn_of_fixed_batch(editor: Editor, notes: Report) -> None:
             notes.add(report.FIXED_BATCH, value.name)
 
 
-def _warn_of_quantized_weights(editor: Editor, notes: Report) -> None:
+def _warn_of_quantized_weights(editor: Editor, notes: Notes) -> None:
     for name, value in editor.graph.initializers.items():
         is_integer = value.dtype is not None and value.dtype.is_integer() and len(evidence.dims(value)) > 1
         if is_integer and any(node.op_type in _READ_QUANTIZED for node, _ in evidence.readers(value)):

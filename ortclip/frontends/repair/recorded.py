@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from ortclip.frontends.parameters import VERDICT
 from ortclip.frontends.repair import evidence, folds, report
-from ortclip.frontends.repair.metadata import BIASED, Call, Inventory, argument_of, folded_from, read_call, stem
-from ortclip.frontends.repair.regroup import Claim, regroup
-from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.metadata import BIASED, FxCall, Inventory, argument_of, folded_from, read_call, stem
+from ortclip.frontends.repair.regroup import Provenance, regroup
+from ortclip.frontends.repair.report import Notes
 from ortclip.graph.editor import Editor, Use
 from ortclip.graph.modes import normalizes_by_batch, switch_to_batch_statistics
 from ortclip.graph.tensor import FLOAT_TYPES
@@ -26,8 +26,8 @@ _FILLED = re.compile(r"%(new_)?(zeros|ones|full|scalar_tensor)(_like)?(_\d+)?")
 _BIAS_NAME = re.compile(r"bias|beta|shift|offset")
 
 
-class Records:
-    def __init__(self, editor: Editor, notes: Report) -> None:
+class RecordedRepairs:
+    def __init__(self, editor: Editor, notes: Notes) -> None:
         self.editor, self.notes, self.inventory = editor, notes, Inventory(editor.graph)
         self.calls = {node: call for node in editor.graph.all_nodes() if (call := read_call(node)) is not None}
         self._values = list(evidence.float_initializers(editor.model).values())
@@ -43,7 +43,7 @@ class Records:
         self._layers: defaultdict[str, list[ir.Node]] = defaultdict(list)
 
     def repair(self) -> None:
-        claims: dict[Use, Claim] = {}
+        claims: dict[Use, Provenance] = {}
         for node, call in self.calls.items():
             for index, value in enumerate(node.inputs):
                 if value is not None and self._covers(value) and node.op_type not in SHAPE_READERS:
@@ -59,7 +59,7 @@ class Records:
             self._restore_bias(node, call)
             self._restore_batch_norm(node, call)
 
-    def _claims_without_records(self) -> Iterator[tuple[Use, Claim]]:
+    def _claims_without_records(self) -> Iterator[tuple[Use, Provenance]]:
         """The optimizer writes Split anew, as for the packed weights of attention. Its readers still have records."""
         for node in self.editor.graph:
             value = node.inputs[0] if node.op_type == "Split" and node not in self.calls else None
@@ -69,13 +69,13 @@ class Records:
                 yield (node, 0), self._own(value) if name is None else self._named_claim(name, name)
 
     def _covers(self, value: ir.Value) -> bool:
-        """Not a weight that was put in after the export, of which the records know nothing."""
+        """Whether the records know this initializer. They know no weight that was put in after the export."""
         if evidence.initializer_behind(value) is not value or value.graph is not self.editor.graph:
             return False
         is_recorded = self.inventory.sources(value) or folded_from(value)
         return bool(is_recorded) or evidence.is_generated(value.name) or evidence.is_uniform(value)
 
-    def _claim(self, node: ir.Node, index: int, value: ir.Value, call: Call) -> Claim:
+    def _claim(self, node: ir.Node, index: int, value: ir.Value, call: FxCall) -> Provenance:
         if node.op_type in RECURRENT and (names := self._recurrent(node, index, call)):
             return self._named_claim(_joined(names), names[0])
         argument = argument_of(node, index, call) or self._likely_argument(node, value, call)
@@ -90,12 +90,12 @@ class Records:
             transposed ^= is_matrix and _TRANSPOSITION.fullmatch(argument) is not None
         if name is None and self._stands_in(value, argument):
             self.notes.add(report.COMPUTED, value.name)
-            return Claim(f"{value.name}/{argument[1:]}", verdict=None)
+            return Provenance(f"{value.name}/{argument[1:]}", verdict=None)
         if name is None or [name] == self.inventory.sources(value):
             own = self._own(value)
             if own.folded or len(folded_from(value)) != 1 or own.verdict:  # nothing but a transposition was folded
                 return own
-            return Claim(own.name, "Transpose" if transposed else None, own.verdict)
+            return Provenance(own.name, "Transpose" if transposed else None, own.verdict)
         return self._named_claim(name, name, "Transpose" if transposed else None)
 
     def _stands_in(self, value: ir.Value, argument: str) -> bool:
@@ -106,26 +106,26 @@ class Records:
     def _tensor(self, argument: str) -> str | None:
         return self.inventory.by_argument.get(argument)
 
-    def _named_claim(self, name: str, source: str, folded: str | None = None) -> Claim:
+    def _named_claim(self, name: str, source: str, folded: str | None = None) -> Provenance:
         verdict = None if source in self.inventory.parameters else "a buffer"
-        return Claim(self._first_names.get(name, name), folded, verdict)
+        return Provenance(self._first_names.get(name, name), folded, verdict)
 
-    def _own(self, value: ir.Value) -> Claim:
+    def _own(self, value: ir.Value) -> Provenance:
         """The claim of a use that the initializer was made for."""
         sources = self.inventory.sources(value)
         if not sources or (sources[0] not in self.inventory.parameters and sources != [value.name]):
             known = self.inventory.why_constant(value) or ("a constant" if evidence.is_uniform(value) else "")
-            return Claim(value.name or "", verdict=known)
+            return Provenance(value.name or "", verdict=known)
         is_exponential = re.fullmatch(r"exp(_\d+)?", value.name or "") and folded_from(value) == sources
         can_undo = is_exponential and bool(np.isfinite(data := evidence.elements(value)).all() and (data > 0).all())
         return self._named_claim(_joined(sources), sources[0], "Exp" if can_undo else None)
 
-    def _constant(self, value: ir.Value) -> Claim:
+    def _constant(self, value: ir.Value) -> Provenance:
         is_merged = bool(self.inventory.sources(value))
-        return Claim(f"{value.name}/constant" if is_merged else value.name or "", verdict="a constant")
+        return Provenance(f"{value.name}/constant" if is_merged else value.name or "", verdict="a constant")
 
-    def _likely_argument(self, node: ir.Node, value: ir.Value, call: Call) -> str | None:
-        """For an operator that the table lacks. None if the initializer is what it says."""
+    def _likely_argument(self, node: ir.Node, value: ir.Value, call: FxCall) -> str | None:
+        """The argument of an operator that the table lacks, by a guess. None if the initializer is what it says."""
         sources, named = self.inventory.sources(value), [x for x in call.tensors if self._tensor(x)]
         if len(value.uses()) == 1 or f"%{value.name}" in call.tensors or not sources or node.op_type in BIASED:
             return None
@@ -135,7 +135,7 @@ class Records:
             return named[0] if len(named) == len(call.tensors) == 1 else "None"
         return named[0] if len(named) == 1 else f"%{call.name}/operand"
 
-    def _behind(self, argument: str, node: ir.Node, value: ir.Value, call: Call) -> str | None:
+    def _behind(self, argument: str, node: ir.Node, value: ir.Value, call: FxCall) -> str | None:
         """The tensor whose folded view was merged into `value`: the next one that the node's module has to spare."""
         sources = self.inventory.sources(value)
         is_parameter = not self.inventory.parameters.isdisjoint(sources)
@@ -149,7 +149,7 @@ class Records:
             self._turns[tuple(spare)] += 1
         return None if argument == f"%{value.name}" else self._guesses.get(argument)
 
-    def _recurrent(self, node: ir.Node, index: int, call: Call) -> list[str]:
+    def _recurrent(self, node: ir.Node, index: int, call: FxCall) -> list[str]:
         """One call of a recurrent module becomes a node for each layer, which joins its directions and biases."""
         if node not in (layers := self._layers[call.name]):
             layers.append(node)
@@ -167,7 +167,7 @@ class Records:
                     first[name] = min(other, first.get(name, name), key=position.__getitem__)
         return first
 
-    def _report_losses(self, claims: dict[Use, Claim], masked: set[str]) -> None:
+    def _report_losses(self, claims: dict[Use, Provenance], masked: set[str]) -> None:
         for (node, index), claim in claims.items():
             value = node.inputs[index]
             if value is None or claim.verdict is not None or claim.folded == "Exp" or claim.name in masked:
@@ -215,14 +215,14 @@ class Records:
         for name in changing:
             self.notes.add(report.CHANGING_BUFFER, name)
 
-    def _restore_bias(self, node: ir.Node, call: Call) -> None:
+    def _restore_bias(self, node: ir.Node, call: FxCall) -> None:
         if node.op_type not in BIASED or any(value is not None for value in node.inputs[2:]):
             return
         name = self._tensor(argument_of(node, 2, call) or "")
         if name in self.inventory.parameters:
             add_bias(self.editor, self.notes, node, self._first_names.get(name, name), shared=True)
 
-    def _restore_batch_norm(self, node: ir.Node, call: Call) -> None:
+    def _restore_batch_norm(self, node: ir.Node, call: FxCall) -> None:
         if "batch_norm" not in call.operator:
             return
         if node.op_type in BIASED:
@@ -234,7 +234,7 @@ class Records:
             self.notes.add(report.BATCH_MODE if switched else report.INFERENCE_MODE, call.module or node.name)
 
 
-def add_bias(editor: Editor, notes: Report, node: ir.Node, name: str, *, shared: bool) -> None:
+def add_bias(editor: Editor, notes: Notes, node: ir.Node, name: str, *, shared: bool) -> None:
     """Gives Gemm, Conv or ConvTranspose a bias of zeros. If `shared`, an initializer of that name is that bias."""
     weight = node.inputs[1]
     if weight is None or weight.dtype is None or weight.shape is None or len(weight.shape) < 2:

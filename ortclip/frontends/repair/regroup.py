@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ortclip.files import Array
 from ortclip.frontends.parameters import VERDICT
 from ortclip.frontends.repair import evidence, report
-from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.report import Notes
 from ortclip.graph.dataflow import is_interface
 from ortclip.graph.editor import Editor, Use, redirect
 from ortclip.iterables import grouped
@@ -20,7 +20,7 @@ _INVERSES: dict[str, Callable[[Array], Array]] = {"Transpose": np.transpose, "Ex
 
 
 @dataclass(frozen=True)
-class Claim:
+class Provenance:
     """What one input of one node was before the export."""
 
     name: str
@@ -35,7 +35,7 @@ class _Piece:
     """The uses of one initializer that agree on what it is."""
 
     value: ir.Value
-    claim: Claim
+    claim: Provenance
     uses: list[Use]
 
     def original(self) -> ir.TensorProtocol:
@@ -59,7 +59,7 @@ def _derived(data: ir.TensorProtocol, shape: Sequence[int], function: Callable[[
     return ir.LazyTensor(compute, data.dtype, ir.Shape(shape))
 
 
-def regroup(editor: Editor, notes: Report, claims: Mapping[Use, Claim], separated: str = report.SEPARATED) -> None:
+def regroup(editor: Editor, notes: Notes, claims: Mapping[Use, Provenance], separated: str = report.SEPARATED) -> None:
     """Splits initializers whose uses claim different names, and joins those whose uses claim the same.
 
     A use without a claim keeps its initializer. `separated` is the note for the splits.
@@ -83,8 +83,8 @@ def regroup(editor: Editor, notes: Report, claims: Mapping[Use, Claim], separate
         editor.drop_initializer(value)
 
 
-def _pieces(value: ir.Value, claims: Mapping[Use, Claim]) -> list[_Piece]:
-    own = Claim(value.name or "")
+def _pieces(value: ir.Value, claims: Mapping[Use, Provenance]) -> list[_Piece]:
+    own = Provenance(value.name or "")
     by_claim = grouped(list[Use](value.uses()), lambda use: claims.get(use, own))
     return [_Piece(value, claim, uses) for claim, uses in by_claim.items()]
 
@@ -105,13 +105,13 @@ def _own_initializer(editor: Editor, piece: _Piece) -> ir.Value:
     return parameter
 
 
-def _refolded(editor: Editor, parameter: ir.Value, claim: Claim) -> ir.Value:
+def _refolded(editor: Editor, parameter: ir.Value, claim: Provenance) -> ir.Value:
     if claim.folded == "Transpose":
         return editor.view("Transpose", parameter, perm=[1, 0])
     return parameter if claim.folded is None else editor.view(claim.folded, parameter)
 
 
-def _tie(editor: Editor, notes: Report, piece: _Piece, parameter: ir.Value) -> bool:
+def _tie(editor: Editor, notes: Notes, piece: _Piece, parameter: ir.Value) -> bool:
     """Makes the piece's uses read `parameter`, if its elements show how."""
     if parameter is piece.value and piece.claim.folded is None:
         return True

@@ -7,7 +7,7 @@ from ortclip.files import Array
 from ortclip.frontends.parameters import find_constants
 from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.metadata import folded_from
-from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.report import Notes
 from ortclip.graph.dataflow import is_interface
 from ortclip.graph.editor import Editor, redirect
 
@@ -15,7 +15,7 @@ from ortclip.graph.editor import Editor, redirect
 _MOST_ELEMENTS = 512 * 512
 
 
-def join_repeats(editor: Editor, notes: Report) -> None:
+def join_repeats(editor: Editor, notes: Notes) -> None:
     constants = find_constants(editor.model)
     for name, value in evidence.float_initializers(editor.model).items():
         if name in constants or is_interface(value) or not (folded_from(value) or evidence.is_generated(name)):
@@ -47,7 +47,7 @@ def _split_off_mask(editor: Editor, value: ir.Value) -> None:
         redirect(uses, editor.view("Add", value, mask))
 
 
-def _join(editor: Editor, notes: Report, value: ir.Value, axis: int | None = None) -> None:
+def _join(editor: Editor, notes: Notes, value: ir.Value, axis: int | None = None) -> None:
     """Keeps each distinct vector along one axis once. By default that is the axis which leaves the least."""
     data, name, uses = evidence.elements(value), value.name or "", list(value.uses())
     lookups = [_as_lookup(np.moveaxis(data, along, -1)) for along in range(data.ndim)]

@@ -100,7 +100,7 @@ FIXED_BATCH = (
 QUANTIZED = "Quantized weights stay as they are: {names}. Adapt them with lora, or start from the float model."
 
 
-class Report:
+class Notes:
     def __init__(self) -> None:
         self._names: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._new_names: dict[str, str] = {}

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from ortclip.frontends.parameters import why_constant
 from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.metadata import Inventory
-from ortclip.frontends.repair.regroup import Claim, regroup
-from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.regroup import Provenance, regroup
+from ortclip.frontends.repair.report import Notes
 from ortclip.graph.editor import Editor, Use, bypass
 from ortclip.graph.traits import RECURRENT
 
@@ -38,7 +38,7 @@ def known_modules(model: ir.Model) -> set[str]:
     return {name.rpartition(".")[0] for name in model.graph.initializers}
 
 
-def separate_aliases(editor: Editor, notes: Report) -> bool:
+def separate_aliases(editor: Editor, notes: Notes) -> bool:
     """Undoes the exporter's merging, which leaves `Identity(kept)` under the other's name. Says if there was any."""
     families: defaultdict[ir.Value, list[ir.Node]] = defaultdict(list)
     for node in editor.graph:
@@ -100,9 +100,9 @@ def _difference(first: str | None, second: str | None) -> frozenset[str]:
     return frozenset({".".join(a), ".".join(b)})
 
 
-def recover_names(editor: Editor, notes: Report) -> None:
+def recover_names(editor: Editor, notes: Notes) -> None:
     """Names folded weights after the module that reads them, or else after the bias that follows."""
-    claims: dict[Use, Claim] = {}
+    claims: dict[Use, Provenance] = {}
     inventory, wished = Inventory(editor.graph), set(editor.graph.initializers)
     for name, value in evidence.float_initializers(editor.model).items():
         if not evidence.is_generated(name) or not value.uses() or why_constant(value, editor.model, inventory):
@@ -116,7 +116,7 @@ def recover_names(editor: Editor, notes: Report) -> None:
         if wish not in wished:
             wished.add(wish)
             notes.rename(name, wish)
-            claims |= dict.fromkeys(value.uses(), Claim(wish, "Transpose" if is_linear else None))
+            claims |= dict.fromkeys(value.uses(), Provenance(wish, "Transpose" if is_linear else None))
         if node.op_type == "Conv" and index == 1 and evidence.has_folded_bias(node):
             notes.add(report.FOLDED_NORM, wish)
     regroup(editor, notes, claims)

@@ -10,8 +10,8 @@ from ortclip.frontends.parameters import find_constants
 from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.folds import arithmetic_in
 from ortclip.frontends.repair.history import for_training
-from ortclip.frontends.repair.metadata import Call, Inventory, argument_of, is_replayed, read_call, stem
-from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.metadata import FxCall, Inventory, argument_of, is_replayed, read_call, stem
+from ortclip.frontends.repair.report import Notes
 from ortclip.graph.editor import Editor, Use, redirect
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import INT64
@@ -23,7 +23,7 @@ _DETACHED = re.compile(r"%detach_?(_\d+)?")
 _WITHOUT_GRADIENT = SHAPE_READERS | {"RandomUniformLike", "RandomNormalLike", "EyeLike"}
 
 
-def restore_stops(editor: Editor, notes: Report) -> None:
+def restore_stops(editor: Editor, notes: Notes) -> None:
     if editor.model.producer_name != "pytorch" or editor.opset < 11:
         return
     calls = {node: call for node in editor.graph.all_nodes() if (call := read_call(node)) is not None}
@@ -49,7 +49,7 @@ def _from_parameters(model: ir.Model) -> set[ir.Value]:
     return found
 
 
-def _restore_detaches(editor: Editor, notes: Report, calls: dict[ir.Node, Call], varying: set[ir.Value]) -> None:
+def _restore_detaches(editor: Editor, notes: Notes, calls: dict[ir.Node, FxCall], varying: set[ir.Value]) -> None:
     groups = grouped(calls, lambda node: calls[node].name)
     inventory = Inventory(editor.graph)
     for nodes in groups.values():
@@ -76,7 +76,7 @@ def _outer_uses(nodes: Sequence[ir.Node]) -> Iterator[Use]:
 
 
 def _detached(
-    uses: list[Use], nodes: Sequence[ir.Node], lost: Sequence[str], calls: dict[ir.Node, Call], inventory: Inventory
+    uses: list[Use], nodes: Sequence[ir.Node], lost: Sequence[str], calls: dict[ir.Node, FxCall], inventory: Inventory
 ) -> list[Use] | None:
     """Which of the uses stand for the arguments `lost`. None if that cannot be told."""
     call = calls[nodes[0]]
@@ -109,7 +109,7 @@ def _is_computed_float(value: ir.Value | None) -> bool:
     return is_float and node is not None and node.op_type != "Constant"
 
 
-def _warn_of_twins(notes: Report, calls: dict[ir.Node, Call], varying: set[ir.Value]) -> None:
+def _warn_of_twins(notes: Notes, calls: dict[ir.Node, FxCall], varying: set[ir.Value]) -> None:
     """The exporter's optimizer takes f(x) and f(x.detach()) for the same, and keeps one node for both."""
     known = {call.name for call in calls.values()}
     lost = {x[1:] for call in calls.values() for x in call.tensors} - known
@@ -121,13 +121,13 @@ def _warn_of_twins(notes: Report, calls: dict[ir.Node, Call], varying: set[ir.Va
             notes.add(report.UNCLEAR_DETACH, label(node))
 
 
-def _warn_of_replayed_blocks(notes: Report, calls: dict[ir.Node, Call], varying: set[ir.Value]) -> None:
+def _warn_of_replayed_blocks(notes: Notes, calls: dict[ir.Node, FxCall], varying: set[ir.Value]) -> None:
     for node in calls:
         if is_replayed(node) and node.outputs[0] in varying:
             notes.add(report.MAYBE_NO_GRAD, label(node))
 
 
-def _restore_padding(editor: Editor, notes: Report, node: ir.Node, table: ir.Value, call: Call | None) -> None:
+def _restore_padding(editor: Editor, notes: Notes, node: ir.Node, table: ir.Value, call: FxCall | None) -> None:
     if call is not None:
         if call.operator != "embedding":
             return

@@ -50,7 +50,7 @@ def _are_bands(filters: Array) -> bool:
 
 
 def _as_matrices(value: ir.Value) -> list[Array]:
-    """Both ways round."""
+    """The tensor as a matrix, both ways round."""
     data = np.squeeze(evidence.elements(value))
     return [data, data.T] if data.ndim == 2 else []
 

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from ortclip.files import Array
 from ortclip.format.signature import TRAINING_KEY
-from ortclip.frontends.repair.history import ADDED, Stored, nested_graphs, take_changes
+from ortclip.frontends.repair.history import ADDED, StoredTensor, nested_graphs, take_changes
 from ortclip.graph.dataflow import ancestors, remove_unread
 from ortclip.graph.editor import Editor, Use, redirect
 from ortclip.graph.io import aliased
@@ -22,10 +22,10 @@ _PASSED_ON = {"Dropout": 0, "Identity": 0, "Where": 2}
 
 
 @dataclass
-class _Tensor:
+class _Restored:
     """What some of the readers of one stored tensor need now."""
 
-    stored: Stored
+    stored: StoredTensor
     data: ir.TensorProtocol
     # Its name if it has moved apart from the others.
     wish: str
@@ -40,7 +40,7 @@ def undo_repairs(model: ir.Model) -> None:
         remove_unread(value)
     _remove_added_nodes(model.graph)
 
-    apart: list[_Tensor] = []
+    apart: list[_Restored] = []
     nodes: list[tuple[int, ir.Graph, ir.Node]] = []
     # An Identity comes after the tensor that it copies.
     for (graph, _), tensors in sorted(wanted.items(), key=lambda item: item[1][0].stored.copy_of is not None):
@@ -68,9 +68,9 @@ def _remove_added_nodes(graph: ir.Graph) -> None:
         remove_unread(node.outputs[0])
 
 
-def _unlink(model: ir.Model) -> tuple[dict[tuple[ir.Graph, str], list[_Tensor]], list[ir.Value]]:
+def _unlink(model: ir.Model) -> tuple[dict[tuple[ir.Graph, str], list[_Restored]], list[ir.Value]]:
     """Empties each input that a repair changed. Returns what belongs there by graph and name, and what was there."""
-    found: defaultdict[tuple[ir.Graph, str], dict[ir.Value, _Tensor]] = defaultdict(dict)
+    found: defaultdict[tuple[ir.Graph, str], dict[ir.Value, _Restored]] = defaultdict(dict)
     unlinked = []
     for graphs in list(nested_graphs(model.graph)):
         for node in graphs[-1]:
@@ -89,10 +89,10 @@ def _unlink(model: ir.Model) -> tuple[dict[tuple[ir.Graph, str], list[_Tensor]],
     return {place: list(tensors.values()) for place, tensors in found.items()}, unlinked
 
 
-def _folded(value: ir.Value, stored: Stored, opset: int) -> _Tensor:
+def _folded(value: ir.Value, stored: StoredTensor, opset: int) -> _Restored:
     """The elements are computed when they are written, so that a large model is never in memory twice."""
     if value.const_value is not None:
-        return _Tensor(stored, aliased(value.const_value), value.name or "", {value.name or ""})
+        return _Restored(stored, aliased(value.const_value), value.name or "", {value.name or ""})
     leaves = [x for node in ancestors([value]) for x in node.inputs if x is not None and x.is_initializer()]
     dtype, formula = next(x.dtype for x in leaves if x.dtype and x.dtype.is_floating_point()), _formula(value)
 
@@ -104,7 +104,7 @@ def _folded(value: ir.Value, stored: Stored, opset: int) -> _Tensor:
         return ir.Tensor(result, dtype)
 
     data = ir.LazyTensor(compute, dtype, ir.Shape(stored.dims))
-    return _Tensor(stored, data, stored.name, {x.name or "" for x in leaves})
+    return _Restored(stored, data, stored.name, {x.name or "" for x in leaves})
 
 
 # A tensor, or a node with the formulas of its inputs. It outlives the nodes' links.
@@ -129,7 +129,7 @@ def _evaluated(formula: _Formula, opset: int) -> Array:
     return np.asarray(ReferenceEvaluator(proto, opsets={"": opset}).run(None, arrays)[0])  # type: ignore[index]
 
 
-def _as_stored(tensor: _Tensor, graph: ir.Graph, nodes: list[tuple[int, ir.Graph, ir.Node]]) -> ir.Value:
+def _as_stored(tensor: _Restored, graph: ir.Graph, nodes: list[tuple[int, ir.Graph, ir.Node]]) -> ir.Value:
     """An initializer of `graph`, or the result of a node, which is added to `nodes`."""
     stored = tensor.stored
     value = ir.val(stored.name, tensor.data.dtype, stored.dims, const_value=tensor.data, metadata_props=stored.metadata)
@@ -152,7 +152,7 @@ def _put_back(nodes: list[tuple[int, ir.Graph, ir.Node]]) -> None:
         graph.sort()  # a new head may have cut nodes off, and moved the places
 
 
-def _keep_apart(model: ir.Model, tensors: list[_Tensor]) -> None:
+def _keep_apart(model: ir.Model, tensors: list[_Restored]) -> None:
     editor = Editor(model)
     for tensor in tensors:
         value = editor.initializer(tensor.wish, tensor.data)

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from ortclip.frontends.parameters import NAMED_AS_BUFFER, find_constants, setting
 from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.recorded import add_bias
-from ortclip.frontends.repair.regroup import Claim, regroup
-from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.regroup import Provenance, regroup
+from ortclip.frontends.repair.report import Notes
 from ortclip.frontends.repair.scopes import first_call, known_modules, module_of
 from ortclip.graph.editor import Editor, Use
 from ortclip.graph.traits import SHAPE_READERS
@@ -25,7 +25,7 @@ _MERGING_PRODUCERS = ("pytorch", "tf2onnx")
 _MOST_MERGED_ELEMENTS = 1024
 
 
-def separate_uniform(editor: Editor, notes: Report) -> None:
+def separate_uniform(editor: Editor, notes: Notes) -> None:
     """Splits a tensor of equal elements among the layers that read it. One layer that runs twice keeps sharing."""
     values = evidence.float_initializers(editor.model)
     worth_reading = (v for v in values.values() if evidence.dims(v) and (_is_small(v) or len(v.uses()) > 1))
@@ -54,7 +54,7 @@ def separate_uniform(editor: Editor, notes: Report) -> None:
             slot = use[1] if use[0].op_type.endswith("Normalization") else 0
             keys = [(layer, slot) for layer in (layers[use[0]], _fed_weight(use[0], uniform)) if layer is not None]
             known = next((names[key] for key in keys if key in names), None)
-            claims[use] = Claim(known or (_new_name(use, value, taken) if names else value.name or ""))
+            claims[use] = Provenance(known or (_new_name(use, value, taken) if names else value.name or ""))
             names |= dict.fromkeys(keys, claims[use].name)
     regroup(editor, notes, claims, report.SEPARATED_BY_GUESS)
 
@@ -124,8 +124,8 @@ def _new_name(use: Use, value: ir.Value, taken: set[str]) -> str:
     node, index = use
     is_norm = node.op_type.endswith("Normalization")
     role = _NORMALIZATION_INPUTS.get(index) if is_norm else "weight" if evidence.elements(value).any() else "bias"
-    product = node if node.op_type != "Add" else next(iter(node.predecessors()), node)
-    weight = evidence.initializer_behind(product.inputs[:2][-1]) if product.op_type in evidence.MULTIPLYING else None
+    matmul = node if node.op_type != "Add" else next(iter(node.predecessors()), node)
+    weight = evidence.initializer_behind(matmul.inputs[:2][-1]) if matmul.op_type in evidence.MULTIPLYING else None
     if role == "bias" and weight is not None and (weight.name or "").endswith(".weight"):
         wish = (weight.name or "").removesuffix("weight") + "bias"
     else:
@@ -135,7 +135,7 @@ def _new_name(use: Use, value: ir.Value, taken: set[str]) -> str:
     return name
 
 
-def tie_transposes(editor: Editor, notes: Report) -> None:
+def tie_transposes(editor: Editor, notes: Notes) -> None:
     """Ties a matrix to its exact transpose, if one is an embedding or has a name that the exporter made up."""
     values = evidence.float_initializers(editor.model).values()
     matrices = [value for value in values if len(evidence.dims(value)) == 2 and evidence.long_axes(value) == 2]
@@ -144,7 +144,7 @@ def tie_transposes(editor: Editor, notes: Report) -> None:
     # The original comes before its copy.
     matrices.sort(key=lambda value: (not evidence.is_looked_up(value), evidence.is_generated(value.name)))
     originals: defaultdict[Hashable, list[ir.Value]] = defaultdict(list)
-    claims: dict[Use, Claim] = {}
+    claims: dict[Use, Provenance] = {}
     for value in matrices:
         data = evidence.elements(value)
         if (corner := data[:8, :8]).tobytes() == corner.T.tobytes() and np.array_equal(data, data.T):
@@ -154,14 +154,14 @@ def tie_transposes(editor: Editor, notes: Report) -> None:
         for original in originals[data.shape[::-1], corner.T.tobytes()]:
             likely = evidence.is_looked_up(original) or evidence.is_generated(value.name)
             if likely and np.array_equal(data.T, evidence.elements(original)):
-                claims |= dict.fromkeys(value.uses(), Claim(original.name or "", "Transpose"))
+                claims |= dict.fromkeys(value.uses(), Provenance(original.name or "", "Transpose"))
                 break
         else:
             originals[data.shape, corner.tobytes()].append(value)
     regroup(editor, notes, claims)
 
 
-def restore_biases(editor: Editor, notes: Report) -> None:
+def restore_biases(editor: Editor, notes: Notes) -> None:
     """The dynamo exporter's optimizer renames the nodes that it rewrites, which for Gemm means a deleted bias."""
     for node in editor.graph.all_nodes():
         rewritten = re.fullmatch(r"node_(Gemm|Conv|ConvTranspose)_\d+", node.name or "")

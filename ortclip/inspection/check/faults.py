@@ -18,7 +18,7 @@ from ortclip.graph.io import to_proto
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import qualified_name
 from ortclip.graph.traits import COMPARISONS, GENERATORS, VIEWS, draws_random_numbers
-from ortclip.inspection.check.trial import Trial
+from ortclip.inspection.check.trial import GradientRun
 from ortclip.inspection.step_stages import layer_of, stage_of
 from ortclip.runtime.device import bind
 from ortclip.transforms.step import Step, trained_model
@@ -57,7 +57,7 @@ def _makes_a_mask(node: ir.Node) -> bool:
     return passes_on and any(map(_makes_a_mask, node.successors()))
 
 
-def in_sums(trial: Trial) -> Iterator[str]:
+def in_sums(trial: GradientRun) -> Iterator[str]:
     """A loss that the runtime computes otherwise than ONNX's reference does, as when a long sum drifts."""
     model, name = trial.step.model, trial.step.signature.cut.loss
     behind = ancestors(value for node in model.graph for value in node.outputs if value.name == name)
@@ -75,9 +75,9 @@ def in_sums(trial: Trial) -> Iterator[str]:
         yield f"The runtime makes the loss {trial.loss:.6g}, where ONNX's reference makes it {float(expected):.6g}."
 
 
-def in_precision(exact: Trial, step: Step) -> Iterator[str]:
+def in_precision(exact: GradientRun, step: Step) -> Iterator[str]:
     """A node that turns the rounding of 16 bits into a gross error, which then spoils the gradient."""
-    narrow = Trial(step, exact.batch, like=exact)
+    narrow = GradientRun(step, exact.batch, like=exact)
     norms = {name: float(np.linalg.norm(gradient)) for name, gradient in exact.gradients.items()}
     # A gradient that is next to nothing is all rounding.
     telling = (name for name, norm in norms.items() if norm > 0.01 * max(norms.values()))
@@ -88,11 +88,11 @@ def in_precision(exact: Trial, step: Step) -> Iterator[str]:
         yield (
             f"In {step.signature.settings['precision']}, {layer_of(node)!r} is {error:.0%} off, and the gradients of "
             f"{listing(spoilt)} by up to {max(errors.values()):.0%}. "
-            "Name the product before it in keep_fp32."
+            "Name the matmul before it in keep_fp32."
         )
 
 
-def _first_gross_error(exact: Trial, narrow: Trial) -> tuple[ir.Node, float] | None:
+def _first_gross_error(exact: GradientRun, narrow: GradientRun) -> tuple[ir.Node, float] | None:
     ours, theirs = _forward_nodes(narrow), _forward_nodes(exact)
     names = [name for name in ours if name in theirs]
     pairs = zip(*(trial.computing(names)(trial.point) for trial in (narrow, exact)), strict=True)
@@ -105,8 +105,8 @@ def _first_gross_error(exact: Trial, narrow: Trial) -> tuple[ir.Node, float] | N
     return None
 
 
-def _forward_nodes(trial: Trial) -> dict[str, ir.Node]:
-    """By their float results, which have the same names in every precision."""
+def _forward_nodes(trial: GradientRun) -> dict[str, ir.Node]:
+    """The forward nodes by their float results, which have the same names in every precision."""
     nodes = (node for node in trial.step.model.graph if stage_of(node) == "forward" and not draws_random_numbers(node))
     tensors = ((node.outputs[0], node) for node in nodes if isinstance(node.outputs[0].type, ir.TensorType))
     floats = ((x.name or "", node) for x, node in tensors if x.dtype is not None and x.dtype.is_floating_point())
@@ -114,7 +114,7 @@ def _forward_nodes(trial: Trial) -> dict[str, ir.Node]:
 
 
 def _error(found: Array, expected: Array) -> float:
-    """Relative. Masks are left out, or their huge elements would hide all others."""
+    """The relative error. Masks are left out, or their huge elements would hide all others."""
     counted = np.abs(expected) < 1e9
     true = expected[counted].astype(np.float64)
     return float(np.linalg.norm(found[counted].astype(np.float64) - true) / (np.linalg.norm(true) or 1))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ortclip.files import Array
-from ortclip.inspection.check.trial import SMALLEST_SCALE, Trial, signs
+from ortclip.inspection.check.trial import SMALLEST_SCALE, GradientRun, signs
 
 TOLERANCE = 0.01
 # Relative to the size of a parameter's elements, in the order in which they are tried.
@@ -20,7 +20,7 @@ _STEPS = tuple(1e-2 * 4.0**power for power in (0, -1, 1, -2, -3, 2, -4, -5))
 
 
 @dataclass(frozen=True)
-class Comparison:
+class GradientCheck:
     parameter: str
     # "agrees", "differs", or "unresolved" where rounding or kinks hide the slope.
     verdict: str
@@ -29,7 +29,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class _Probe:
+class _Difference:
     """One central difference. All but `step` are changes of the loss."""
 
     step: float
@@ -50,8 +50,8 @@ class _Probe:
 
 
 def compare_gradients(
-    trial: Trial, notes: list[str], progress: Callable[[Sequence[str]], Iterable[str]]
-) -> list[Comparison]:
+    trial: GradientRun, notes: list[str], progress: Callable[[Sequence[str]], Iterable[str]]
+) -> list[GradientCheck]:
     step = trial.step
     if step.signature.own_gradients and not step.signature.evaluation.losses:
         notes.append("The gradients were not compared: the graph outputs no loss.")
@@ -68,7 +68,7 @@ def compare_gradients(
 class _LossSurface:
     """The loss as a function of the parameters, near the trial's point."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: GradientRun) -> None:
         self._point, self._gradients, self._random = trial.point, trial.gradients, np.random.default_rng(0)
         self._forward = trial.computing([trial.step.signature.cut.loss])
         self.centre = self.at({})
@@ -84,31 +84,31 @@ class _LossSurface:
             jumps.append(abs(self.at(shaken) - self.centre))
         return 4 * max(jumps)
 
-    def compare(self, name: str, noise: float) -> Comparison:
+    def compare(self, name: str, noise: float) -> GradientCheck:
         """The gradient's own direction shows a wrong size best, and a random one shows what it leaves out."""
         weight, gradient = self._point[name], self._gradients[name].astype(np.float64)
         scale = max(float(np.linalg.norm(weight)) / weight.size**0.5, SMALLEST_SCALE)
         norm = float(np.linalg.norm(gradient))
 
-        def probe(direction: Array, step: float) -> _Probe:
+        def probe(direction: Array, step: float) -> _Difference:
             move = np.asarray(step * scale * direction, np.float32)
             up, down = weight + move, weight - move
             above, below = self.at({name: up}), self.at({name: down})
             moved = (up - down).astype(np.float64)  # as rounded
             typical = norm * float(np.linalg.norm(moved)) / weight.size**0.5
             bend = abs(above + below - 2 * self.centre)
-            return _Probe(step, above - below, float(np.vdot(gradient, moved)), typical, bend)
+            return _Difference(step, above - below, float(np.vdot(gradient, moved)), typical, bend)
 
         directions = [self._random.standard_normal(weight.shape, np.float32)]
         directions += [gradient / np.abs(gradient).max()] if norm else []
         results = [_judge((probe(direction, step) for step in _STEPS), noise) for direction in directions]
         for verdict in ("differs", "agrees"):
             if errors := [error for found, error in results if found == verdict]:
-                return Comparison(name, verdict, max(errors))
-        return Comparison(name, "unresolved", None)
+                return GradientCheck(name, verdict, max(errors))
+        return GradientCheck(name, "unresolved", None)
 
 
-def _judge(probes: Iterable[_Probe], noise: float) -> tuple[str, float]:
+def _judge(probes: Iterable[_Difference], noise: float) -> tuple[str, float]:
     seen = []
     for probe in probes:
         if probe.gap + noise < TOLERANCE * probe.size:

@@ -21,8 +21,8 @@ from ortclip.graph.replay import label, origin
 from ortclip.graph.tensor import qualified_name
 from ortclip.graph.traits import SHAPE_READERS
 from ortclip.inspection.check import faults
-from ortclip.inspection.check.finite_differences import Comparison, compare_gradients
-from ortclip.inspection.check.trial import Trial, first_batch
+from ortclip.inspection.check.finite_differences import GradientCheck, compare_gradients
+from ortclip.inspection.check.trial import GradientRun, first_batch
 from ortclip.runtime.providers import onnxruntime
 from ortclip.runtime.session import Session
 from ortclip.transforms.objective import trace_objective
@@ -53,7 +53,7 @@ class Findings:
     # Parameters that are meant to train, but whose gradient would have to pass an obstacle.
     blocked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    gradients: list[Comparison] = field(default_factory=list)
+    gradients: list[GradientCheck] = field(default_factory=list)
     # What would train without an error, but wrongly.
     faults: list[str] = field(default_factory=list)
 
@@ -95,7 +95,7 @@ def check(
         # Finite differences need all of float32's digits.
         exact = step if settings.precision == "fp32" else transform(model, **plain | {"precision": "fp32"})
         try:
-            trial = Trial(exact, batch)
+            trial = GradientRun(exact, batch)
             findings.gradients = compare_gradients(trial, findings.notes, progress)
             findings.faults += faults.in_readings(exact, batch)
             findings.faults += faults.in_modes(source.model, exact, findings.notes)
@@ -107,7 +107,7 @@ def check(
 
 
 def _blames_an_option(error: Error) -> bool:
-    """Such messages begin with the option's name."""
+    """Whether the message begins with the name of an option."""
     return str(error).partition(":")[0] in OPTION_NAMES
 
 

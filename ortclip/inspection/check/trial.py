@@ -31,10 +31,10 @@ def first_batch(step: Step, data: PathLike, size: int | None) -> dict[str, Array
     return next(batch for batch in Arrays(data, batching).epoch(1) if batch is not None)
 
 
-class Trial:
+class GradientRun:
     """The loss and the gradients, which must be finite. With `like`, at the weights and the draws of that trial."""
 
-    def __init__(self, step: Step, batch: Mapping[str, Array], like: "Trial | None" = None) -> None:
+    def __init__(self, step: Step, batch: Mapping[str, Array], like: "GradientRun | None" = None) -> None:
         self.step, self.batch, self._held = step, batch, _held_values(step.model)
         weights = _off_zero(step) if like is None else {name: like.point[name] for name in like.step.parameters}
         self.point: dict[str, Array] = {**step.state, **batch, **weights}

@@ -103,7 +103,7 @@ def _opset(model: ir.Model) -> int:
 
 
 def _compare_functions(a: ir.Model, b: ir.Model) -> tuple[dict[str, str], list[Change]]:
-    """Also returns the new name of each function that was only renamed."""
+    """The new name of each function that was only renamed, and the changes to the others."""
     left, right = ({function_name(f): f for f in model.functions.values()} for model in (a, b))
     aliases: dict[str, str] = {}
 

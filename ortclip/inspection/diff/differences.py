@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ortclip.inspection.diff.changes import Change
-from ortclip.inspection.diff.divergence import Comparison
+from ortclip.inspection.diff.divergence import RunComparison
 from ortclip.inspection.diff.edits import Alignment
 from ortclip.inspection.diff.vertices import Vertex
 from ortclip.inspection.step_stages import Stage
@@ -21,7 +21,7 @@ class Differences:
     alignment: Alignment = field(default_factory=lambda: Alignment((), ()))
     stages: list[Stage] = field(default_factory=list)
     forward: list[Change] = field(default_factory=list)
-    data: Comparison | None = None
+    data: RunComparison | None = None
 
     def __bool__(self) -> bool:
         return bool(self.changes or self.kind == "model_and_step" or (self.data and self.data.first))

@@ -36,7 +36,7 @@ class Divergence:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunComparison:
     tensors: int
     tolerance: float
     first: Divergence | None
@@ -50,7 +50,7 @@ def compare_runs(
     data: Batch,
     size: int,
     tolerance: float,
-) -> Comparison:
+) -> RunComparison:
     """`pairs` names the tensors to compare, in order. `inputs` gives the name in `a` of each renamed input of `b`."""
     models = [_typed(subject.model) for subject in (a, b)]
     left, right = (ir.convenience.create_value_mapping(model.graph, include_subgraphs=False) for model in models)
@@ -74,8 +74,8 @@ def compare_runs(
                 node, shapes = (u if b.signature and not a.signature else v).producer(), [list(x.shape), list(y.shape)]
                 names = (u.name or "", v.name or "", label(node) if node else "", operator_of(node) if node else "")
                 first = Divergence(*names, row, shapes, *((moved.largest, moved.relative) if moved else (None, None)))
-                return Comparison(len(watched), tolerance, first)
-    return Comparison(len(watched), tolerance, None)
+                return RunComparison(len(watched), tolerance, first)
+    return RunComparison(len(watched), tolerance, None)
 
 
 def _typed(model: ir.Model) -> ir.Model:

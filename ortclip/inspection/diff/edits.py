@@ -137,18 +137,18 @@ def _redeclared(x: Vertex, y: Vertex) -> dict[str, tuple[Any, Any]]:
     return found
 
 
-Source = tuple[Vertex, int] | None
+_Edge = tuple[Vertex, int] | None
 
 
-def _image(source: Source, pairs: Pairs) -> tuple[Vertex | None, int] | None:
+def _image(source: _Edge, pairs: Pairs) -> tuple[Vertex | None, int] | None:
     return source and (pairs.get(source[0]), source[1])
 
 
-def _name(source: Source) -> str | None:
+def _name(source: _Edge) -> str | None:
     return source and source[0].values[source[1]].name
 
 
-def _spliced(old: Source, new: Source, pairs: Pairs, back: Pairs) -> bool:
+def _spliced(old: _Edge, new: _Edge, pairs: Pairs, back: Pairs) -> bool:
     """Whether added or removed nodes explain why an edge moved, so that one inserted node is one edit."""
     if old is None or new is None:
         return False
@@ -157,7 +157,7 @@ def _spliced(old: Source, new: Source, pairs: Pairs, back: Pairs) -> bool:
     return new[0] not in back and _reaches(new[0], (pairs[old[0]], old[1]), back)
 
 
-def _reaches(start: Vertex, goal: Source, paired: Pairs) -> bool:
+def _reaches(start: Vertex, goal: _Edge, paired: Pairs) -> bool:
     """Whether `start` reads `goal` through unpaired vertices alone."""
     queue, seen = [start], {start}
     for vertex in queue:

@@ -27,7 +27,7 @@ _ATOM = 9
 _LONGEST_INLINE = 72
 _MOST_ARGUMENTS = 20
 
-Term = tuple[str, int]
+_Printed = tuple[str, int]
 
 
 def formulas(nodes: Sequence[ir.Node], *, brief: bool = False) -> list[str]:
@@ -36,10 +36,10 @@ def formulas(nodes: Sequence[ir.Node], *, brief: bool = False) -> list[str]:
     `brief` drops the folders from names, and numbers the values whose name says nothing.
     """
     inside = set(nodes)
-    terms: dict[ir.Value, Term] = {}
+    terms: dict[ir.Value, _Printed] = {}
     numbers, taken = itertools.count(1), set[str]()
 
-    def term(value: ir.Value | None) -> Term:
+    def term(value: ir.Value | None) -> _Printed:
         if value is not None and value not in terms:
             terms[value] = _leaf(value)
         return ("_", _ATOM) if value is None else terms[value]
@@ -83,7 +83,7 @@ def _role(value: ir.Value) -> str | None:
     return None
 
 
-def _leaf(value: ir.Value) -> Term:
+def _leaf(value: ir.Value) -> _Printed:
     node = value.producer()
     constant = node is not None and node.op_type == "Constant" and not any(a.is_ref() for a in node.attributes.values())
     data = ir.convenience.get_const_tensor(value) if constant else None
@@ -95,10 +95,10 @@ def _literal(data: Data) -> str:
     return str(data.shown()).replace("'", "")
 
 
-def _expression(node: ir.Node, terms: Sequence[Term]) -> Term:
+def _expression(node: ir.Node, terms: Sequence[_Printed]) -> _Printed:
     operator = operator_of(node)
 
-    def wrapped(term: Term, least: int) -> str:
+    def wrapped(term: _Printed, least: int) -> str:
         return term[0] if term[1] >= least else f"({term[0]})"
 
     if operator in _INFIX and len(terms) == 2:

@@ -34,7 +34,7 @@ class _Keys(NamedTuple):
 
 
 class Matcher:
-    """With `same_names`, inputs and outputs that are not pinned stay unpaired."""
+    """Pairs two graphs. With `same_names`, inputs and outputs that are not pinned stay unpaired."""
 
     def __init__(self, a: Sequence[Vertex], b: Sequence[Vertex], pinned: Pairs, *, same_names: bool) -> None:
         self._a, self._b, self._pinned, self._same_names = a, b, pinned, same_names

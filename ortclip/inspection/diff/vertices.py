@@ -49,7 +49,7 @@ class Vertex:
 
 
 def vertices(graph: ir.Graph, opset: int, aliases: Mapping[str, str] | None = None) -> list[Vertex]:
-    """In topological order. `aliases` gives another name to the operators that call renamed functions."""
+    """The vertices in topological order. `aliases` renames the operators that call renamed functions."""
     found: list[Vertex] = []
     made: dict[ir.Value, tuple[Vertex, int]] = {}
 

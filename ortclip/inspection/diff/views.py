@@ -79,7 +79,7 @@ class Views:
         return len(self.drawings) - 1
 
     def _split(self, members: Sequence[int], depth: int) -> tuple[dict[str, Sequence[int]], int]:
-        """By the first folder in which the members differ, and in runs where that gives too many groups."""
+        """Groups the members by the first folder in which they differ, or in runs if that gives too many groups."""
 
         def folder(member: int) -> str:
             path = self._items[member].path

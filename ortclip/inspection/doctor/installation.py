@@ -89,7 +89,7 @@ def _wheels() -> tuple[dict[str, str], bool]:
 
 
 def _failure(provider: str, *, fused: bool) -> str | None:
-    """It convolves, because CUDA's provider misses cuDNN only then."""
+    """Why a small step fails, if it does. It convolves, because CUDA's provider misses cuDNN only then."""
     model, batch = example(_CONVOLUTION, {"k": (10, 1, 3, 3)})
     try:
         trainer = Trainer(transform(model, loss="cross_entropy"), provider, fused=fused, capture=False)

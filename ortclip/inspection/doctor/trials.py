@@ -15,7 +15,7 @@ from ortclip.format.signature import slot_key
 from ortclip.optim.optimizers import SGD
 from ortclip.transforms.pipeline import transform
 
-# Relative. cuDNN may convolve by transforms, and the providers round 16-bit products at different points.
+# Relative. cuDNN may convolve by transforms, and the providers round 16-bit matmuls at different points.
 TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 8e-2}
 _COMPARED_STEPS, _TIMED_STEPS = 3, 10
 # At the default of 65536 the first float16 steps would be skipped, and compare nothing.
@@ -63,7 +63,7 @@ _DROPOUT = f"""(float[16, 32] x) => (float[16, 64] logits) <float rate = {{0.5}}
 
 
 @dataclass(frozen=True)
-class Trial:
+class ExampleResult:
     example: str
     precision: str
     # The largest relative difference from the CPU: in the loss, the norm, the first moments and the weights' change.
@@ -75,7 +75,7 @@ class Trial:
     cpu_milliseconds: float
 
 
-def trials(provider: str, **options: Any) -> Iterator[Trial]:
+def trials(provider: str, **options: Any) -> Iterator[ExampleResult]:
     """`options` are Trainer's."""
     for name, (graph, weights, optimizer) in EXAMPLES.items():
         model, batch = example(graph, weights)
@@ -86,7 +86,7 @@ def trials(provider: str, **options: Any) -> Iterator[Trial]:
             tried, reference = Trainer(step, provider, **options), Trainer(step, "cpu", fused=False)
             difference = float(np.max([_difference(tried, reference, batch) for _ in range(_COMPARED_STEPS)]))
             times = (_milliseconds(trainer, batch) for trainer in (tried, reference))
-            yield Trial(
+            yield ExampleResult(
                 name, precision, difference, difference <= tolerance, tried._bound.session.nodes_on_host(), *times
             )
 
@@ -114,7 +114,7 @@ def example(graph: str, weights: Mapping[str, tuple[int, ...]]) -> tuple[onnx.Mo
 
 
 def _difference(tried: Trainer, reference: Trainer, batch: Mapping[str, Array]) -> float:
-    """Both start from the same state, because two free runs drift apart by themselves."""
+    """The relative difference after one step from the same state. Two free runs drift apart by themselves."""
     before = reference.state()
     tried.live.restore(before)
     sides = []

@@ -14,7 +14,7 @@ from ortclip.files import PathLike
 from ortclip.format.signature import PREFIX
 from ortclip.fusion.regions import Decision
 from ortclip.inspection.audit.audit import Finding, audit
-from ortclip.inspection.overview.overflow import Trial, try_on
+from ortclip.inspection.overview.overflow import NumericsReport, try_on
 from ortclip.inspection.overview.overview_text import overview_text
 from ortclip.inspection.parameter_rows import dims_of, parameter_rows, size_of
 from ortclip.inspection.probe import BATCH_SIZE, Batch, batch_inputs
@@ -31,7 +31,7 @@ class Inspection:
 
     _step: Subject
     _findings: list[Finding]
-    _trial: Trial | None
+    _trial: NumericsReport | None
     _kernels: list[Decision] | None
 
     @property
@@ -98,7 +98,7 @@ def _bytes(values: Iterable[ir.Value]) -> int:
 
 
 def _memory(step: Subject, state: Mapping[str, ir.Value]) -> dict[str, Any]:
-    """Bytes. The state beside the weights is split by slot: m, v, and so on."""
+    """The step's memory in bytes. The state beside the weights is split by slot: m, v, and so on."""
     signature, inputs = step.step, step.state_inputs()
     weights, slots = {*signature.parameters, *signature.statistics}, defaultdict(list)
     for key, value in state.items():

@@ -56,14 +56,14 @@ class Underflow:
 
 
 @dataclass(frozen=True)
-class Trial:
+class NumericsReport:
     loss_scale: float
     batches: int
     non_finite: NonFinite | None
     underflow: list[Underflow]
 
 
-def try_on(step: Subject, data: Batch, size: int) -> Trial:
+def try_on(step: Subject, data: Batch, size: int) -> NumericsReport:
     """Every batch starts from the same state. Underflow is measured on the batch that fails, or else on the first."""
     watch, count, first, fault = _Watch(step), 0, dict[str, Array](), None
     for row, batch in batches(data, batch_inputs(step), size):
@@ -73,7 +73,7 @@ def try_on(step: Subject, data: Batch, size: int) -> Trial:
             break
     del watch  # one session at a time
     scale = step.state[LOSS_SCALE].numpy().item() if LOSS_SCALE in step.state else 1.0
-    return Trial(scale, count, fault, _underflow(step, first))
+    return NumericsReport(scale, count, fault, _underflow(step, first))
 
 
 def _is_float(value: ir.Value) -> bool:
@@ -131,7 +131,7 @@ class _Watch:
 
 
 def _underflow(step: Subject, batch: Mapping[str, Array]) -> list[Underflow]:
-    """In float16 a gradient that was flushed looks like a true zero, so this run is in float32."""
+    """What float16 would lose, measured in float32, since a flushed gradient looks like a true zero."""
     model = step.model.clone()
     _widen(model)
     op, watched = Editor(model), _gradients(step, model.graph)

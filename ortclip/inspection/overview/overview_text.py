@@ -9,14 +9,14 @@ from ortclip.inspection.step_stages import setting_text
 from ortclip.inspection.wording import counted, joined, memory, shortened, table
 from ortclip.iterables import grouped
 
-Report = Mapping[str, Any]
+_Json = Mapping[str, Any]
 _MARKS = {"passed": "ok", "failed": "FAILED", "not applicable": "n/a"}
 _MOST_ROWS = 24
 _MOST_FAULTS = 4
 _ORIGINS = {"data": "The batch's input", "state": "The state's tensor", "weight": "The frozen weight"}
 
 
-def overview_text(report: Report, *, everything: bool = False) -> str:
+def overview_text(report: _Json, *, everything: bool = False) -> str:
     most = None if everything else _MOST_ROWS
     lines = [report["step"] + (f", for the target {report['target']}" if report["target"] else "")]
     lines += table(((s["name"], s["summary"]) for s in report["stages"] if any(s["settings"].values())), "<<")
@@ -32,11 +32,11 @@ def overview_text(report: Report, *, everything: bool = False) -> str:
     return joined(lines)
 
 
-def _form(value: Report, key: str = "type") -> str:
+def _form(value: _Json, key: str = "type") -> str:
     return f"{value[key]}[{', '.join('?' if dim is None else str(dim) for dim in value['shape'])}]"
 
 
-def _parameters(report: Report, most: int | None) -> Iterator[str]:
+def _parameters(report: _Json, most: int | None) -> Iterator[str]:
     trained, frozen = ([row for row in report["parameters"] if row["trained"] == kind] for kind in (True, False))
     for title, rows, last in (("Trained", trained, "group"), ("Frozen", frozen, "reason")):
         if rows:
@@ -46,7 +46,7 @@ def _parameters(report: Report, most: int | None) -> Iterator[str]:
             yield from shortened(table([("name", "stored as", "computes in", last), *cells], "<<<<"), most)
 
 
-def _state(report: Report) -> Iterator[str]:
+def _state(report: _Json) -> Iterator[str]:
     slots = [slot for slot in report["memory"]["slots"] if slot != "scalars"]
     folders = tuple(f"{PREFIX}{slot}/" for slot in slots)
     rows = [
@@ -58,14 +58,14 @@ def _state(report: Report) -> Iterator[str]:
     yield from ("", "State", *table(rows, "<<"))
 
 
-def _memory(sizes: Report) -> Iterator[str]:
+def _memory(sizes: _Json) -> Iterator[str]:
     slots = ", ".join(f"{slot} {memory(size)}" for slot, size in sizes["slots"].items())
     notes = {"trained": "float32 masters", "state": slots, "total": "without activations and gradients"}
     rows = [(key, memory(size), notes.get(key, "")) for key, size in sizes.items() if key != "slots" and size]
     yield from ("", "Memory", *table(rows, "<><"))
 
 
-def _kernels(decisions: Sequence[Report], everything: bool) -> Iterator[str]:
+def _kernels(decisions: Sequence[_Json], everything: bool) -> Iterator[str]:
     """Each kind once, with its count and its first place, unless everything is wanted."""
     for title, refused in (("Kernels", False), ("Left to the runtime", True)):
         chosen = [x for x in decisions if bool(x["refusal"]) == refused]
@@ -75,13 +75,13 @@ def _kernels(decisions: Sequence[Report], everything: bool) -> Iterator[str]:
         yield from ("", title, *(table([header, *rows], "<><<") if rows else ["  none"]))
 
 
-def _operators(decision: Report) -> str:
+def _operators(decision: _Json) -> str:
     return ", ".join(
         name if count == 1 else f"{count} {name}" for name, count in Counter[str](decision["operators"]).items()
     )
 
 
-def _non_finite(trial: Report) -> Iterator[str]:
+def _non_finite(trial: _Json) -> Iterator[str]:
     yield from ("", f"On the data, at a loss scale of {trial['loss_scale']:g}")
     if (fault := trial["non_finite"]) is None:
         yield f"  The loss, the gradients and the new weights are finite. Batches run: {trial['batches']:,}."
@@ -98,7 +98,7 @@ def _non_finite(trial: Report) -> Iterator[str]:
         yield f"  Float16 ends at 65504. Try {scale}keep_fp32 for this layer, or precision bf16."
 
 
-def _underflow(trial: Report, most: int | None) -> Iterator[str]:
+def _underflow(trial: _Json, most: int | None) -> Iterator[str]:
     shares = ("zero", "subnormal", "overflow")
     rows = [row for row in trial["underflow"] if most is None or any(row[share] for share in shares)]
     if not rows:

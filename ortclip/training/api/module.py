@@ -26,7 +26,7 @@ from ortclip.training.gradients import differentiated
 
 
 class Module:
-    """Of `session_options`, only the number of threads is used."""
+    """A training model with its eval model. Of `session_options`, only the number of threads is used."""
 
     def __init__(
         self,

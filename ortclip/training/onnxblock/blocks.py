@@ -35,7 +35,7 @@ class Block(ABC):
 
 
 def new_name(stem: str) -> str:
-    """In the form by which a reader of the artifacts tells the loss from the model."""
+    """A new name, in the form by which a reader of the artifacts tells the loss from the model."""
     return f"onnx::{stem}::{next(_NUMBERS)}"
 
 

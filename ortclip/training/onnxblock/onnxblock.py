@@ -80,7 +80,7 @@ class TrainingBlock(Block):
 
 
 def _training_model(forward: ir.Model, trainable: Sequence[str]) -> ir.Model:
-    """Its backward pass is in standard operators. Only the accumulators need the training runtime."""
+    """The model with a backward pass in standard operators. Only its accumulators need the training runtime."""
     found = differentiated(forward, trainable)
     model, op = found.model, Editor(found.model)
     model.opset_imports[MICROSOFT] = 1

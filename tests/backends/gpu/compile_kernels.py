@@ -26,7 +26,7 @@ def facts(ways, target, shared_bytes):
     loop = launch.work[0].loop
     return {
         "name": launch.kernel.name,
-        "is_attention": loop.shape is Shape.TILES and any(x.op == "product" for x in loop.expressions()),
+        "is_attention": loop.shape is Shape.TILES and any(x.op == "matmul" for x in loop.expressions()),
         "spills": binary.spills,
         "fits": binary.shared_bytes <= shared_bytes,
         "tensor_cores": any(name in binary.assembly for name in ("mma.sync", "wgmma.mma", "v_mfma")),

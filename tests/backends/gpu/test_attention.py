@@ -23,7 +23,7 @@ VISIBLE = {
     "padded on the right": KEY[:1] < 100,
     "everything": KEY >= 0,
 }
-# How a mask meets the product: its type, the nodes, and PyTorch's form.
+# How a mask meets the matmul: its type, the nodes, and PyTorch's form.
 SPELLINGS = {
     "added": ("float", "scores = Add(mask, product)", lambda s, m: s + m),
     "kept": ("bool", "scores = Where(mask, product, hidden)", lambda s, m: s.where(m, -3e38)),
@@ -85,7 +85,7 @@ def test_a_mask(pattern, spelling, length):
 def test_each_spelling_of_a_mask_is_understood(spelling):
     step = ortclip.transform(attention(spelling, LENGTH)[0], loss="mse", train="w*")
     loops = [loop for region in planned(step.model, carries_state=True)[1] for loop in region.loops]
-    tiled = [loop for loop in loops if any(x.op == "product" for x in loop.expressions())]
+    tiled = [loop for loop in loops if any(x.op == "matmul" for x in loop.expressions())]
     assert len(tiled) >= 3 and all(loop.spans and loop.unmasked for loop in tiled)
 
 

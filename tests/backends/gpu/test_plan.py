@@ -29,8 +29,8 @@ def assert_scores_are_never_stored(model, **options):
     tensors = [x for region in regions for x in (*region.read, *region.written)]
     assert not [x for x in tensors if str(atoms_of(x.dims)).count("length") > 1]
     tiled = [loop for region in regions for loop in region.loops if loop.shape is Shape.TILES]
-    products = [sum(x.op in ("product", "contract") for x in loop.expressions()) for loop in tiled]
-    assert sorted(products) == [2, 3, 4]  # FlashAttention's: forward, the queries' gradient, the keys' and values'
+    matmuls = [sum(x.op in ("matmul", "contract") for x in loop.expressions()) for loop in tiled]
+    assert sorted(matmuls) == [2, 3, 4]  # FlashAttention's: forward, the queries' gradient, the keys' and values'
     return tiled
 
 

@@ -8,7 +8,7 @@
 #include "softmax.h"
 #include "uniform.h"
 
-// Rows go through the steps in groups of about this many elements, and keys through a product this many at a time.
+// Rows go through the steps in groups of about this many elements, and keys through a matmul this many at a time.
 enum { GROUP_ELEMENTS = 1536, KEYS_ACROSS = 64, KEYS_DEEP = 256 };
 
 static const float ZEROS[KEYS_ACROSS];
@@ -83,7 +83,7 @@ static void find_scores(const Band *band, size_t index) {
     for (size_t key = band->computed[index].first * KEYS, end = band->computed[index].end * KEYS; key < end; key += s.columns) {
         s.columns = smaller(KEYS_ACROSS, end - key);
         s.panels = band->key_panels[index] + key * s.depth, s.y = sheet_of(band, index, 0).data + key;
-        multiply_rows(s, band->rows);
+        matmul_rows(s, band->rows);
     }
 }
 
@@ -210,7 +210,7 @@ static void add_result(const Band *band, size_t index, float *total) {
         s.a = weights + first, s.a_row_step = 1, s.a_depth_step = band->stride, s.depth = band->rows;
         s.panels = band->other_panels[index], s.columns = parts(r->width, width) * width;
         s.start = s.y = total + first * stride;
-        multiply_rows(s, end - first);
+        matmul_rows(s, end - first);
         return;
     }
     memset(band->sums, 0, band->rows * stride * sizeof(float));
@@ -219,7 +219,7 @@ static void add_result(const Band *band, size_t index, float *total) {
         for (size_t column = 0; column < r->width; column += width) {
             s.a = weights + key, s.depth = smaller(KEYS_DEEP, end - key);
             s.panels = band->other_panels[index] + column * p->keys + key * width, s.start = s.y = band->sums + column;
-            multiply_rows(s, band->rows);
+            matmul_rows(s, band->rows);
         }
     write_rows(r, band, band->sums, band->first_row, band->rows);
 }

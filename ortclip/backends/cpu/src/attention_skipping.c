@@ -1,7 +1,7 @@
 // Which tiles of a band matter. Each step gets bounds in each tile, and where those meet it need not be computed.
 //
 // So nothing here knows what a mask is. Whatever makes scores very low, the softmax is 0 there, so is its gradient, and
-// then no product needs them. An inf or a NaN spoils the bounds, and goes wherever the graph would take it.
+// then no matmul needs them. An inf or a NaN spoils the bounds, and goes wherever the graph would take it.
 #include "flash_attention.h"
 #include "operations.h"
 

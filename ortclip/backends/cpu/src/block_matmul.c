@@ -67,24 +67,24 @@ static Upcoming upcoming(Matrix m, size_t rows, size_t columns, size_t tiles) {
 }
 
 // The first tile packs the rows of a transposed a for the others. A last panel that is not full goes through a buffer.
-static void multiply_strip(Tile tile, Strip s, float *spare) {
+static void matmul_strip(Tile tile, Strip s, float *spare) {
     if (s.a_row_step == 1 && s.rows == TILE_ROWS && s.columns > 2 * tile.width) {
         Strip first = s;
         first.columns = tile.width, first.copy = spare;
-        tile.multiply(&first);
+        tile.matmul(&first);
         s.a = spare, s.a_depth_step = TILE_ROWS, s.panels += tile.width * s.depth;
         s.start += tile.width, s.y += tile.width, s.columns -= tile.width;
     }
     size_t rest = s.columns % tile.width;
     s.columns -= rest;
-    tile.multiply(&s);
+    tile.matmul(&s);
     if (!rest) return;
     float edge[TILE_ROWS][MOST_COLUMNS] = {{0}}, *y = s.y + s.columns;
     for (size_t i = 0; i < s.rows; i++) memcpy(edge[i], s.start + i * s.start_step + s.columns, rest * sizeof *y);
     ptrdiff_t y_step = s.y_step;
     s.panels += s.columns * s.depth, s.columns = tile.width;
     s.start = s.y = edge[0], s.start_step = s.y_step = MOST_COLUMNS;
-    tile.multiply(&s);
+    tile.matmul(&s);
     for (size_t i = 0; i < s.rows; i++) memcpy(y + i * y_step, edge[i], rest * sizeof *y);
 }
 
@@ -100,7 +100,7 @@ static int share_b(const Block *p, const Block *q) {
 }
 
 // A block that is no deeper than BLOCK_DEPTH. The operands of `next` arrive meanwhile.
-static void multiply_layer(const Block *p, const Block *next, Scratch *scratch) {
+static void matmul_layer(const Block *p, const Block *next, Scratch *scratch) {
     Tile tile = widest_tile();
     size_t panels = parts(p->columns, tile.width);
     size_t band_rows = p->a.column_step == 1 ? TILE_ROWS : BAND;
@@ -122,7 +122,7 @@ static void multiply_layer(const Block *p, const Block *next, Scratch *scratch) 
             s.a = from(p->a, row, 0).data;
             s.start = p->start.data ? from(p->start, row, 0).data : ZEROS;
             s.y = from(p->y, row, 0).data, s.rows = smaller(TILE_ROWS, end - row);
-            multiply_strip(tile, s, scratch->rows);
+            matmul_strip(tile, s, scratch->rows);
             if (p->rectifies) rectify(&s);
         }
     }
@@ -158,13 +158,13 @@ Scratch *own_scratch(void) {
     return scratch;
 }
 
-void multiply_block(const Block *block, const Block *next, Scratch *scratch) {
+void matmul_block(const Block *block, const Block *next, Scratch *scratch) {
     size_t k = 0;
     do {
         Block layer = layer_from(block, k), after = {0};
         k += layer.depth;
         if (k < block->depth) after = layer_from(block, k);
         else if (next->rows) after = layer_from(next, 0);
-        multiply_layer(&layer, &after, scratch);
+        matmul_layer(&layer, &after, scratch);
     } while (k < block->depth);
 }

@@ -1,6 +1,6 @@
-// y = start + factor * a b for matrices with any strides, and then perhaps Relu, on one thread.
+// Blocked matmul on one thread: y = start + factor * a b for any strides, and then perhaps Relu.
 //
-// The order of each element's additions depends on the depth alone, so a product may be cut into blocks in any way.
+// The order of each element's additions depends on the depth alone, so a matmul may be cut into blocks in any way.
 #pragma once
 
 #include <stddef.h>
@@ -33,7 +33,7 @@ void pack_panels(Matrix b, size_t depth, size_t columns, float *to);
 // One thread's packed part of b. It serves the next block too, if that has the same part.
 typedef struct Scratch Scratch;
 
-// Emptied for a new product, or NULL if there is no memory. A thread keeps it: freeing that much is slow.
+// Emptied for a new matmul, or NULL if there is no memory. A thread keeps it: freeing that much is slow.
 Scratch *own_scratch(void);
 // `next` is the block that this thread is likely to be given next. It has no rows if there is none.
-void multiply_block(const Block *block, const Block *next, Scratch *scratch);
+void matmul_block(const Block *block, const Block *next, Scratch *scratch);

@@ -87,15 +87,15 @@ typedef struct {
     Run x_outputs[1 + AXES], y_outputs[1 + AXES], x_taps[1 + AXES], w_taps[1 + AXES];
 } Sweeps;
 
-static Status *multiply_phase(Context *context, const Geometry *g, const Image *x, const Image *w, const Image *y,
-                              const float *bias, Sweeps *sweeps) {
+static Status *matmul_phase(Context *context, const Geometry *g, const Image *x, const Image *w, const Image *y,
+                            const float *bias, Sweeps *sweeps) {
     int in = !g->transposed;  // the weight's axis of input channels
     ptrdiff_t inputs = x->counts[1] / g->groups, outputs = y->counts[1] / g->groups;
     Run *x_rows = sweeps->x_outputs, *y_rows = sweeps->y_outputs, *x_depth = sweeps->x_taps, *w_depth = sweeps->w_taps;
     x_rows[0] = (Run){x->counts[0], 0, x->steps[0]}, y_rows[0] = (Run){y->counts[0], 0, y->steps[0]};
     x_depth[0] = (Run){inputs, 0, x->steps[1]}, w_depth[0] = (Run){inputs, 0, w->steps[in]};
     Run w_columns = {outputs, 0, w->steps[!in]}, y_columns = {outputs, 0, y->steps[1]};
-    Product p = {.bias = bias, .groups = g->groups};
+    ImplicitGemm p = {.bias = bias, .groups = g->groups};
     p.a = (Gathered){x->data, table(x_rows, 1 + AXES, &p.rows), table(x_depth, 1 + AXES, &p.depth), x->group_step};
     p.b = (Gathered){w->data, table(w_depth, 1 + AXES, &p.depth), table(&w_columns, 1, &p.columns),
                      w->counts[0] / g->groups * w->steps[0]};
@@ -103,7 +103,7 @@ static Status *multiply_phase(Context *context, const Geometry *g, const Image *
     ptrdiff_t *tables[] = {p.a.rows, p.a.columns, p.b.rows, p.b.columns, p.c.rows, p.c.columns};
     int allocated = 1;
     for (int i = 0; i < 6; i++) allocated &= tables[i] != NULL;
-    Status *status = allocated ? multiply(context, &p) : out_of_memory();
+    Status *status = allocated ? implicit_gemm(context, &p) : out_of_memory();
     for (int i = 0; i < 6; i++) free(tables[i]);
     return status;
 }
@@ -137,8 +137,8 @@ static void plan_phase(const Geometry *g, const Padding *padding, const Image *w
     }
 }
 
-static Status *as_products(Context *context, const Geometry *g, Padding *padding, const Image *w, const Image *y,
-                           const float *bias) {
+static Status *as_implicit_gemm(Context *context, const Geometry *g, Padding *padding, const Image *w, const Image *y,
+                                const float *bias) {
     const Image *x = &padding->from;
     float *padded = NULL;
     Status *status = NULL;
@@ -151,7 +151,7 @@ static Status *as_products(Context *context, const Geometry *g, Padding *padding
     for (size_t phase = 0; !status && phase < count_phases(g); phase++) {
         Sweeps sweeps;
         plan_phase(g, padding, w, y, phase, &sweeps);
-        status = multiply_phase(context, g, x, w, y, bias, &sweeps);
+        status = matmul_phase(context, g, x, w, y, bias, &sweeps);
     }
     free(padded);
     return status;
@@ -242,7 +242,7 @@ static Status *convolution(Context *context) {
     padding.to.group_step = image.inputs * padding.to.steps[1];
     if (g->groups > 1 && result.counts[1] <= MOST_DEPTHWISE_OUTPUTS * g->groups)
         return as_depthwise(context, g, &padding, &weight, &result, bias.data);
-    return as_products(context, g, &padding, &weight, &result, bias.data);
+    return as_implicit_gemm(context, g, &padding, &weight, &result, bias.data);
 }
 
 const Kernel CONVOLUTION = {"Convolution", convolution, {ELEMENT_INT64, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};

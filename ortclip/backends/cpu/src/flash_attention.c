@@ -1,4 +1,4 @@
-// Reads attention's program and its operands, and shares out the heads. The first input is the table of attention.py.
+// Reads attention's program and operands, and shares out the heads. The first input is flash_attention.py's table.
 #include "flash_attention.h"
 
 #include <stdatomic.h>

@@ -1,7 +1,7 @@
-// Attention, forward or backward, without storing its scores.
+// Flash attention: forward or backward, without storing its scores.
 //
 // A program says how tensors of queries × keys follow from one another. It runs on a band of queries at a time, against
-// all keys, so its formulas are the graph's own. The results are products of those tensors with others.
+// all keys, so its formulas are the graph's own. The results are matmuls of those tensors with others.
 //
 // flash_attention.c reads the operands and shares out the bands, attention_skipping.c finds the keys that matter, and attention_band.c computes.
 #pragma once
@@ -13,11 +13,11 @@
 
 // A band has this many queries, and is cut into tiles of this many keys.
 enum { BAND_ROWS = 8 * TILE_ROWS, KEYS = MOST_COLUMNS };
-// As in attention.py.
+// As in flash_attention.py.
 enum { MOST_STEPS = 64, MOST_RESULTS = 4 };
 // The steps besides those of operations.h.
 enum {
-    SCORES = 64,  // the product of x and y
+    SCORES = 64,  // the matmul of x and y
     LOAD,         // x, of floats or truth values
     ORDER,        // the sign of x - y, which are integers
     CONSTANT,     // `number`

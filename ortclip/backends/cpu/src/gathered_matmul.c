@@ -9,7 +9,7 @@
 enum { DEPTH = 256, MOST_ROWS = 64 * TILE_ROWS, FEWEST_TASKS = 8 };
 
 typedef struct {
-    const Product *product;
+    const ImplicitGemm *matmul;
     Tile tile;
     size_t block_rows, row_blocks, panels;
 } Plan;
@@ -60,9 +60,9 @@ static size_t store(const float *sums, size_t width, const ptrdiff_t *rows, size
     return count;
 }
 
-static void multiply_block(void *work, size_t task) {
+static void run_block(void *work, size_t task) {
     const Plan *plan = work;
-    const Product *p = plan->product;
+    const ImplicitGemm *p = plan->matmul;
     size_t width = plan->tile.width, group = task / plan->panels / plan->row_blocks;
     size_t row = task / plan->panels % plan->row_blocks * plan->block_rows, column = task % plan->panels * width;
     size_t rows = smaller(plan->block_rows, p->rows - row), columns = smaller(width, p->columns - column);
@@ -86,14 +86,14 @@ static void multiply_block(void *work, size_t task) {
     for (size_t j = 0; j < columns;) j += store(sums + j, width, p->c.rows + row, rows, c, p->c.columns + column + j, columns - j);
 }
 
-Status *multiply(Context *context, const Product *p) {
+Status *implicit_gemm(Context *context, const ImplicitGemm *p) {
     if (!p->rows || !p->columns) return NULL;
     Plan plan = {p, widest_tile()};
     plan.panels = parts(p->columns, plan.tile.width);
-    // Long blocks spread the cost of packing; but a small product is cut finer, so that every thread has work.
+    // Long blocks spread the cost of packing; but a small matmul is cut finer, so that every thread has work.
     size_t blocks = parts(p->rows, MOST_ROWS), wanted = parts(FEWEST_TASKS, p->groups * plan.panels);
     plan.block_rows = parts(parts(p->rows, blocks > wanted ? blocks : wanted), TILE_ROWS) * TILE_ROWS;
     plan.row_blocks = parts(p->rows, plan.block_rows);
     size_t effort = p->groups * p->rows * p->columns * (1 + p->depth / 16);
-    return parallel_for(context, multiply_block, p->groups * plan.row_blocks * plan.panels, effort, &plan);
+    return parallel_for(context, run_block, p->groups * plan.row_blocks * plan.panels, effort, &plan);
 }

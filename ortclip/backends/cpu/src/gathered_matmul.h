@@ -1,8 +1,8 @@
-// A matrix product whose three operands are addressed through tables of offsets:
+// Implicit GEMM: a matmul whose three operands are addressed through tables of offsets:
 //
 //     c[c.rows[i] + c.columns[j]] = bias[j] + sum over k of a[a.rows[i] + a.columns[k]] * b[b.rows[k] + b.columns[j]]
 //
-// A convolution, its transpose and its weight gradient are all this product, with no unfolded copy of the image.
+// A convolution, its transpose and its weight gradient are all this matmul, with no unfolded copy of the image.
 #pragma once
 
 #include "kernel.h"
@@ -17,6 +17,6 @@ typedef struct {
     Gathered a, b, c;
     const float *bias;  // or NULL
     size_t groups, rows, depth, columns;
-} Product;
+} ImplicitGemm;
 
-Status *multiply(Context *context, const Product *product);
+Status *implicit_gemm(Context *context, const ImplicitGemm *matmul);

@@ -9,7 +9,7 @@ typedef struct {
     ptrdiff_t strides[RANK];
 } Layout;
 
-// `places` says where each axis is stored, both counted from the last. views.py writes them.
+// `places` says where each axis is stored, both counted from the last. matmul.py writes them.
 static inline int is_order(const int64_t *places, size_t rank) {
     unsigned seen = 0;
     for (size_t axis = 0; axis < RANK; axis++)

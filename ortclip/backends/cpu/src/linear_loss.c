@@ -19,7 +19,7 @@ enum { ONNX_FLOAT16 = 10 };
 
 // As linear_loss.py writes it. All but `threads` and `rounding` are 0 or 1.
 typedef struct {
-    int64_t threads, turns_weight, has_bias, has_right, turns_right, has_left, turns_left_product, has_sums, smooths;
+    int64_t threads, turns_weight, has_bias, has_right, turns_right, has_left, turns_left_matmul, has_sums, smooths;
     int64_t rounding, adds_bias_after;  // ONNX's number for the 16-bit type of the matmul's result and of its gradient
 } Settings;
 
@@ -31,7 +31,7 @@ typedef struct {
     const float *dy;
     Matrix x, weight, bias, right, left;
     size_t depth, right_width, left_width;
-    float *picked, *right_product, *left_product, *sums;
+    float *picked, *right_matmul, *left_matmul, *sums;
 
     // The chunk: the numbers of its rows, its logits, and room for its rows of one other matrix.
     size_t *rows, count;
@@ -104,16 +104,16 @@ static Status *make_zeros(Context *context, size_t index, Tensor shape, float **
 
 static Status *make_outputs(Work *w, size_t chunk_rows) {
     const Settings *s = &w->settings;
-    int64_t rows = w->labelled.rows, classes = w->labelled.classes, turned = !!s->turns_left_product;
+    int64_t rows = w->labelled.rows, classes = w->labelled.classes, turned = !!s->turns_left_matmul;
     size_t next = 0, widest = w->depth;
     TRY(make_zeros(w->context, next++, w->labelled.labels, &w->picked));
     if (s->smooths) TRY(make_zeros(w->context, next++, w->labelled.labels, &w->labelled.means));
-    if (s->has_right) TRY(make_zeros(w->context, next++, (Tensor){.rank = 2, .dims = {rows, w->right_width}}, &w->right_product));
+    if (s->has_right) TRY(make_zeros(w->context, next++, (Tensor){.rank = 2, .dims = {rows, w->right_width}}, &w->right_matmul));
     if (s->has_left) {
         Tensor y = {.rank = 2};
         y.dims[turned] = classes, y.dims[!turned] = w->left_width;
         TRY(make_output(w->context, next++, &y));
-        w->left_product = y.data;
+        w->left_matmul = y.data;
     }
     if (s->has_sums) TRY(make_zeros(w->context, next++, (Tensor){.rank = 1, .dims = {classes}}, &w->sums));
     widest = w->right_width > widest ? w->right_width : widest, widest = w->left_width > widest ? w->left_width : widest;
@@ -175,22 +175,22 @@ static Status *run_chunk(Work *w) {
     Matrix logits = dense(w->logits, classes), none = {0};
     int is_late = !!w->settings.adds_bias_after;
     Block forward = {gather(w, w->x, w->depth), w->weight, is_late ? none : w->bias, logits, w->count, w->depth, classes, 1};
-    TRY(multiply_whole(w->context, forward, threads));
+    TRY(matmul_whole(w->context, forward, threads));
     TRY(parallel_for(w->context, differentiate, w->count, elements, w));
     if (w->settings.has_sums) TRY(parallel_for(w->context, add_columns, parts(classes, SUMMED_COLUMNS), elements, w));
     if (is_late) TRY(parallel_for(w->context, round_row, w->count, elements, w));
     if (w->settings.has_right) {
         size_t width = w->right_width;
-        TRY(multiply_whole(w->context, (Block){logits, w->right, none, dense(w->gathered, width), w->count, classes, width, 1}, threads));
+        TRY(matmul_whole(w->context, (Block){logits, w->right, none, dense(w->gathered, width), w->count, classes, width, 1}, threads));
         for (size_t i = 0; width && i < w->count; i++)
-            memcpy(w->right_product + w->rows[i] * width, w->gathered + i * width, width * sizeof(float));
+            memcpy(w->right_matmul + w->rows[i] * width, w->gathered + i * width, width * sizeof(float));
     }
     if (w->settings.has_left) {
         Matrix left = gather(w, w->left, w->left_width);
-        Block b = w->settings.turns_left_product ? (Block){transposed(left), logits, .rows = w->left_width, .columns = classes}
-                                                 : (Block){transposed(logits), left, .rows = classes, .columns = w->left_width};
-        b.y = dense(w->left_product, b.columns), b.start = w->is_first ? none : b.y, b.depth = w->count, b.factor = 1;
-        TRY(multiply_whole(w->context, b, threads));
+        Block b = w->settings.turns_left_matmul ? (Block){transposed(left), logits, .rows = w->left_width, .columns = classes}
+                                                : (Block){transposed(logits), left, .rows = classes, .columns = w->left_width};
+        b.y = dense(w->left_matmul, b.columns), b.start = w->is_first ? none : b.y, b.depth = w->count, b.factor = 1;
+        TRY(matmul_whole(w->context, b, threads));
     }
     return NULL;
 }

@@ -1,4 +1,4 @@
-// Matrix products: y = bias + factors * a b, and then perhaps Relu.
+// Matmul with a fused epilogue: y = bias + factors * a b, and then perhaps Relu.
 //
 // Inputs: the settings, a, b, the scalar factors and an optional bias. Leading axes broadcast, as in MatMul.
 // Each of a, b and y may be stored with its axes in another order, so no transposed copy is made.
@@ -12,9 +12,9 @@
 enum { MOST_THREADS = 256 };
 enum { A, B, Y, OPERANDS };
 // A thread must have this many multiplications to be worth waking, and a block this many rows to be worth packing for.
-enum { FEWEST_PARALLEL_PRODUCTS = 1 << 20, FEWEST_ROWS = 40 * TILE_ROWS };
+enum { FEWEST_PARALLEL_TERMS = 1 << 20, FEWEST_ROWS = 40 * TILE_ROWS };
 
-// As products.py writes it. For each operand, where each of its axes is stored, both counted from the last.
+// As matmul.py writes it. For each operand, where each of its axes is stored, both counted from the last.
 typedef struct {
     int64_t threads, factors, rectifies, places[OPERANDS][RANK];
 } Settings;
@@ -52,7 +52,7 @@ static void take_blocks(void *work, size_t thread) {
         size_t first = share * w->blocks / w->threads, end = (share + 1) * w->blocks / w->threads;
         for (size_t index; (index = first + w->taken[share]++) < end;) {
             Block block = block_at(w, index), next = index + 1 < end ? block_at(w, index + 1) : (Block){0};
-            multiply_block(&block, &next, scratch);
+            matmul_block(&block, &next, scratch);
         }
     }
 }
@@ -60,7 +60,7 @@ static void take_blocks(void *work, size_t thread) {
 // Each block packs its own part of b, so blocks are as large as the cache and an even load on the threads allow.
 static void cut_into_blocks(Work *w, size_t matrices, size_t threads) {
     size_t rows = w->whole.rows, columns = w->whole.columns, width = widest_tile().width;
-    size_t worthwhile = matrices * rows * columns * (w->whole.depth + 1) / FEWEST_PARALLEL_PRODUCTS;
+    size_t worthwhile = matrices * rows * columns * (w->whole.depth + 1) / FEWEST_PARALLEL_TERMS;
     size_t down = 1, across = parts(columns, BLOCK_COLUMNS);
     w->threads = threads = worthwhile > 1 ? smaller(smaller(threads, MOST_THREADS), worthwhile) : 1;
     while (matrices * down * across % threads && matrices * down * across < 8 * threads)
@@ -79,7 +79,7 @@ static Status *measure(const Settings *settings, const Tensor *a, const Tensor *
     y->rank = a->rank > b->rank ? a->rank : b->rank;
     if (a->rank < 2 || b->rank < 2 || !is_order(settings->places[A], a->rank) ||
         !is_order(settings->places[B], b->rank) || !is_order(places, y->rank) || (places[0] && places[1]))
-        return invalid("ortclip: a product's operands have the wrong rank");
+        return invalid("ortclip: a matmul's operands have the wrong rank");
     of[A] = layout_of(a, settings->places[A]), of[B] = layout_of(b, settings->places[B]);
     int fits = of[A].sizes[0] == of[B].sizes[1];
     for (size_t axis = 0; axis < y->rank; axis++) {
@@ -88,7 +88,7 @@ static Status *measure(const Settings *settings, const Tensor *a, const Tensor *
         y->dims[y->rank - 1 - places[axis]] = left == 1 ? right : left;
     }
     of[Y] = layout_of(y, places);
-    return fits ? NULL : invalid("ortclip: the shapes of a product's operands do not fit");
+    return fits ? NULL : invalid("ortclip: the shapes of a matmul's operands do not fit");
 }
 
 // Leading axes along which b repeats are just more rows, if those lie evenly. Returns how many matrices are left.
@@ -109,12 +109,12 @@ static Status *run(Context *context, Work *w, size_t matrices, size_t threads) {
     return w->starved ? out_of_memory() : NULL;
 }
 
-Status *multiply_whole(Context *context, Block whole, size_t threads) {
+Status *matmul_whole(Context *context, Block whole, size_t threads) {
     Work w = {.whole = whole};
     return run(context, &w, 1, threads);
 }
 
-static Status *product(Context *context) {
+static Status *matmul(Context *context) {
     size_t inputs;
     Tensor table, a, b, y, other;
     Work w = {.whole.factor = 1};
@@ -125,7 +125,7 @@ static Status *product(Context *context) {
     TRY(read_input(context, 2, &b));
     const Settings *settings = table.data;
     if (table.size * sizeof(int64_t) != sizeof *settings || settings->threads < 1)
-        return invalid("ortclip: a product's settings are invalid");
+        return invalid("ortclip: a matmul's settings are invalid");
     TRY(measure(settings, &a, &b, &y, w.of));
     p->rectifies = !!settings->rectifies;
     p->rows = w.of[Y].sizes[1], p->depth = w.of[A].sizes[0], p->columns = w.of[Y].sizes[0];
@@ -133,7 +133,7 @@ static Status *product(Context *context) {
         int is_bias = i >= 3 + (size_t)settings->factors;
         TRY(read_input(context, i, &other));
         if (is_bias ? other.size != p->columns || settings->places[Y][0] : other.size != 1)
-            return invalid("ortclip: a product's bias or factor does not fit");
+            return invalid("ortclip: a matmul's bias or factor does not fit");
         if (is_bias) p->start = (Matrix){other.data, 0, 1};
         else p->factor *= *(const float *)other.data;
     }
@@ -151,4 +151,4 @@ static Status *product(Context *context) {
     return run(context, &w, fold_into_rows(&w), settings->threads);
 }
 
-const Kernel FUSED_MATMUL = {"FusedMatMul", product, {ELEMENT_INT64, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};
+const Kernel FUSED_MATMUL = {"FusedMatMul", matmul, {ELEMENT_INT64, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};

@@ -1,8 +1,8 @@
-// A product of two matrices on the session's threads, for other kernels.
+// A matmul on the session's threads, for other kernels.
 #pragma once
 
 #include "block_matmul.h"
 #include "kernel.h"
 
 // It may have any number of columns.
-Status *multiply_whole(Context *context, Block whole, size_t threads);
+Status *matmul_whole(Context *context, Block whole, size_t threads);

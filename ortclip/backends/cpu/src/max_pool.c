@@ -5,7 +5,7 @@
 
 enum { AXES = 3, TASK_ELEMENTS = 1 << 14 };  // fewer spatial axes are led by axes of size 1
 
-// As maxima.py writes it.
+// As max_pool.py writes it.
 typedef struct {
     int64_t rounds_up;
     struct { int64_t kernel, stride, before, after; } axes[AXES];

@@ -1,4 +1,4 @@
-// Runs a function's body on many tensors at once, block by block, so that its inner values never leave the cache.
+// Multi-tensor apply: runs a function's body on many tensors, block by block, so its inner values stay in the cache.
 //
 // Inputs: a flag, the programs for false and for true, the shared numbers, and then the tensors of each call.
 // Outputs, for each call: its tensors, which may be its inputs' own memory, and then its numbers.
@@ -293,7 +293,7 @@ static Status *run(Context *context, Work *work) {
     return NULL;
 }
 
-static Status *many_tensors(Context *context) {
+static Status *multi_tensor(Context *context) {
     Work work = {0};
     Status *status = run(context, &work);
     free(work.calls);
@@ -303,4 +303,4 @@ static Status *many_tensors(Context *context) {
 }
 
 const Kernel MULTI_TENSOR = {
-    "MultiTensor", many_tensors, {ELEMENT_BOOL, ELEMENT_INT64, ELEMENT_INT64, ELEMENT_ANY}, {ELEMENT_ANY}};
+    "MultiTensor", multi_tensor, {ELEMENT_BOOL, ELEMENT_INT64, ELEMENT_INT64, ELEMENT_ANY}, {ELEMENT_ANY}};

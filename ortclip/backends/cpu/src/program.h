@@ -1,4 +1,4 @@
-// A chain of elementwise operators, run block by block so that its intermediate values never leave the cache.
+// Loop fusion: a chain of elementwise operators, run block by block so that its inner values never leave the cache.
 //
 // An instruction is (operation, a, b, c); a, b and c number the operands and then the results of earlier
 // instructions. The last of all these is the chain's result. Truth values are 0 and 1.

@@ -1,7 +1,7 @@
-// A Scan whose body is a recurrent cell: products with fixed weights, and elementwise work on slices of their results.
+// A Scan whose body is a recurrent cell: matmuls with fixed weights, and elementwise work on slices of their results.
 //
 // The rows of a batch do not meet, so each task takes some of them through all steps of time.
-// Inputs: the table of recurrence.py, then the Scan's own, then what its body reads from outside. Outputs: the Scan's.
+// Inputs: the table of recurrent_cell.py, then the Scan's own, then what its body reads from outside. Outputs: the Scan's.
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -11,7 +11,7 @@
 #include "sheet.h"
 #include "tile.h"
 
-// As in recurrence.py.
+// As in recurrent_cell.py.
 enum { MOST_STEPS = 160, MOST_STATES = 8 };
 enum {
     STATE = 64,  // number a
@@ -25,7 +25,7 @@ enum {
     KEEP,        // step a as the next state b
     STACK,       // step a into output b, in the order of time, or against it if c
 };
-// Between two products, this many rows at a time go through the steps, so that their values stay in the cache.
+// Between two matmuls, this many rows at a time go through the steps, so that their values stay in the cache.
 enum { GROUP = 4, MOST_ROWS = 8 * TILE_ROWS, FEWEST_ROWS = TILE_ROWS };
 
 typedef struct {
@@ -117,7 +117,7 @@ static void run_step(const Place *at, size_t index, size_t row, size_t rows) {
     }
 }
 
-static void run_product(const Place *at, size_t index) {
+static void run_matmul(const Place *at, size_t index) {
     static const float ZEROS[MOST_COLUMNS];
     StepEntry e = at->program->steps[index].entry;
     const Step *weights = at->program->steps + e.b;
@@ -127,7 +127,7 @@ static void run_product(const Place *at, size_t index) {
     for (size_t column = 0; column < (size_t)e.width; column += s.columns) {
         s.panels = (const float *)weights->data + column * s.depth, s.y = y.data + column;
         if (e.c != e.a) s.start = start.data + column, s.start_step = start.row_step;
-        multiply_rows(s, at->rows);
+        matmul_rows(s, at->rows);
     }
 }
 
@@ -137,7 +137,7 @@ static void run_cell(const Place *at) {
         for (end = first; end < p->count && p->steps[end].entry.operation != MATMUL;) end++;
         for (size_t row = 0; row < at->rows; row += GROUP)
             for (size_t index = first; index < end; index++) run_step(at, index, row, smaller(GROUP, at->rows - row));
-        if (end < p->count) run_product(at, end);
+        if (end < p->count) run_matmul(at, end);
     }
 }
 
@@ -167,7 +167,7 @@ static void run_task(void *work, size_t task) {
     free(at.memory);
 }
 
-// Whether an earlier step is a value of this width, or may be broadcast to it. If a product lies between, it is kept.
+// Whether an earlier step is a value of this width, or may be broadcast to it. If a matmul lies between, it is kept.
 static int reads(Program *p, int64_t index, int64_t width, int broadcasts) {
     if ((uint64_t)index >= p->count) return 0;
     const StepEntry *e = &p->steps[index].entry;
@@ -261,7 +261,7 @@ static Status *read_and_run(Context *context, Program *p) {
     if (bytes < sizeof *h || count > MOST_STEPS || h->threads < 1 || (uint64_t)h->states > MOST_STATES) return bad_program();
     p->states = h->states;
     TRY(read_states(context, p));
-    // A product is a segment of its own.
+    // A matmul is a segment of its own.
     for (size_t segment = 0; p->count < count; p->count++) {
         Step *s = p->steps + p->count;
         s->entry = ((const StepEntry *)(h + 1))[p->count], s->home = p->count;

@@ -50,7 +50,7 @@ INLINE void prefetch(Upcoming *next) {
         EACH_ROW(ADD_TO_SUMS)                                                                                   \
     }                                                                                                           \
                                                                                                                 \
-    attributes static void multiply_##lanes(const Strip *s) {                                                   \
+    attributes static void matmul_##lanes(const Strip *s) {                                                     \
         typedef VECTOR_OF(lanes) Vector;                                                                        \
         enum { width = 2 * lanes };                                                                             \
         EACH_ROW(FIND_ROW)                                                                                      \
@@ -78,18 +78,18 @@ INLINE void prefetch(Upcoming *next) {
         }                                                                                                       \
     }                                                                                                           \
                                                                                                                 \
-    static const Tile tile_##lanes = {add_##lanes, multiply_##lanes, 2 * lanes};
+    static const Tile tile_##lanes = {add_##lanes, matmul_##lanes, 2 * lanes};
 
 FOR_EACH_WIDTH(DEFINE_TILE)
 
 Tile widest_tile(void) { return WIDEST(tile); }
 
-void multiply_rows(Strip s, size_t rows) {
+void matmul_rows(Strip s, size_t rows) {
     Upcoming nothing[2] = {{0}};
     Tile tile = widest_tile();
     for (s.upcoming = nothing; rows > TILE_ROWS; rows -= TILE_ROWS) {
-        s.rows = TILE_ROWS, tile.multiply(&s);
+        s.rows = TILE_ROWS, tile.matmul(&s);
         s.a += TILE_ROWS * s.a_row_step, s.start += TILE_ROWS * s.start_step, s.y += TILE_ROWS * s.y_step;
     }
-    if ((s.rows = rows)) tile.multiply(&s);
+    if ((s.rows = rows)) tile.matmul(&s);
 }

@@ -1,4 +1,4 @@
-// The innermost loops of every product here: a few rows times packed panels of columns.
+// The innermost loops of every matmul here: a few rows times packed panels of columns.
 #pragma once
 
 #include <stddef.h>
@@ -26,10 +26,10 @@ typedef struct {
     // sums[i * stride + j] += a[i][offsets[k]] * panel[k * width + j], over k below `depth`
     void (*add)(const float *const *a, const ptrdiff_t *offsets, size_t depth, const float *panel, float *sums,
                 size_t stride);
-    void (*multiply)(const Strip *);
+    void (*matmul)(const Strip *);
     size_t width;
 } Tile;
 
 Tile widest_tile(void);
 // A strip with any number of rows, whose operands are in the cache already.
-void multiply_rows(Strip strip, size_t rows);
+void matmul_rows(Strip strip, size_t rows);

@@ -52,7 +52,7 @@ INLINE float vector_exp(float x) {
     return series * power_of_two(half) * power_of_two(whole - half);  // in two steps, to reach inf and subnormals
 }
 
-// exp(x) for x <= 0, as in a softmax. It is 0 below LEAST_WEIGHED, short of the subnormals, which make products slow.
+// exp(x) for x <= 0, as in a softmax. It is 0 below LEAST_WEIGHED, short of the subnormals, which make matmuls slow.
 enum { LEAST_WEIGHED = -87 };
 
 INLINE float vector_weight(float x) {

@@ -1,4 +1,4 @@
-"""Runs the last layer, its loss and their gradients on a quarter of the rows at a time."""
+"""Chunked linear cross-entropy: the last layer, its loss and their gradients, on a quarter of the rows at a time."""
 
 import functools
 from collections.abc import Sequence
@@ -130,7 +130,7 @@ class _Chunk:
         return self.parts[x]
 
     def _spread(self, x: Tensor, y: Tensor) -> Tensor:
-        """For an operand that may be broadcast over the rows of `y`."""
+        """This chunk's part of an operand that may be broadcast over the rows of `y`."""
         if product(x.dims[:-1]) == 1:
             return self._op.reshaped(x, x.dims[-1:])
         return self._part(x if x in self.parts else _expanded(self._op, x, (*y.dims[:-1], x.dims[-1])))

@@ -125,7 +125,7 @@ class _Phases:
         return cls(window, blocks, list(table.shape[rank:]), table.reshape(math.prod(window.kernel), -1))
 
     def interleaved(self, op: GpuTrace, y: Tensor, strides: Sequence[int], sizes: Dims) -> Tensor:
-        """From [batch, *blocks, *phases, channels]."""
+        """The image, put together from [batch, *blocks, *phases, channels]."""
         rank = len(sizes)
         if any(missing := [stride - count for stride, count in zip(strides, self.counts, strict=True)]):
             y = op.Pad(y, [0] * (y.rank + 1 + rank) + [*missing, 0])

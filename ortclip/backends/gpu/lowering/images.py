@@ -21,7 +21,7 @@ from ortclip.graph import traits
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
 
 
-class Images:
+class ImageLowering:
     def __init__(self, op: GpuTrace, bound: Mapping[ir.Value, Tensor]) -> None:
         self._op, self._bound, self.layout = op, bound, ChannelsLast(op)
 
@@ -86,7 +86,7 @@ class Images:
         return window if math.prod(window.kernel) <= convolution.MOST_TAPS else None
 
     def _image(self, x: Tensor) -> Tensor:
-        """Channels-last, in the narrowest type that it has had."""
+        """The image channels-last, in the narrowest type that it has had."""
         return unwidened(to_last(self._op, unwidened(x)))
 
     def _narrowed(self, node: ir.Node, written: ir.DataType, *operands: Tensor) -> list[Tensor]:
@@ -96,14 +96,14 @@ class Images:
 
 
 def _settings_of(node: ir.Node) -> dict[str, Any] | None:
-    """None unless the padding is explicit."""
+    """The node's attributes, or None unless its padding is explicit."""
     settings = {name: attribute.value for name, attribute in node.attributes.items()}
     is_explicit = settings.get("auto_pad", "NOTSET") == "NOTSET" and "output_shape" not in settings
     return settings if is_explicit and min(settings.get("pads", [0])) >= 0 else None
 
 
 def _is_fixed_image(x: Tensor) -> bool:
-    """Only its batch may be dynamic."""
+    """Whether it is a float image of which only the batch may be dynamic."""
     is_fixed = x.known_dims is not None and all(isinstance(size, int) for size in x.dims[1:])
     return is_fixed and 0 not in x.dims and x.dtype in (FLOAT, *HALF_TYPES)
 

@@ -60,7 +60,7 @@ class Attentions:
             self._mixes.setdefault(p, [])
         return p
 
-    def product(self, a: Tensor, b: Tensor) -> Tensor:
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         y = self._op.MatMul(a, b)
         p, factors = self._scaled(a)
         if p in self._mixes and factors is not None and p.dims[:-1] == y.dims[:-1]:

@@ -13,7 +13,7 @@ from ortclip.autodiff.gradient_types import widened
 from ortclip.autodiff.rules.convolution import Window
 from ortclip.backends.gpu.lowering import matmul, reductions
 from ortclip.backends.gpu.lowering.channels_last import last_axis
-from ortclip.backends.gpu.lowering.images import Images
+from ortclip.backends.gpu.lowering.images import ImageLowering
 from ortclip.backends.gpu.schedule.trace import GpuTrace
 from ortclip.format.signature import NEXT, PREFIX
 from ortclip.fusion.canonical.equalities import Equalities
@@ -37,7 +37,7 @@ class Primitives(Canonical):
         super().__init__(source, equalities, carries_state, kept)
         self._mirrors: dict[tuple[Tensor, ir.DataType], Tensor] = {}
         self._unrounded: dict[Tensor, Tensor] = {}
-        self._attention, self._images = matmul.Attentions(self.trace), Images(self.trace, self.bound)
+        self._attention, self._images = matmul.Attentions(self.trace), ImageLowering(self.trace, self.bound)
         self._outputs = {value.name for value in source.graph.outputs}
 
     @property
@@ -110,7 +110,7 @@ class Primitives(Canonical):
             return None
         if b.rank == 2:
             return matmul.linear(self.trace, a, b, self._cast)
-        return self._attention.product(*(matmul.views_last(self.trace, x, self._cast) for x in (a, b)))
+        return self._attention.matmul(*(matmul.views_last(self.trace, x, self._cast) for x in (a, b)))
 
     def Gemm(self, node: ir.Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Results:
         if not isinstance(y := super().Gemm(node, a, b), Tensor):

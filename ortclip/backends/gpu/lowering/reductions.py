@@ -1,4 +1,4 @@
-"""Sums in the forms that a kernel can share among the device's processors."""
+"""Split reductions: sums in the forms that a kernel can share among the device's processors."""
 
 from collections.abc import Sequence
 
@@ -48,7 +48,7 @@ def part_count(length: Dim, most: int) -> int:
 
 
 def _parts(op: GpuTrace, x: Tensor, axes: Sequence[int]) -> int:
-    """0 for one stage."""
+    """The number of partial sums, or 0 for a sum in one stage."""
     length = product(x.dims[axis] for axis in axes)
     width = typical(product(dim for axis, dim in enumerate(x.dims) if axis not in axes))
     if not length or not width:
@@ -70,7 +70,7 @@ def _partial_sums(op: GpuTrace, x: Tensor, axes: Sequence[int], parts: int, **se
 
 
 def _sum_of_squares(op: GpuTrace, x: Tensor, axes: Sequence[int], parts: int) -> Tensor:
-    """Of the distances from the mean, in the pass that finds the mean (Chan, Golub and LeVeque, 1979)."""
+    """The squared distances from the mean, summed in the pass that finds the mean (Chan, Golub and LeVeque, 1979)."""
     length = op.sizes((product(x.dims[axis] for axis in axes),))
     counts = op.reshaped(op.cast(stretches(op, length, parts)[1], x.dtype), [parts, 1])
     totals, within = _partial_sums(op, x, axes, parts), _partial_sums(op, x, axes, parts, centred=1)

@@ -74,7 +74,7 @@ def add_hints(op: GpuTrace, attentions: Iterable[Scores]) -> dict[Scores, Maskin
 def _masking_of(op: GpuTrace, scores: Scores) -> Masking | None:
     peaks = [y for y in scores.results if operator_of(y) == "ReduceMax"]
     steps = list(_masking_steps(scores, operand(peaks[0]))) if len(peaks) == 1 else []
-    if len(peaks) != 1 or not _is_plain_product(scores, steps[-1][1] if steps else operand(peaks[0])):
+    if len(peaks) != 1 or not _is_plain_matmul(scores, steps[-1][1] if steps else operand(peaks[0])):
         return None
     (peak,), keys = peaks, scores.dims[-1]
     while steps and _scales(*steps[-1]):  # before any mask
@@ -108,12 +108,12 @@ def _scales(y: Tensor, x: Tensor) -> bool:
     return is_linear and volume(operand(y, int(operand(y) is x))) == 1
 
 
-def _is_plain_product(scores: Scores, y: Tensor) -> bool:
-    """Whether nothing but single numbers, such as a scale or a cap, has met the product."""
+def _is_plain_matmul(scores: Scores, y: Tensor) -> bool:
+    """Whether nothing but single numbers, such as a scale or a cap, has met the matmul."""
     if operator_of(y) == "MatMul":
         return True
     inputs = [x for x in maker_of(y).inputs[: 1 if operator_of(y) == "Reshape" else None] if x is not None]
-    return all(_is_plain_product(scores, x) if x in scores.tiles else volume(x) == 1 for x in inputs)
+    return all(_is_plain_matmul(scores, x) if x in scores.tiles else volume(x) == 1 for x in inputs)
 
 
 def _add_spans(op: GpuTrace, masking: Masking, steps: Sequence[tuple[Tensor, Tensor]], directions: set[bool]) -> None:

@@ -1,4 +1,4 @@
-"""Attention's loops. A program takes a tile of queries and walks along the keys, or the other way round."""
+"""Flash attention's loops. A program takes a tile of queries and walks along the keys, or the other way round."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -9,9 +9,9 @@ from ortclip.backends.gpu.schedule.attention_masks import Masking
 from ortclip.backends.gpu.schedule.elements import Elements, Guard, broadcast
 from ortclip.backends.gpu.schedule.indexing import Index, Position, Variable, flattened, unflattened, whole
 from ortclip.backends.gpu.schedule.inlining import REDUCTIONS
-from ortclip.backends.gpu.schedule.loop_fusion import Nest, reduction
-from ortclip.backends.gpu.schedule.loops import REDUCING, Expr, Lane, Loop, Shape, Store, within
-from ortclip.backends.gpu.schedule.online_softmax import online_product
+from ortclip.backends.gpu.schedule.loop_fusion import LoopNest, reduction
+from ortclip.backends.gpu.schedule.loops import REDUCING, Expr, Lane, Loop, LoopStore, Shape, within
+from ortclip.backends.gpu.schedule.online_softmax import online_matmul
 from ortclip.backends.gpu.schedule.storage import Storage
 from ortclip.backends.gpu.schedule.unmasked import simplified
 from ortclip.fusion.canonical.trace import operand, operator_of, volume
@@ -39,7 +39,7 @@ class _Tiles(Elements):
 
     def cast(self, x: Expr, dtype: ir.DataType) -> Expr:
         """Scores that are widened again keep their digits."""
-        is_rounded = x.op == "Cast" and x.args[0].op == "product"
+        is_rounded = x.op == "Cast" and x.args[0].op == "matmul"
         return x.args[0] if is_rounded and dtype == FLOAT else super().cast(x, dtype)
 
     def _position(self, x: Tensor) -> Position:
@@ -56,19 +56,19 @@ class _Tiles(Elements):
             left = matrix(side, whole(Lane.FEATURE, width), self.row)
             right = matrix(1 - side, whole(Lane.FEATURE, width), whole(Lane.ALONG_DOWN, self.length))
             variables = {*self.variables, Variable(Lane.ALONG, self.length)}
-            return self.cast(self.make("product", FLOAT, left, right, detail=width, variables=variables), y.dtype)
+            return self.cast(self.make("matmul", FLOAT, left, right, detail=width, variables=variables), y.dtype)
         side = self.scores.side_of(y)
         width = y.dims[-1 - side]
         other = matrix(1 - side, whole(Lane.ALONG_DOWN, self.length), whole(Lane.FEATURE, width))
         variables = {*self.variables, Variable(Lane.FEATURE, width)}
         result = self.make("contract", FLOAT, self.tile((a, b)[side]), other, detail=width, variables=variables)
-        result = online_product(self, result)
+        result = online_matmul(self, result)
         if not isinstance(self.length, int):  # over no keys at all, dividing by the softmax's sum would give NaN
             result = self.where(self.at_least(self.size(self.length, INT64), 1), result, 0)
         return self.cast(result, y.dtype)
 
 
-class FlashAttention(Nest):
+class FlashAttention(LoopNest):
     def __init__(self, storage: Storage, root: Tensor) -> None:
         super().__init__(storage, root)
         self._scores, result = storage.written_by[root]
@@ -85,7 +85,7 @@ class FlashAttention(Nest):
         tiles = _Tiles(self.storage, self._scores, self._along_keys)
         loads = (x.detail for x in within([self._value(tiles, root)]) if x.op == "load")
         for x, offset in loads:  # a program has only its own rows' sums
-            if x in self.members and (offset != self._offset(tiles, x) or self._is_product(x)):
+            if x in self.members and (offset != self._offset(tiles, x) or self._is_matmul(x)):
                 return False
         self.members.append(root)
         return True
@@ -95,15 +95,15 @@ class FlashAttention(Nest):
         for y in self.members:
             tiles.local[y] = self._value(tiles, y)
             if y in written:
-                stores.append(Store(y, tiles.number(self._offset(tiles, y), volume(y)), tiles.local[y]))
+                stores.append(LoopStore(y, tiles.number(self._offset(tiles, y), volume(y)), tiles.local[y]))
         loop = Loop(Shape.TILES, tuple(stores), tiles.rows, tiles.length, self._scores.batch)
         yield loop if self._masking is None else self._with_hints(tiles, loop, self._masking)
 
-    def _is_product(self, root: Tensor) -> bool:
+    def _is_matmul(self, root: Tensor) -> bool:
         return root in self.storage.written_by and operator_of(self.storage.written_by[root][1]) == "MatMul"
 
     def _position(self, tiles: _Tiles, root: Tensor) -> Position:
-        if not self._is_product(root):
+        if not self._is_matmul(root):
             batch = self._scores.batch
             return unflattened(flattened([whole(Lane.BATCH, batch), tiles.row], (batch, tiles.rows)), root.dims)
         result, orders = self.storage.written_by[root][1], []

@@ -41,7 +41,7 @@ class Index:
     constant: int = 0
 
     def shifted(self, by: int, bound: Dim) -> Index:
-        """Where the result is outside [0, bound), the caller must not use it."""
+        """The index plus `by`. Where that is outside [0, bound), the caller must not use it."""
         moved = Index(self.terms, self.constant + by)
         return moved if moved.constant >= 0 and _is_below(moved, bound) else whole(moved, bound)
 

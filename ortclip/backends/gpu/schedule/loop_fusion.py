@@ -1,4 +1,4 @@
-"""A nest is a set of stored values that one loop computes. This is where it is decided what can join one."""
+"""Loop fusion. A nest is a set of stored values that one loop computes, and it decides what can join it."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from ortclip.backends.gpu.schedule.elements import Elements
 from ortclip.backends.gpu.schedule.indexing import Index, combined, flattened, unflattened, whole
 from ortclip.backends.gpu.schedule.inlining import REDUCTIONS
-from ortclip.backends.gpu.schedule.loops import Expr, Kind, Lane, Loop, Shape, Store, within
+from ortclip.backends.gpu.schedule.loops import Expr, Kind, Lane, Loop, LoopStore, Shape, within
 from ortclip.backends.gpu.schedule.online_softmax import online_sum
 from ortclip.backends.gpu.schedule.storage import Storage
 from ortclip.fusion.canonical.trace import maker_of, operand, operator_of, volume
@@ -18,7 +18,7 @@ from ortclip.graph.tensor import Tensor
 Extent = tuple[tuple[Dim, bool], ...]
 
 
-class Nest:
+class LoopNest:
     kind = Kind.TEMPLATE
 
     def __init__(self, storage: Storage, root: Tensor) -> None:
@@ -41,8 +41,8 @@ def reduction(elements: Elements, y: Tensor, terms: Expr, rows: frozenset[object
     return online_sum(elements, result) if result.op == "sum" else result
 
 
-class Rows(Nest):
-    """Reductions over the same axes, and elementwise work on their terms or their results. With none, it is a map."""
+class FusedLoop(LoopNest):
+    """Reductions over the same axes, with elementwise prologues and epilogues. With no reduction, it is a map."""
 
     def __init__(self, storage: Storage, root: Tensor) -> None:
         super().__init__(storage, root)
@@ -74,7 +74,7 @@ class Rows(Nest):
         for y in self.members:
             elements.local[y] = _value(elements, y, extent)
             if y in written:
-                stores.append(Store(y, elements.number(_offset(y, extent), volume(y)), elements.local[y]))
+                stores.append(LoopStore(y, elements.number(_offset(y, extent), volume(y)), elements.local[y]))
         loop = Loop(Shape.MAP, tuple(stores), _size(extent, False), _size(extent, True), parts=self._parts)
         yield loop if self.kind is Kind.MAP else replace(loop, shape=Shape.ROWS if extent[-1][1] else Shape.COLUMNS)
 
@@ -126,7 +126,7 @@ def _value(elements: Elements, y: Tensor, extent: Extent) -> Expr:
 
 
 def _squared_distances(elements: Elements, y: Tensor, terms: Expr, rows: frozenset[object], extent: Extent) -> Expr:
-    """From the part's mean, in one pass. The sums are taken around its first term, so that little cancels."""
+    """The squared distances from the part's mean, in one pass. Summed around its first term, little cancels."""
     length, do = _size(extent, True), elements.arithmetic
     start, end = (elements.number(whole(name, length), length) for name in (Lane.START, Lane.END))
     position = unflattened(_everywhere(extent, Lane.START), operand(y).dims)

@@ -1,4 +1,4 @@
-"""What a generated kernel computes, apart from how: one loop, whose stores are expressions of its variables."""
+"""The loop IR: what a generated kernel computes, as one loop whose stores are expressions of its variables."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ class Lane(enum.IntEnum):
     END = enum.auto()
     ROW = enum.auto()
     ALONG = enum.auto()
-    # A product's short axis, such as that of a head.
+    # A matmul's short axis, such as that of a head.
     FEATURE = enum.auto()
-    # ALONG, where it numbers the rows of a product's second operand.
+    # ALONG, where it numbers the rows of a matmul's second operand.
     ALONG_DOWN = enum.auto()
 
 
@@ -52,7 +52,7 @@ class Shape(enum.Enum):
     # Reductions whose neighbouring terms lie side by side, and those whose neighbouring results do.
     ROWS = enum.auto()
     COLUMNS = enum.auto()
-    # Tiles that go through matrix products.
+    # Tiles that go through matmuls.
     TILES = enum.auto()
 
 
@@ -66,8 +66,8 @@ class Expr:
     quotient, remainder: of integers that are not negative.
     uniform(counter, salt, row, column): as in intrinsics.py. survives(..., rate): whether that is at least `rate`.
     exp2(x), fma(a, b, c): as in C.
-    product(a, b): a tile of rows × ALONG, from operands of rows × FEATURE and ALONG_DOWN × FEATURE.
-    sum, max, min(x), contract(tile, b): over ALONG. Given a max as well, they use its running value: see online.py.
+    matmul(a, b): a tile of rows × ALONG, from operands of rows × FEATURE and ALONG_DOWN × FEATURE.
+    sum, max, min(x), contract(tile, b): over ALONG. Given a max too, they use its running value (online softmax).
     """
 
     op: str
@@ -79,7 +79,7 @@ class Expr:
 
     @property
     def is_one_number(self) -> bool:
-        """For a program, and not a tile."""
+        """Whether it is one scalar for each program, and not a tile."""
         return all(variable.source in (Lane.BATCH, Lane.PART, Lane.START, Lane.END) for variable in self.variables)
 
     @property
@@ -93,7 +93,7 @@ _NEUTRAL = {"Add": 0, "Mul": 1, "And": True, "Or": False}
 
 
 @dataclass(frozen=True)
-class Store:
+class LoopStore:
     tensor: Tensor
     offset: Expr
     value: Expr
@@ -111,7 +111,7 @@ class Store:
 @dataclass(frozen=True)
 class Loop:
     shape: Shape
-    stores: tuple[Store, ...]
+    stores: tuple[LoopStore, ...]
     rows: Dim
     length: Dim = 1
     batch: Dim = 1
@@ -199,7 +199,7 @@ class Algebra:
         return functools.reduce(functools.partial(self.arithmetic, "Mul"), factors)
 
     def number(self, index: Index, bound: Dim) -> Expr:
-        """In a type that holds every number below `bound`."""
+        """The index as an expression, in a type that holds every number below `bound`."""
         dtype, terms = counting_type(bound), []
         for digit, stride in sorted(index.terms, key=_outermost_first):
             term = self.cast(self._digit(digit), dtype)

@@ -1,4 +1,4 @@
-"""Takes a softmax's maximum, its sum and its product with the values in one pass (Milakov and Gimelshein, 2018).
+"""Online softmax: its maximum, its sum and its matmul with the values in one pass (Milakov and Gimelshein, 2018).
 
 The sums use the maximum so far, and are rescaled whenever it grows.
 """
@@ -19,12 +19,12 @@ def online_sum(algebra: Algebra, total: Expr) -> Expr:
     )
 
 
-def online_product(algebra: Algebra, product: Expr) -> Expr:
-    """The same product. If its tile is a multiple of a softmax, it is divided by the sum afterwards."""
-    tile, values = product.args
+def online_matmul(algebra: Algebra, matmul: Expr) -> Expr:
+    """The same matmul. If its tile is a multiple of a softmax, it is divided by the sum afterwards."""
+    tile, values = matmul.args
     found = [x for x in within([tile], lambda x: not _is_softmax(x)) if _is_softmax(x)]
     if len(found) != 1 or (peak := _peak_of(found[0].args[0])) is None:
-        return product
+        return matmul
     p, is_nan = found[0], algebra.make("IsNaN", BOOL, found[0])
     zeroes_nan = is_nan in within([tile])
 
@@ -38,11 +38,11 @@ def online_product(algebra: Algebra, product: Expr) -> Expr:
         return None if inner is None else algebra.make(x.op, x.dtype, inner, *x.args[1:])
 
     if (weights := undivided(tile)) is None:
-        return product
+        return matmul
     running = algebra.make(
-        "contract", product.dtype, weights, values, peak, detail=product.detail, variables=product.variables
+        "contract", matmul.dtype, weights, values, peak, detail=matmul.detail, variables=matmul.variables
     )
-    total = algebra.cast(p.args[1], product.dtype)
+    total = algebra.cast(p.args[1], matmul.dtype)
     result = algebra.arithmetic("Div", running, total)
     if not zeroes_nan:
         return result

@@ -1,4 +1,4 @@
-"""Gathers the stored values into nests, and the update's nests into a few launches."""
+"""The scheduler: fuses the stored values into loop nests, and the update's nests into a few multi-tensor launches."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -9,8 +9,8 @@ import onnx_ir as ir
 from ortclip.backends.gpu.schedule.flash_attention import FlashAttention
 from ortclip.backends.gpu.schedule.inlining import REDUCTIONS, scatters_many
 from ortclip.backends.gpu.schedule.intrinsics import IMPLICIT_GEMM, PARTIAL_SUMS
-from ortclip.backends.gpu.schedule.loop_fusion import Nest, Rows
-from ortclip.backends.gpu.schedule.loops import Expr, Kind, Loop, Shape, Store
+from ortclip.backends.gpu.schedule.loop_fusion import FusedLoop, LoopNest
+from ortclip.backends.gpu.schedule.loops import Expr, Kind, Loop, LoopStore, Shape
 from ortclip.backends.gpu.schedule.storage import Storage
 from ortclip.backends.gpu.schedule.templates import ImplicitGemm, Scatter
 from ortclip.backends.gpu.schedule.trace import GpuTrace
@@ -46,16 +46,16 @@ class LoopRegion(Region):
 
 
 @dataclass(eq=False)
-class _Task:
+class _Unit:
     """A nest, or a node of the runtime's. Each comes later than all that it waits for."""
 
     time: float
     phase: str
-    nest: Nest | None = None
+    nest: LoopNest | None = None
     call: Call | None = None
-    waits_for: set["_Task"] = field(default_factory=set)
+    waits_for: set["_Unit"] = field(default_factory=set)
     reads: dict[Tensor, None] = field(default_factory=dict)
-    followers: set["_Task"] = field(default_factory=set)
+    followers: set["_Unit"] = field(default_factory=set)
 
     @property
     def members(self) -> Sequence[Tensor]:
@@ -64,17 +64,17 @@ class _Task:
 
 def find_loops(trace: GpuTrace, arithmetic: Collection[str]) -> list[LoopRegion]:
     """`arithmetic` names the elementwise operators that the backend can generate."""
-    return list(_Schedule(Storage(trace, arithmetic)).regions())
+    return list(_Scheduler(Storage(trace, arithmetic)).regions())
 
 
-class _Schedule:
+class _Scheduler:
     def __init__(self, storage: Storage) -> None:
         self._storage, self._trace = storage, storage.trace
         self._order = {call: index for index, call in enumerate(storage.calls)}
-        self._tasks: list[_Task] = []
-        self._maker: dict[Tensor, _Task] = {}
-        self._readers: dict[Tensor, list[_Task]] = defaultdict(list)
-        self._scalars: _Task | None = None
+        self._tasks: list[_Unit] = []
+        self._maker: dict[Tensor, _Unit] = {}
+        self._readers: dict[Tensor, list[_Unit]] = defaultdict(list)
+        self._scalars: _Unit | None = None
         self._sizes = set(self._trace.measured.values())
         self._log_sums = {masking.log_sum_exp for masking in storage.maskings.values()}
         for time, call in enumerate(storage.calls):
@@ -84,7 +84,7 @@ class _Schedule:
                 self._place(call.outputs[0], time, phase)
             elif call.outputs[0] not in storage.inlined:
                 read = [storage.behind_reshapes(x) for x in call.operands if x is not None]
-                self._tasks.append(task := _Task(time, phase, call=call))
+                self._tasks.append(task := _Unit(time, phase, call=call))
                 self._enter(task, call.outputs, self._sources(read, self._inlined_in(read)))
 
     def regions(self) -> Iterator[LoopRegion]:
@@ -108,12 +108,12 @@ class _Schedule:
                     other.time = time + rank / len(moved)
                 break
         else:
-            self._tasks.append(task := _Task(time, phase, self._nest_for(root)))
+            self._tasks.append(task := _Unit(time, phase, self._nest_for(root)))
             self._scalars = task if volume(root) == 1 and operator_of(root) not in REDUCTIONS else self._scalars
         self._enter(task, [root], reads)
 
-    def _candidates(self, root: Tensor, reads: Sequence[Tensor], phase: str) -> list[_Task]:
-        """Those that make what it reads, and then those that read the same."""
+    def _candidates(self, root: Tensor, reads: Sequence[Tensor], phase: str) -> list[_Unit]:
+        """The tasks that `root` might join: those that make what it reads, and then those that read the same."""
         if root in self._storage.written_by or root in self._log_sums:
             recent = self._tasks[-64:][::-1]
             return [task for task in recent if isinstance(task.nest, FlashAttention) and task.phase == phase]
@@ -127,19 +127,19 @@ class _Schedule:
         siblings = [x for task in makers if is_second_stage for x in task.members] + large
         found = [*_latest_first(makers), *_latest_first(task for x in siblings for task in self._readers[x][-4:])]
         found += [self._scalars] if self._scalars is not None and size == 1 else []
-        found = [task for task in dict.fromkeys(found) if task.phase == phase and isinstance(task.nest, Rows)]
+        found = [task for task in dict.fromkeys(found) if task.phase == phase and isinstance(task.nest, FusedLoop)]
         if phase == "update" and size > 1 and not is_sum:  # state is written last, when no sum needs its old value
             found = [task for task in found if task.nest is not None and task.nest.kind is Kind.MAP]
         return found[:_MOST_CANDIDATES]
 
-    def _nest_for(self, root: Tensor) -> Nest:
+    def _nest_for(self, root: Tensor) -> LoopNest:
         if root in self._storage.written_by:
             return FlashAttention(self._storage, root)
         if operator_of(root) == IMPLICIT_GEMM:
             return ImplicitGemm(self._storage, root)
-        return (Scatter if scatters_many(root) else Rows)(self._storage, root)
+        return (Scatter if scatters_many(root) else FusedLoop)(self._storage, root)
 
-    def _enter(self, task: _Task, made: Sequence[Tensor], reads: Iterable[Tensor]) -> None:
+    def _enter(self, task: _Unit, made: Sequence[Tensor], reads: Iterable[Tensor]) -> None:
         for x in reads:
             if (maker := self._maker.get(x)) is not task and x not in task.reads:
                 task.reads[x] = None
@@ -168,19 +168,19 @@ class _Schedule:
         stored = [x for x in data if x not in self._storage.inlined and self._storage.is_loaded(x)]
         return list(dict.fromkeys([*stored, *(self._trace.measured[a] for a in atoms if a in self._trace.measured)]))
 
-    def _levels(self) -> dict[_Task, int]:
+    def _levels(self) -> dict[_Unit, int]:
         """How many launches must follow each task of the update. All are as late as can be: state is written last."""
-        levels: dict[_Task, int] = defaultdict(int)
+        levels: dict[_Unit, int] = defaultdict(int)
         update = [task for task in self._tasks if task.phase == "update"]
         for task in _latest_first(update):
             for other in task.waits_for:
                 levels[other] = max(levels[other], levels[task] + (other.nest is not None))
         return {task: levels[task] for task in update}
 
-    def _can_share_launch(self, task: _Task) -> bool:
-        return isinstance(task.nest, Rows) and not any(x in self._sizes for x in task.reads)
+    def _can_share_launch(self, task: _Unit) -> bool:
+        return isinstance(task.nest, FusedLoop) and not any(x in self._sizes for x in task.reads)
 
-    def _region(self, tasks: Sequence[_Task]) -> LoopRegion:
+    def _region(self, tasks: Sequence[_Unit]) -> LoopRegion:
         members = [y for task in tasks for y in task.members]
         slots, joins = self._slots(set(members)) if len(tasks) > 1 else ({}, set())
         needed = {y for y in members if y.value.is_graph_output() or not joins.issuperset(self._readers[y])}
@@ -209,7 +209,7 @@ class _Schedule:
             written=[*results, *(y for y in written if y.producer is None)],
         )
 
-    def _slots(self, members: Collection[Tensor]) -> tuple[dict[Tensor, list[tuple[Tensor, int]]], set[_Task]]:
+    def _slots(self, members: Collection[Tensor]) -> tuple[dict[Tensor, list[tuple[Tensor, int]]], set[_Unit]]:
         """A Concat whose parts all come from one launch needs no copy: each part is written to its place."""
         slots, joins = defaultdict(list), set()
         for task in {task for y in members for task in self._readers[y]}:
@@ -231,8 +231,8 @@ class _Schedule:
         return sorted(reachable(makers(results), lambda call: makers(call.inputs)), key=self._order.__getitem__)
 
 
-def _with_followers(task: _Task, most: int) -> list[_Task]:
-    """In their order, or none at all if more than `most` wait for it."""
+def _with_followers(task: _Unit, most: int) -> list[_Unit]:
+    """The task and all that wait for it, in their order. Empty if more than `most` wait."""
     found, pending = {task}, [task]
     while pending and len(found) <= most + 1:
         new = pending.pop().followers - found
@@ -241,13 +241,13 @@ def _with_followers(task: _Task, most: int) -> list[_Task]:
     return _latest_first(found)[::-1] if len(found) <= most + 1 else []
 
 
-def _latest_first(tasks: Iterable[_Task]) -> list[_Task]:
+def _latest_first(tasks: Iterable[_Unit]) -> list[_Unit]:
     return sorted(tasks, key=lambda task: -task.time)
 
 
 def _with_slots(
-    stores: Iterable[Store], slots: Mapping[Tensor, Sequence[tuple[Tensor, int]]], needed: Collection[Tensor]
-) -> Iterator[Store]:
+    stores: Iterable[LoopStore], slots: Mapping[Tensor, Sequence[tuple[Tensor, int]]], needed: Collection[Tensor]
+) -> Iterator[LoopStore]:
     for store in stores:
         yield from [store] if store.tensor in needed or store.tensor not in slots else []
         yield from (replace(store, tensor=joined, start=start) for joined, start in slots.get(store.tensor, ()))

@@ -1,4 +1,4 @@
-"""Which values the GPU's kernels write to memory."""
+"""Materialization: which values the GPU's kernels write to memory, and which they compute again."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -172,7 +172,7 @@ def _between(last: Tensor, first: Tensor) -> Iterator[Tensor]:
 
 
 def needed_for(trace: GpuTrace, values: Sequence[Tensor]) -> list[Call]:
-    """With the nodes that measure their sizes."""
+    """The calls that these values depend on, with those that measure their sizes."""
 
     def sources(y: Tensor) -> list[Tensor]:
         sizes = (trace.measured[atom] for atom in atoms_of(y.known_dims or ()) if atom in trace.measured)

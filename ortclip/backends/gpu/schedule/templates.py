@@ -1,4 +1,4 @@
-"""The two loops that are neither maps nor rows nor attention: a scatter, and a convolution's matmul."""
+"""The two hand-shaped loops beside flash attention: a scatter, and a convolution's implicit GEMM."""
 
 from collections.abc import Collection, Iterator
 
@@ -7,8 +7,8 @@ import onnx_ir as ir
 from ortclip.backends.gpu.lowering.reductions import part_count
 from ortclip.backends.gpu.schedule.elements import Elements, Guard, moved
 from ortclip.backends.gpu.schedule.indexing import Index, Variable, combined, flattened, unflattened, whole
-from ortclip.backends.gpu.schedule.loop_fusion import Nest
-from ortclip.backends.gpu.schedule.loops import Expr, Lane, Loop, Shape, Store
+from ortclip.backends.gpu.schedule.loop_fusion import LoopNest
+from ortclip.backends.gpu.schedule.loops import Expr, Lane, Loop, LoopStore, Shape
 from ortclip.backends.gpu.source_lines import padded
 from ortclip.fusion.canonical.trace import maker_of, operand, typical, volume
 from ortclip.graph.dims import product
@@ -20,22 +20,23 @@ _PROGRAMS, _SHORTEST_PART = 264, 512
 _WIDEST_TILE = 128
 
 
-class Scatter(Nest):
+class Scatter(LoopNest):
     """Updates that meet are added in no fixed order, as by the provider's own kernel."""
 
     def loops(self, written: Collection[Tensor]) -> Iterator[Loop]:
         (y,), elements = self.members, self.new_elements()
         x, indices, updates = (operand(y, index) for index in range(3))
         axis, everywhere = maker_of(y).attributes.get("axis", 0) % y.rank, whole(Lane.ROW, volume(y))
-        start = Store(y, elements.number(everywhere, volume(y)), elements.of(x, unflattened(everywhere, y.dims)))
+        start = LoopStore(y, elements.number(everywhere, volume(y)), elements.of(x, unflattened(everywhere, y.dims)))
         yield Loop(Shape.MAP, (start,), volume(y))
         at = unflattened(whole(Lane.ROW, volume(updates)), updates.dims)
         index, exists = elements.looked_up(elements.of(indices, at), y.dims[axis], None)
         offset = elements.number(flattened(moved(at, axis, index), y.dims), volume(y))
-        yield Loop(Shape.MAP, (Store(y, offset, elements.of(updates, at), only_if=exists, adds=True),), volume(updates))
+        store = LoopStore(y, offset, elements.of(updates, at), only_if=exists, adds=True)
+        yield Loop(Shape.MAP, (store,), volume(updates))
 
 
-class ImplicitGemm(Nest):
+class ImplicitGemm(LoopNest):
     """A matmul whose operands are gathered as it goes, as a convolution's windows are.
 
     With few results and long sums, as in a weight gradient, it sums in parts, which a second loop adds in order.
@@ -68,18 +69,18 @@ class ImplicitGemm(Nest):
             return
         partial = Tensor(y.owner, ir.Value(), FLOAT, (parts, volume(y)))
         offset = elements.number(flattened((whole(Lane.PART, parts), place), partial.dims), volume(partial))
-        yield Loop(Shape.TILES, (Store(partial, offset, total, only_if=exists),), rows, length, batch, parts)
+        yield Loop(Shape.TILES, (LoopStore(partial, offset, total, only_if=exists),), rows, length, batch, parts)
         place = whole(Lane.ROW, volume(y))
         term = elements.load(partial, flattened((whole(Lane.ALONG, parts), place), partial.dims))
         total = elements.make("sum", FLOAT, term, variables=[Variable(Lane.ROW, volume(y))])
         yield Loop(Shape.COLUMNS, (self._final_store(elements, place, total, None),), volume(y), parts)
 
-    def _final_store(self, elements: Elements, place: Index, total: Expr, exists: Guard) -> Store:
+    def _final_store(self, elements: Elements, place: Index, total: Expr, exists: Guard) -> LoopStore:
         (y,) = self.members
         order = list(maker_of(y).attributes["order"])
         position = unflattened(place, tuple(y.dims[order.index(axis)] for axis in range(y.rank)))
         offset = elements.number(flattened([position[axis] for axis in order], y.dims), volume(y))
-        return Store(y, offset, elements.cast(total, y.dtype), only_if=exists)
+        return LoopStore(y, offset, elements.cast(total, y.dtype), only_if=exists)
 
 
 def _tile_width(columns: int, dtype: ir.DataType) -> int:

@@ -16,7 +16,7 @@ def simplified(algebra: Algebra, roots: Iterable[Expr], known: Mapping[Expr, Exp
         if x not in done:
             if x in known and x.op != "constant":  # a mask of zeros would stand for itself
                 done[x] = form_of(known[x])
-            elif x.op in ("load", "product") or not x.args or not x.walks:
+            elif x.op in ("load", "matmul") or not x.args or not x.walks:
                 done[x] = x
             else:
                 done[x] = _folded(algebra, x, [form_of(arg) for arg in x.args])
