@@ -66,7 +66,7 @@ class Settings(SourceSettings, UpdateSettings):
         check_shapes({} if self.shapes is None else self.shapes)
 
     def to_json(self) -> dict[str, Any]:
-        """Without the files that it was made from."""
+        """The settings as JSON, without the files that they were made from."""
         return {name: _plain(getattr(self, name)) for name, (own, _) in declared(Settings).items() if not own.path}
 
 
@@ -87,10 +87,8 @@ def parse_options(given: Table, defaults: Table | None = None) -> Settings:
             options[name] = built(name, details.kinds[""], value)
     if isinstance(scale := options.get("loss_scale"), str) and scale == "dynamic":
         options["loss_scale"] = DynamicLossScale()
-    options["optimizer"], options["loss"] = (
-        as_optimizer(options.get("optimizer")),
-        _losses(options.get("loss"), shorthand),
-    )
+    options["optimizer"] = as_optimizer(options.get("optimizer"))
+    options["loss"] = _losses(options.get("loss"), shorthand)
     options["groups"] = tuple(map(_group, _items(options.get("groups") or ())))
     return Settings(**options)
 

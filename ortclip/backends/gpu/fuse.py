@@ -63,7 +63,8 @@ def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> F
     trace, plan = primitives.trace, Plan(primitives.trace)
     ready = build.Kernels(regions, driver, trials.Trials(trace, request.run, library))
     for region in regions:
-        with or_without(f"The GPU kernel for the {describe(region)}", request):
+        name = printable(f"{region.kind.name.lower()} at {place_of(region.nodes[-1])!r}")
+        with or_without(f"The GPU kernel for the {name}", request):
             orders = launcher.Orders(region.read, region.written, ready.of(region))
             with trace.scope(place_of(region.nodes[-1])):
                 measured = [trace.measured[atom] for atom in orders.atoms] or [trace.constant([0])]
@@ -97,7 +98,3 @@ def _copy_rows(body: ir.Model, layout: Layout) -> None:
     for index in range(states, len(graph.outputs) if layout.scanned else 0):
         with edit.before(None, graph.outputs[index].name, "output"):
             graph.outputs[index] = copied(graph.outputs[index])
-
-
-def describe(region: LoopRegion) -> str:
-    return printable(f"{region.kind.name.lower()} at {place_of(region.nodes[-1])!r}")

@@ -20,17 +20,13 @@ _PERIOD = 2**16 + 1
 
 
 def sizes_for(tensors: Sequence[Tensor]) -> list[Sizes]:
-    """Odd and different, largest first. The innermost spans several tiles, if the tensors stay small with that."""
+    """Odd, different sizes to try, largest first. The innermost spans several tiles, if the tensors stay small."""
     axes = [(axis, atom) for x in tensors for axis, dim in enumerate(x.dims) for atom in atoms_of([dim])]
     atoms = list(dict.fromkeys(atom for _, atom in sorted(axes, key=lambda pair: -pair[0])))
     fixed = {atom: (3, 5, 7)[index % 3] for index, atom in enumerate(atoms) if index}
     options: list[Sizes] = [dict.fromkeys(atoms, longest) | fixed for longest in (131, 37, 9, 3)]
-    small = [sizes for sizes in options if most_elements(tensors, sizes) <= MOST_ELEMENTS]
+    small = [sizes for sizes in options if all(value_of(volume(x), sizes) <= MOST_ELEMENTS for x in tensors)]
     return small if small and atoms else options[-1:]
-
-
-def most_elements(tensors: Sequence[Tensor], sizes: Sizes) -> int:
-    return max(value_of(volume(x), sizes) for x in tensors)
 
 
 def shape_of(x: Tensor, sizes: Sizes) -> tuple[int, ...]:
@@ -64,12 +60,8 @@ def values_for(
     are likely to hide nothing.
     """
     rows = min([100, *(size for call in body.calls for size in _sizes_indexed(call))])
-    divides = any(
-        call.operator in ("Div", "Mod")
-        and not call.outputs[0].is_float
-        and operand(call.outputs[0], 1).constant is None
-        for call in body.calls
-    )
+    quotients = (call.outputs[0] for call in body.calls if call.operator in ("Div", "Mod"))
+    divides = any(not y.is_float and operand(y, 1).constant is None for y in quotients)
     random, feeds = np.random.default_rng(signed), {}
     for index, x in enumerate(read):
         shape = _fed_shape(index, shape_of(x, sizes))

@@ -16,15 +16,7 @@ from ortclip.backends.gpu.launcher import Orders
 from ortclip.backends.gpu.schedule.inlining import REDUCTIONS
 from ortclip.backends.gpu.schedule.loops import Shape
 from ortclip.backends.gpu.schedule.scheduler import LoopRegion
-from ortclip.backends.gpu.trial_inputs import (
-    MOST_ELEMENTS,
-    Sizes,
-    declared,
-    most_elements,
-    shape_of,
-    sizes_for,
-    values_for,
-)
+from ortclip.backends.gpu.trial_inputs import MOST_ELEMENTS, Sizes, declared, shape_of, sizes_for, values_for
 from ortclip.backends.rewrites.rounding import round_explicitly
 from ortclip.errors import Error
 from ortclip.files import Array
@@ -68,7 +60,7 @@ class Trials:
         return False
 
     def objection(self, region: LoopRegion, launches: Launches) -> str | None:
-        """None if the kernels agree with the body."""
+        """Why the kernels cannot be used, or None if they agree with the body."""
         region, launches = _sample(region, launches)
         *larger, smallest = sizes_for([*region.read, *region.written])
         for sizes in larger:
@@ -88,7 +80,7 @@ class Trials:
         elif all(loop.shape is not Shape.TILES for loop in region.loops):  # long sums of products would overflow
             feeds.append(values(signed=False))
         # Fixed sizes cannot be made small, and one core would take minutes over them.
-        is_large = most_elements([*region.read, *results], sizes) > MOST_ELEMENTS
+        is_large = any(math.prod(shape_of(x, sizes)) > MOST_ELEMENTS for x in (*region.read, *results))
         try:
             expected = self.run(_rounding(body), feeds, self.library if is_large else None)
         except Error as error:
@@ -149,7 +141,7 @@ def _scale_for(region: LoopRegion) -> float:
 
     The backward pass gets random maxima, so large scores would overflow, and rounding would decide which of them do.
     """
-    widths = [x.detail for loop in region.loops for x in loop.expressions() if x.op == "product"]
+    widths = [x.detail for loop in region.loops for x in loop.expressions() if x.op == "matmul"]
     return min(1.0, 1.5 / math.pow(max(widths, default=1), 0.25))
 
 

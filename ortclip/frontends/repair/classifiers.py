@@ -24,7 +24,8 @@ def expose_probabilities(model: ir.Model) -> list[str]:
             node.attributes.clear()
         elif node.op_type == "Concat" and (logit := _logit_of_two_classes(node)) is not None:
             _as_softmax(Editor(model), node, logit)
-    decisions = [value for value in graph.outputs if any(map(_picks_label, ancestors([value])))]
+    picks = {node for node in graph.all_nodes() if node.op_type == "ArrayFeatureExtractor" and _classes(node)}
+    decisions = [value for value in graph.outputs if picks & ancestors([value])]
     if len(decisions) < len(graph.outputs):
         for value in decisions:
             graph.outputs.remove(value)
@@ -33,12 +34,8 @@ def expose_probabilities(model: ir.Model) -> list[str]:
     return notes
 
 
-def _picks_label(node: ir.Node) -> bool:
-    return node.op_type == "ArrayFeatureExtractor" and bool(_classes(node))
-
-
 def _classes(node: ir.Node) -> list[object]:
-    """Empty if the node selects columns of the data instead."""
+    """The class labels that the node picks from. Empty if it selects columns of the data instead."""
     data = node.inputs[0].const_value if node.inputs and node.inputs[0] is not None else None
     found = [] if data is None else np.ravel(data.numpy()).tolist()
     return [name.decode(errors="replace") if isinstance(name, bytes) else name for name in found]

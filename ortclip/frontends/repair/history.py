@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 import msgspec
 import onnx_ir as ir
@@ -13,11 +14,11 @@ from ortclip.graph.editor import Editor
 
 # On a node that a repair added.
 ADDED = "ortclip.added"
-# On a node whose inputs a repair changed: by position, a `Stored`, or null if there was no such input.
+# On a node whose inputs a repair changed: by position, a `StoredTensor`, or null if there was no such input.
 _WAS = "ortclip.was"
 
 
-class Stored(msgspec.Struct, omit_defaults=True):
+class StoredTensor(msgspec.Struct, omit_defaults=True):
     """A tensor as the user's file holds it."""
 
     name: str
@@ -39,23 +40,24 @@ class Before:
     def __init__(self, model: ir.Model) -> None:
         self._graph = model.graph
         self._inputs = {node: tuple(node.inputs) for node in model.graph.all_nodes()}
-        self._stored: dict[ir.Value, tuple[Stored, ir.TensorProtocol]] = {}
+        self._stored: dict[ir.Value, tuple[StoredTensor, ir.TensorProtocol]] = {}
         for *outer, graph in nested_graphs(model.graph):
             for value in graph.initializers.values():
-                self._remember(value, value.const_value, len(outer))
+                self._remember(value, value.const_value, depth=len(outer))
             for place, node in enumerate(graph):
+                at = {"depth": len(outer), "node": (node.name, place)}
                 kept = node.inputs[0] if node.op_type == "Identity" and node.inputs else None
                 if kept is not None and kept.is_initializer():
-                    self._remember(node.outputs[0], kept.const_value, len(outer), (node.name, place), kept.name)
+                    self._remember(node.outputs[0], kept.const_value, copy_of=kept.name, **at)
                 elif node.op_type == "Constant" and "value" in node.attributes:
-                    self._remember(node.outputs[0], node.attributes["value"].value, len(outer), (node.name, place))
+                    self._remember(node.outputs[0], node.attributes["value"].value, **at)
 
     def mark_changes(self) -> None:
         for node in self._graph.all_nodes():
             if (inputs := self._inputs.get(node)) is None:
                 node.metadata_props[ADDED] = ""
                 continue
-            was: dict[int, Stored | None] = {}
+            was: dict[int, StoredTensor | None] = {}
             for index, now in enumerate(node.inputs):
                 old = inputs[index] if index < len(inputs) else None
                 if now is not None and now is not old and (old is None or old in self._stored):
@@ -63,19 +65,12 @@ class Before:
             if was:
                 node.metadata_props[_WAS] = msgspec.json.encode(was).decode()
 
-    def _remember(
-        self,
-        value: ir.Value,
-        data: ir.TensorProtocol | None,
-        depth: int,
-        node: tuple[str | None, int] | None = None,
-        copy_of: str | None = None,
-    ) -> None:
+    def _remember(self, value: ir.Value, data: ir.TensorProtocol | None, **place: Any) -> None:
         if data is not None:
             dims, metadata = list(data.shape.numpy()), dict(value.metadata_props)
-            self._stored[value] = Stored(value.name or "", dims, depth, metadata, node, copy_of), data
+            self._stored[value] = StoredTensor(value.name or "", dims, metadata=metadata, **place), data
 
-    def _as_stored(self, old: ir.Value, now: ir.Value) -> Stored:
+    def _as_stored(self, old: ir.Value, now: ir.Value) -> StoredTensor:
         stored, data = self._stored[old]
         if any(node.op_type == "Exp" for node in ancestors([now])):
             return msgspec.structs.replace(stored, exact=base64.b64encode(data.tobytes()).decode())
@@ -86,9 +81,9 @@ def for_training(editor: Editor) -> AbstractContextManager[None]:
     return editor.marking({TRAINING_KEY: ""})
 
 
-def take_changes(node: ir.Node) -> dict[int, Stored | None]:
+def take_changes(node: ir.Node) -> dict[int, StoredTensor | None]:
     """What the node read before the repair. The node forgets it."""
-    return msgspec.json.decode(node.metadata_props.pop(_WAS, "{}"), type=dict[int, Stored | None])
+    return msgspec.json.decode(node.metadata_props.pop(_WAS, "{}"), type=dict[int, StoredTensor | None])
 
 
 def nested_graphs(graph: ir.Graph, *outer: ir.Graph) -> Iterator[tuple[ir.Graph, ...]]:

@@ -1,9 +1,8 @@
 """Gives each parameter one initializer, once it is known which parameter each node means to read."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -11,16 +10,17 @@ import onnx_ir as ir
 from ortclip.files import Array
 from ortclip.frontends.parameters import VERDICT
 from ortclip.frontends.repair import evidence, report
-from ortclip.frontends.repair.report import Report
+from ortclip.frontends.repair.report import Notes
 from ortclip.graph.dataflow import is_interface
 from ortclip.graph.editor import Editor, Use, redirect
+from ortclip.iterables import grouped
 
 # The folded operators that can be undone.
 _INVERSES: dict[str, Callable[[Array], Array]] = {"Transpose": np.transpose, "Exp": np.log}
 
 
 @dataclass(frozen=True)
-class Claim:
+class Provenance:
     """What one input of one node was before the export."""
 
     name: str
@@ -35,8 +35,8 @@ class _Piece:
     """The uses of one initializer that agree on what it is."""
 
     value: ir.Value
-    claim: Claim
-    uses: list[Use] = field(default_factory=list)
+    claim: Provenance
+    uses: list[Use]
 
     def original(self) -> ir.TensorProtocol:
         data, shape = self.value.const_value, evidence.dims(self.value)
@@ -59,19 +59,14 @@ def _derived(data: ir.TensorProtocol, shape: Sequence[int], function: Callable[[
     return ir.LazyTensor(compute, data.dtype, ir.Shape(shape))
 
 
-def regroup(editor: Editor, notes: Report, claims: Mapping[Use, Claim], separated: str = report.SEPARATED) -> None:
+def regroup(editor: Editor, notes: Notes, claims: Mapping[Use, Provenance], separated: str = report.SEPARATED) -> None:
     """Splits initializers whose uses claim different names, and joins those whose uses claim the same.
 
     A use without a claim keeps its initializer. `separated` is the note for the splits.
     """
-    by_name: defaultdict[str, list[_Piece]] = defaultdict(list)
-    merged, values = set(), evidence.float_initializers(editor.model).values()
-    for value in values:
-        pieces = _pieces(value, claims)
-        if len({piece.claim.name for piece in pieces}) > 1:
-            merged.add(value)
-        for piece in pieces:
-            by_name[piece.claim.name].append(piece)
+    by_value = {value: _pieces(value, claims) for value in evidence.float_initializers(editor.model).values()}
+    merged = {value for value, pieces in by_value.items() if len({piece.claim.name for piece in pieces}) > 1}
+    by_name = grouped((piece for pieces in by_value.values() for piece in pieces), lambda piece: piece.claim.name)
     for name, pieces in by_name.items():
         # The piece that is the parameter already comes first, and the others are tied to it.
         pieces.sort(key=lambda piece: (piece.claim.folded is not None, piece.value.name != name))
@@ -88,13 +83,10 @@ def regroup(editor: Editor, notes: Report, claims: Mapping[Use, Claim], separate
         editor.drop_initializer(value)
 
 
-def _pieces(value: ir.Value, claims: Mapping[Use, Claim]) -> list[_Piece]:
-    own = Claim(value.name or "")
-    pieces: dict[Claim, _Piece] = {}
-    for node, index in value.uses():
-        claim = claims.get((node, index), own)
-        pieces.setdefault(claim, _Piece(value, claim)).uses.append((node, index))
-    return list(pieces.values())
+def _pieces(value: ir.Value, claims: Mapping[Use, Provenance]) -> list[_Piece]:
+    own = Provenance(value.name or "")
+    by_claim = grouped(list[Use](value.uses()), lambda use: claims.get(use, own))
+    return [_Piece(value, claim, uses) for claim, uses in by_claim.items()]
 
 
 def _own_initializer(editor: Editor, piece: _Piece) -> ir.Value:
@@ -113,13 +105,13 @@ def _own_initializer(editor: Editor, piece: _Piece) -> ir.Value:
     return parameter
 
 
-def _refolded(editor: Editor, parameter: ir.Value, claim: Claim) -> ir.Value:
+def _refolded(editor: Editor, parameter: ir.Value, claim: Provenance) -> ir.Value:
     if claim.folded == "Transpose":
         return editor.view("Transpose", parameter, perm=[1, 0])
     return parameter if claim.folded is None else editor.view(claim.folded, parameter)
 
 
-def _tie(editor: Editor, notes: Report, piece: _Piece, parameter: ir.Value) -> bool:
+def _tie(editor: Editor, notes: Notes, piece: _Piece, parameter: ir.Value) -> bool:
     """Makes the piece's uses read `parameter`, if its elements show how."""
     if parameter is piece.value and piece.claim.folded is None:
         return True

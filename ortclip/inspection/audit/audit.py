@@ -114,7 +114,8 @@ class _Flow:
         # What all updates share is left out: the clip coefficient, and conditions.
         origins = {x: {name} for x, name in self.scaled.items()}
         for node in self.update:
-            shared = node.op_type in COMPARISONS | {"IsNaN", "IsInf"} or self._is_global(node)
+            is_global = node.outputs[0] in self.coefficients or node.outputs[0] is self.grad_norm
+            shared = is_global or node.op_type in COMPARISONS | {"IsNaN", "IsInf"}
             if not shared and (names := set[str]().union(*(origins.get(x, ()) for x in reads(node)))):
                 origins.update(dict.fromkeys(node.outputs, names))
         for name in self.parameters:
@@ -214,9 +215,6 @@ class _Flow:
             pending = list({x for producer in producers for x in reads(producer)} - seen)
         return not pending and not seen.isdisjoint(self.scaled)
 
-    def _is_global(self, node: ir.Node) -> bool:
-        return node.outputs[0] in self.coefficients or node.outputs[0] is self.grad_norm
-
     def _covers(self, norm: ir.Value, title: str) -> Faults:
         counts, squared = norm_terms(self._behind([norm]), self.scaled).get(norm) or Terms({}, None)  # type: ignore[arg-type]
         if missing := [name for x, name in self.scaled.items() if x not in counts]:
@@ -233,9 +231,8 @@ def _quotient(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
     if node.op_type == "Min" and len(node.inputs) == 2:
         capped = [x for x in node.inputs if scalar_of(x) != 1]
     else:
-        capped = (
-            list(node.inputs[:1]) if node.op_type == "Clip" and list(map(scalar_of, node.inputs[2:])) == [1] else []
-        )
+        is_capped = node.op_type == "Clip" and list(map(scalar_of, node.inputs[2:])) == [1]
+        capped = list(node.inputs[:1]) if is_capped else []
     divider = behind(capped[0], COPIES).producer() if len(capped) == 1 and capped[0] is not None else None
     if divider is None or divider.op_type != "Div":
         return None

@@ -15,14 +15,14 @@ from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.frontends.parameters import choose_trainable, float_initializers
 from ortclip.frontends.source import Source
-from ortclip.graph.dataflow import ancestors, reads
+from ortclip.graph.dataflow import ancestors, reads, subgraphs
 from ortclip.graph.io import ModelLike
 from ortclip.graph.replay import label, origin
 from ortclip.graph.tensor import qualified_name
 from ortclip.graph.traits import SHAPE_READERS
 from ortclip.inspection.check import faults
-from ortclip.inspection.check.finite_differences import Comparison, compare_gradients
-from ortclip.inspection.check.trial import Trial, first_batch
+from ortclip.inspection.check.finite_differences import GradientCheck, compare_gradients
+from ortclip.inspection.check.trial import GradientRun, first_batch
 from ortclip.runtime.providers import onnxruntime
 from ortclip.runtime.session import Session
 from ortclip.transforms.objective import trace_objective
@@ -53,7 +53,7 @@ class Findings:
     # Parameters that are meant to train, but whose gradient would have to pass an obstacle.
     blocked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    gradients: list[Comparison] = field(default_factory=list)
+    gradients: list[GradientCheck] = field(default_factory=list)
     # What would train without an error, but wrongly.
     faults: list[str] = field(default_factory=list)
 
@@ -95,7 +95,7 @@ def check(
         # Finite differences need all of float32's digits.
         exact = step if settings.precision == "fp32" else transform(model, **plain | {"precision": "fp32"})
         try:
-            trial = Trial(exact, batch)
+            trial = GradientRun(exact, batch)
             findings.gradients = compare_gradients(trial, findings.notes, progress)
             findings.faults += faults.in_readings(exact, batch)
             findings.faults += faults.in_modes(source.model, exact, findings.notes)
@@ -107,7 +107,7 @@ def check(
 
 
 def _blames_an_option(error: Error) -> bool:
-    """Such messages begin with the option's name."""
+    """Whether the message begins with the name of an option."""
     return str(error).partition(":")[0] in OPTION_NAMES
 
 
@@ -121,11 +121,8 @@ def _explain(findings: Findings, source: Source, settings: Settings, error: Erro
     if isinstance(error, Blocked):
         objective = trace_objective(source, candidates, settings)
         stuck = {(operator, node) for operator, _, node in error.obstacles}
-        calls = [
-            call
-            for call in objective.op.calls
-            if any(origin(node) in stuck for node in (call.node, *_inner_nodes(call.node)))
-        ]
+        nested = {c: [c.node, *(n for g in subgraphs(c.node) for n in g.all_nodes())] for c in objective.op.calls}
+        calls = [call for call, nodes in nested.items() if not stuck.isdisjoint(map(origin, nodes))]
         behind = differentiable_ancestors(x for call in calls for x in call.operands if x is not None)
         reached = objective.reached()
         findings.frozen |= dict.fromkeys(sorted(set(candidates) - set(reached)), "the loss has no gradient for it")
@@ -144,11 +141,6 @@ def _explain(findings: Findings, source: Source, settings: Settings, error: Erro
     blocked = set(findings.blocked)
     tensors = {name: weights[name].const_value for name in candidates if name not in blocked}
     findings.parameters = {name: tensor.size for name, tensor in tensors.items() if tensor is not None}
-
-
-def _inner_nodes(node: ir.Node) -> Iterable[ir.Node]:
-    graphs = (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
-    return (inner for graph in graphs for inner in graph.all_nodes())
 
 
 def _without_rule(model: ir.Model, weights: Sequence[ir.Value]) -> list[ir.Node]:

@@ -1,6 +1,5 @@
 """A step's passes on one batch, with all that is random held, so that they can be repeated with one thing changed."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -32,12 +31,13 @@ def first_batch(step: Step, data: PathLike, size: int | None) -> dict[str, Array
     return next(batch for batch in Arrays(data, batching).epoch(1) if batch is not None)
 
 
-class Trial:
+class GradientRun:
     """The loss and the gradients, which must be finite. With `like`, at the weights and the draws of that trial."""
 
-    def __init__(self, step: Step, batch: Mapping[str, Array], like: "Trial | None" = None) -> None:
+    def __init__(self, step: Step, batch: Mapping[str, Array], like: "GradientRun | None" = None) -> None:
         self.step, self.batch, self._held = step, batch, _held_values(step.model)
-        self.point = {**step.state, **batch} | (_off_zero(step) if like is None else like._weights())
+        weights = _off_zero(step) if like is None else {name: like.point[name] for name in like.step.parameters}
+        self.point: dict[str, Array] = {**step.state, **batch, **weights}
         if LOSS_SCALE in self.point:
             self.point[LOSS_SCALE] = np.ones((), np.float32)
         names = [value.name or "" for value in self._held]
@@ -51,9 +51,6 @@ class Trial:
     def computing(self, names: Sequence[str]) -> Callable[[Mapping[str, Array]], list[Array]]:
         """The function from a point to these inner values."""
         return _runner(part(self.step.model, inputs=[value.name or "" for value in self._held], outputs=names))
-
-    def _weights(self) -> dict[str, Array]:
-        return {name: self.point[name] for name in self.step.parameters}
 
     def _passes(self) -> tuple[float, dict[str, Array]]:
         signature = self.step.signature
@@ -92,8 +89,4 @@ def _held_values(model: ir.Model) -> list[ir.Value]:
 
 def _runner(model: ir.Model) -> Callable[[Mapping[str, Array]], list[Array]]:
     session = Session(model, Cpu(), threads=None, fused=False, failing="The step fails on the data")
-    return functools.partial(_run, session)
-
-
-def _run(session: Session, values: Mapping[str, Array]) -> list[Array]:
-    return session.run({name: np.asarray(values[name], order="C") for name in session.inputs})
+    return lambda values: session.run({name: np.asarray(values[name], order="C") for name in session.inputs})

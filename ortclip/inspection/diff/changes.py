@@ -43,16 +43,14 @@ def described(change: Change, details: Mapping[str, tuple[Any, Any]]) -> Change:
 def change_of(edit: Edit, function: str | None = None) -> Change:
     vertex, details = edit.vertex, edit.details
     if not details:
-        present = (
-            {"type": vertex.fields["value"].form if vertex.kind == "weight" else type_text(vertex.values[0])}
-            if vertex.values
-            else {}
-        )
+        present: dict[str, Any] = {}
         if vertex.kind == "node":
             present = {
                 "reads": [s.values[i].name for slot, (s, i) in vertex.sources.items() if isinstance(slot, int)],
                 "feeds": list(dict.fromkeys(reader.name for reader, _ in vertex.readers)),
             }
+        elif vertex.values:
+            present = {"type": vertex.fields["value"].form if vertex.kind == "weight" else type_text(vertex.values[0])}
         details = {name: (None, x) if edit.action == "added" else (x, None) for name, x in present.items()}
     scope = "/".join(filter(None, (function, vertex.scope))) or None
     operator = vertex.operator if vertex.kind == "node" else None
@@ -86,12 +84,6 @@ def compare_tables(subject: str, a: Mapping[str, Any], b: Mapping[str, Any], wha
             yield described(Change(action, subject, name), details)
 
 
-def compare_tensors(
-    subject: str, a: Mapping[str, ir.TensorProtocol], b: Mapping[str, ir.TensorProtocol]
-) -> list[Change]:
-    return list(compare_tables(subject, *({name: Data(x) for name, x in side.items()} for side in (a, b))))  # type: ignore[arg-type]
-
-
 def flattened(settings: Any, prefix: str = "") -> dict[str, Any]:
     """Nested settings as {"optimizer.lr": 0.001, "groups.0.params": [...]}."""
     if isinstance(settings, list) and settings and all(isinstance(item, dict) for item in settings):
@@ -111,7 +103,7 @@ def _opset(model: ir.Model) -> int:
 
 
 def _compare_functions(a: ir.Model, b: ir.Model) -> tuple[dict[str, str], list[Change]]:
-    """Also returns the new name of each function that was only renamed."""
+    """The new name of each function that was only renamed, and the changes to the others."""
     left, right = ({function_name(f): f for f in model.functions.values()} for model in (a, b))
     aliases: dict[str, str] = {}
 

@@ -9,16 +9,18 @@ import onnx_ir as ir
 
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT
+from ortclip.fusion.regions import place_of
 from ortclip.graph.dataflow import reads
 from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.replay import label
 from ortclip.graph.tensor import DOUBLE, FLOAT, FLOAT_TYPES, HALF_TYPES, INT64
 from ortclip.graph.traits import SHAPE_READERS
 from ortclip.inspection.probe import Batch, Probe, batch_inputs, batches
-from ortclip.inspection.step_stages import layer_of, namespace_of, stage_of
+from ortclip.inspection.step_stages import layer_of, stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
 from ortclip.inspection.wording import operator_of
+from ortclip.iterables import reachable
 
 # Float16 rounds the first to zero, keeps fewer digits below the second, and rounds the third to infinity.
 _ROUNDS_TO_ZERO, _SMALLEST_NORMAL, _ROUNDS_TO_INFINITY = 2.0**-25, 2.0**-14, 65520.0
@@ -54,14 +56,14 @@ class Underflow:
 
 
 @dataclass(frozen=True)
-class Trial:
+class NumericsReport:
     loss_scale: float
     batches: int
     non_finite: NonFinite | None
     underflow: list[Underflow]
 
 
-def try_on(step: Subject, data: Batch, size: int) -> Trial:
+def try_on(step: Subject, data: Batch, size: int) -> NumericsReport:
     """Every batch starts from the same state. Underflow is measured on the batch that fails, or else on the first."""
     watch, count, first, fault = _Watch(step), 0, dict[str, Array](), None
     for row, batch in batches(data, batch_inputs(step), size):
@@ -71,7 +73,7 @@ def try_on(step: Subject, data: Batch, size: int) -> Trial:
             break
     del watch  # one session at a time
     scale = step.state[LOSS_SCALE].numpy().item() if LOSS_SCALE in step.state else 1.0
-    return Trial(scale, count, fault, _underflow(step, first))
+    return NumericsReport(scale, count, fault, _underflow(step, first))
 
 
 def _is_float(value: ir.Value) -> bool:
@@ -92,36 +94,23 @@ class _Watch:
         self._values = [value for value in dict.fromkeys(values) if _is_float(value)]
         names, cut = {value.name: value for value in self._values}, self.signature.cut
         self._types = {value: (value.name or "", type_name(value.dtype)) for value in self._values}
-        self._sources = {value: self._reads(value) for value in self._values}
         gradients = (name for _, name in self.signature.cut.every_gradient())
         ends = [cut.loss, *cut.statistics.values(), *gradients, "grad_norm"]
         self._ends = [names[name] for name in (*ends, *(p + NEXT for p in self.signature.parameters)) if name in names]
         self._nodes = {value: value.producer() for value in self._values}
+        self._sources = {y: [*reads(n)] if n and n.op_type not in SHAPE_READERS else [] for y, n in self._nodes.items()}
         op, counts = Editor(model), []
         for value in self._values:
             wide = value if value.dtype in (FLOAT, DOUBLE) else op.Cast(value, to=int(FLOAT))
             counts += [_count(op, op.IsNaN(wide)), _count(op, op.IsInf(wide))]
         self._probe = Probe(step, model, counts)
 
-    @staticmethod
-    def _reads(value: ir.Value) -> list[ir.Value]:
-        node = value.producer()
-        return [] if node is None or node.op_type in SHAPE_READERS else list(reads(node))
-
     def first_fault(self, batch: Mapping[str, Array], row: int) -> NonFinite | None:
         """Only what spoils the loss, a gradient or a weight counts. An attention mask may hold -inf by design."""
         counts = np.reshape(self._probe.run(batch), (-1, 2))
-        bad = {
-            value: "NaN" if nans else "inf"
-            for value, (nans, infs) in zip(self._values, counts, strict=True)
-            if nans or infs
-        }
-        queue = [value for value in self._ends if value in bad]
-        traced = set(queue)
-        for value in queue:
-            new = [x for x in self._sources[value] if x in bad and x not in traced]
-            traced.update(new)
-            queue += new
+        found = zip(self._values, counts, strict=True)
+        bad = {value: "NaN" if nans else "inf" for value, (nans, infs) in found if nans or infs}
+        traced = set(reachable(bad.keys() & self._ends, lambda value: bad.keys() & self._sources[value]))
         by_design: set[ir.Value] = set()
         for value in (value for value in self._values if value in bad):
             node = self._nodes[value]
@@ -142,7 +131,7 @@ class _Watch:
 
 
 def _underflow(step: Subject, batch: Mapping[str, Array]) -> list[Underflow]:
-    """In float16 a gradient that was flushed looks like a true zero, so this run is in float32."""
+    """What float16 would lose, measured in float32, since a flushed gradient looks like a true zero."""
     model = step.model.clone()
     _widen(model)
     op, watched = Editor(model), _gradients(step, model.graph)
@@ -170,7 +159,7 @@ def _gradients(step: Subject, graph: ir.Graph) -> Sequence[tuple[tuple[str, str]
     scaled = {value for value in graph.inputs if value.name == LOSS_SCALE}
     found = [((parameters[x.name], "parameter"), x) for x in graph.inputs if x.name in parameters]
     for node in graph:
-        no_gradient = node.op_type in SHAPE_READERS or namespace_of(node).startswith("backward/recompute/")
+        no_gradient = node.op_type in SHAPE_READERS or place_of(node).startswith("backward/recompute/")
         if no_gradient or (scaled and scaled.isdisjoint(reads(node))):
             continue
         for value in node.outputs:
@@ -207,11 +196,8 @@ def _widen(model: ir.Model) -> None:
         inner = (*(() if graph is main else graph.inputs), *graph.initializers.values())
         for value in (*inner, *(value for node in graph for value in node.outputs)):
             if value.dtype in HALF_TYPES:
-                value.type = (
-                    ir.TensorType(FLOAT)
-                    if isinstance(value.type, ir.TensorType)
-                    else ir.SequenceType(ir.TensorType(FLOAT))
-                )
+                is_tensor = isinstance(value.type, ir.TensorType)
+                value.type = ir.TensorType(FLOAT) if is_tensor else ir.SequenceType(ir.TensorType(FLOAT))
                 value.const_value = value.const_value and wide(value.const_value)
     op = Editor(model)
     for value in (value for value in main.inputs if value.dtype in HALF_TYPES):

@@ -1,6 +1,5 @@
 // Where the elements of a tensor lie, if it is read with its axes in another order.
-#ifndef ORTCLIP_LAYOUT_H
-#define ORTCLIP_LAYOUT_H
+#pragma once
 
 #include "kernel.h"
 
@@ -10,7 +9,7 @@ typedef struct {
     ptrdiff_t strides[RANK];
 } Layout;
 
-// `places` says where each axis is stored, both counted from the last. views.py writes them.
+// `places` says where each axis is stored, both counted from the last. matmul.py writes them.
 static inline int is_order(const int64_t *places, size_t rank) {
     unsigned seen = 0;
     for (size_t axis = 0; axis < RANK; axis++)
@@ -28,5 +27,3 @@ static inline Layout layout_of(const Tensor *x, const int64_t *places) {
     }
     return layout;
 }
-
-#endif

@@ -1,6 +1,5 @@
 // Functions of one float without branches or calls, so that loops over them vectorise. NaN and infinities pass through.
-#ifndef ORTCLIP_VECTOR_MATH_H
-#define ORTCLIP_VECTOR_MATH_H
+#pragma once
 
 #include <math.h>
 #include <stdint.h>
@@ -53,7 +52,7 @@ INLINE float vector_exp(float x) {
     return series * power_of_two(half) * power_of_two(whole - half);  // in two steps, to reach inf and subnormals
 }
 
-// exp(x) for x <= 0, as in a softmax. It is 0 below LEAST_WEIGHED, short of the subnormals, which make products slow.
+// exp(x) for x <= 0, as in a softmax. It is 0 below LEAST_WEIGHED, short of the subnormals, which make matmuls slow.
 enum { LEAST_WEIGHED = -87 };
 
 INLINE float vector_weight(float x) {
@@ -93,5 +92,3 @@ INLINE float vector_erf(float x) {
                       1.12837911f + s * (0.189720541f + s * (0.0514987744f + s * (0.0035811977f + s * 0.00023038291f))),
                       1 + s * (0.501467884f + s * (0.11280033f + s * tail)));
 }
-
-#endif

@@ -1,4 +1,4 @@
-"""What a generated kernel computes, apart from how: one loop, whose stores are expressions of its variables."""
+"""The loop IR: what a generated kernel computes, as one loop whose stores are expressions of its variables."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortclip.backends.gpu.schedule.indexing import Digit, Index, Variable, whole
+from ortclip.backends.gpu.schedule.indexing import Digit, Index, Variable
 from ortclip.fusion.canonical.trace import typical
 from ortclip.graph.dims import Dim
 from ortclip.graph.tensor import BOOL, INT64, Tensor
@@ -41,9 +41,9 @@ class Lane(enum.IntEnum):
     END = enum.auto()
     ROW = enum.auto()
     ALONG = enum.auto()
-    # A product's short axis, such as that of a head.
+    # A matmul's short axis, such as that of a head.
     FEATURE = enum.auto()
-    # ALONG, where it numbers the rows of a product's second operand.
+    # ALONG, where it numbers the rows of a matmul's second operand.
     ALONG_DOWN = enum.auto()
 
 
@@ -52,7 +52,7 @@ class Shape(enum.Enum):
     # Reductions whose neighbouring terms lie side by side, and those whose neighbouring results do.
     ROWS = enum.auto()
     COLUMNS = enum.auto()
-    # Tiles that go through matrix products.
+    # Tiles that go through matmuls.
     TILES = enum.auto()
 
 
@@ -66,8 +66,8 @@ class Expr:
     quotient, remainder: of integers that are not negative.
     uniform(counter, salt, row, column): as in intrinsics.py. survives(..., rate): whether that is at least `rate`.
     exp2(x), fma(a, b, c): as in C.
-    product(a, b): a tile of rows × ALONG, from operands of rows × FEATURE and ALONG_DOWN × FEATURE.
-    sum, max, min(x), contract(tile, b): over ALONG. Given a max as well, they use its running value: see online.py.
+    matmul(a, b): a tile of rows × ALONG, from operands of rows × FEATURE and ALONG_DOWN × FEATURE.
+    sum, max, min(x), contract(tile, b): over ALONG. Given a max too, they use its running value (online softmax).
     """
 
     op: str
@@ -79,7 +79,7 @@ class Expr:
 
     @property
     def is_one_number(self) -> bool:
-        """For a program, and not a tile."""
+        """Whether it is one scalar for each program, and not a tile."""
         return all(variable.source in (Lane.BATCH, Lane.PART, Lane.START, Lane.END) for variable in self.variables)
 
     @property
@@ -93,7 +93,7 @@ _NEUTRAL = {"Add": 0, "Mul": 1, "And": True, "Or": False}
 
 
 @dataclass(frozen=True)
-class Store:
+class LoopStore:
     tensor: Tensor
     offset: Expr
     value: Expr
@@ -103,11 +103,15 @@ class Store:
     # To what is there, where other programs may add too.
     adds: bool = False
 
+    @property
+    def parts(self) -> list[Expr]:
+        return [x for x in (self.offset, self.value, self.only_if) if x is not None]
+
 
 @dataclass(frozen=True)
 class Loop:
     shape: Shape
-    stores: tuple[Store, ...]
+    stores: tuple[LoopStore, ...]
     rows: Dim
     length: Dim = 1
     batch: Dim = 1
@@ -121,8 +125,7 @@ class Loop:
     last_rows_first: bool = False
 
     def expressions(self) -> Iterator[Expr]:
-        roots = [x for store in self.stores for x in (store.offset, store.value, store.only_if)]
-        return within(x for x in (*roots, *self.spans, *self.unmasked.values()) if x is not None)
+        return within([*(x for store in self.stores for x in store.parts), *self.spans, *self.unmasked.values()])
 
     def loaded(self) -> list[Tensor]:
         return list(dict.fromkeys(x.detail[0] for x in self.expressions() if x.op == "load"))
@@ -144,10 +147,6 @@ def within(roots: Iterable[Expr], enters: Callable[[Expr], bool] = lambda _: Tru
 def counting_type(bound: Dim) -> ir.DataType:
     """An unknown size is checked to fit 32 bits. A product of sizes need not."""
     return INT32 if (bound <= LARGEST_SIZE if isinstance(bound, int) else bound.atom is not None) else INT64
-
-
-def lane(name: Lane, bound: Dim) -> Index:
-    return whole(name, bound)
 
 
 class Algebra:
@@ -200,7 +199,7 @@ class Algebra:
         return functools.reduce(functools.partial(self.arithmetic, "Mul"), factors)
 
     def number(self, index: Index, bound: Dim) -> Expr:
-        """In a type that holds every number below `bound`."""
+        """The index as an expression, in a type that holds every number below `bound`."""
         dtype, terms = counting_type(bound), []
         for digit, stride in sorted(index.terms, key=_outermost_first):
             term = self.cast(self._digit(digit), dtype)

@@ -1,18 +1,16 @@
-"""Gathers the stored values into nests, and the update's nests into a few launches."""
+"""The scheduler: fuses the stored values into loop nests, and the update's nests into a few multi-tensor launches."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from ortclip.backends.gpu.schedule.elements import immediate
 from ortclip.backends.gpu.schedule.flash_attention import FlashAttention
 from ortclip.backends.gpu.schedule.inlining import REDUCTIONS, scatters_many
 from ortclip.backends.gpu.schedule.intrinsics import IMPLICIT_GEMM, PARTIAL_SUMS
-from ortclip.backends.gpu.schedule.loop_fusion import Nest, Rows
-from ortclip.backends.gpu.schedule.loops import Expr, Kind, Loop, Shape, Store
+from ortclip.backends.gpu.schedule.loop_fusion import FusedLoop, LoopNest
+from ortclip.backends.gpu.schedule.loops import Expr, Kind, Loop, LoopStore, Shape
 from ortclip.backends.gpu.schedule.storage import Storage
 from ortclip.backends.gpu.schedule.templates import ImplicitGemm, Scatter
 from ortclip.backends.gpu.schedule.trace import GpuTrace
@@ -20,6 +18,7 @@ from ortclip.format.signature import NEXT
 from ortclip.fusion.canonical.trace import atoms_of, operand, operator_of, typical, volume
 from ortclip.fusion.regions import Region, stage_of
 from ortclip.graph.tensor import Call, Tensor
+from ortclip.iterables import grouped, reachable
 
 # A kernel's arguments must fit 4 KiB, and its values the registers.
 _MOST_MEMBERS, _MOST_SCALARS, _MOST_TENSORS = 16, 96, 256
@@ -47,16 +46,16 @@ class LoopRegion(Region):
 
 
 @dataclass(eq=False)
-class _Task:
+class _Unit:
     """A nest, or a node of the runtime's. Each comes later than all that it waits for."""
 
     time: float
     phase: str
-    nest: Nest | None = None
+    nest: LoopNest | None = None
     call: Call | None = None
-    waits_for: set["_Task"] = field(default_factory=set)
+    waits_for: set["_Unit"] = field(default_factory=set)
     reads: dict[Tensor, None] = field(default_factory=dict)
-    followers: set["_Task"] = field(default_factory=set)
+    followers: set["_Unit"] = field(default_factory=set)
 
     @property
     def members(self) -> Sequence[Tensor]:
@@ -65,35 +64,32 @@ class _Task:
 
 def find_loops(trace: GpuTrace, arithmetic: Collection[str]) -> list[LoopRegion]:
     """`arithmetic` names the elementwise operators that the backend can generate."""
-    return list(_Schedule(Storage(trace, arithmetic)).regions())
+    return list(_Scheduler(Storage(trace, arithmetic)).regions())
 
 
-class _Schedule:
+class _Scheduler:
     def __init__(self, storage: Storage) -> None:
         self._storage, self._trace = storage, storage.trace
         self._order = {call: index for index, call in enumerate(storage.calls)}
-        self._tasks: list[_Task] = []
-        self._maker: dict[Tensor, _Task] = {}
-        self._readers: dict[Tensor, list[_Task]] = defaultdict(list)
-        self._scalars: _Task | None = None
+        self._tasks: list[_Unit] = []
+        self._maker: dict[Tensor, _Unit] = {}
+        self._readers: dict[Tensor, list[_Unit]] = defaultdict(list)
+        self._scalars: _Unit | None = None
+        self._sizes = set(self._trace.measured.values())
         self._log_sums = {masking.log_sum_exp for masking in storage.maskings.values()}
         for time, call in enumerate(storage.calls):
-            phase = (
-                "update" if call in storage.update else "backward" if stage_of(call.node) == "backward" else "forward"
-            )
+            in_pass = "backward" if stage_of(call.node) == "backward" else "forward"
+            phase = "update" if call in storage.update else in_pass
             if call.outputs[0] in storage.roots:
                 self._place(call.outputs[0], time, phase)
             elif call.outputs[0] not in storage.inlined:
                 read = [storage.behind_reshapes(x) for x in call.operands if x is not None]
-                self._enter(
-                    self._new(_Task(time, phase, call=call)), call.outputs, self._sources(read, self._inlined_in(read))
-                )
+                self._tasks.append(task := _Unit(time, phase, call=call))
+                self._enter(task, call.outputs, self._sources(read, self._inlined_in(read)))
 
     def regions(self) -> Iterator[LoopRegion]:
-        launches: dict[object, list[_Task]] = defaultdict(list)
-        levels = self._levels()
-        for task in (task for task in self._tasks if task.nest is not None):
-            launches[levels.get(task, task) if self._can_share_launch(task) else task].append(task)
+        levels, tasks = self._levels(), (task for task in self._tasks if task.nest is not None)
+        launches = grouped(tasks, lambda task: levels.get(task, task) if self._can_share_launch(task) else task)
         return map(self._region, launches.values())
 
     def _place(self, root: Tensor, time: int, phase: str) -> None:
@@ -102,9 +98,8 @@ class _Schedule:
         makers = {self._maker[x] for x in reads if x in self._maker}
         for task in self._candidates(root, reads, phase):
             is_ready = all(other is task or other.time < task.time for other in makers)
-            moved = (
-                [] if is_ready else _with_followers(task, _MOST_DELAYED if isinstance(task.nest, FlashAttention) else 0)
-            )
+            most_delayed = _MOST_DELAYED if isinstance(task.nest, FlashAttention) else 0
+            moved = [] if is_ready else _with_followers(task, most_delayed)
             can_move = bool(moved) and makers.isdisjoint(moved[1:])
             most = _MOST_SCALARS if volume(root) == 1 else _MOST_MEMBERS
             has_room = len(task.members) < most and len(task.members) + len(task.reads.keys() | reads) < _MOST_TENSORS
@@ -113,18 +108,15 @@ class _Schedule:
                     other.time = time + rank / len(moved)
                 break
         else:
-            task = self._new(_Task(time, phase, self._nest_for(root)))
+            self._tasks.append(task := _Unit(time, phase, self._nest_for(root)))
             self._scalars = task if volume(root) == 1 and operator_of(root) not in REDUCTIONS else self._scalars
         self._enter(task, [root], reads)
 
-    def _candidates(self, root: Tensor, reads: Sequence[Tensor], phase: str) -> list[_Task]:
-        """Those that make what it reads, and then those that read the same."""
+    def _candidates(self, root: Tensor, reads: Sequence[Tensor], phase: str) -> list[_Unit]:
+        """The tasks that `root` might join: those that make what it reads, and then those that read the same."""
         if root in self._storage.written_by or root in self._log_sums:
-            return [
-                task
-                for task in self._tasks[-64:][::-1]
-                if isinstance(task.nest, FlashAttention) and task.phase == phase
-            ]
+            recent = self._tasks[-64:][::-1]
+            return [task for task in recent if isinstance(task.nest, FlashAttention) and task.phase == phase]
         if operator_of(root) == IMPLICIT_GEMM or scatters_many(root):
             return []
         is_sum = operator_of(root) in REDUCTIONS
@@ -135,23 +127,19 @@ class _Schedule:
         siblings = [x for task in makers if is_second_stage for x in task.members] + large
         found = [*_latest_first(makers), *_latest_first(task for x in siblings for task in self._readers[x][-4:])]
         found += [self._scalars] if self._scalars is not None and size == 1 else []
-        found = [task for task in dict.fromkeys(found) if task.phase == phase and isinstance(task.nest, Rows)]
+        found = [task for task in dict.fromkeys(found) if task.phase == phase and isinstance(task.nest, FusedLoop)]
         if phase == "update" and size > 1 and not is_sum:  # state is written last, when no sum needs its old value
             found = [task for task in found if task.nest is not None and task.nest.kind is Kind.MAP]
         return found[:_MOST_CANDIDATES]
 
-    def _nest_for(self, root: Tensor) -> Nest:
+    def _nest_for(self, root: Tensor) -> LoopNest:
         if root in self._storage.written_by:
             return FlashAttention(self._storage, root)
         if operator_of(root) == IMPLICIT_GEMM:
             return ImplicitGemm(self._storage, root)
-        return (Scatter if scatters_many(root) else Rows)(self._storage, root)
+        return (Scatter if scatters_many(root) else FusedLoop)(self._storage, root)
 
-    def _new(self, task: _Task) -> _Task:
-        self._tasks.append(task)
-        return task
-
-    def _enter(self, task: _Task, made: Sequence[Tensor], reads: Iterable[Tensor]) -> None:
+    def _enter(self, task: _Unit, made: Sequence[Tensor], reads: Iterable[Tensor]) -> None:
         for x in reads:
             if (maker := self._maker.get(x)) is not task and x not in task.reads:
                 task.reads[x] = None
@@ -165,14 +153,10 @@ class _Schedule:
         return () if y.producer is None else self._storage.fusible[y.producer]
 
     def _inlined_in(self, values: Iterable[Tensor]) -> list[Tensor]:
-        found: dict[Tensor, None] = {}
-        pending = list(values)
-        while pending:
-            x = pending.pop()
-            if x in self._storage.inlined and x not in found and immediate(self._trace, x) is None:
-                found[x] = None
-                pending += self._data_of(x)
-        return list(found)
+        def inlined(some: Iterable[Tensor]) -> Iterator[Tensor]:
+            return (x for x in some if x in self._storage.inlined and self._storage.is_loaded(x))
+
+        return reachable(inlined(values), lambda x: inlined(self._data_of(x)))
 
     def _sources(self, read: Iterable[Tensor], computed: Sequence[Tensor]) -> list[Tensor]:
         """The stored tensors, and the measured sizes, that it takes to read some values and compute others."""
@@ -181,26 +165,22 @@ class _Schedule:
             size for x in data if x.contents is not None and x.contents.dtype == object for size in x.contents.flat
         ]
         atoms = atoms_of([*sizes, *(dim for x in (*data, *computed) for dim in x.known_dims or ())])
-        stored = [x for x in data if x not in self._storage.inlined and immediate(self._trace, x) is None]
+        stored = [x for x in data if x not in self._storage.inlined and self._storage.is_loaded(x)]
         return list(dict.fromkeys([*stored, *(self._trace.measured[a] for a in atoms if a in self._trace.measured)]))
 
-    def _levels(self) -> dict[_Task, int]:
+    def _levels(self) -> dict[_Unit, int]:
         """How many launches must follow each task of the update. All are as late as can be: state is written last."""
-        levels: dict[_Task, int] = defaultdict(int)
+        levels: dict[_Unit, int] = defaultdict(int)
         update = [task for task in self._tasks if task.phase == "update"]
         for task in _latest_first(update):
             for other in task.waits_for:
                 levels[other] = max(levels[other], levels[task] + (other.nest is not None))
         return {task: levels[task] for task in update}
 
-    def _can_share_launch(self, task: _Task) -> bool:
-        return isinstance(task.nest, Rows) and not any(x in self._sizes for x in task.reads)
+    def _can_share_launch(self, task: _Unit) -> bool:
+        return isinstance(task.nest, FusedLoop) and not any(x in self._sizes for x in task.reads)
 
-    @functools.cached_property
-    def _sizes(self) -> set[Tensor]:
-        return set(self._trace.measured.values())
-
-    def _region(self, tasks: Sequence[_Task]) -> LoopRegion:
+    def _region(self, tasks: Sequence[_Unit]) -> LoopRegion:
         members = [y for task in tasks for y in task.members]
         slots, joins = self._slots(set(members)) if len(tasks) > 1 else ({}, set())
         needed = {y for y in members if y.value.is_graph_output() or not joins.issuperset(self._readers[y])}
@@ -229,7 +209,7 @@ class _Schedule:
             written=[*results, *(y for y in written if y.producer is None)],
         )
 
-    def _slots(self, members: Collection[Tensor]) -> tuple[dict[Tensor, list[tuple[Tensor, int]]], set[_Task]]:
+    def _slots(self, members: Collection[Tensor]) -> tuple[dict[Tensor, list[tuple[Tensor, int]]], set[_Unit]]:
         """A Concat whose parts all come from one launch needs no copy: each part is written to its place."""
         slots, joins = defaultdict(list), set()
         for task in {task for y in members for task in self._readers[y]}:
@@ -243,19 +223,16 @@ class _Schedule:
 
     def _body(self, results: Sequence[Tensor], members: Collection[Tensor], read: Sequence[Tensor]) -> list[Call]:
         given, storage = {*read, *self._sizes}, self._storage
-        found: set[Call] = set()
-        pending = list(results)
-        while pending:
-            x = pending.pop()
-            is_inside = x in members or x in storage.inlined or x in storage.on_host
-            if is_inside and x not in given and x.producer is not None and x.producer not in found:
-                found.add(x.producer)
-                pending += [y for y in x.producer.inputs if y is not None]
-        return sorted(found, key=self._order.__getitem__)
+
+        def makers(values: Iterable[Tensor | None]) -> Iterator[Call]:
+            inside = (x for x in values if x in members or x in storage.inlined or x in storage.on_host)
+            return (x.producer for x in inside if x is not None and x not in given and x.producer is not None)
+
+        return sorted(reachable(makers(results), lambda call: makers(call.inputs)), key=self._order.__getitem__)
 
 
-def _with_followers(task: _Task, most: int) -> list[_Task]:
-    """In their order, or none at all if more than `most` wait for it."""
+def _with_followers(task: _Unit, most: int) -> list[_Unit]:
+    """The task and all that wait for it, in their order. Empty if more than `most` wait."""
     found, pending = {task}, [task]
     while pending and len(found) <= most + 1:
         new = pending.pop().followers - found
@@ -264,13 +241,13 @@ def _with_followers(task: _Task, most: int) -> list[_Task]:
     return _latest_first(found)[::-1] if len(found) <= most + 1 else []
 
 
-def _latest_first(tasks: Iterable[_Task]) -> list[_Task]:
+def _latest_first(tasks: Iterable[_Unit]) -> list[_Unit]:
     return sorted(tasks, key=lambda task: -task.time)
 
 
 def _with_slots(
-    stores: Iterable[Store], slots: Mapping[Tensor, Sequence[tuple[Tensor, int]]], needed: Collection[Tensor]
-) -> Iterator[Store]:
+    stores: Iterable[LoopStore], slots: Mapping[Tensor, Sequence[tuple[Tensor, int]]], needed: Collection[Tensor]
+) -> Iterator[LoopStore]:
     for store in stores:
         yield from [store] if store.tensor in needed or store.tensor not in slots else []
         yield from (replace(store, tensor=joined, start=start) for joined, start in slots.get(store.tensor, ()))
