@@ -9,14 +9,14 @@ from ortclip.graph.editor import Editor
 def unsafe_optimizers(model: ir.Model) -> list[str]:
     """MatmulTransposeFusion moves a Cast before it finds that the ranks differ, and may leave the graph broken."""
     nodes = list(model.graph.all_nodes())
-    at_risk = any(map(_moves_batch_axes, nodes)) and any(map(_is_uneven_product_of_casts, nodes))
+    at_risk = any(map(_moves_batch_axes, nodes)) and any(map(_is_uneven_matmul_of_casts, nodes))
     return ["MatmulTransposeFusion"] if at_risk else []
 
 
 def suit_unsafe_optimizers(model: ir.Model) -> None:
-    """For a host that does not know to turn them off: both sides of a product get the same rank, which is free."""
+    """For a host that does not know to turn them off: both sides of a matmul get the same rank, which is free."""
     edit = Editor(model)
-    for node in list(filter(_is_uneven_product_of_casts, model.graph.all_nodes())) if unsafe_optimizers(model) else ():
+    for node in list(filter(_is_uneven_matmul_of_casts, model.graph.all_nodes())) if unsafe_optimizers(model) else ():
         ranks = [len(dims_of(x) or ()) for x in node.inputs]
         if min(ranks) > 1 and (x := node.inputs[side := ranks.index(min(ranks))]) is not None:
             added = max(ranks) - min(ranks)
@@ -32,7 +32,7 @@ def _moves_batch_axes(node: ir.Node) -> bool:
     return len(order) > 2 and 0 in order[-2:] and [axis for axis in order if axis] == list(range(1, len(order)))
 
 
-def _is_uneven_product_of_casts(node: ir.Node) -> bool:
+def _is_uneven_matmul_of_casts(node: ir.Node) -> bool:
     if node.op_type != "MatMul" or not any(made_by(x, "Cast") for x in node.inputs):
         return False
     a, b = map(dims_of, node.inputs)

@@ -9,20 +9,16 @@ import ortclip
 from ortclip.cli.output import Json, show
 
 StepPath = Annotated[Path, typer.Argument(help="A step that `ortclip transform` wrote.")]
+Checkpoint = Annotated[Path | None, typer.Option("--checkpoint", "--state", help="Default: the step's own state file.")]
 Adapter = Annotated[
     Path | None,
-    typer.Option(
-        help="Write the adapters alone: a folder in PEFT's format, or NAME.onnx_adapter for ONNX Runtime. "
-        "The whole model is then written only with --output."
-    ),
+    typer.Option(help="Write the adapters alone, unless -o is given: as a PEFT folder, or as NAME.onnx_adapter."),
 ]
 
 
 def export(
     step: StepPath,
-    checkpoint: Annotated[
-        Path | None, typer.Option("--checkpoint", "--state", help="Default: the state file beside the step.")
-    ] = None,
+    checkpoint: Checkpoint = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: MODEL.tuned.onnx.")] = None,
     adapter: Adapter = None,
     as_json: Json = False,

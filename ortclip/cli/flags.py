@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ortclip.errors import Error
+from ortclip.iterables import grouped
 from ortclip.options import Option, as_table, declared
 from ortclip.transforms.settings import Settings
 
@@ -93,9 +94,7 @@ def _defaults(kind: type) -> dict[str, Any]:
 
 def _explained(details: Option, defaults: Mapping[str, Any], only: str = "") -> Option:
     """The help gains the choices, the classes that `only` have the option, and the default of each."""
-    owners = defaultdict(list)
-    for title, default in defaults.items():
-        owners[_as_typed(default)].append(title)
+    owners = grouped(defaults, lambda title: _as_typed(defaults[title]))
     shown = [text if len(owners) == 1 else f"{text} for {', '.join(titles)}" for text, titles in owners.items() if text]
     parts = {"Choices:": " | ".join(details.choices or ()), "For": only, "Default:": "; ".join(shown)}
     return replace(details, help=" ".join([details.help, *(f"{lead} {text}." for lead, text in parts.items() if text)]))

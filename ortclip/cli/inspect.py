@@ -1,21 +1,18 @@
 """`ortclip inspect`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import ortclip
 from ortclip.cli.diff import BatchSize, Data, Everything
-from ortclip.cli.export import StepPath
+from ortclip.cli.export import Checkpoint, StepPath
 from ortclip.cli.output import Json, show
 
 
 def inspect(
     step: StepPath,
-    checkpoint: Annotated[
-        Path | None, typer.Option("--checkpoint", "--state", help="Default: the state file beside the step.")
-    ] = None,
+    checkpoint: Checkpoint = None,
     data: Data = None,
     batch_size: BatchSize = 32,
     kernels: Annotated[str | None, typer.Option(help="List the kernels of this provider: cpu, cuda or rocm.")] = None,

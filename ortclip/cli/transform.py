@@ -1,6 +1,5 @@
 """`ortclip transform`."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +10,7 @@ import ortclip
 from ortclip.cli.output import Json, show
 from ortclip.errors import listing
 from ortclip.graph.gc_pause import without_collecting
+from ortclip.iterables import grouped
 
 if TYPE_CHECKING:
     from ortclip.cli.flags import Given
@@ -65,10 +65,7 @@ def transform(
 
 
 def describe_frozen(frozen: dict[str, str]) -> Iterator[str]:
-    by_reason = defaultdict(list)
-    for name, reason in frozen.items():
-        by_reason[reason].append(name)
-    for reason, names in by_reason.items():
+    for reason, names in grouped(frozen, frozen.__getitem__).items():
         yield f"Frozen ({reason}): {listing(names, most=6)}."
 
 

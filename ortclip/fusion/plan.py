@@ -13,6 +13,7 @@ from ortclip.fusion.regions import Declined, Region
 from ortclip.graph.builder import Builder
 from ortclip.graph.dataflow import reads
 from ortclip.graph.tensor import Call, Tensor
+from ortclip.iterables import postorder, reachable
 
 # What runs as one node.
 Unit: TypeAlias = Region | ir.Node
@@ -44,12 +45,7 @@ class Plan:
 
     def drop_covered(self) -> None:
         """Forgets the calls that only regions need. A reader that is gone no longer keeps a value in memory."""
-        live: set[Unit] = set()
-        pending = list(self.op.graph.outputs)
-        while pending:
-            if (unit := self.unit_making(pending.pop())) is not None and unit not in live:
-                live.add(unit)
-                pending += inputs_of(unit)
+        live = set(reachable(self._makers(self.op.graph.outputs), lambda unit: self._makers(inputs_of(unit))))
         self.calls = [call for call in self.op.calls if call.node in live]
         self.regions = [region for region in self.regions if region in live]
         self.read = {*self.op.graph.outputs, *(x for region in self.regions for x in region.inputs)}
@@ -74,14 +70,10 @@ class Plan:
         self.drop_covered()
         places: dict[Unit, int] = {region: self.order.get(region.nodes[-1], len(self.order)) for region in self.regions}
         places |= {call.node: self.order[call.node] for call in self.calls if call.node in self.order}
-        ordered: dict[Unit | None, None] = {None: None}
-        pending = [(unit, iter(inputs_of(unit))) for unit in sorted(places, key=places.__getitem__, reverse=True)]
-        while pending:
-            if missing := next((x for x in map(self.unit_making, pending[-1][1]) if x not in ordered), None):
-                pending.append((missing, iter(inputs_of(missing))))
-            else:
-                ordered.setdefault(pending.pop()[0])
-        return [unit for unit in ordered if unit is not None]
+        return list(postorder(sorted(places, key=places.__getitem__), lambda unit: self._makers(inputs_of(unit))))
+
+    def _makers(self, values: Iterable[ir.Value]) -> list[Unit]:
+        return [unit for unit in map(self.unit_making, values) if unit is not None]
 
     def only_reader(self, x: Tensor) -> Call | None:
         """The one call that reads `x`, if no region does, nor the host."""

@@ -13,6 +13,11 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [x.as_graph() for x in attributes if x.type == ir.AttributeType.GRAPH and not x.is_ref()]
 
 
+def every_node(model: ir.Model) -> list[ir.Node]:
+    """Those of its subgraphs and its functions too."""
+    return [node for graph in (model.graph, *(f.graph for f in model.functions.values())) for node in graph.all_nodes()]
+
+
 def reads(node: ir.Node) -> list[ir.Value]:
     """Every value that the node or its subgraphs read."""
     found = [value for value in node.inputs if value is not None]

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ortclip.errors import Error, listing
-from ortclip.graph.dataflow import is_read, remove_dead_nodes
+from ortclip.graph.dataflow import every_node, is_read, remove_dead_nodes
 
 
 def keep_only(model: ir.Model, outputs: Iterable[ir.Value]) -> None:
@@ -23,8 +23,7 @@ def keep_only(model: ir.Model, outputs: Iterable[ir.Value]) -> None:
     for value in lost:
         graph.initializers.pop(value.name or "", None)
     passes.RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
-    bodies = (graph, *(function.graph for function in model.functions.values()))
-    used = {node.domain for body in bodies for node in body.all_nodes()}
+    used = {node.domain for node in every_node(model)}
     for domain in model.opset_imports.keys() - {"", *used}:
         del model.opset_imports[domain]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ortclip.errors import Error
-from ortclip.graph.dataflow import is_read
+from ortclip.graph.dataflow import every_node, is_read
 from ortclip.graph.editor import Editor
 from ortclip.graph.masks import keep_everything
 from ortclip.graph.opset import modernized
@@ -76,15 +76,14 @@ def switch_to_batch_statistics(node: ir.Node, unused_name: Callable[[str], str])
 def switch_to_inference(model: ir.Model) -> None:
     """Turns dropout off, also where it is spelt out, and makes batch normalisation use its running statistics."""
     edit = Editor(model)
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in list(graph.all_nodes()):
-            if node.op_type == "Dropout" and not node.domain and len(node.inputs) > 2:
-                if scalar_of(node.inputs[1]) != 0:  # or else it is off, and may stay as the user has it
-                    node.resize_inputs(2)
-            elif node.op_type in GENERATORS:
-                keep_everything(edit, node)
-            elif normalizes_by_batch(node):
-                _switch_to_running_statistics(edit, node)
+    for node in every_node(model):
+        if node.op_type == "Dropout" and not node.domain and len(node.inputs) > 2:
+            if scalar_of(node.inputs[1]) != 0:  # or else it is off, and may stay as the user has it
+                node.resize_inputs(2)
+        elif node.op_type in GENERATORS:
+            keep_everything(edit, node)
+        elif normalizes_by_batch(node):
+            _switch_to_running_statistics(edit, node)
 
 
 def _is_batch_norm(node: ir.Node) -> bool:

@@ -1,6 +1,5 @@
 """Replaces single nodes of a finished graph, so that all others keep their names and their places."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from ortclip.graph.editor import hand_over
 from ortclip.graph.replay import Replay
 from ortclip.graph.tensor import FLOAT, Tensor
 from ortclip.graph.traits import constant_of
+from ortclip.iterables import grouped
 
 # `formula(op, node, *inputs)` builds what stands for the node, and returns its outputs.
 Formula = Callable[..., Tensor | Sequence[Tensor]]
@@ -40,10 +40,7 @@ def splice(node: ir.Node, formula: Formula, opset: int, *extra: ir.Value) -> lis
 
 def _remove(nodes: Iterable[ir.Node]) -> None:
     """One call for each graph, because a call walks the graph's outputs."""
-    by_graph = defaultdict(list)
-    for node in nodes:
-        by_graph[node.graph].append(node)
-    for graph, own in by_graph.items():
+    for graph, own in grouped(nodes, lambda node: node.graph).items():
         assert graph is not None
         graph.remove(own, safe=True)
 

@@ -10,7 +10,7 @@ from ortclip.backends.cpu.elementwise import OPERATIONS, operation_of
 from ortclip.backends.cpu.matmul import is_unscaled
 from ortclip.files import Array
 from ortclip.fusion.canonical.equalities import declared_as
-from ortclip.fusion.patterns.nodes import dims_of, is_a, is_float32, operands_of, rank_of
+from ortclip.fusion.patterns.nodes import dims_of, is_a, is_float32, operands_of
 from ortclip.fusion.regions import Declined, Region, stage_of
 from ortclip.graph.replay import describe
 from ortclip.graph.tensor import BOOL, FLOAT, Call, Tensor
@@ -41,7 +41,8 @@ def _is_over_rows(scan: ir.Node, given: Sequence[Tensor | None]) -> bool:
     inputs, states = operands_of(scan), len(scan.inputs) - scan.attributes.get_int("num_scan_inputs", 0)
     if any(any(scan.attributes.get_ints(f"scan_{side}_axes", ())) for side in ("input", "output")):
         return False
-    if [rank_of(x) for x in inputs] != [2] * states + [3] * (len(scan.inputs) - states) or states > _MOST_STATES:
+    ranks = [len(dims_of(x) or ()) for x in inputs]
+    if ranks != [2] * states + [3] * (len(scan.inputs) - states) or states > _MOST_STATES:
         return False
     is_same = len({declared_as(x.dims[-2]) for x in given if x is not None}) == 1
     return (is_same or stage_of(scan) == "backward") and all(map(is_float32, (*inputs[:states], *scan.outputs)))

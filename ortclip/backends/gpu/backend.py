@@ -10,12 +10,13 @@ from ortclip.backends.backend import Backend, Fused, Request
 from ortclip.backends.cpu.backend import AS_WRITTEN, Cpu
 from ortclip.backends.gpu.fuse import fuse, planned
 from ortclip.backends.rewrites import capture, forms, operators, pooling
-from ortclip.backends.rewrites.adapt import apply_rewrites, every_node
+from ortclip.backends.rewrites.adapt import apply_rewrites
 from ortclip.backends.rewrites.rounding import round_explicitly
 from ortclip.backends.stream import Stream, cuda_stream, hip_stream
 from ortclip.files import Array
 from ortclip.format.signature import decode_metadata
 from ortclip.fusion.regions import Decision
+from ortclip.graph.dataflow import every_node
 from ortclip.graph.tensor import HALF_TYPES
 
 _REWRITES = (

@@ -12,12 +12,12 @@ from ortclip.backends.gpu.loop_bodies import Detached, loops_in
 from ortclip.backends.gpu.lowering.chunked_loss import chunk_losses
 from ortclip.backends.gpu.lowering.primitives import Primitives
 from ortclip.backends.gpu.schedule.scheduler import LoopRegion, find_loops
-from ortclip.backends.rewrites.adapt import every_node
 from ortclip.errors import Error, printable
 from ortclip.fusion.canonical.trace import typical
 from ortclip.fusion.emit import emitted
 from ortclip.fusion.plan import Plan
 from ortclip.fusion.regions import Decision, Region, place_of
+from ortclip.graph.dataflow import every_node
 from ortclip.graph.editor import Editor, redirect
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.loops import Layout

@@ -8,14 +8,10 @@ from ortclip.backends.rewrites import opset
 from ortclip.backends.rewrites.operators import Operators
 from ortclip.backends.rewrites.widening import has_kernel, is_shape_arithmetic, widening
 from ortclip.errors import Error
-from ortclip.graph.dataflow import remove_dead_nodes
+from ortclip.graph.dataflow import every_node, remove_dead_nodes
 from ortclip.graph.replay import describe
 from ortclip.graph.splice import Rewrite, inline_where, splice
 from ortclip.graph.tensor import Unsupported
-
-
-def every_node(model: ir.Model) -> list[ir.Node]:
-    return [node for graph in (model.graph, *(f.graph for f in model.functions.values())) for node in graph.all_nodes()]
 
 
 def apply_rewrites(

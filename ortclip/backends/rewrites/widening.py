@@ -10,6 +10,7 @@ from ortclip.graph.inference import find_schema
 from ortclip.graph.splice import Rewrite
 from ortclip.graph.tensor import BOOL, DOUBLE, FLOAT, HALF_TYPES, INT64, Tensor
 from ortclip.graph.traits import SHAPE_READERS, constant_of
+from ortclip.iterables import postorder
 
 # Types that hold every value of the first, or for int64 every value up to 2^53.
 _WIDER = {**dict.fromkeys(HALF_TYPES, (FLOAT,)), BOOL: (ir.DataType.INT32, FLOAT), INT64: (DOUBLE,)}
@@ -29,17 +30,14 @@ def has_kernel(operators: Operators, node: ir.Node) -> bool:
 
 def is_shape_arithmetic(node: ir.Node, known: dict[ir.Node, bool] | None = None) -> bool:
     """Whether the node depends on sizes and constants alone. The runtime does these on the host, without waiting."""
-    known, pending = {} if known is None else known, [node]
-    while pending:
-        last = pending[-1]
-        values = () if last.op_type in SHAPE_READERS else [value for value in last.inputs if value is not None]
-        sources = [value.producer() for value in values if not value.is_initializer()]
-        if None in sources or any(known.get(source) is False for source in sources if source is not None):
-            known[pending.pop()] = False
-        elif (unknown := next((source for source in sources if source not in known), None)) is not None:
-            pending.append(unknown)
-        else:
-            known[pending.pop()] = True
+    known = {} if known is None else known
+
+    def sources(reader: ir.Node) -> list[ir.Node | None]:
+        values = () if reader.op_type in SHAPE_READERS else reader.inputs
+        return [value.producer() for value in values if value is not None and not value.is_initializer()]
+
+    for each in postorder([node], lambda reader: [x for x in sources(reader) if x is not None and x not in known]):
+        known[each] = all(x is not None and known[x] for x in sources(each))
     return known[node]
 
 

@@ -1,7 +1,6 @@
 """Repairs by what the TorchScript exporter leaves: Identity nodes for merged tensors, and modules in node names."""
 
 import re
-from collections import defaultdict
 
 import onnx_ir as ir
 
@@ -10,8 +9,10 @@ from ortclip.frontends.repair import evidence, report
 from ortclip.frontends.repair.metadata import Inventory
 from ortclip.frontends.repair.regroup import Provenance, regroup
 from ortclip.frontends.repair.report import Notes
+from ortclip.graph.dataflow import reads
 from ortclip.graph.editor import Editor, Use, bypass
 from ortclip.graph.traits import RECURRENT
+from ortclip.iterables import grouped
 
 _CALL_NUMBER = re.compile(r"_\d+$")
 _RECURRENT_INPUTS = {1: "W", 2: "R", 3: "B"}
@@ -40,10 +41,7 @@ def known_modules(model: ir.Model) -> set[str]:
 
 def separate_aliases(editor: Editor, notes: Notes) -> bool:
     """Undoes the exporter's merging, which leaves `Identity(kept)` under the other's name. Says if there was any."""
-    families: defaultdict[ir.Value, list[ir.Node]] = defaultdict(list)
-    for node in editor.graph:
-        if _is_alias(node) and (original := node.inputs[0]) is not None:
-            families[original].append(node)
+    families = grouped(filter(_is_alias, editor.graph), lambda node: reads(node)[0])
     named = [(kept, node) for kept, nodes in families.items() for node in nodes if not _is_folded(kept, node)]
     # Distinct parameters with the same random values show which modules are copies of one another.
     copied = {_difference(kept.name, node.outputs[0].name) for kept, node in named if not evidence.is_uniform(kept)}

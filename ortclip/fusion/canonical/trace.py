@@ -13,6 +13,7 @@ from ortclip.graph.dims import Dim, Dims, Symbol, product, symbol
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.inference import Inferred, find_schema
 from ortclip.graph.tensor import BOOL, FLOAT, FLOAT_TYPES, HALF_TYPES, INT64, Call, Operand, Tensor
+from ortclip.iterables import postorder
 
 # What a size is taken to be, where a choice between plans needs a number.
 _TYPICAL_SIZE = 64
@@ -117,15 +118,8 @@ class Trace(Builder):
 
     def reorder(self, wished: Iterable[Call]) -> None:
         """Each call comes where it is first wished for, or needed."""
-        done: dict[Call, None] = {}
-        pending = list(wished)[::-1]
-        while pending:
-            if missing := [call for call in makers_of(pending[-1]) if call not in done]:
-                pending += missing
-            else:
-                done[pending.pop()] = None
-        self.calls[:] = done
-        self.graph.extend(call.node for call in done)
+        self.calls[:] = postorder(wished, lambda call: reversed(makers_of(call)))
+        self.graph.extend(call.node for call in self.calls)
 
     def measure(self, x: Tensor, declared: Dims | None = None) -> None:
         """Takes note of the sizes that no tensor has had before, unless the graph declares them as known ones."""

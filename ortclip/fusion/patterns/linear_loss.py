@@ -4,7 +4,7 @@ The logits then never exist whole, and nothing is computed twice. Any loss will 
 gradient is known.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
 from ortclip.fusion.canonical.trace import is_plain, makers_of, operand
 from ortclip.fusion.plan import Plan
@@ -13,6 +13,7 @@ from ortclip.graph.axes import inputs_along, reduced_axes
 from ortclip.graph.dims import product
 from ortclip.graph.replay import describe
 from ortclip.graph.tensor import Call, Tensor
+from ortclip.iterables import reachable
 
 LINEAR_LOSS = "LinearLoss"
 # With fewer, the logits are no larger than other activations.
@@ -40,7 +41,7 @@ class LinearLoss:
     def __init__(self, plan: Plan, layer: Call) -> None:
         self._plan, self._readers, self.layer = plan, plan.readers, layer
         self.rows, self.classes = product(layer.outputs[0].dims[:-1]), layer.outputs[0].dims[-1]
-        self._core = _closure([layer], self._joined_by_logits)
+        self._core = set(reachable([layer], self._joined_by_logits))
 
     def is_last_layer(self) -> bool:
         """Whether a gradient comes back, and no other layer reads the wide tensors first."""
@@ -50,8 +51,8 @@ class LinearLoss:
     def close(self) -> None:
         """Finds its `calls` and `results`. Each row must go its own way, and sums over rows are for others to read."""
         readers = self._readers
-        self.later = _closure(self._core, lambda call: (reader for y in call.outputs for reader in readers[y]))
-        inside = self.later & _closure(self._core, makers_of)
+        self.later = set(reachable(self._core, lambda call: (reader for y in call.outputs for reader in readers[y])))
+        inside = self.later.intersection(reachable(self._core, makers_of))
         self.calls = sorted(inside, key=lambda call: self._plan.order[call.node])
         made = {y for call in self.calls for y in call.outputs}
         self.results = [y for call in self.calls for y in call.outputs if not inside.issuperset(readers[y])]
@@ -106,12 +107,3 @@ class LinearLoss:
 
 def _is_matmul(call: Call) -> bool:
     return call.operator in ("Gemm", "MatMul")
-
-
-def _closure(calls: Iterable[Call], neighbours: Callable[[Call], Iterable[Call]]) -> set[Call]:
-    found, pending = set[Call](), list(calls)
-    while pending:
-        if (call := pending.pop()) not in found:
-            found.add(call)
-            pending += neighbours(call)
-    return found

@@ -24,14 +24,6 @@ def source_of(node: ir.Node, op_type: str, index: int = 0) -> ir.Node | None:
     return made_by(node.inputs[index], op_type) if index < len(node.inputs) else None
 
 
-def only_reader(node: ir.Node) -> ir.Node | None:
-    """The one node that reads the first output, if it is in the same graph and the host does not read it too."""
-    if node.outputs[0].is_graph_output():
-        return None
-    readers = node.outputs[0].consumers()
-    return readers[0] if len(readers) == 1 and readers[0].graph is node.graph else None
-
-
 def operands_of(node: ir.Node) -> list[ir.Value]:
     """The inputs that are given."""
     return [value for value in node.inputs if value is not None]
@@ -41,11 +33,6 @@ def dims_of(value: ir.Value | None) -> tuple[int | None, ...] | None:
     """None for a size that is not fixed."""
     shape = None if value is None else value.shape
     return None if shape is None else tuple(dim if isinstance(dim, int) else None for dim in shape)
-
-
-def rank_of(value: ir.Value | None) -> int:
-    """0 also where the rank is unknown."""
-    return len(dims_of(value) or ())
 
 
 def is_float32(value: ir.Value | None) -> bool:
@@ -69,7 +56,7 @@ def order_of(node: ir.Node | None) -> list[int]:
     """A Transpose's order of axes. For any other node it is empty."""
     if node is None or not is_a(node, "Transpose"):
         return []
-    return list(node.attributes.get_ints("perm", range(rank_of(node.outputs[0]))[::-1]))
+    return list(node.attributes.get_ints("perm", range(len(node.outputs[0].shape or ()))[::-1]))
 
 
 def scalars_joined_in(vector: ir.Value | None) -> list[ir.Value | None]:

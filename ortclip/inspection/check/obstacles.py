@@ -1,6 +1,5 @@
 """Whether a model can train: what would train, what would not and why, and every obstacle at once."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +22,7 @@ from ortclip.graph.traits import SHAPE_READERS
 from ortclip.inspection.check import faults
 from ortclip.inspection.check.finite_differences import GradientCheck, compare_gradients
 from ortclip.inspection.check.trial import GradientRun, first_batch
+from ortclip.iterables import grouped
 from ortclip.runtime.providers import onnxruntime
 from ortclip.runtime.session import Session
 from ortclip.transforms.objective import trace_objective
@@ -157,10 +157,8 @@ def _without_rule(model: ir.Model, weights: Sequence[ir.Value]) -> list[ir.Node]
 
 
 def _grouped(entries: Iterable[tuple[str, str, str]], remedy: str) -> list[Obstacle]:
-    nodes = defaultdict(list)
-    for operator, reason, node in dict.fromkeys(entries):
-        nodes[operator, reason].append(node)
-    return [Obstacle(reason, operator, names, remedy) for (operator, reason), names in nodes.items()]
+    alike = grouped(dict.fromkeys(entries), lambda entry: entry[:2])
+    return [Obstacle(reason, operator, [x[2] for x in same], remedy) for (operator, reason), same in alike.items()]
 
 
 def _try_runtime(findings: Findings, model: ir.Model, step: Step | None) -> None:

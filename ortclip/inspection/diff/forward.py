@@ -1,6 +1,5 @@
 """What the transform made of each of the model's nodes."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from ortclip.inspection.step_stages import layer_of, stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
 from ortclip.inspection.wording import operator_of
+from ortclip.iterables import grouped
 from ortclip.transforms.autocast import PRECISIONS, own_precision
 
 
@@ -26,10 +26,8 @@ def forward_changes(original: ir.Model, step: Subject) -> Iterator[Change]:
     versions = [model.opset_imports.get("") for model in (original, step.model)]
     if versions[0] != versions[1]:
         yield described(Change("changed", "opset", "ai.onnx"), {"version": (versions[0], versions[1])})
-    groups: dict[str, list[ir.Node]] = defaultdict(list)
-    for node in step.model.graph.all_nodes():
-        if stage_of(node) == "forward" or (step.step.own_gradients and stage_of(node) == "backward"):
-            groups[layer_of(node)].append(node)
+    stages = ("forward", "backward") if step.step.own_gradients else ("forward",)
+    groups = grouped((node for node in step.model.graph.all_nodes() if stage_of(node) in stages), layer_of)
     opset, usual = versions[1] or 1, PRECISIONS[own_precision(original)]
     model = modernized(original).graph
     shared = ir.convenience.create_value_mapping(model).keys() & ir.convenience.create_value_mapping(step.model.graph)

@@ -20,6 +20,7 @@ from ortclip.fusion.regions import Decision, Declined, Region, place_of
 from ortclip.graph.builder import Builder
 from ortclip.graph.functions import DOMAIN
 from ortclip.graph.tensor import Call
+from ortclip.iterables import grouped
 
 
 class Body:
@@ -71,9 +72,8 @@ class MultiTensor(Region):
 
 def bodies_in(model: ir.Model) -> tuple[dict[ir.OperatorIdentifier, Body], list[Decision]]:
     """The functions that the kernel can run, and why it cannot run the others."""
-    calls, bodies, refusals = defaultdict(list), {}, []
-    for node in (node for node in model.graph if node.domain == DOMAIN):  # a model's own functions may broadcast
-        calls[node.op_identifier()].append(node)
+    ours = (node for node in model.graph if node.domain == DOMAIN)  # a model's own functions may broadcast
+    calls, bodies, refusals = grouped(ours, ir.Node.op_identifier), {}, []
     for key in (key for key in calls if key in model.functions):
         try:
             bodies[key] = Body(model.functions[key], calls[key])

@@ -15,7 +15,7 @@ from ortclip.backends.gpu.lowering import convolution
 from ortclip.backends.gpu.lowering.channels_last import ChannelsLast, to_last
 from ortclip.backends.gpu.schedule.trace import GpuTrace
 from ortclip.fusion.canonical.trace import operand, operator_of, unwidened
-from ortclip.fusion.patterns.nodes import is_a, made_by, only_reader, sizes_of_zeros, source_of
+from ortclip.fusion.patterns.nodes import is_a, made_by, sizes_of_zeros, source_of
 from ortclip.fusion.regions import stage_of
 from ortclip.graph import traits
 from ortclip.graph.tensor import FLOAT, HALF_TYPES, Tensor
@@ -114,8 +114,9 @@ def _has_shape(value: ir.Value, x: Tensor) -> bool:
 
 def _rounded_to(node: ir.Node) -> ir.DataType:
     """The narrowest type in which the step reads the node's result."""
-    reader, own = only_reader(node), node.outputs[0].dtype or FLOAT
-    wanted = reader.outputs[0].dtype if reader is not None and is_a(reader, "Cast") else None
+    readers, own = node.outputs[0].consumers(), node.outputs[0].dtype or FLOAT
+    is_only_cast = len(readers) == 1 and is_a(readers[0], "Cast") and not node.outputs[0].is_graph_output()
+    wanted = readers[0].outputs[0].dtype if is_only_cast and readers[0].graph is node.graph else None
     return wanted if wanted is not None and wanted in HALF_TYPES and own == FLOAT else own
 
 

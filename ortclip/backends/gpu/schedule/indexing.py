@@ -6,12 +6,12 @@ touch the same element, and a chain of reshapes costs a kernel nothing.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ortclip.graph.dims import Dim, Dims, product, quotient
+from ortclip.iterables import grouped
 
 
 class Variable(NamedTuple):
@@ -131,10 +131,7 @@ def _at_most(a: Dim, b: Dim) -> bool:
 
 
 def _sum(terms: Iterable[tuple[Digit, Dim]], constant: int = 0) -> Index:
-    by_variable: dict[Variable, list[tuple[Digit, Dim]]] = defaultdict(list)
-    for digit, stride in terms:
-        if digit.size != 1:
-            by_variable[digit.variable].append((digit, stride))
+    by_variable = grouped((term for term in terms if term[0].size != 1), lambda term: term[0].variable)
     joined = [term for digits in by_variable.values() for term in _joined(digits)]
     if len(set(joined)) < len(joined):  # a set would lose one of two equal terms
         joined = [(digit, product([stride, joined.count((digit, stride))])) for digit, stride in set(joined)]

@@ -14,6 +14,7 @@ from ortclip.backends.gpu.schedule.indexing import Digit, Index, Variable
 from ortclip.fusion.canonical.trace import typical
 from ortclip.graph.dims import Dim
 from ortclip.graph.tensor import BOOL, INT64, Tensor
+from ortclip.iterables import postorder
 
 INT32 = ir.DataType.INT32
 # The largest size that is counted in 32 bits, with room for a tile past its end.
@@ -133,15 +134,7 @@ class Loop:
 
 def within(roots: Iterable[Expr], enters: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
     """Each expression once, after those that it is made of."""
-    seen: set[Expr] = set()
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        x, finished = pending.pop()
-        if finished:
-            yield x
-        elif x not in seen:
-            seen.add(x)
-            pending += [(x, True), *((arg, False) for arg in reversed(x.args) if enters(x))]
+    return postorder(roots, lambda x: x.args if enters(x) else ())
 
 
 def counting_type(bound: Dim) -> ir.DataType:
