@@ -84,6 +84,8 @@ class Signature:
     hyperparameters: list[str] = field(default_factory=list)
     # Why each other float initializer of the model does not train.
     frozen: dict[str, str] = field(default_factory=dict)
+    # Parameters that hold what an exporter made of the module's own, such as `1 + weight`.
+    folded: list[str] = field(default_factory=list)
     # For each initializer that the original graph was stripped of, the key of the state or the
     # initializer of the step that holds its data.
     initializers: dict[str, str] = field(default_factory=dict)

@@ -23,6 +23,8 @@ class Source:
     # State that the source brings, such as moments, by key. Keys that the step lacks are ignored.
     state: dict[str, Array] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # Initializers that bear a parameter's name, but hold what an exporter made of it.
+    folded: list[str] = field(default_factory=list)
     # Fresh parameters, of adapters or a head. They train whether or not `train` matches them.
     added: list[str] = field(default_factory=list)
     # If set, the reason why no other parameter trains unless `train` matches it.

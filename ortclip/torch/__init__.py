@@ -8,19 +8,23 @@ from ortclip.errors import Error
 from ortclip.graph.gc_pause import without_collecting
 
 if TYPE_CHECKING:
+    from ortclip.torch.module.backend import backend
     from ortclip.torch.module.debug import DebugOptions, LogLevel
     from ortclip.torch.module.wrapper import ORTModule
     from ortclip.torch.optimizers import Adam, AdamW, Lamb
-    from ortclip.torch.whole_step import copy_weights, transform
+    from ortclip.torch.whole_step.transform import transform
+    from ortclip.torch.whole_step.weights import copy_weights
 
-__all__ = ["Adam", "AdamW", "DebugOptions", "Lamb", "LogLevel", "ORTModule", "copy_weights", "transform"]
+__all__ = ["Adam", "AdamW", "DebugOptions", "Lamb", "LogLevel", "ORTModule", "backend", "copy_weights", "transform"]
 
 # Imported on first use: the optimizers and data parallelism need no exporter.
 _HOMES = {
+    "module.backend": ["backend"],
     "module.debug": ["DebugOptions", "LogLevel"],
     "module.wrapper": ["ORTModule"],
     "optimizers": ["Adam", "AdamW", "Lamb"],
-    "whole_step": ["copy_weights", "transform"],
+    "whole_step.transform": ["transform"],
+    "whole_step.weights": ["copy_weights"],
 }
 
 
@@ -29,8 +33,13 @@ def __getattr__(name: str) -> Any:
         if name in names:
             if importlib.util.find_spec("torch") is None:
                 raise Error(f"ortclip.torch.{name} needs PyTorch. Install it with `pip install torch`.")
-            with without_collecting():
-                return getattr(importlib.import_module(f"ortclip.torch.{home}"), name)
+            try:
+                with without_collecting():
+                    return getattr(importlib.import_module(f"ortclip.torch.{home}"), name)
+            except (ImportError, AttributeError) as error:
+                if reason := importlib.import_module("ortclip.torch.versions").why_unsupported():
+                    raise Error(reason) from error
+                raise
     raise AttributeError(f"module 'ortclip.torch' has no attribute {name!r}")
 
 

@@ -77,6 +77,7 @@ def build_step(source: Source, settings: Settings) -> Step:
         classes=objective.classes,
         statistics=list(gradients.statistics),
         frozen=frozen | find_literals(original),
+        folded=source.folded,
         evaluation=Evaluated(
             outputs=[x.name or "" for x in original.graph.outputs if x.name not in source.gradients.values()],
             losses=[stored_loss(loss) for loss in losses],

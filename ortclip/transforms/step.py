@@ -135,7 +135,8 @@ def _is_step_of(file: Path, step: ir.Model) -> bool:
 
 
 def state_metadata(step: Step, **entries: Any) -> dict[str, str]:
-    return encode_metadata({"settings": step.signature.settings, **entries})
+    folded = {"folded": step.signature.folded} if step.signature.folded else {}
+    return encode_metadata({"settings": step.signature.settings, **folded, **entries})
 
 
 def read_state(

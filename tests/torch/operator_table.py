@@ -140,7 +140,7 @@ def judge_samples(name, samples, dynamic, kinds):
                 continue
             if problem := difference(actual.get(what), theirs, exact.get(what), is_gradient):
                 verdict.differences.append(f"{kind}: {what}: {problem}")
-    verdict.notes = list(wrapped._engine.notes)
+    verdict.notes = list(wrapped._engine.notes.told)
     return verdict
 
 

@@ -54,7 +54,7 @@ def test_lightning_gives_pytorchs_losses(wrapped, tmp_path):
         found.append((model.losses, trainer.callback_metrics["held_out"], dict(saved)))
     torch.testing.assert_close(*found, atol=1e-5, rtol=0)
     assert "ORTFunctionBackward" in ours.nodes and "AddmmBackward0" not in ours.nodes
-    assert (ours if wrapped == "module" else ours.network)._engine.count <= 4
+    assert (ours if wrapped == "module" else ours.network)._engine.notes.graphs <= 4
 
 
 def trained(model, part):

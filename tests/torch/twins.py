@@ -36,7 +36,7 @@ class Twins:
 
     @property
     def exports(self):
-        return self.ours._engine.count
+        return self.ours._engine.notes.graphs
 
     def agree(self, *args, tolerance=1e-5, nan=False, **kwargs):
         """Asserts equal results, gradients and buffers, and returns our result."""

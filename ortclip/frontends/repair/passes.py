@@ -46,7 +46,7 @@ def repair(model: ir.Model) -> Source:
         notes.add(_blind_spots(model, is_recorded), None)
     _warn_of_fixed_batch(editor, notes)
     _warn_of_quantized_weights(editor, notes)
-    return Source(model, constants, notes=notes.lines())
+    return Source(model, constants, notes=notes.lines(), folded=notes.folded())
 
 
 def needs_repaired_names(model: ir.Model, weights: Collection[str]) -> bool:

@@ -111,6 +111,11 @@ class Notes:
     def rename(self, old: str, new: str) -> None:
         self._new_names[old] = new
 
+    def folded(self) -> list[str]:
+        """The tensors that bear a parameter's name, but hold what the exporter made of it."""
+        names = (name for kind in (COMPUTED, REARRANGED, FOLDED_NORM, MASKED) for name in self._names.get(kind, ()))
+        return sorted({self._new_names.get(name, name) for name in names})
+
     def lines(self) -> list[str]:
         """Repairs first, warnings last."""
         notes = []

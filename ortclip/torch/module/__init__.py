@@ -1,1 +1,1 @@
-"""ORTModule: tracing a module, and running its two passes in ONNX Runtime."""
+"""The backend of torch.compile, which runs a graph's two passes in ONNX Runtime, and ORTModule around it."""

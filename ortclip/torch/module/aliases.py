@@ -1,25 +1,27 @@
-"""Tensors that share memory. A graph sees only their values, but a change in place shows through the others."""
+"""Tensors that share memory. A graph sees only their values, but a change in place shows through the others.
+
+Dynamo leaves these to its backend: see tests/torch/test_layouts.py.
+"""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from ortclip.torch.module.size_conditions import Values, formula_of
+from ortclip.torch.internals import base_of, storage_of
+from ortclip.torch.module.sizes import Values, formula_of
 
-_storage_of: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 
-
-def overlapping(tensors: Sequence[torch.Tensor], changed: Sequence[int], used: Sequence[int]) -> Sequence[int]:
-    """The places of a `changed` tensor and of another `used` one that may have elements in common, if there are any."""
-    storages = [_storage_of(tensors[index]) for index in used]
-    if len(set(storages)) < len(storages):
-        for first, second in itertools.product(changed, used):
-            if first != second and _storage_of(tensors[first]) == _storage_of(tensors[second]):
-                starts, ends = zip(_span(tensors[first]), _span(tensors[second]), strict=True)
+def overlapping(inputs: Sequence[Any], changed: Sequence[int]) -> Sequence[int]:
+    """The places of a `changed` tensor and of another that may have elements in common, if there are any."""
+    storages = {index: storage_of(x) for index, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+    if len(set(storages.values())) < len(storages):
+        for first, second in itertools.product(changed, storages):
+            if first != second and storages[first] == storages[second]:
+                starts, ends = zip(_span(inputs[first]), _span(inputs[second]), strict=True)
                 if max(starts) < min(ends):
                     return first, second
     return ()
@@ -39,25 +41,26 @@ class View:
     strides: tuple[Any, ...]
     offset: Any
 
-    def of(self, base: torch.Tensor, values: Values) -> torch.Tensor:
-        sizes, strides = ([values[formula] for formula in formulas] for formulas in (self.sizes, self.strides))
-        return base.as_strided(sizes, strides, base.storage_offset() + values[self.offset])
+    def of(self, base: torch.Tensor, value: Values) -> torch.Tensor:
+        sizes, strides = (list(map(value, formulas)) for formulas in (self.sizes, self.strides))
+        return base.as_strided(sizes, strides, base.storage_offset() + value(self.offset))
+
+
+def hidden_bases(tensors: Sequence[Any]) -> list[torch.Tensor]:
+    """The traced tensors that are not among these, and of which several of these are views."""
+    bases = [base for x in tensors if isinstance(x, torch.Tensor) and (base := base_of(x)) is not None]
+    ids, known = list(map(id, bases)), set(map(id, tensors))
+    return list({id(base): base for base in bases if ids.count(id(base)) > 1 and id(base) not in known}.values())
 
 
 def views_among(tensors: Sequence[Any], inputs: int) -> dict[int, View]:
-    """Of traced tensors, of which the first are the `inputs`. A base must be contiguous."""
-    known = free_symbols([x.shape for x in tensors[:inputs]])
-    foreseen = {index: x for index, x in enumerate(tensors) if free_symbols(x) <= known and not x.is_complex()}
-    bases = {_storage_of(x.elem): i for i, x in reversed(foreseen.items()) if not x._is_view() and _is_in_order(x)}
+    """The views among traced tensors, of which the first are the `inputs`."""
+    foreseen = {i: x for i, x in enumerate(tensors) if isinstance(x, torch.Tensor) and not has_free_unbacked_symbols(x)}
+    bases = {storage_of(x.elem): i for i, x in reversed(foreseen.items()) if base_of(x) is None}  # type: ignore[attr-defined]
     views = {}
     for index, y in foreseen.items():
-        base = bases.get(_storage_of(y.elem), index)
-        if index >= inputs and base != index and y.dtype == tensors[base].dtype:
+        base = bases.get(storage_of(y.elem), index)  # type: ignore[attr-defined]
+        if index >= inputs and base != index and y.dtype == tensors[base].dtype and not y.is_complex():
             sizes, strides = (tuple(map(formula_of, numbers)) for numbers in (y.shape, y.stride()))
             views[index] = View(base, sizes, strides, formula_of(y.storage_offset()))
     return views
-
-
-def _is_in_order(x: torch.Tensor) -> bool:
-    strides = torch._prims_common.make_contiguous_strides_for(x.shape)
-    return all(statically_known_true(a == b) for a, b in zip(x.stride(), strides, strict=True))

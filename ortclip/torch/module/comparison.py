@@ -1,8 +1,9 @@
-"""Holds each new segment to PyTorch, on the values of its first call.
+"""The self-check: holds each new graph to the module's own calls in PyTorch, on the values of its first call.
 
 The tests go through PyTorch's table of operators. This catches an argument or a size that they have not met.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,11 @@ from torch import fx
 from torch.autograd.graph import saved_tensors_hooks
 
 from ortclip.errors import Error
-from ortclip.torch.module.partition import NAME, VARIES
+from ortclip.torch.internals import DispatchMode
+from ortclip.torch.module.lowering import device_of
+from ortclip.torch.module.partition import NAME
+
+aten = torch.ops.aten
 
 # Rounding stays far below these shares of the norm, and a wrong formula seldom does.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-2, 0.25
@@ -23,49 +28,95 @@ Function = Callable[..., Sequence[Any]]
 _Pairs = dict[str, tuple[torch.Tensor, torch.Tensor]]
 
 
-def compare(graph: fx.Graph, ours: Function, theirs: Function, inputs: Sequence[Any]) -> None:
-    """Each result by itself, then all the gradients of a random projection of the results."""
-    narrow = any(
-        getattr(node.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16) for node in graph.nodes
-    )
-    tolerance, nodes = _TOLERANCE_IN_16_BITS if narrow else _TOLERANCE, graph.find_nodes(op="placeholder")
-    # The same memory, without the hooks that watch the real tensors' gradients.
-    leaves = [_leaf(x, node.meta.get(VARIES, False)) for x, node in zip(inputs, nodes, strict=True)]
-    sources = {
-        node.meta.get(NAME, node.name): x for x, node in zip(leaves, nodes, strict=True) if node.meta.get(VARIES)
-    }
-    # Activation checkpointing around us must not count what these extra passes save.
-    with torch.enable_grad(), saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
-        expected = theirs(*leaves)
-        results = [(a, b) for a, b in zip(ours(*leaves), expected, strict=True) if isinstance(b, torch.Tensor)]
+def compare(
+    graph: fx.Graph,
+    ours: Function,
+    theirs: Function,
+    inputs: Sequence[Any],
+    *,
+    changed: Sequence[int] = (),
+    numbers: bool = True,
+) -> None:
+    """Each result and `changed` input by itself, then all the gradients of a random projection of them.
+
+    Without `numbers` it compares only shapes, types, and which inputs get a gradient. `graph` is the lowered one.
+    """
+    narrow = any(getattr(x.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16) for x in graph.nodes)
+    tolerance = math.inf if not numbers else _TOLERANCE_IN_16_BITS if narrow else _TOLERANCE
+    leaves = [leaf(x, getattr(x, "requires_grad", False)) for x in inputs]
+    names = [node.meta.get(NAME, node.name) for node in graph.find_nodes(op="placeholder")][-len(leaves) :]
+    sources = {i: x for i, x in enumerate(leaves) if getattr(x, "requires_grad", False)}
+    sorts = any(node.target in (aten.sort.default, aten.topk.default) for node in graph.nodes)
+    with _StableSorts() if sorts else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+        expected = _run_aside(theirs, leaves, changed)
+    results = [(a, b) for a, b in zip(_run_aside(ours, leaves, changed), expected, strict=True) if torch.is_tensor(b)]
     for actual, wanted in results:
         if (actual.shape, actual.dtype) != (wanted.shape, wanted.dtype):
             _refuse(f"its result is {actual.dtype}{list(actual.shape)}, not {wanted.dtype}{list(wanted.shape)}")
         if wanted.is_floating_point() or wanted.is_complex():  # a near tie may rightly turn an index either way
             _compare({"its result": (actual, wanted)}, tolerance)
-    if pairs := [(a, b) for a, b in results if a.requires_grad and b.requires_grad]:
-        generator = torch.Generator().manual_seed(0)
-        seeds = [torch.randn(a.shape, dtype=a.dtype, generator=generator).to(a.device) for a, _ in pairs]
-        try:
-            second = _gradients([b for _, b in pairs], list(sources.values()), seeds)
-        except RuntimeError:  # PyTorch has none here, and the program may never ask for it
-            return
-        first = _gradients([a for a, _ in pairs], list(sources.values()), seeds)
-        found = zip(sources, first, second, strict=True)
-        _compare({f"the gradient of {name!r}": (a, b) for name, a, b in found}, tolerance)
+    if not sources or not (pairs := [(a, b) for a, b in results if b.requires_grad]):
+        return
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.randn(a.shape, dtype=a.dtype, device="cpu", generator=generator).to(a.device) for a, _ in pairs]
+    try:
+        second = _gradients([b for _, b in pairs], list(sources.values()), seeds)
+    except RuntimeError:  # PyTorch has none here, and the program may never ask for it
+        return
+    first, gradients = _gradients([a for a, _ in pairs], list(sources.values()), seeds), _Pairs()
+    for index, actual, wanted in zip(sources, first, second, strict=True):
+        if (actual is None) != (wanted is None) and sources[index].numel():
+            _refuse(f"{names[index]!r} gets {'no' if actual is None else 'a'} gradient, unlike in PyTorch")
+        if actual is not None and wanted is not None:
+            gradients[f"the gradient of {names[index]!r}"] = actual.to_dense(), wanted.to_dense()
+    _compare(gradients, tolerance)
 
 
-def _leaf(x: Any, varies: bool) -> Any:
+class _StableSorts(DispatchMode):
+    """PyTorch leaves the order of ties open. Under this mode it takes ONNX's, so that they are no disagreement."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten.sort.default:
+            return _stable_sort(*args, **(kwargs or {}))
+        if func is aten.sort.stable:
+            return func(*args, **{**kwargs, "stable": True})
+        return (_stable_topk if func is aten.topk.default and args[0].ndim else func)(*args, **(kwargs or {}))
+
+
+def _stable_sort(x: torch.Tensor, dim: int = -1, descending: bool = False) -> Any:
+    return aten.sort.stable(x, stable=True, dim=dim, descending=descending)
+
+
+def _stable_topk(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    return tuple(y.narrow(dim, 0, k).contiguous() for y in _stable_sort(x, dim, largest))
+
+
+def leaf(x: Any, requires_grad: bool) -> Any:
+    """The same memory, without the hooks that watch the real tensor's gradient."""
     if not isinstance(x, torch.Tensor):
         return x
-    return (x.clone() if x.is_inference() else x).detach().requires_grad_(varies)
+    with torch.inference_mode(False):
+        return (_copy(x) if x.is_inference() else x).detach().requires_grad_(bool(requires_grad))
 
 
-def _gradients(
-    outputs: Sequence[torch.Tensor], leaves: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor]
-) -> list[torch.Tensor]:
-    found = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
-    return [torch.zeros_like(x) if dx is None else dx.to_dense() for x, dx in zip(leaves, found, strict=True)]
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    return x.clone() if 0 in x.stride() else x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+
+def _run_aside(function: Function, leaves: Sequence[Any], changed: Sequence[int]) -> list[Any]:
+    """Leaves the inputs and the random numbers as they were, and saves nothing that a checkpoint around us counts."""
+    devices = [device] if (device := device_of(leaves)).type == "cuda" else []
+    with torch.random.fork_rng(devices), saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+        given = [_copy(x) if index in changed else x for index, x in enumerate(leaves)]
+        return [*function(*given), *(given[index] for index in changed)]
+
+
+def _gradients(outputs: Sequence[Any], leaves: Sequence[Any], seeds: Sequence[Any]) -> Sequence[torch.Tensor | None]:
+    pairs = [(y, dy) for y, dy in zip(outputs, seeds, strict=True) if y.requires_grad]
+    if not pairs:
+        return [None] * len(leaves)
+    ys, dys = zip(*pairs, strict=True)
+    return torch.autograd.grad(ys, leaves, dys, allow_unused=True)
 
 
 def _compare(pairs: _Pairs, tolerance: float) -> None:

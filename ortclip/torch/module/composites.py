@@ -3,9 +3,7 @@
 All others come apart just as they do for autograd, so their gradients are PyTorch's by construction.
 """
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +13,6 @@ from ortclip.torch.module.markers import as_one_node
 from ortclip.torch.operators.resizing import BLENDING, CENTRED, NEAREST
 
 aten = torch.ops.aten
-_COMPOSITE, _AUTOGRAD = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd
 
 
 def _has_plain_labels(scores: torch.Tensor, labels: torch.Tensor, *settings: Any) -> bool:
@@ -46,32 +43,12 @@ _KEPT: dict[Any, Callable[..., bool] | None] = {
     aten.ctc_loss.IntList: None,
     **dict.fromkeys((*NEAREST, *CENTRED, *BLENDING)),
 }
-RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-
-
-@contextmanager
-def composites_kept() -> Iterator[None]:
-    """Only Python's dispatcher reads these kernels, and only the tracing thread uses that."""
-    saved = {operator: dict(operator.py_kernels) for operator in (*_KEPT, *RECURRENT)}
-    for operator, kernels in saved.items():
-        parts = kernels.get(_COMPOSITE) or kernels.get(_AUTOGRAD) or functools.partial(operator._op_dk, _COMPOSITE)
-        kernel: Any = (_by_layer, operator) if operator in RECURRENT else (_whole, operator, parts)
-        keys = kernels.keys() & {_COMPOSITE, _AUTOGRAD} or {_COMPOSITE}
-        operator.py_kernels.update(dict.fromkeys(keys, functools.partial(*kernel)))
-        operator._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        for operator, kernels in saved.items():
-            operator.py_kernels.clear()
-            operator.py_kernels.update(kernels)
-            operator._dispatch_cache.clear()
+_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
 
 def _whole(operator: Any, parts: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     condition = _KEPT[operator]
-    is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
-    if not is_traced or (condition and not condition(*args, **kwargs)):
+    if condition and not condition(*args, **kwargs):
         return parts(*args, **kwargs)
     return as_one_node(operator, _SIZES.get(operator, parts), *args, **kwargs)
 
@@ -104,6 +81,7 @@ _SIZES: dict[Any, Callable[..., Any]] = {
 
 def _by_layer(
     operator: Any,
+    parts: Any,
     x: torch.Tensor,
     start: Any,
     weights: Sequence[torch.Tensor],
@@ -130,3 +108,6 @@ def _by_layer(
 def _layer_sizes(x: torch.Tensor, start: Any, *_: Any) -> tuple[torch.Tensor, ...]:
     state = [start] if isinstance(start, torch.Tensor) else start
     return x.new_empty(*x.shape[:2], state[0].shape[0] * state[0].shape[2]), *(x.new_empty(s.shape) for s in state)
+
+
+KERNELS: dict[Any, Callable[..., Any]] = {**dict.fromkeys(_KEPT, _whole), **dict.fromkeys(_RECURRENT, _by_layer)}

@@ -1,81 +1,72 @@
-"""Lets a module's Python code run as it is, while the layers that it calls go to ONNX Runtime."""
+"""Lets a module's Python code run as it is, while the layers that it calls go to ONNX Runtime.
+
+Dynamo cannot do this job. Given Lightning's `training_step`, it would break at each `self.log`, and compile again as a
+list of losses grows: see test_lightning_gives_pytorchs_losses.
+"""
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-Runner = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+from ortclip.torch import internals
+
+Runner = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 
-class _State(threading.local):
-    # What `_autograd_scope` gave when this thread began to divert.
-    scope: object = None
-
-
-_STATE = _State()
-
-
-class Diversion:
+class _Diversion:
     """Stands in a module's instance for its `forward`. Its hooks, which run around that, stay in Python."""
 
     def __init__(self, module: torch.nn.Module, runner: Runner) -> None:
-        self._module, self._runner = module, runner
-        # The instance's own `forward`, if it has one.
-        self.shadowed: Any = None
-
-    @property
-    def __wrapped__(self) -> Any:
-        return self.shadowed or type(self._module).forward.__get__(self._module)
+        self._module, self._runner, self._scope = module, runner, _scope()
+        self._shadowed, self.__wrapped__ = vars(module).get("forward"), module.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _STATE.scope != _autograd_scope():
+        if torch.compiler.is_dynamo_compiling() or _scope() != self._scope:
             return self.__wrapped__(*args, **kwargs)
-        return self._runner(args, kwargs)
+        return self._runner(self._module, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module that is made meanwhile is a plain one."""
-        return functools.partial, (self.shadowed,) if self.shadowed else (type(self._module).forward, self._module)
+        return functools.partial, (self._shadowed,) if self._shadowed else (type(self._module).forward, self._module)
+
+    def install(self) -> None:
+        vars(self._module)["forward"] = self
+
+    def remove(self) -> None:
+        if vars(self._module).get("forward") is self:
+            del vars(self._module)["forward"]
+            vars(self._module).update({"forward": self._shadowed} if self._shadowed else {})
 
 
 @contextmanager
-def diverted(diversions: dict[torch.nn.Module, Diversion]) -> Iterator[None]:
-    new = {module: diversion for module, diversion in diversions.items() if not is_diverted(module)}
-    outer, _STATE.scope = _STATE.scope, _autograd_scope()
-    for module, diversion in new.items():
-        diversion.shadowed, vars(module)["forward"] = vars(module).get("forward"), diversion
+def diverted(modules: Iterable[torch.nn.Module], runner: Runner) -> Iterator[None]:
+    new = [_Diversion(module, runner) for module in modules if not isinstance(module.forward, _Diversion)]
+    for diversion in new:
+        diversion.install()
     try:
         yield
     finally:
-        _STATE.scope = outer
-        for module, diversion in new.items():
-            if vars(module).get("forward") is diversion:
-                del vars(module)["forward"]
-                vars(module).update({"forward": diversion.shadowed} if diversion.shadowed else {})
+        for diversion in new:
+            diversion.remove()
 
 
 @contextmanager
-def undiverted() -> Iterator[None]:
-    outer, _STATE.scope = _STATE.scope, None
+def undiverted(module: torch.nn.Module) -> Iterator[None]:
+    """Dynamo is to see the module as its user wrote it."""
+    found = [layer.forward for layer in module.modules() if isinstance(layer.forward, _Diversion)]
+    for diversion in found:
+        diversion.remove()
     try:
         yield
     finally:
-        _STATE.scope = outer
+        for diversion in found:
+            diversion.install()
 
 
-def is_diverted(module: torch.nn.Module) -> bool:
-    return isinstance(vars(module).get("forward"), Diversion)
-
-
-def own_forward(module: torch.nn.Module) -> Any:
-    forward = module.forward
-    return forward.__wrapped__ if isinstance(forward, Diversion) else forward
-
-
-def _autograd_scope() -> object:
+def _scope() -> object:
     """Differs inside a checkpoint, whose code runs again in the backward pass, undiverted, and must do the same."""
-    in_a_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    return torch._C._autograd._top_saved_tensors_default_hooks(True), in_a_function
+    return threading.get_ident(), internals.saved_tensors_hooks_in_force(), internals.in_autograd_function()

@@ -1,141 +1,169 @@
-"""Decides where a module's code runs. If no graph can hold a forward pass, its layers get one each."""
+"""Drives torch.compile for ORTModule, so that nothing stays in PyTorch without the user's hearing of it."""
 
-import collections
+import enum
 import functools
+import itertools
+import re
 import threading
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
 
-import onnx_ir as ir
 import torch
 
-from ortclip.errors import Error, printable
-from ortclip.torch.module.cache import Exports, Unfit
-from ortclip.torch.module.call import Call
-from ortclip.torch.module.debug import DebugOptions, LogLevel, inform, save_graph
-from ortclip.torch.module.diversion import Diversion, diverted, own_forward, undiverted
-from ortclip.torch.module.program import Raised
-from ortclip.torch.module.segment import Context
-from ortclip.torch.module.transforms import active_transform
+from ortclip.errors import first_line
+from ortclip.torch import internals
+from ortclip.torch.module.backend import Notes, compile_graph
+from ortclip.torch.module.debug import DebugOptions
+from ortclip.torch.module.diversion import diverted, undiverted
+from ortclip.torch.versions import why_unsupported
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# Beyond these, compiling would cost more than it gains: graphs of one function, and calls in a row that each made one.
+_MOST_GRAPHS, _MOST_WASTED = 64, 8
+# They hold in the calling thread, and only during a call.
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
+    "rewrite_assert_with_torch_assert": False,  # or `assert` would raise a RuntimeError
+    "specialize_float": True,
+    "allow_unspec_int_on_nn_module": True,  # a counter of steps needs no graph for each
+    "allow_rnn": True,
+    "capture_dynamic_output_shape_ops": True,
+    "optimize_ddp": False,
+    "accumulated_recompile_limit": 2**31,  # it would count the graphs of all modules of a class
+}
+_WHOLE = internals.dynamo_config.patch(_SETTINGS | {"suppress_errors": False})
+# After a graph break, part of the call has happened, so a failure of Dynamo's must not end it.
+_PIECEWISE = internals.dynamo_config.patch(_SETTINGS | {"suppress_errors": True})
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_SERIALS = itertools.count()
 
 
-class Forbidden(Exception):
-    """Something would stay in PyTorch, against the user's wish. It passes all that would work around an Error."""
+class _Way(enum.Enum):
+    ONE_GRAPH = enum.auto()
+    GRAPH_BREAKS = enum.auto()
+    # The module's code runs in PyTorch, and each layer that it calls is compiled by itself.
+    BY_LAYER = enum.auto()
+
+
+class _Unfit(Exception):
+    """The module's one graph cannot be lowered."""
 
 
 class Engine:
     def __init__(self, module: torch.nn.Module, options: DebugOptions, fallback: bool) -> None:
-        self.module, self.options, self.fallback = module, options, fallback
-        self._exports: dict[torch.nn.Module, Exports] = {}
-        self._diversions: dict[torch.nn.Module, Diversion] = {}
-        # What stays in PyTorch and why, and whether the user has been told.
-        self.notes: dict[str, bool] = {}
-        self._depth, self._lock = 0, threading.RLock()
-
-    @property
-    def count(self) -> int:
-        """Of exports so far."""
-        return sum(exports.count for exports in self._exports.values())
+        self.module, self.notes = module, Notes("ORTModule", type(module).__name__, options, fallback)
+        self._compiled: dict[tuple[torch.nn.Module, bool], _Compiled] = {}
+        self._lock, self._unsupported = threading.RLock(), why_unsupported()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module = self.module
-        if type(module).__call__ is torch.nn.Module.__call__ and not any(map(vars(module).get, _HOOKS)):
-            return self._reporting(self._forward, module, args, kwargs)
-        return self.run(module, *args, **kwargs)
+        return self.notes.gathering(self._call, self.module, True, args, kwargs)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs Python code as it is. Wherever that calls the module or one of its layers, the runtime takes over."""
-        with self._diverted():
-            return self._reporting(functools.partial(function, *args, **kwargs))
+        return self.notes.gathering(self._by_layer, self.module, True, functools.partial(function, *args, **kwargs))
+
+    def _by_layer(self, module: torch.nn.Module, itself: bool, function: Callable[[], Any]) -> Any:
+        # A layer without parameters or layers of its own does too little to repay a graph.
+        layers = [m for m in module.modules() if m is not module and [*m.children(), *m.parameters(False)]]
+        with self._lock, diverted([module] * itself + layers, self._forward):
+            return function()
 
     def _forward(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if transform := active_transform():
-            return self._in_pytorch(module, args, kwargs, f"it is called under {transform}")
-        if (exports := self._exports.get(module)) is None:
-            context, announce = functools.partial(self._context, module), functools.partial(inform, self.options)
-            exports = self._exports.setdefault(module, Exports(module, context, announce))
-        try:
-            return exports.run(args, kwargs)
-        except Unfit as unfit:
-            reason: str | None = str(unfit)
-        except Raised as raised:
-            reason, cause = None, raised.__cause__
-        if reason is None:
-            return self._in_pytorch(module, args, kwargs, f"an operator raised {type(cause).__name__}")
-        note = f"The Python code of {type(module).__name__}. {reason}"
-        try:
-            if reason and not self.fallback:
-                raise Forbidden(note)
-            with self._diverted():
-                result = own_forward(module)(*args, **kwargs)
-        except Exception:
-            exports.forgive()
-            raise
-        if reason:
-            self._tell(note)
+        with undiverted(module):
+            return self._call(module, False, args, kwargs)
+
+    def _call(self, module: torch.nn.Module, hooks: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        eager, name = functools.partial(module if hooks else module.forward, *args, **kwargs), type(module).__name__
+        if transform := internals.active_transform():
+            self.notes.tell(f"some calls of {name}: it is called under {transform}")
+            return eager()
+        if self._unsupported:
+            self.notes.tell(f"all of it: {self._unsupported}")
+            return eager()
+        if (compiled := self._compiled.get((module, hooks))) is None:
+            compiled = self._compiled[module, hooks] = _Compiled(self.notes, hooks)
+        mode, note = (module.training, torch.is_grad_enabled()), None
+        way = compiled.ways.get(mode, _Way.ONE_GRAPH)
+        if way is _Way.ONE_GRAPH:
+            try:
+                return compiled.as_one_graph(module, args, kwargs)
+            except (_Unfit, internals.RecompileLimit, internals.DynamoError) as error:
+                way, note = _way_round(module, error), f"The Python code of {name}. {_explained(error)}"
+            except Exception as error:  # nothing has changed yet, and the module's own code may catch it
+                note = f"some calls of {name}: an operator raised {type(error).__name__}"
+        if way is not _Way.ONE_GRAPH and note and not self.notes.fallback:
+            self.notes.tell(note)
+        if way is _Way.GRAPH_BREAKS:
+            result = compiled.with_graph_breaks(module, args, kwargs)
+        else:
+            result = self._by_layer(module, False, eager) if way is _Way.BY_LAYER else eager()
+        if note:  # only now, since a call that PyTorch refuses too says nothing of the module
+            compiled.ways[mode] = way
+            self.notes.tell(note)
         return result
 
-    def _in_pytorch(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], why: str) -> Any:
-        with undiverted():
-            result = own_forward(module)(*args, **kwargs)
-        self._tell(f"some calls of {type(module).__name__}: {why}")
+
+class _Compiled:
+    """A module's call, or its `forward` alone, under torch.compile."""
+
+    def __init__(self, notes: Notes, hooks: bool) -> None:
+        self.ways: dict[tuple[bool, bool], _Way] = {}
+        self._notes, self._wasted = notes, 0
+        self._whole = _compile(hooks, functools.partial(compile_graph, notes, _give_up), fullgraph=True)
+        self._piecewise = _compile(hooks, functools.partial(compile_graph, notes, notes.tell), fullgraph=False)
+
+    def as_one_graph(self, *call: Any) -> Any:
+        """Dynamo raises here where it would break the graph, or give up, and does so before the call has any effect."""
+        if self._wasted >= _MOST_WASTED:
+            self._wasted = 0
+            raise internals.RecompileLimit
+        graphs = self._notes.graphs
+        with _WHOLE:
+            result = self._whole(*call)
+        self._wasted = self._wasted + 1 if self._notes.graphs > graphs else 0
         return result
 
-    @contextmanager
-    def _diverted(self) -> Iterator[None]:
-        with self._lock:
-            # A layer without parameters or layers of its own does too little to repay an export.
-            layers = (m for m in self.module.modules() if m._parameters or m._modules or m is self.module)
-            known = self._diversions
-            self._diversions = {m: known.get(m) or Diversion(m, functools.partial(self._forward, m)) for m in layers}
-            self._exports = {m: exports for m, exports in self._exports.items() if m in self._diversions}
-            with diverted(self._diversions):
-                yield
+    def with_graph_breaks(self, *call: Any) -> Any:
+        with _PIECEWISE:
+            return self._piecewise(*call)
 
-    def _reporting(self, function: Callable[..., Any], *args: Any) -> Any:
-        """One warning for all that a call finds."""
-        self._depth += 1
-        try:
-            result = function(*args)
-        except Forbidden as forbidden:
-            if self._depth > 1:
-                raise
-            raise self._refusal(str(forbidden)) from forbidden
-        finally:
-            self._depth -= 1
-        if not self._depth and not all(self.notes.values()):
-            self._warn()
-        return result
 
-    def _tell(self, note: str) -> None:
-        if not self.fallback:
-            raise Forbidden(note) if self._depth else self._refusal(note)
-        self.notes.setdefault(note, False)
-        if not self._depth:  # in a backward pass
-            self._warn()
+def _with_hooks(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return module(*args, **kwargs)
 
-    def _refusal(self, note: str) -> Error:
-        return Error(f"With fallback=False, ORTModule cannot run {type(self.module).__name__}: {printable(note)}")
 
-    def _warn(self) -> None:
-        news = [note for note, told in self.notes.items() if not told]
-        self.notes.update(dict.fromkeys(news, True))
-        if news and self.options.log_level <= LogLevel.WARNING:
-            lines = "".join(f"\n  {printable(note)}" for note in news)
-            name = type(self.module).__name__
-            warnings.warn(f"ORTModule leaves these parts of {name} to run in PyTorch:{lines}", stacklevel=2)
+def _without_hooks(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return module.forward(*args, **kwargs)
 
-    def _context(self, module: torch.nn.Module, call: Call) -> Context:
-        path, seen = next(name for name, m in self.module.named_modules() if m is module), collections.Counter[str]()
-        training = call.differentiable
 
-        def observe(name: str, model: ir.Model) -> None:
-            seen[name] += 1
-            parts = (path.replace("/", "_"), name, str(seen[name]) if seen[name] > 1 else "")
-            save_graph(self.options, training, "_".join(filter(None, parts)), model)
+def _compile(hooks: bool, backend: Any, *, fullgraph: bool) -> Any:
+    """Dynamo keeps graphs, and what it has learnt of sizes, with a function's code. So each module gets its own."""
+    code = (_with_hooks if hooks else _without_hooks).__code__.replace(co_name=f"ortmodule_{next(_SERIALS)}")
+    limits: dict[str, Any] = {"recompile_limit": _MOST_GRAPHS, "isolate_recompiles": True}
+    with internals.distributions_checked_as_before():
+        return torch.compile(types.FunctionType(code, globals()), backend=backend, fullgraph=fullgraph, **limits)
 
-        return Context(call.device, self.options.compare, observe, self._tell)
+
+def _give_up(reason: str) -> NoReturn:
+    raise _Unfit(reason)
+
+
+def _way_round(module: torch.nn.Module, error: Exception) -> _Way:
+    """Dynamo resumes in no code of torch.nn, so after a graph break it would leave all of a Sequential to PyTorch."""
+    resumes = not type(module).forward.__module__.startswith("torch.nn.")
+    return _Way.GRAPH_BREAKS if isinstance(error, internals.GRAPH_BREAKS) and resumes else _Way.BY_LAYER
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, _Unfit):
+        return str(error)
+    if isinstance(error, internals.RecompileLimit):
+        return "It needs a new graph for nearly every call. TORCH_LOGS=recompiles shows what keeps changing."
+    frames = getattr(error, "real_stack", None) or ()
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    where = f" at {own[-1].filename}:{own[-1].lineno} (`{(own[-1].line or '').strip()}`)" if own else ""
+    if not isinstance(error, internals.GRAPH_BREAKS):
+        return f"Dynamo fails{where}: {first_line(error)}"
+    by_values = re.search("data.dependent", str(error)[:300], re.IGNORECASE)
+    return f"The graph breaks{where}: {'a branch depends on the values in a tensor' if by_values else first_line(error)}"

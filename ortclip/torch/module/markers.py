@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ortclip.torch.internals import pytree
 
 aten = torch.ops.aten
 
@@ -33,12 +34,12 @@ _WHOLES: list[_Whole] = []
 
 def as_one_node(target: Callable[..., Any], sizing: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Traces `target(*args, **kwargs)` without looking inside. It returns a tensor, or a tuple of them."""
-    leaves, structure = tree_flatten((args, kwargs))
+    leaves, structure = pytree.tree_flatten((args, kwargs))
 
     def arguments(tensors: Sequence[Any], sizes: Sequence[Any]) -> Any:
         given = {torch.Tensor: iter(tensors), torch.SymInt: iter(sizes)}
         filled = [next((next(rest) for kind, rest in given.items() if isinstance(x, kind)), x) for x in leaves]
-        return tree_unflatten(filled, structure)
+        return pytree.tree_unflatten(filled, structure)
 
     _WHOLES.append(whole := _Whole(target, sizing, arguments))
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
@@ -61,7 +62,7 @@ def _sizes_of_whole(tensors: Sequence[torch.Tensor], sizes: Sequence[Any], numbe
     whole = _WHOLES[number]
     args, kwargs = whole.arguments(tensors, sizes)
     whole.result = whole.sizing(*args, **kwargs)
-    return [torch.empty_like(y) for y in tree_leaves(whole.result)]
+    return [torch.empty_like(y) for y in pytree.tree_leaves(whole.result)]
 
 
 torch.library.register_fake(STOP, torch.empty_like, lib=_LIBRARY)

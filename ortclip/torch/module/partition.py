@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ortclip.torch.internals import pytree
 from ortclip.torch.module.random_draws import Draw
 
 aten = torch.ops.aten
@@ -24,7 +25,7 @@ def mark_gradients(graph: fx.Graph) -> None:
     """From the inputs that require a gradient, marks the nodes that may."""
     for node in graph.nodes:
         if node.op == "call_function":
-            values = torch.utils._pytree.tree_leaves(node.meta.get("val"))
+            values = pytree.tree_leaves(node.meta.get("val"))
             has_floats = any(isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex()) for x in values)
             passes = has_floats and getattr(node.target, "overloadpacket", None) not in _BLOCKING
             node.meta[VARIES] = passes and any(x.meta.get(VARIES) for x in node.all_input_nodes)

@@ -1,117 +1,162 @@
-"""One trace of a module, ready to serve calls."""
+"""One graph of Dynamo's, ready to serve calls: in ONNX Runtime, or else as Dynamo recorded it."""
 
 import functools
-from collections.abc import Callable
+import re
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
-from ortclip.torch.module.call import Call
-from ortclip.torch.module.interception import Assumption, Diverged, FunctionCall
-from ortclip.torch.module.nesting import rebuild
+from ortclip.errors import Error
+from ortclip.torch import internals
+from ortclip.torch.module.aliases import overlapping
+from ortclip.torch.module.comparison import compare
+from ortclip.torch.module.lowering import FunctionCall, Replay, device_of, lower
 from ortclip.torch.module.partition import NAME, VARIES, mark_gradients
 from ortclip.torch.module.random_draws import hoist_noise
 from ortclip.torch.module.segment import Context, split
-from ortclip.torch.module.size_conditions import Values
-from ortclip.torch.module.trace import Trace
+from ortclip.torch.module.sizes import Symbols, memory_order
 from ortclip.torch.operators.expansion import OBSTACLE, is_random, name_of
 
-_SHAPES_REMEMBERED = 4096
-
-
-class Raised(Exception):
-    """An operator has refused its values. The module's own code may catch that, and will give the better traceback."""
+Function = Callable[..., Sequence[Any]]
 
 
 class Program:
-    def __init__(self, call: Call, trace: Trace, context: Context) -> None:
-        self.trace, graph = trace, trace.module.graph
-        self._sizes = functools.lru_cache(_SHAPES_REMEMBERED)(trace.sizes.bind)
-        inputs = graph.find_nodes(op="placeholder")
-        for node, name, tensor in zip(inputs, call.names, call.tensors, strict=True):
-            node.meta |= {NAME: name, VARIES: call.differentiable and tensor.requires_grad}
-        self.used = [index for index, node in enumerate(inputs) if node.users or index in trace.changed]
-        self._restores_generators = any(isinstance(node.target, Assumption) for node in graph.nodes) and any(
-            map(is_random, graph.nodes)
-        )
+    """Raises Error if the graph cannot be lowered. It is built at its first call, whose values the self-check needs."""
+
+    def __init__(self, source: fx.GraphModule, inputs: Sequence[Any], context: Context) -> None:
+        self._source, self._context = source, context
+        placeholders = source.graph.find_nodes(op="placeholder")
+        self._names = list(map(_name_of_input, placeholders))
+        examples = [node.meta["example_value"] for node in placeholders]
+        _check_inputs(self._names, inputs)
+        self._symbols = Symbols(examples)
+        self._lowered = lowered = lower(Replay(source).run, examples)
+
+        graph = lowered.module.graph
+        for node, name, x in zip(graph.find_nodes(op="placeholder"), self._names, examples, strict=True):
+            node.meta |= {NAME: name, VARIES: getattr(x, "requires_grad", False)}
+        self._is_random = any(map(is_random, graph.nodes))
         with graph.inserting_before():
             sizes = graph.placeholder("sizes")
         hoist_noise(graph, sizes)
         mark_gradients(graph)
         outputs: Any = graph.output_node().args[0]
-        for node, wanted in zip(outputs, trace.requires_grad, strict=True):
-            node.meta[VARIES] &= wanted or len(node.users) > 1 or outputs.count(node) > 1
-        outside = dict(filter(None, map(_obstacle, graph.nodes)))
-        for node in (node for node in outside if name_of(node).endswith("_functional")):
+        for node, wanted in zip(outputs, lowered.requires_grad, strict=True):
+            node.meta[VARIES] = node.meta.get(VARIES) and (wanted or len(node.users) > 1 or outputs.count(node) > 1)
+        self._orders = [_unusual_order(node.meta["val"]) for node in outputs]
+        self._outside = {node: reason for node in graph.nodes if (reason := _obstacle(node)) is not None}
+        for node in (node for node in self._outside if name_of(node).endswith("_functional")):
             node.target = _on_copies(node.target)
-        self._run = split(trace.module, graph, outside, context)
+        self._run: Function | None = None
+        self._building = threading.Lock()
 
-    def serves(self, call: Call) -> bool:
-        trace, tensors = self.trace, call.tensors
-        unchanged = all(tensor._version == version for tensor, version in trace.constants)
-        return unchanged and trace.suits_strides_of(tensors) and self._sizes(trace.measures(tensors)) is not None
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if transform := internals.active_transform():
+            self._context.tell(f"some calls: it is called under {transform}")
+            return self._source(*inputs)  # type: ignore[no-any-return]
+        if self._lowered.changed and (pair := overlapping(inputs, self._lowered.changed)):
+            first, second = (self._names[index] for index in pair)
+            self._context.tell(f"some calls: it changes {first!r} in place, which shares memory with {second!r}")
+            return self._source(*inputs)  # type: ignore[no-any-return]
+        if self._run is None:
+            with self._building:
+                self._run = self._run or self._built(inputs)
+        return self._run(*inputs)
 
-    def __call__(self, call: Call) -> Any:
-        """Returns what the module would, and leaves behind what it would. After Diverged or Raised, it left nothing."""
-        trace, inputs = self.trace, list(call.tensors)
-        for index in trace.changed:
-            inputs[index] = inputs[index].clone()  # the backward pass wants the old value
-        sizes: Any = self._sizes(trace.measures(call.tensors))
-        found = self._outputs(call, sizes, inputs)
-        pairs = zip(found, trace.requires_grad, strict=True)
-        outputs = [y.detach() if y.requires_grad and not wanted else y for y, wanted in pairs]
-        for index, new in zip(trace.changed, outputs[len(trace.names) :], strict=True):
-            old = call.tensors[index]
+    def _built(self, inputs: Sequence[Any]) -> Function:
+        """Only if the whole disagrees with the module's own calls does each segment look for the operators at fault."""
+        graph, changed = self._lowered.module.graph, self._lowered.changed
+        for searching in (False, True):
+            segments = split(self._lowered.module, graph, self._outside, replace(self._context, compares=searching))
+            run = functools.partial(self._serve, segments)
+            try:
+                if self._context.compares:
+                    # Our masks need not be PyTorch's. Then only the segments can compare numbers, on the same noise.
+                    numbers = not (searching and self._is_random)
+                    compare(graph, run, self._source, inputs, changed=changed, numbers=numbers)
+                return run
+            except Error as error:
+                difference = error
+        self._context.tell(f"a graph of its forward pass: {difference}")
+        return self._source
+
+    def _serve(self, segments: Function, *inputs: Any) -> Sequence[Any]:
+        """Changes the inputs only once nothing can raise any more."""
+        lowered, given, sizes = self._lowered, list(inputs), self._symbols.bound(inputs)
+        for index in lowered.changed:
+            given[index] = given[index].clone()  # the backward pass wants the old value
+        with internals.without_autocast():  # the graph has its casts
+            outputs = list(map(_as_traced, segments(sizes, *given), lowered.requires_grad, self._orders))
+        for index, new in zip(reversed(lowered.changed), reversed(outputs), strict=False):
+            old = inputs[index]
             with torch.set_grad_enabled(new.requires_grad and not (old.is_leaf and old.requires_grad)):
                 old.copy_(new)
-        tensors = [*call.tensors, *outputs]
-        for index, view in trace.views.items():
-            base = tensors[view.base] if tensors[index].requires_grad else tensors[view.base].detach()
-            if base.is_contiguous() and base.requires_grad == tensors[index].requires_grad:
-                tensors[index] = view.of(base, sizes)
-        result, assigned, changed = rebuild(trace.plan, tensors)
-        call.surroundings.assign(assigned)
-        for key, new in changed.items():
-            argument = call.arguments[key]
-            argument.clear()
-            argument.extend(new) if isinstance(argument, list) else argument.update(new)
-        return result
-
-    def _outputs(self, call: Call, sizes: Values, inputs: list[torch.Tensor]) -> Any:
-        generators = _generators(call.device) if self._restores_generators else []
-        states = [generator.get_state() for generator in generators]
-        try:
-            with torch._C._DisableAutocast():  # the graph has its casts
-                return self._run(sizes, *inputs)
-        except (Diverged, RuntimeError, IndexError) as error:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
-            if isinstance(error, Diverged):
-                raise
-            raise Raised from error
+        values = [*inputs, *outputs]
+        for index, view in lowered.views.items():
+            base = values[view.base] if values[index].requires_grad else values[view.base].detach()
+            if base.requires_grad == values[index].requires_grad:
+                values[index] = view.of(base, sizes)
+        return [lowered.constants.get(index, values[place]) for index, place in enumerate(lowered.results)]
 
 
-def _obstacle(node: fx.Node) -> tuple[fx.Node, str] | None:
-    if isinstance(node.target, Assumption):
-        return node, f"the test of a branch{node.target.where}: it depends on the values in a tensor"
+def _name_of_input(node: fx.Node) -> str:
+    """`layer.weight` for Dynamo's `L['self']._modules['layer']._parameters['weight']`."""
+    source = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", node.name)
+    return ".".join(word for word in re.findall(r"\w+", source) if word not in _UNSPOKEN) or node.name
+
+
+_UNSPOKEN = {"L", "G", "self", "module", "args", "kwargs", "_modules", "_parameters", "_buffers", "__dict__"}
+
+
+def _check_inputs(names: Sequence[str], inputs: Sequence[Any]) -> None:
+    for name, x in zip(names, inputs, strict=True):
+        if isinstance(x, int | torch.SymInt):
+            continue
+        if not isinstance(x, torch.Tensor) or internals.overrides_operators(type(x)):
+            raise Error(f"{name!r} is a {type(x).__name__}, which computes in its own way.")
+        if x.layout != torch.strided or x.is_nested or x.is_meta or x.is_quantized:
+            raise Error(f"{name!r} is sparse, nested, quantized or without data, and ONNX Runtime takes none of those.")
+        if x.device != device_of(inputs) and not x.is_cpu:
+            raise Error(f"{name!r} is on {x.device}, but other tensors are on {device_of(inputs)}.")
+
+
+def _unusual_order(x: Any) -> tuple[int, ...] | None:
+    """The order of a result's axes in memory, unless it is the runtime's. Code after the graph may count on it."""
+    order = memory_order(x) if isinstance(x, torch.Tensor) else ()
+    return None if list(order) == sorted(order) else order
+
+
+def _as_traced(y: Any, requires_grad: bool, order: tuple[int, ...] | None) -> Any:
+    if order is not None:
+        y = torch.empty_permuted(y.shape, order, dtype=y.dtype, device=y.device).copy_(y)
+    return y.detach() if getattr(y, "requires_grad", False) and not requires_grad else y
+
+
+def _obstacle(node: fx.Node) -> str | None:
+    """Why a node stays in PyTorch. That is no news for a float on its way out, which the runtime would round."""
     if isinstance(node.target, FunctionCall):
-        return node, f"{node.target.__name__}: it is an autograd Function, with a backward pass of its own"
-    return (node, f"{name_of(node)}: {node.meta[OBSTACLE]}") if OBSTACLE in node.meta else None
+        return f"{node.target.__name__}: it is an autograd Function, with a backward pass of its own"
+    if OBSTACLE in node.meta:
+        return f"{name_of(node)}: {node.meta[OBSTACLE]}"
+    return "" if _is_float_on_its_way_out(node) else None
+
+
+def _is_float_on_its_way_out(node: fx.Node) -> bool:
+    is_float = isinstance(node.meta.get("val"), torch.SymFloat)
+    return is_float and any(user.op == "output" or _is_float_on_its_way_out(user) for user in node.users)
 
 
 def _on_copies(functional: Any) -> Callable[..., Any]:
     """The tracer's form of an operator that writes to its arguments lacks the original's gradient."""
     original = getattr(torch.ops.aten, functional.overloadpacket.__name__.removesuffix("_functional")).default
-    written = [index for index, formal in enumerate(original._schema.arguments) if formal.is_write]
+    written = [index for index, formal in enumerate(internals.schema_of(original).arguments) if formal.is_write]
 
     def on_copies(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
         given = [x.clone() if index in written else x for index, x in enumerate(args)]
-        return *tree_leaves(original(*given, **kwargs)), *(given[index] for index in written)
+        return *internals.pytree.tree_leaves(original(*given, **kwargs)), *(given[index] for index in written)
 
     return on_copies
-
-
-def _generators(device: torch.device) -> list[torch.Generator]:
-    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]

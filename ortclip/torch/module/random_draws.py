@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from ortclip.torch.module.size_conditions import Values, example_of, formula_of
+from ortclip.torch.module.sizes import Values, formula_of, memory_order
 from ortclip.torch.operators.attention import attention_with_noise
 from ortclip.torch.operators.expansion import OBSTACLE, is_random, named_arguments
 
@@ -42,8 +42,7 @@ class _Blank:
 
     @classmethod
     def like(cls, x: torch.Tensor) -> "_Blank":
-        order = sorted(range(x.ndim), key=lambda axis: -example_of(x.stride(axis)))
-        return cls(tuple(map(formula_of, x.shape)), tuple(order), x.dtype, x.device)
+        return cls(tuple(map(formula_of, x.shape)), memory_order(x), x.dtype, x.device)
 
 
 class Draw:
@@ -57,8 +56,8 @@ class Draw:
     def __call__(self, sizes: Values) -> torch.Tensor:
         def filled(x: Any) -> Any:
             if isinstance(x, _Blank):
-                return torch.empty_permuted([sizes[f] for f in x.formulas], x.order, dtype=x.dtype, device=x.device)
-            return sizes[x.formula] if isinstance(x, _Size) else x
+                return torch.empty_permuted(list(map(sizes, x.formulas)), x.order, dtype=x.dtype, device=x.device)
+            return sizes(x.formula) if isinstance(x, _Size) else x
 
         args, kwargs = fx.node.map_aggregate(self._arguments, filled)
         return self._function(*args, **kwargs)

@@ -6,7 +6,6 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from typing import Any
 
 import onnx_ir as ir
@@ -17,10 +16,10 @@ from ortclip.autodiff.reverse_mode import Blocked
 from ortclip.errors import Error, first_line
 from ortclip.graph.tensor import INT64
 from ortclip.runtime.session import Failure
-from ortclip.torch import memory
-from ortclip.torch.module.call import exporting
-from ortclip.torch.module.comparison import compare
+from ortclip.torch import internals, memory
+from ortclip.torch.module.comparison import compare, leaf
 from ortclip.torch.module.forward_backward import Passes
+from ortclip.torch.module.lowering import tracing
 from ortclip.torch.module.partition import NAME, VARIES, extracted, partitioned, sources_of
 from ortclip.torch.operators.conversion import to_onnx
 from ortclip.torch.operators.expansion import is_empty, name_of
@@ -38,7 +37,7 @@ class Context:
 
 def split(root: torch.nn.Module, graph: fx.Graph, outside: Mapping[fx.Node, str], context: Context) -> Any:
     """A function that runs the nodes `outside` in PyTorch, and all others in ONNX Runtime."""
-    for reason in dict.fromkeys(outside.values()):
+    for reason in filter(None, dict.fromkeys(outside.values())):
         context.tell(reason)
     return partitioned(root, graph, outside, lambda part: Segment(root, part, context))
 
@@ -71,10 +70,12 @@ class Segment:
 
 
 def _in_runtime(root: torch.nn.Module, graph: fx.Graph, inputs: Sequence[Any], context: Context) -> "Runtime":
-    with exporting():
+    with tracing(), torch.enable_grad():
         runtime = Runtime(root, graph, context)
         if context.compares:
-            compare(graph, functools.partial(runtime.run, forgiving=False), runtime.in_pytorch, inputs)
+            pairs = zip(inputs, graph.find_nodes(op="placeholder"), strict=True)
+            leaves = [leaf(x, node.meta.get(VARIES, False)) for x, node in pairs]
+            compare(graph, functools.partial(runtime.run, forgiving=False), runtime.in_pytorch, leaves)
     return runtime
 
 
@@ -155,7 +156,7 @@ class Runtime:
         self._is_plain = all(kind is torch.Tensor for kinds in self._kinds for kind in kinds)
         self.wanted = [bool(node.meta.get(VARIES)) for node in outputs]
         self._sources: dict[tuple[int, ...], list[int]] = {}
-        model = to_onnx(graph, counts_faults=True)
+        model = to_onnx(graph)
         context.observe("torch_exported", model)
         self._passes = passes = Passes(
             model,
@@ -241,7 +242,7 @@ class Runtime:
     def backward_in_pytorch(self, inputs: Sequence[torch.Tensor], seeds: Sequence[Any]) -> list[torch.Tensor | None]:
         """Runs the forward pass again. Its gradients can be differentiated in turn."""
         again = torch.is_grad_enabled()
-        with torch.enable_grad(), torch._C._DisableAutocast():
+        with torch.enable_grad(), internals.without_autocast():
             own = [x.view_as(x) for x in inputs]  # so that no gradient goes from one input on to another
             outputs = [
                 _as_real(y, self._context.device) for y in self.in_pytorch(*map(_from_real, own, self._kinds[0]))
@@ -279,6 +280,7 @@ class ORTFunction(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> Any:
         runtime = ctx.runtime
         if ctx.saved is None:
@@ -286,27 +288,20 @@ class ORTFunction(torch.autograd.Function):
         if torch.is_grad_enabled():
             runtime.tell("a backward pass with create_graph=True: the runtime's gradients have no gradients")
             gradients = runtime.backward_in_pytorch(ctx.saved_tensors, seeds)
-        elif not all(seed is None or torch._C._has_storage(seed) for seed in seeds):
+        elif not all(seed is None or internals.has_storage(seed) for seed in seeds):
             runtime.tell("a backward pass of batched gradients: the runtime takes only plain tensors")
             gradients = runtime.backward_in_pytorch(ctx.saved_tensors, seeds)
         else:
             try:
-                gradients = runtime.backward(_packed_inputs(ctx), ctx.saved, seeds)
+                gradients = runtime.backward(internals.saved_inputs(ctx), ctx.saved, seeds)
             except Failure as failure:
                 if not ctx.forgiving:
                     raise
                 runtime.excuse(failure)
                 gradients = runtime.backward_in_pytorch(ctx.saved_tensors, seeds)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not internals.retains_graph():
             ctx.saved = None  # the context itself lives as long as the loss
         return None, None, *gradients
-
-
-def _packed_inputs(ctx: Any) -> Sequence[Any]:
-    """PyTorch 2.11 unpacks only all at once, so there the inputs that are not read must be unchanged too."""
-    if hasattr(torch._C._autograd.SavedTensor, "unpack"):
-        return list(ctx._raw_saved_tensors)
-    return [SimpleNamespace(unpack=lambda x=x: x) for x in ctx.saved_tensors]
 
 
 def _kind(x: Any) -> type:

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import torch
 
-from ortclip import validate
 from ortclip.errors import Error
 from ortclip.torch.module.debug import DebugOptions
 from ortclip.torch.module.engine import Engine
@@ -42,13 +41,11 @@ class ORTModule(torch.nn.Module):
             raise Error(f"ORTModule wraps a torch.nn.Module, not a {type(module).__name__}.")
         if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
             raise Error("Wrap the other way round: DistributedDataParallel(ORTModule(module)).")
-        validate.instance("debug_options", DebugOptions() if debug_options is None else debug_options, DebugOptions)
-        validate.flag("fallback", fallback)
         super().__init__()
         module = module.module if isinstance(module, ORTModule) else module
         # With the registries shared, every parameter and layer has its original name, at any depth of nesting.
         vars(self).update({name: vars(module)[name] for name in _SHARED})
-        vars(self)["_engine"] = Engine(module, debug_options or DebugOptions(), fallback)
+        vars(self)["_engine"] = Engine(module, DebugOptions() if debug_options is None else debug_options, fallback)
         del vars(self)["training"]
 
     @property
@@ -113,8 +110,9 @@ class ORTModule(torch.nn.Module):
             delattr(self.module, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy exports afresh."""
-        return functools.partial(ORTModule, fallback=self._engine.fallback), (self.module, self._engine.options)
+        """A copy compiles afresh."""
+        notes = self._engine.notes
+        return functools.partial(ORTModule, fallback=notes.fallback), (self.module, notes.options)
 
     def __repr__(self) -> str:
         return f"ORTModule({self.module!r})"

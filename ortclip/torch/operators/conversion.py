@@ -7,13 +7,11 @@ import onnx_ir as ir
 import torch
 from onnxscript import version_converter
 from torch import fx
-from torch._guards import detect_fake_mode
-from torch.onnx._internal.exporter import _constants, _core, _ir_passes
-from torch.onnx._internal.fx.passes import type_promotion
 
 from ortclip.errors import Error, first_line
 from ortclip.graph.builder import OPSET
 from ortclip.graph.dataflow import remove_dead_nodes
+from ortclip.torch import internals
 from ortclip.torch.operators.expansion import EXPANSION, FAULT_COUNTS, HELD
 from ortclip.torch.operators.float64 import keep_float64_numbers
 from ortclip.torch.operators.translations import registry
@@ -22,13 +20,13 @@ from ortclip.torch.operators.translations import registry
 FX_NODE = "pkg.torch.onnx.fx_node"
 
 
-def to_onnx(graph: fx.Graph, *, counts_faults: bool) -> ir.Model:
-    """With `counts_faults`, a graph that could meet values which PyTorch refuses has their count as a last output."""
+def to_onnx(graph: fx.Graph) -> ir.Model:
+    """A graph that could meet values which PyTorch refuses has their count as a last output."""
     empty = ir.Graph([], [], nodes=[], name="main_graph")
-    model = ir.Model(empty, ir_version=_constants.ONNX_IR_VERSION, producer_name="pytorch")
+    model = ir.Model(empty, ir_version=internals.IR_VERSION, producer_name="pytorch")
     try:
-        _translate(_expanded(graph, counts_faults), model, model.graph)
-        _ir_passes.add_opset_imports(model)
+        _translate(_expanded(graph, counts_faults=True), model, model.graph)
+        internals.add_opset_imports(model)
         version_converter.convert_version(model, OPSET, fallback=True)
     except Exception as error:  # the translations raise anything
         cause: BaseException = error
@@ -36,6 +34,8 @@ def to_onnx(graph: fx.Graph, *, counts_faults: bool) -> ir.Model:
             cause = cause.__cause__
         raise Error(f"its translation to ONNX fails ({first_line(cause)})") from error
     remove_dead_nodes(model.graph)
+    for value in model.graph.inputs:  # to the exporter, a size that the trace has fixed is a symbol named "4"
+        value.shape = ir.Shape([int(str(dim)) if str(dim).isdigit() else dim for dim in value.shape or ()])
     return model
 
 
@@ -45,13 +45,13 @@ def _translate(graph: fx.Graph, model: ir.Model, into: ir.Graph | ir.Function) -
         if isinstance(held := node.meta[HELD], fx.GraphModule):
             name, body = f"subgraph{len(model.functions)}", ir.Graph([], [], nodes=[])
             functions[node.target] = function = ir.Function(
-                _constants.LOCAL_FUNCTION_DOMAIN, name, graph=body, attributes=()
+                internals.FUNCTION_DOMAIN, name, graph=body, attributes=()
             )
             model.functions[function.identifier()] = function
             _translate(_expanded(held.graph, counts_faults=False), model, function)
         else:
             node.meta["val"] = held
-    _core._translate_fx_graph(
+    internals.translate_graph(
         graph, model, graph_like=into, owned_graphs=functions, lower="at_conversion", registry=registry()
     )
 
@@ -70,11 +70,11 @@ def _expanded(graph: fx.Graph, counts_faults: bool) -> fx.Graph:
         return node
 
     for node in graph.nodes:
-        for counter in node.meta.get(FAULT_COUNTS, ()) if counts_faults else ():
+        for counter in node.meta.get(FAULT_COUNTS, {}).values() if counts_faults else ():
             count = inlined(counter, node)
             faults = count if faults is None else add(torch.ops.aten.add.Tensor, faults, count)
         if node.op == "output":
-            results = torch.utils._pytree.tree_leaves(fx.map_arg(node.args[0], copies.__getitem__))
+            results = internals.pytree.tree_leaves(fx.map_arg(node.args[0], copies.__getitem__))
             # A translation may hand its input on, and one value cannot be two outputs.
             flat.output([add(torch.ops.aten.clone.default, y) for y in (*results, faults) if y is not None])
         elif EXPANSION in node.meta:
@@ -84,20 +84,7 @@ def _expanded(graph: fx.Graph, counts_faults: bool) -> fx.Graph:
         elif node.op != "call_function" or node.meta.get("val") is not None:
             copies[node] = flat.node_copy(node, copies.__getitem__)
     flat.eliminate_dead_code(lambda x: x.op in ("placeholder", "output"))
-    with detect_fake_mode([node.meta.get("val") for node in flat.nodes]) or torch.no_grad():
-        _Promotion(flat).run()
+    with internals.detect_fake_mode([node.meta.get("val") for node in flat.nodes]) or torch.no_grad():
+        internals.TypePromotion(flat).run()
         keep_float64_numbers(flat)
     return flat
-
-
-class _Promotion(type_promotion._TypePromotionInterpreter):
-    """The exporter's pass, without its running every node again to learn the types that the trace has noted."""
-
-    def __init__(self, graph: fx.Graph) -> None:
-        fx.Interpreter.__init__(self, torch.nn.Module(), garbage_collect_values=False, graph=graph)
-        self.type_promotion_table = type_promotion.TypePromotionTable()
-
-    def run_node(self, n: fx.Node) -> Any:
-        if rule := type_promotion.get_type_promotion_rule(n, self.type_promotion_table):
-            self._maybe_promote_node(n, rule)
-        return n.meta.get("val")

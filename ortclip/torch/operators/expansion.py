@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ortclip.errors import first_line
+from ortclip.torch.internals import decomposition_table, pytree, schema_of
 from ortclip.torch.operators import elementwise as elementwise  # importing them registers their formulas
 from ortclip.torch.operators import layers as layers
 from ortclip.torch.operators import reductions as reductions
@@ -68,7 +67,7 @@ def _expand(node: fx.Node) -> None:
     packets = (getattr(x.target, "overloadpacket", None) for x in (node, *inner))
     if not NEEDING_ELEMENTS.isdisjoint(packets) and _has_picked_input(node):
         counters.append(without_elements)
-    node.meta[FAULT_COUNTS] = list(filter(None, (_graph_of(counter, node) for counter in counters)))
+    node.meta[FAULT_COUNTS] = {counter: graph for counter in counters if (graph := _graph_of(counter, node))}
     if rule := _nothing_like(node):
         node.meta[EXPANSION] = _graph_of(rule, node)
     for x in _subgraph_nodes(node):
@@ -85,13 +84,13 @@ def _nothing_like(node: fx.Node) -> Callable[..., Any] | None:
     results = node.meta.get("val")
     if not node.all_input_nodes or node.target is operator.getitem or not is_empty(results):
         return None
-    if any(y.is_complex() for y in tree_leaves(results)):  # no translation makes complex zeros
+    if any(y.is_complex() for y in pytree.tree_leaves(results)):  # no translation makes complex zeros
         return None
-    return lambda *_, **__: tree_map(lambda y: torch.zeros(y.shape, dtype=y.dtype, device=y.device), results)
+    return lambda *_, **__: pytree.tree_map(lambda y: torch.zeros(y.shape, dtype=y.dtype, device=y.device), results)
 
 
 def is_empty(value: Any) -> bool:
-    parts = tree_leaves(value)
+    parts = pytree.tree_leaves(value)
     return bool(parts) and all(isinstance(y, torch.Tensor) and statically_known_true(y.numel() == 0) for y in parts)
 
 
@@ -129,7 +128,7 @@ def _subgraph_nodes(node: fx.Node) -> list[fx.Node]:
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """With the defaults filled in."""
-    formals = node.target._schema.arguments  # type: ignore[union-attr]
+    formals = schema_of(node.target).arguments
     defaults = {formal.name: formal.default_value for formal in formals}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 

@@ -14,7 +14,11 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 aten = torch.ops.aten
 
-ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
+ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg, aten._assert_scalar.default)
+
+
+def _untrue(x: Any, *_: Any) -> Tensor:
+    return ((x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=torch.bool)) == 0).sum()
 
 
 def _outside(index: Tensor, size: int) -> Tensor:
@@ -37,7 +41,7 @@ def _probabilities(x: Tensor, target: Tensor, *_: Any) -> Tensor:
     return functools.reduce(torch.add, ((~((p >= 0) & (p <= 1))).sum() for p in (x, target)))
 
 
-def _nan(*args: Any, **_: Any) -> Tensor | None:
+def nans(*args: Any, **_: Any) -> Tensor | None:
     floats = [x.sum().isnan().sum() for x in args if isinstance(x, Tensor) and x.is_floating_point()]
     return functools.reduce(torch.add, floats) if floats else None
 
@@ -64,7 +68,7 @@ def _product(x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor 
     """Among floats, whether a zero comes before the overflow depends on the order."""
     y = x.prod(*args, dtype=dtype)
     if y.is_floating_point() or y.is_complex() or torch.bool in (x.dtype, y.dtype):
-        return _nan(y)
+        return nans(y)
     return _inexact(x.double().prod(*args), y.dtype)
 
 
@@ -103,10 +107,12 @@ _LOSING_NAN: tuple[Any, ...] = (
     *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.renorm),
 )
 
+BY_INDEX = (aten.embedding.default, aten.index_select.default, aten.gather.default)
+
 FAULTS: dict[Any, Callable[..., Tensor | None]] = {
-    **{getattr(packet, overload): _nan for packet in _LOSING_NAN for overload in packet.overloads()},
-    aten.linalg_vector_norm.default: lambda x, order=2, *_, **__: _nan(x) if math.isinf(order) else None,
-    aten._log_softmax.default: lambda x, *_: _nan(x) if x.dtype == torch.float64 else None,
+    **{getattr(packet, overload): nans for packet in _LOSING_NAN for overload in packet.overloads()},
+    aten.linalg_vector_norm.default: lambda x, order=2, *_, **__: nans(x) if math.isinf(order) else None,
+    aten._log_softmax.default: lambda x, *_: nans(x) if x.dtype == torch.float64 else None,
     aten._linalg_slogdet.default: lambda x: (~(aten._linalg_det(x)[0].abs().log().abs() < 80)).sum(),  # float32's range
     **dict.fromkeys((aten.grid_sampler_2d.default, aten.grid_sampler_3d.default), _sampled),
     **dict.fromkeys((aten.prod.default, aten.prod.dim_int), _product),
@@ -121,5 +127,5 @@ FAULTS: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((aten.cross_entropy_loss.default, aten.nll_loss_forward.default), _labels),
     aten.nll_loss2d_forward.default: _labels,
     aten.binary_cross_entropy.default: _probabilities,
-    **dict.fromkeys(ASSERTIONS, lambda x, *_: (x == 0).sum()),
+    **dict.fromkeys(ASSERTIONS, _untrue),
 }

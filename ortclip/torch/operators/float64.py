@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
+from ortclip.torch.internals import OpOverload, pytree, schema_of
 from ortclip.torch.operators.formulas import formula, standardized
 
 aten = torch.ops.aten
@@ -23,13 +23,13 @@ _ROUNDING = {
 def keep_float64_numbers(graph: fx.Graph) -> None:
     """Where a float64 operator is given a number, it gets a tensor. Its translation would round that to float32."""
     for node in graph.nodes:
-        values = tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+        values = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
         like = next((x for x in values if isinstance(x, Tensor) and x.dtype == torch.float64), None)
-        if like is None or not isinstance(node.target, torch._ops.OpOverload) or node.target in _EXACT:
+        if like is None or not isinstance(node.target, OpOverload) or node.target in _EXACT:
             continue
         reads_tensors = any(isinstance(x.meta.get("val"), Tensor) for x in node.all_input_nodes)
         tolerance = torch.finfo(torch.float32).eps if node.target.overloadpacket in _ROUNDING else 0
-        for index, formal in enumerate(node.target._schema.arguments):
+        for index, formal in enumerate(schema_of(node.target).arguments):
             given = node.args[index] if index < len(node.args) else node.kwargs.get(formal.name)
             if formal.name == "dtype" and formal.kwarg_only and not reads_tensors:
                 node.update_kwarg("dtype", like.dtype)  # a translation's default is float32, whatever PyTorch's is

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._meta_registrations import pooling_output_shape
 
+from ortclip.torch.internals import decomposition_table, pooling_output_shape
 from ortclip.torch.operators.elementwise import softplus
 from ortclip.torch.operators.formulas import Untranslatable, fixed, formula, reduced, standardized
 

@@ -15,6 +15,7 @@ from onnxscript import opset20
 from onnxscript.function_libs.torch_lib import ops
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ortclip.torch.internals import pytree
 from ortclip.torch.operators.formulas import Untranslatable, formula
 
 op: Any = opset20
@@ -72,7 +73,7 @@ def _unequal(a: Any, b: Any) -> Any:
 
 
 def _sum(*terms: Any) -> Any:
-    return functools.reduce(op.Add, torch.utils._pytree.tree_leaves(terms))
+    return functools.reduce(op.Add, pytree.tree_leaves(terms))
 
 
 @formula(operator.floordiv)
@@ -108,7 +109,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.sym_numel.default: lambda x: op.Size(x),
     operator.truediv: _in_float64("Div"),
     torch.sym_float: _in_float64("Identity"),
-    torch._sym_sqrt: _in_float64("Sqrt"),  # type: ignore[attr-defined]
+    torch.sym_sqrt: _in_float64("Sqrt"),
     torch.sym_sum: _sum,
     math.floor: _whole(op.Floor),
     math.ceil: _whole(op.Ceil),

@@ -5,11 +5,10 @@ import math
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
+from ortclip.torch.internals import decomposition_table, unset_fake_temporarily
 from ortclip.torch.operators.formulas import Untranslatable, formula
 
 aten = torch.ops.aten

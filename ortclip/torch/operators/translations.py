@@ -11,11 +11,10 @@ import torch
 from onnxscript import opset20
 from onnxscript.function_libs.torch_lib import ops
 from onnxscript.function_libs.torch_lib.registration import default_registry
-from torch.onnx._internal.exporter import _core, _tensors
-from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 
 from ortclip.graph.builder import OPSET
 from ortclip.graph.traits import STOP
+from ortclip.torch import internals
 from ortclip.torch.operators import numbers, recurrent
 from ortclip.torch.operators.attention import attention, attention_with_noise
 
@@ -27,11 +26,11 @@ def _node(operator: str, inputs: Sequence[Any], attributes: dict[str, Any], outp
     """For what onnxscript's opsets cannot say."""
     domain, _, name = operator.rpartition("::")
     results, settings = (
-        [_tensors.SymbolicTensor(op) for _ in range(outputs)],
+        [internals.SymbolicTensor(op) for _ in range(outputs)],
         ir.convenience.convert_attributes(attributes),
     )
     node = ir.Node(domain, name, inputs, settings, outputs=results, version=1 if domain else OPSET)
-    _core.current_tracer.nodes.append(node)  # type: ignore[union-attr]
+    internals.record_onnx_node(node)
     return results
 
 
@@ -114,7 +113,7 @@ class _Registry:
     opset_version = OPSET
 
     def __init__(self) -> None:
-        own = sorted(_torchlib_registry.get_torchlib_ops(), key=lambda entry: -entry.opset_introduced)
+        own = sorted(internals.own_translations(), key=lambda entry: -entry.opset_introduced)
         self._of_pytorch = [entry for entry in own if entry.opset_introduced <= OPSET]
 
     def get_decomps(self, target: Any) -> Sequence[Any]:
@@ -124,7 +123,7 @@ class _Registry:
             found.insert(0, SimpleNamespace(onnx_function=TRANSLATIONS[target], is_complex=False))
         if target is aten.sym_size.int:  # the tracer counts axes from the front, so a pair's own does not matter
             found.append(SimpleNamespace(onnx_function=ops.core.aten_sym_size, is_complex=True))
-        is_operator = isinstance(target, torch._ops.OperatorBase)
+        is_operator = isinstance(target, internals.OperatorBase)
         name = target.name() if is_operator else f"{target.__module__}::{target.__name__}"
         if name in default_registry:
             found += [SimpleNamespace(onnx_function=f, is_complex=False) for f in default_registry[name].overloads]

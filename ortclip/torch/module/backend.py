@@ -1,0 +1,97 @@
+"""The backend that torch.compile finds under the name "ortclip"."""
+
+import collections
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import fx
+
+from ortclip import validate
+from ortclip.errors import Error, listing, printable
+from ortclip.torch.module.debug import DebugOptions, LogLevel, inform, save_graph
+from ortclip.torch.module.guards import add_missing_guards
+from ortclip.torch.module.lowering import device_of, without_checkpoints
+from ortclip.torch.module.program import Function, Program
+from ortclip.torch.module.segment import Context
+from ortclip.torch.versions import why_unsupported
+
+
+class Forbidden(BaseException):
+    """Something would stay in PyTorch, against the user's wish. It passes all that would work around an Error."""
+
+
+class Notes:
+    """What stays in PyTorch, and why. The user hears of each thing once."""
+
+    def __init__(self, owner: str, subject: str, options: DebugOptions, fallback: bool) -> None:
+        validate.instance("debug_options", options, DebugOptions)
+        validate.flag("fallback", fallback)
+        self.owner, self.subject, self.options, self.fallback = owner, subject, options, fallback
+        self.told: dict[str, bool] = {}
+        self.graphs, self._depth = 0, 0
+        self._saved = collections.Counter[tuple[str, bool]]()
+
+    def gathering(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the function, with one warning for all that it finds."""
+        self._depth += 1
+        try:
+            result = function(*args, **kwargs)
+        except Forbidden as forbidden:
+            if self._depth > 1:
+                raise
+            raise Error(f"With fallback=False, {self.owner} cannot run {self.subject}: {forbidden}") from forbidden
+        finally:
+            self._depth -= 1
+        if not self._depth and not all(self.told.values()):
+            lines = "".join(f"\n  {printable(note)}" for note, told in self.told.items() if not told)
+            self.told = dict.fromkeys(self.told, True)
+            if self.options.log_level <= LogLevel.WARNING:
+                warnings.warn(f"{self.owner} leaves these parts of {self.subject} to run in PyTorch:{lines}", stacklevel=2)
+        return result
+
+    def tell(self, note: str) -> None:
+        if not self._depth:  # in a backward pass
+            self.gathering(self.tell, note)
+        elif not self.fallback:
+            raise Forbidden(printable(note))
+        else:
+            self.told.setdefault(note, False)
+
+    def save(self, training: bool, name: str, model: ir.Model) -> None:
+        self._saved[name, training] += 1
+        count = self._saved[name, training]
+        save_graph(self.options, training, name if count == 1 else f"{name}_{count}", model)
+
+
+def compile_graph(notes: Notes, give_up: Callable[[str], None], graph: fx.GraphModule, inputs: Sequence[Any]) -> Function:
+    """`give_up` hears why, before each run of a graph that is left to PyTorch whole."""
+    add_missing_guards()
+    without_checkpoints(graph)
+    notes.graphs += 1
+    inform(notes.options, f"Exporting {notes.subject}{f', graph {notes.graphs}' if notes.graphs > 1 else ''}.")
+    observe = functools.partial(notes.save, torch.is_grad_enabled())
+    try:
+        return Program(graph, inputs, Context(device_of(inputs), notes.options.compare, observe, notes.tell))
+    except Error as error:
+        reason = str(error)
+
+    def in_pytorch(*inputs: Any) -> Any:
+        give_up(reason)
+        return graph(*inputs)
+
+    return in_pytorch
+
+
+def backend(graph: fx.GraphModule, inputs: Sequence[Any], *, mode: Any = None, options: Any = None) -> Function:
+    """Runs a graph of torch.compile in ONNX Runtime. Its `options` are ORTModule's `debug_options` and `fallback`."""
+    if reason := why_unsupported():
+        raise Error(reason)
+    settings: dict[str, Any] = {"debug_options": DebugOptions(), "fallback": True}
+    if unknown := [*(name for name in options or () if name not in settings), *([mode] if mode else [])]:
+        raise Error(f"The backend has no option or mode {listing(unknown)}. Its options are {listing(settings)}.")
+    notes = Notes("ortclip", "the compiled code", *(settings | (options or {})).values())
+    return functools.partial(notes.gathering, compile_graph(notes, notes.tell, graph, inputs))
