@@ -34,7 +34,9 @@ _C: Any = torch._C
 # Dynamo.
 GRAPH_BREAKS = (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError)
 RecompileLimit, DynamoError = exc.FailOnRecompileLimitHit, exc.TorchDynamoException
-GLOBAL_HOOKS = [hooks for name, hooks in vars(torch.nn.modules.module).items() if re.fullmatch("_global_.*_hooks", name)]
+GLOBAL_HOOKS = [
+    hooks for name, hooks in vars(torch.nn.modules.module).items() if re.fullmatch("_global_.*_hooks", name)
+]
 
 # The ONNX exporter, whose public entry would trace again, and prepare every translation first.
 IR_VERSION, FUNCTION_DOMAIN = _constants.ONNX_IR_VERSION, _constants.LOCAL_FUNCTION_DOMAIN
@@ -78,7 +80,9 @@ def guard_sources(fingerprint: Callable[[Any], object]) -> None:
             _add_check(builder, f"holds({builder.arg_ref(guard)})", lambda x: fingerprint(x) == seen)
 
     guards = TracingContext.get().guards_context.dynamo_guards
-    matched = (x.originating_source for x in guards if re.search("(TYPE|EQUALS|CONSTANT|KEYS)_MATCH", x.create_fn_name()))
+    matched = (
+        x.originating_source for x in guards if re.search("(TYPE|EQUALS|CONSTANT|KEYS)_MATCH", x.create_fn_name())
+    )
     for source in dict.fromkeys(matched):
         guards.add(source.make_guard(create))
 
@@ -163,13 +167,14 @@ def composite_kernels(kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[Non
 
 @contextmanager
 def faking(mode: Any) -> Iterator[None]:
-    """Operators work out only sizes and types, and may meet real constants."""
-    before, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    """Operators work out only sizes and types, and may meet real constants and `item`."""
+    before = mode.allow_non_fake_inputs, mode.allow_scalar_outputs
+    mode.allow_non_fake_inputs = mode.allow_scalar_outputs = True
     try:
         with mode, enable_python_dispatcher():
             yield
     finally:
-        mode.allow_non_fake_inputs = before
+        mode.allow_non_fake_inputs, mode.allow_scalar_outputs = before
         mode.shape_env.pending_fresh_unbacked_symbols.clear()  # they belong to no node of Dynamo's
 
 
@@ -201,6 +206,6 @@ def active_transform() -> str | None:
         return "torch.func"
     if torch.autograd.forward_ad._current_level >= 0:
         return "forward-mode differentiation"
-    if _C._is_tracing() or torch.fx._symbolic_trace._is_fx_tracing_flag:
+    if _C._is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
         return "a tracer"
     return "a mode that watches each operator" if _C._len_torch_dispatch_stack() else None

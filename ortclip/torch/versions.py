@@ -3,6 +3,8 @@
 import torch
 
 OLDEST, FIRST_UNTESTED = "2.13", "2.15"
+# Before, all of the gradient at a tie went to the first operand of clamp, fmax and fmin.
+SPLITS_TIES = torch.__version__ >= "2.14.dev0"
 
 
 def why_unsupported() -> str | None:

@@ -30,7 +30,13 @@ SEQ2SEQ = {"d_model": 16} | {
     for side in ("encoder", "decoder")
     for name, value in {"layers": 1, "attention_heads": 2, "ffn_dim": 32}.items()
 }
-TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+TOKENS = {
+    "vocab_size": VOCABULARY,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "decoder_start_token_id": 1,
+}
 CONVOLUTIONS = {"conv_dim": (8, 8), "conv_kernel": (4, 2), "conv_stride": (2, 2), "num_conv_pos_embedding_groups": 2}
 
 
@@ -131,7 +137,9 @@ def follow(name, variant):
         exact, found = loss_and_gradients(plain, batch, False), loss_and_gradients(ours, batch, narrow)
         # In 16 bits, the measure is PyTorch's own distance from float32.
         limit = 3 * distance(theirs, exact) if narrow else 1e-4
-        assert (error := distance(found, exact)) <= limit, f"off by {error:.2g} at {shape}, where {limit:.2g} is allowed"
+        assert (error := distance(found, exact)) <= limit, (
+            f"off by {error:.2g} at {shape}, where {limit:.2g} is allowed"
+        )
         assert "ORTFunctionBackward" in node_names([found[0]]), "nothing ran in ONNX Runtime"
         torch.optim.SGD(plain.parameters(), 0.01).step()
         ours.load_state_dict(plain.state_dict())
@@ -150,7 +158,9 @@ def main():
             graphs, notes = follow(name, variant)
         except Exception as error:
             graphs, notes, failures = "FAILED", [f"{error!r:.400}"], failures + 1
-        print(f"{name} {variant}: {graphs} graphs, {time.perf_counter() - start:.0f} s", *notes, sep="\n    ", flush=True)
+        print(
+            f"{name} {variant}: {graphs} graphs, {time.perf_counter() - start:.0f} s", *notes, sep="\n    ", flush=True
+        )
     sys.exit(failures > 0)
 
 

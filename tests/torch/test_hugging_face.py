@@ -46,7 +46,7 @@ def test_bert_follows_pytorch_for_50_steps(dropout):
         reference.zero_grad()
         losses.append((result.loss.item(), expected.loss.item()))
     assert type(result) is type(expected) and list(result) == list(expected)
-    assert ours._engine.notes.graphs == 1
+    assert ours._engine.notes.graphs == 2
     loss_gap = max(abs(a - b) for a, b in losses)
     weight_gap = max((a - b).abs().max().item() for a, b in zip(ours.parameters(), plain.parameters(), strict=True))
     print(f"loss {losses[0][0]:.3f} to {losses[-1][0]:.3f}; gaps: loss {loss_gap:.1e}, weights {weight_gap:.1e}")

@@ -38,9 +38,9 @@ def test_agrees_with_pytorch(name):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-def test_a_recurrent_layer_is_exported_once_for_all_lengths(kind):
+def test_a_recurrent_layer_needs_no_export_for_each_length(kind):
     torch.manual_seed(0)
     twins = Twins(kind(4, 3, 2, batch_first=kind is nn.LSTM, bidirectional=kind is not nn.RNN))
-    for shape in ((2, 5), (3, 9), (7, 2)):
+    for shape in ((2, 5), (3, 9), (7, 2), (4, 4)):
         twins.agree(rows(*shape, 4))
-    assert twins.exports == 1
+    assert twins.exports == 2

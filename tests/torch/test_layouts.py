@@ -26,11 +26,11 @@ def test_code_that_can_tell_how_an_argument_lies_in_memory(read):
         torch.testing.assert_close(*((module(x), x) for module, x in zip(twins, given, strict=True)))
 
 
-def test_slices_of_any_size_share_one_export():
+def test_slices_of_any_size_share_the_second_export():
     twins = Twins(Function(lambda self, x: self.layer(x.relu_() * (2 if x.is_contiguous() else 3))))
     for shape in ((2, 5), (3, 9), (7, 4)):
         twins.agree(rows(*shape, 4)[:, :-1])
-    assert twins.exports == 1
+    assert twins.exports == 2
 
 
 def test_arguments_that_come_to_share_memory():
@@ -66,12 +66,12 @@ def test_results_share_memory_as_in_pytorch():
         return y, y[1:, ::2], y.detach(), x[1:], self.layer.weight.T, self.layer.bias.detach()
 
     twins = Twins(Function(forward))
-    for size in (3, 5):
+    for size in (3, 5, 6):
         x = rows(size + 1, 4)[1:]
         y, part, stopped, tail, turned, bias = twins.agree(x)
         views = (part, y[1:, ::2]), (stopped, y), (tail, x[1:]), (turned, twins.ours.layer.weight.T)
         assert all(a.is_set_to(b) for a, b in (*views, (bias, twins.ours.layer.bias)))
-    assert twins.exports == 1
+    assert twins.exports == 2
 
 
 def test_a_view_keeps_its_gradient_beside_a_detached_base():

@@ -27,19 +27,24 @@ def mlp():
     return Twins(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)))
 
 
-def test_runs_in_the_runtime_and_serves_any_shape_with_one_export(mlp):
-    for shape in ((5, 2, 4), (2, 9, 4), (7, 7, 4)):
+def test_runs_in_the_runtime_and_a_second_graph_serves_any_shape(mlp):
+    for shape in ((5, 2, 4), (2, 9, 4), (7, 7, 4), (3, 8, 4)):
         assert mlp.agree(rows(*shape)).grad_fn.name() == "ORTFunctionBackward"
+    assert mlp.exports == 2
     mlp.agree(rows(4, 3, 5).permute(2, 1, 0))
-    assert mlp.exports == 1
 
 
 def test_reads_the_parameters_where_they_lie(mlp):
+    mlp.agree(rows(5, 2, 4))
+    exports = mlp.exports
     for module in mlp:
         module.get_submodule("0").weight.data.mul_(2)
+        module.get_submodule("2").weight.data = rows(3, 8)
+    mlp.agree(rows(5, 2, 4))
+    assert mlp.exports == exports
+    for module in mlp:
         module.get_submodule("2").weight.data = rows(8, 3).T
     mlp.agree(rows(5, 2, 4))
-    assert mlp.exports == 1
 
 
 def test_an_empty_batch_and_an_argument_that_is_resized_later():
@@ -115,7 +120,7 @@ def test_batch_norm_and_dropout_in_train_and_eval():
     torch.manual_seed(0)
     layers = (nn.Conv2d(2, 3, 3, stride=2), nn.BatchNorm2d(3), nn.ReLU(inplace=True), nn.Dropout(0.3))
     twins = Twins(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)))
-    for shape in ((4, 2, 9, 9), (3, 2, 12, 7)):
+    for shape in ((4, 2, 9, 9), (3, 2, 12, 7), (5, 2, 8, 11)):
         for module in twins:
             module.train()
         twins.agree(rows(*shape))
@@ -123,8 +128,8 @@ def test_batch_norm_and_dropout_in_train_and_eval():
             module.eval()
         with torch.inference_mode():
             twins.agree(rows(*shape))
-    assert twins.exports == 2
-    assert twins.ours.state_dict()["1.num_batches_tracked"] == 2
+    assert twins.exports == 4
+    assert twins.ours.state_dict()["1.num_batches_tracked"] == 3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

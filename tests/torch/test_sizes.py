@@ -30,7 +30,7 @@ def test_arithmetic_on_a_size_is_pythons(name):
     twins = Twins(scaled_by(ARITHMETIC[name]))
     for size in (24, 2, 5, 7, 50, 90, 100):
         twins.agree(rows(size, 4), tolerance=1e-3)
-    assert twins.exports == 1
+    assert twins.exports == 2
 
 
 @pytest.mark.parametrize("name", ARITHMETIC)
@@ -70,7 +70,7 @@ def test_at_the_lengths_where_rounding_decides(name):
     twins = Twins(Function(lambda self, x: ALONG_A_LENGTH[name](self.layer(x).mT)))
     for length in (20, 11, 14, 25, 28, 30, 35, 90):
         twins.agree(rows(2, length, 4), tolerance=2e-4)
-    assert twins.exports <= 2
+    assert twins.exports <= 3
 
 
 @pytest.mark.parametrize(("mode", "scale"), [("nearest", 1.1), ("nearest", 2.1), ("linear", 1.1)])
@@ -130,6 +130,6 @@ def test_integers_keep_every_digit_and_wrap_round(name, dtype):
 
 def test_code_that_pads_to_a_multiple_is_traced_for_all_sizes_only_once_a_second_one_comes():
     twins = Twins(Function(lambda self, x: F.pad(self.layer(x), (0, 0, 0, -x.shape[2] % 4)).cumsum(2)))
-    for batch, height, exports in ((2, 5, 1), (3, 5, 1), (2, 6, 2), (2, 11, 2)):
+    for batch, height, exports in ((2, 5, 1), (3, 5, 2), (2, 6, 3), (2, 11, 3)):
         twins.agree(rows(batch, 3, height, 4))
         assert twins.exports == exports

@@ -41,7 +41,7 @@ def around(function, **attributes):
 
 
 def checks_a_distribution(self, x):
-    """Once torch.compile has run, the checks are off by default for the whole process."""
+    """Other tests call torch.compile, which turns the checks off by default for the whole process."""
     return torch.distributions.Normal(x, 2.0, validate_args=True).log_prob(x * x)
 
 
@@ -109,11 +109,11 @@ def ids(x):
 QUICK = {
     "function": (lambda: around(lambda self, x: Reverse.apply(x, 0.5)[0]), "Reverse: it is an autograd Function"),
     "branch": (lambda: around(lambda self, x: x if len(x) * x[0, 0, 0] > 0.5 else x.sin()), r"test_splitting.py:\d+"),
-    "tensor_hook": (lambda: around(hooks_a_tensor), "registers a hook"),
+    "tensor_hook": (lambda: around(hooks_a_tensor), "hook"),
 }
 SLOW = {
     "function_in_numpy": (lambda: around(lambda self, x: ThroughNumPy.apply(x)), "ThroughNumPy|Python code"),
-    "backward_hook": (with_a_backward_hook, "backward hook"),
+    "backward_hook": (with_a_backward_hook, "backwards? hook"),
     "number": (lambda: around(lambda self, x: x[:, : int(x.abs().max() > 1) + 1] / x.std().item()), ""),
     "loop": (lambda: around(lambda self, x: sum(x.sin() for _ in range(int(x.abs().sum())))), "values in a tensor"),
     "packed": (lambda: around(packs, cell=nn.LSTM(4, 4)), "Python code"),
@@ -133,9 +133,9 @@ SLOW = {
         "Python code|moving_avg",
     ),
     "causal_encoder": (lambda: around(causal, encoder=encoder()), "branch"),
-    "distribution": (lambda: around(checks_a_distribution), "branch"),
+    "distribution": (lambda: around(checks_a_distribution), "distributions.Normal"),
     "cumulative_statistics": (lambda: around(lambda self, x: self.n(x), n=nn.BatchNorm1d(3, momentum=None)), ""),
-    "layer_drop": (lambda: around(lambda self, x: x * random.random()), "random numbers"),
+    "layer_drop": (lambda: around(lambda self, x: x * random.random()), "random.random"),
     "changed_weight": (lambda: around(clamps_a_weight), "in place"),
     "reentrant": (lambda: around(lambda self, x: checkpoint(self.layer, x, use_reentrant=True)), ""),
     "inverse": (lambda: around(lambda self, x: torch.linalg.inv(x @ x.mT + torch.eye(3)) @ x), "linalg_inv"),

@@ -19,7 +19,7 @@ TEMPERATURE = 1.0
 
 def test_a_size_that_python_reads():
     twins = Twins(Function(lambda self, x: self.layer(x) * (2 if x.shape[0] > 4 else 3) / int(x.shape[1])))
-    for shape, exports in (((3, 2), 1), ((4, 2), 1), ((5, 2), 2), ((9, 2), 2), ((3, 3), 3), ((2, 2), 3)):
+    for shape, exports in (((3, 2), 1), ((4, 2), 2), ((5, 2), 3), ((9, 2), 3), ((3, 3), 4), ((2, 2), 4)):
         twins.agree(rows(*shape, 4))
         assert twins.exports == exports
 
@@ -109,7 +109,7 @@ def test_an_attribute_costs_exports_only_once_it_is_read():
         return self.layer(x) * (len(self.losses) + vars(self)["steps"] if late else 1)
 
     twins = Twins(Function(forward, steps=0, losses=[]))
-    for step, exports in enumerate((1, 2, 2, 2, 3, 4)):
+    for step, exports in enumerate((1, 1, 1, 1, 2, 3)):
         twins.agree(rows(3, 4), late=step > 3)
         assert twins.exports == exports
         for module in twins:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.torch.twins import Twins, node_names, rows
 
@@ -26,12 +27,17 @@ def under_a_mode(module, x):
         return module(x)
 
 
+def counted(module, x):
+    with FlopCounterMode(display=False) as counter:
+        return module(x), counter.get_total_flops()
+
+
 AROUND = {
     "vmap": lambda module, x: torch.func.vmap(torch.func.jacrev(module))(x),
     "tangent": tangent,
     "batched_gradients": lambda module, x: torch.autograd.functional.jacobian(module, x, vectorize=True),
     "make_fx": lambda module, x: make_fx(module)(x)(x * 2),
-    "mode": under_a_mode,
+    "counted": counted,
 }
 
 
@@ -48,6 +54,11 @@ def test_that_call_alone_runs_in_pytorch(twins, name):
     with pytest.warns(UserWarning, match="ORTModule leaves"):
         torch.testing.assert_close(*(AROUND[name](module, rows(3, 4)) for module in twins))
     assert "ORTFunctionBackward" in node_names([twins.agree(rows(3, 4))])
+
+
+def test_a_mode_that_changes_a_function(twins):
+    torch.testing.assert_close(*(under_a_mode(module, rows(3, 4)) for module in twins))
+    twins.agree(rows(3, 4))
 
 
 def test_a_default_device_is_no_obstacle(twins):

@@ -1,4 +1,5 @@
 import copy
+import random
 import subprocess
 import sys
 
@@ -79,6 +80,136 @@ def test_a_step_has_pytorchs_numbers_at_the_edges():
     assert (report.loss, report.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
 
 
+FIXING_THE_BATCH = {
+    "len": lambda self, x: self.layer(x).square().sum() / len(x),
+    "float": lambda self, x: self.layer(x).square().sum() / float(x.shape[0]),
+    "contrastive": lambda self, x: F.cross_entropy(self.layer(x) @ x.T, torch.arange(len(x))),
+    "loop": lambda self, x: sum(self.layer(x[i]).square().sum() for i in range(x.shape[0])),
+    "length": lambda self, x: self.layer(x.unflatten(1, (-1, 4))).square().sum() / len(x[0]) / len(x),
+}
+
+
+@pytest.mark.parametrize(("name", "traced"), [*((name, 4) for name in FIXING_THE_BATCH), ("len", 1)])
+def test_a_size_that_the_trace_fixed_is_fixed_in_the_step(name, traced):
+    module = Function(FIXING_THE_BATCH[name])
+    trainer, x = ortclip.Trainer(ortclip.torch.transform(module, rows(traced, 4))), 2 * rows(traced, 4)
+    with pytest.raises(ortclip.Error, match="input_0"):
+        trainer.step({"input_0": rows(6, 4).numpy()})
+    assert trainer.step({"input_0": x.numpy()}).loss == pytest.approx(module(x).item(), rel=1e-5)
+
+
+def checks_a_number(self, x):
+    torch._check((x < 0).sum().item() == 0)
+    return self.layer(x).square().mean()
+
+
+def checks_a_tensor(self, x):
+    torch._assert_async((x >= 0).all())
+    return self.layer(x).square().mean()
+
+
+def checks_an_activation(self, x):
+    torch._check((self.layer(x) * 0 + x < 0).sum().item() == 0)
+    return self.layer(x).square().mean()
+
+
+def takes_a_maximum(self, x):
+    return self.layer(x)[x[:, 0] > 0].max()
+
+
+@pytest.mark.parametrize("function", [checks_a_number, checks_a_tensor, checks_an_activation, takes_a_maximum])
+def test_a_check_on_values_still_raises(function):
+    x, ours = rows(3, 4).abs(), ortclip.torch.ORTModule(Function(function), fallback=False)
+    trainer = ortclip.Trainer(ortclip.torch.transform(Function(function), x))
+    torch.testing.assert_close(ours(x), expected := Function(function)(x))
+    with pytest.raises(RuntimeError):
+        ours(-x)
+    with pytest.raises(ortclip.Error, match="values that are fit for"):
+        trainer.step({"input_0": -x.numpy()})
+    assert trainer.step({"input_0": x.numpy()}).loss == pytest.approx(expected.item(), rel=1e-5)
+
+
+WITH_NAN = {
+    "max": lambda x: x.max()[None],
+    "amin": lambda x: x.amin(1),
+    "max_along": lambda x: torch.cat(x.max(1)),
+    "argmin": lambda x: x.argmin(1).float(),
+    "pool": lambda x: F.max_pool2d(x[None, None], 2),
+    "sort": lambda x: x.sort(1).values,
+    "topk": lambda x: x.topk(2, dim=0).values,
+    "sign": torch.sign,
+    "mean_of_nothing": lambda x: x[x[:, 0] > 9].mean(0),
+    "deviation_of_nothing": lambda x: x[x[:, 0] > 9].std(0),
+    "error_of_nothing": lambda x: F.mse_loss(y := x[x > 9], 2 * y)[None],
+    "ignored_labels": lambda x: F.cross_entropy(x[2:], torch.where(x[2:, 0] > 9, 0, -100))[None],
+}
+
+
+@pytest.mark.parametrize("name", WITH_NAN)
+def test_a_step_has_pytorchs_result_where_onnx_has_another(name):
+    module, x = Function(lambda self, x: (self.layer(x), WITH_NAN[name](x))), rows(4, 4)
+    trainer = ortclip.Trainer(ortclip.torch.transform(module, x, loss=ortclip.Loss("mse", output="output_0")))
+    x[1, 2] = torch.nan
+    for given in (x, rows(6, 4) * 20):
+        found = trainer.predict({"input_0": given.numpy()})["output_1"]
+        torch.testing.assert_close(torch.from_numpy(found), module(given)[1], equal_nan=True)
+
+
+def test_every_way_to_stop_a_gradient_holds_in_a_step():
+    def forward(self, x):
+        hidden = self.layer(x)
+        with torch.no_grad():
+            target = self.layer(hidden)
+        return (hidden * hidden.data * target + hidden.detach().sin() * hidden).mean()
+
+    module = Function(forward)
+    report = ortclip.Trainer(ortclip.torch.transform(module, rows(3, 4))).step({"input_0": rows(5, 4).numpy()})
+    module(rows(5, 4)).backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in module.parameters()])
+    assert report.grad_norm == pytest.approx(norm.item(), rel=1e-5)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, dy: -dy)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda y: Reversed.apply(y), "autograd.Function 'Reversed'"),
+        (lambda y: (y.register_hook(torch.neg), y)[1], "hook"),
+        (lambda y: y if y.sum() > 0 else -y, "values in a tensor"),
+        (lambda y: y * random.random(), "random numbers"),
+    ],
+)
+def test_what_a_step_would_lose_is_refused(function, message):
+    with pytest.raises(ortclip.Error, match=message):
+        ortclip.torch.transform(Function(lambda self, x: function(self.layer(x))), rows(3, 4), loss="mse")
+
+
+def with_batch_norm():
+    module = nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.Flatten())
+    module[2].running_var.fill_(4)
+    return module
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make", [lambda: Function(lambda self, x: self.layer(x) * (1 + self.w), w=nn.Parameter(rows(4))), with_batch_norm]
+)
+def test_a_folded_value_is_not_copied_into_its_parameter(make, tmp_path):
+    module = make().eval()
+    before = copy.deepcopy(module.state_dict())
+    torch.onnx.export(module, (rows(3, 4),), tmp_path / "model.onnx")
+    trainer = ortclip.Trainer(step := ortclip.transform(tmp_path / "model.onnx", loss="mse"))
+    trainer.save(tmp_path / "run.safetensors")
+    for source in (step, trainer, tmp_path / "run.safetensors"):
+        with pytest.raises(ortclip.Error, match="folded"):
+            ortclip.torch.copy_weights(source, module)
+    torch.testing.assert_close(module.state_dict(), before)
+
+
 def test_weights_of_another_module_are_refused():
     module = nn.Linear(2, 2)
     before = copy.deepcopy(module.state_dict())
@@ -92,12 +223,12 @@ def test_importing_the_package_imports_no_pytorch():
     subprocess.run([sys.executable, "-c", "import sys, ortclip.torch; sys.exit('torch' in sys.modules)"], check=True)
 
 
-@pytest.mark.parametrize("version", ["2.14.0a0+git1", "2.14.1+cu130", "3.0.0"])
-def test_a_pytorch_that_the_tracer_cannot_follow_is_refused(monkeypatch, version):
+@pytest.mark.parametrize("version", ["2.12.1", "2.15.0a0+git1", "2.15.1+cu130", "3.0.0"])
+def test_a_pytorch_that_is_untested_is_refused(monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     layer, x = nn.Linear(4, 2), rows(3, 4)
-    with pytest.raises(ortclip.Error, match=r"torch<2\.14"):
+    with pytest.raises(ortclip.Error, match=r"torch>=2\.13,<2\.15"):
         ortclip.torch.transform(layer, (x,), loss="mse")
-    with pytest.warns(UserWarning, match=r"torch<2\.14"):
+    with pytest.warns(UserWarning, match=r"torch>=2\.13,<2\.15"):
         ortclip.torch.ORTModule(layer)(x).sum().backward()
     torch.testing.assert_close(layer.weight.grad, x.sum(0).expand(2, 4))

@@ -14,8 +14,9 @@ from ortclip import validate
 from ortclip.errors import Error, listing, printable
 from ortclip.torch.module.debug import DebugOptions, LogLevel, inform, save_graph
 from ortclip.torch.module.guards import add_missing_guards
-from ortclip.torch.module.lowering import device_of, without_checkpoints
+from ortclip.torch.module.lowering import device_of
 from ortclip.torch.module.program import Function, Program
+from ortclip.torch.module.replay import mend
 from ortclip.torch.module.segment import Context
 from ortclip.torch.versions import why_unsupported
 
@@ -50,7 +51,9 @@ class Notes:
             lines = "".join(f"\n  {printable(note)}" for note, told in self.told.items() if not told)
             self.told = dict.fromkeys(self.told, True)
             if self.options.log_level <= LogLevel.WARNING:
-                warnings.warn(f"{self.owner} leaves these parts of {self.subject} to run in PyTorch:{lines}", stacklevel=2)
+                warnings.warn(
+                    f"{self.owner} leaves these parts of {self.subject} to run in PyTorch:{lines}", stacklevel=2
+                )
         return result
 
     def tell(self, note: str) -> None:
@@ -67,10 +70,12 @@ class Notes:
         save_graph(self.options, training, name if count == 1 else f"{name}_{count}", model)
 
 
-def compile_graph(notes: Notes, give_up: Callable[[str], None], graph: fx.GraphModule, inputs: Sequence[Any]) -> Function:
+def compile_graph(
+    notes: Notes, give_up: Callable[[str], None], graph: fx.GraphModule, inputs: Sequence[Any]
+) -> Function:
     """`give_up` hears why, before each run of a graph that is left to PyTorch whole."""
     add_missing_guards()
-    without_checkpoints(graph)
+    mend(graph)
     notes.graphs += 1
     inform(notes.options, f"Exporting {notes.subject}{f', graph {notes.graphs}' if notes.graphs > 1 else ''}.")
     observe = functools.partial(notes.save, torch.is_grad_enabled())

@@ -3,10 +3,13 @@
 import enum
 import functools
 import itertools
+import logging
 import re
 import threading
 import types
+import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +17,7 @@ import torch
 
 from ortclip.errors import first_line
 from ortclip.torch import internals
+from ortclip.torch.internals import dynamo_config
 from ortclip.torch.module.backend import Notes, compile_graph
 from ortclip.torch.module.debug import DebugOptions
 from ortclip.torch.module.diversion import diverted, undiverted
@@ -27,15 +31,15 @@ _SETTINGS = {
     "rewrite_assert_with_torch_assert": False,  # or `assert` would raise a RuntimeError
     "specialize_float": True,
     "allow_unspec_int_on_nn_module": True,  # a counter of steps needs no graph for each
+    "reorderable_logging_functions": {print, warnings.warn},
     "allow_rnn": True,
     "capture_dynamic_output_shape_ops": True,
     "optimize_ddp": False,
     "accumulated_recompile_limit": 2**31,  # it would count the graphs of all modules of a class
 }
-_WHOLE = internals.dynamo_config.patch(_SETTINGS | {"suppress_errors": False})
-# After a graph break, part of the call has happened, so a failure of Dynamo's must not end it.
-_PIECEWISE = internals.dynamo_config.patch(_SETTINGS | {"suppress_errors": True})
+_LOG_LEVELS = ("debug", "info", "warning", "info_once", "warning_once")  # transformers adds the last two
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_IN_OUR_COMPILE = ContextVar("in_our_compile", default=False)
 _SERIALS = itertools.count()
 
 
@@ -110,6 +114,10 @@ class _Compiled:
     def __init__(self, notes: Notes, hooks: bool) -> None:
         self.ways: dict[tuple[bool, bool], _Way] = {}
         self._notes, self._wasted = notes, 0
+        logs = {getattr(logging.Logger, level) for level in _LOG_LEVELS if hasattr(logging.Logger, level)}
+        settings = _SETTINGS | {"ignore_logging_functions": logs}
+        # After a graph break, part of the call has happened, so a failure of Dynamo's must not end it.
+        self._strict, self._lenient = (dynamo_config.patch(settings | {"suppress_errors": x}) for x in (False, True))
         self._whole = _compile(hooks, functools.partial(compile_graph, notes, _give_up), fullgraph=True)
         self._piecewise = _compile(hooks, functools.partial(compile_graph, notes, notes.tell), fullgraph=False)
 
@@ -119,14 +127,26 @@ class _Compiled:
             self._wasted = 0
             raise internals.RecompileLimit
         graphs = self._notes.graphs
-        with _WHOLE:
-            result = self._whole(*call)
+        result = _under(self._strict, self._whole, call)
         self._wasted = self._wasted + 1 if self._notes.graphs > graphs else 0
         return result
 
     def with_graph_breaks(self, *call: Any) -> Any:
-        with _PIECEWISE:
-            return self._piecewise(*call)
+        return _under(self._lenient, self._piecewise, call)
+
+
+def _under(settings: Any, compiled: Callable[..., Any], call: tuple[Any, ...]) -> Any:
+    outer = _IN_OUR_COMPILE.set(True)
+    try:
+        with settings:
+            return compiled(*call)
+    finally:
+        _IN_OUR_COMPILE.reset(outer)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_in_our_compile() -> bool:
+    return _IN_OUR_COMPILE.get()
 
 
 def _with_hooks(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -166,4 +186,6 @@ def _explained(error: Exception) -> str:
     if not isinstance(error, internals.GRAPH_BREAKS):
         return f"Dynamo fails{where}: {first_line(error)}"
     by_values = re.search("data.dependent", str(error)[:300], re.IGNORECASE)
-    return f"The graph breaks{where}: {'a branch depends on the values in a tensor' if by_values else first_line(error)}"
+    return (
+        f"The graph breaks{where}: {'a branch depends on the values in a tensor' if by_values else first_line(error)}"
+    )

@@ -9,6 +9,8 @@ from typing import Any
 
 from ortclip.torch import internals
 
+_PLAIN = (int, float, str)
+
 
 def add_missing_guards() -> None:
     internals.guard_sources(_fingerprint)
@@ -20,5 +22,6 @@ def _fingerprint(x: Any) -> object:
     if type(x) is float and x == 0:
         return math.copysign(1, x)
     if isinstance(x, dict) and type(x) is not dict and (x or type(x) is not OrderedDict):
-        return tuple(map(str, x)), tuple(getattr(x, "__dict__", ()))
+        attributes = getattr(x, "__dict__", {}).items()
+        return list(map(str, x)), [(name, value if isinstance(value, _PLAIN) else None) for name, value in attributes]
     return None

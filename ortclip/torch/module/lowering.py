@@ -5,19 +5,17 @@ in PyTorch as it is. AOTAutograd would lower it too, but only together with PyTo
 """
 
 import contextlib
-import functools
 import logging
-import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ortclip.errors import Error, first_line
 from ortclip.graph.gc_pause import without_collecting
@@ -26,6 +24,7 @@ from ortclip.torch.module import markers
 from ortclip.torch.module.aliases import View, hidden_bases, views_among
 from ortclip.torch.module.composites import KERNELS
 from ortclip.torch.module.gradient_stops import GradientStops, refuse
+from ortclip.torch.module.replay import UNCHECKED, Replay, Rewrites
 from ortclip.torch.module.sizes import formula_of
 from ortclip.torch.operators.expansion import expand, is_random
 
@@ -33,16 +32,7 @@ aten = torch.ops.aten
 
 # PyTorch's tracer and exporter keep their state in globals.
 _TRACING = threading.RLock()
-_UNCHECKED = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
-# By the name of a node's target, what it does that no list of operators can hold.
-REFUSED = {
-    "register_hook": "registers a hook on a tensor",
-    "retain_grad": "retains the gradient of an inner tensor",
-    "detach_": "detaches a tensor in place",
-    **dict.fromkeys(("grad", "backward", "_autograd_grad", "_make_dual"), "reads or computes a gradient"),
-}
-
-Rewrites = Mapping[Any, Callable[..., Any]]
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass
@@ -56,66 +46,6 @@ class Lowered:
     changed: list[int] = field(default_factory=list)
     requires_grad: list[bool] = field(default_factory=list)
     views: dict[int, View] = field(default_factory=dict)
-
-
-class FunctionCall:
-    """A node that calls an autograd Function, as Dynamo recorded it, under the autocast that the module had set."""
-
-    def __init__(self, name: str, apply: Callable[..., Any], device: str) -> None:
-        self.__name__, self._apply = name, apply
-        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-
-    def __call__(self, *args: Any) -> Any:
-        with torch.autocast(*self._autocast):
-            return self._apply(*args)
-
-    def sizes(self, *args: Any) -> Any:
-        copies = [torch.empty_like(x) if isinstance(x, torch.Tensor) else x for x in args]
-        results = self(*copies)
-        if any(internals.version_of(x) for x in copies if isinstance(x, torch.Tensor)):
-            refuse(f"calls {self.__name__}, which changes a tensor in place")
-        if not all(isinstance(y, torch.Tensor) and not has_free_unbacked_symbols(y) for y in results):
-            refuse(f"calls {self.__name__}, whose results cannot be foreseen")
-        return results
-
-
-class Replay(fx.Interpreter):
-    """Runs a graph for the tracer. A rewrite stands in for its operator, unless it returns NotImplemented."""
-
-    def __init__(self, module: fx.GraphModule, rewrites: Rewrites | None = None) -> None:
-        super().__init__(module)
-        self.extra_traceback, self._rewrites = False, rewrites or {}
-
-    def run_node(self, n: fx.Node) -> Any:
-        self._node, name = n, getattr(n.target, "__name__", n.target)
-        if n.op.startswith("call") and name in REFUSED:
-            refuse(REFUSED[name])
-        return None if n.target in _UNCHECKED else super().run_node(n)
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        name = target.name() if getattr(target, "namespace", None) == "higher_order" else None
-        if name == "autograd_function_apply":
-            device = next(x.device.type for x in args if isinstance(x, torch.Tensor))
-            call = FunctionCall(_function_name(self._node), functools.partial(target, *args[:2], **kwargs), device)
-            return markers.as_one_node(call, call.sizes, *args[2:])
-        if target is _call_body:
-            return Replay(args[0]).run(*args[1:])
-        if name and not name.startswith("wrap_with_") and any(map(_alters_gradients, args)):
-            refuse(f"stops or alters a gradient inside torch.{name}")
-        rewritten = self._rewrites[target](*args, **kwargs) if target in self._rewrites else NotImplemented
-        return target(*args, **kwargs) if rewritten is NotImplemented else rewritten
-
-
-def without_checkpoints(module: fx.GraphModule) -> None:
-    """In PyTorch, the node of a checkpoint would draw other random numbers for its backward pass."""
-    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
-        for node in part.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
-            node.target, node.kwargs = _call_body, {}
-            part.recompile()
-
-
-def _call_body(body: fx.GraphModule, *args: Any) -> Any:
-    return body(*args)
 
 
 def lower(function: Callable[..., Sequence[Any]], examples: Sequence[Any], rewrites: Rewrites | None = None) -> Lowered:
@@ -143,12 +73,6 @@ def lower(function: Callable[..., Sequence[Any]], examples: Sequence[Any], rewri
     finally:
         markers.forget()
     return lowered
-
-
-def _function_name(node: fx.Node) -> str:
-    """Dynamo keeps only the line that called it."""
-    names: list[str] = re.findall(r"(\w+)\.apply\b", node.stack_trace or "")
-    return names[-1] if names else "Function"
 
 
 def _traced(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphModule:
@@ -207,7 +131,7 @@ def _run(function: Callable[..., Any], inputs: Sequence[Any], examples: Sequence
 
     known = {id(x): x for x in (*values, *(y for y in results if _is_computed(y)))}
     new = [x for x in (*known.values(), *hidden_bases(list(known.values()))) if not any(x is own for own in values)]
-    if any(isinstance(y, torch.Tensor) and y.requires_grad and y.is_leaf and not _is_view(y) for y in new):
+    if any(isinstance(y, torch.Tensor) and y.requires_grad and y.is_leaf and internals.base_of(y) is None for y in new):
         refuse("makes a tensor that gathers a gradient of its own")
     places = {id(x): place for place, x in enumerate((*values, *new))}
     lowered.results = [places.get(id(y), -1) for y in results]
@@ -219,15 +143,8 @@ def _run(function: Callable[..., Any], inputs: Sequence[Any], examples: Sequence
     return outputs
 
 
-def _is_view(x: torch.Tensor) -> bool:
-    return internals.base_of(x) is not None
-
-
 def _is_computed(x: Any) -> bool:
     return isinstance(x, torch.Tensor) or (isinstance(x, _SYMBOLIC) and bool(free_symbols(x)))
-
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def _constant(x: Any) -> Any:
@@ -267,7 +184,7 @@ def _has_effects(node: fx.Node) -> bool:
     if node.target is aten._assert_scalar.default:
         return node.args[0] is not True
     if isinstance(node.target, internals.OpOverload) and node.target.namespace in ("aten", "prims"):
-        return is_random(node) or (not internals.schema_of(node.target).returns and node.target not in _UNCHECKED)
+        return is_random(node) or (not internals.schema_of(node.target).returns and node.target not in UNCHECKED)
     is_arithmetic = getattr(node.target, "__module__", None) in ("_operator", "math", "torch")
     return node.op != "get_attr" and not is_arithmetic and getattr(node.target, "namespace", "") != "profiler"
 
@@ -277,10 +194,3 @@ def _is_whole_and_in_order(node: Any) -> bool:
     x = node.meta["val"]
     is_whole = x.storage_offset() == 0 and x.untyped_storage().nbytes() == x.numel() * x.itemsize
     return bool(x.is_contiguous() and is_whole)
-
-
-def _alters_gradients(body: Any) -> bool:
-    """The bodies of torch.cond and its kind are lowered out of our sight."""
-    parts = body.modules() if isinstance(body, fx.GraphModule) else ()
-    nodes = (node for part in parts if isinstance(part, fx.GraphModule) for node in part.graph.nodes)
-    return any(re.search("detach|grad|data", str(node.target)) for node in nodes if node.op.startswith("call"))

@@ -14,9 +14,10 @@ from ortclip.errors import Error
 from ortclip.torch import internals
 from ortclip.torch.module.aliases import overlapping
 from ortclip.torch.module.comparison import compare
-from ortclip.torch.module.lowering import FunctionCall, Replay, device_of, lower
+from ortclip.torch.module.lowering import device_of, lower
 from ortclip.torch.module.partition import NAME, VARIES, mark_gradients
 from ortclip.torch.module.random_draws import hoist_noise
+from ortclip.torch.module.replay import FunctionCall, Replay
 from ortclip.torch.module.segment import Context, split
 from ortclip.torch.module.sizes import Symbols, memory_order
 from ortclip.torch.operators.expansion import OBSTACLE, is_random, name_of

@@ -11,7 +11,7 @@ import torch
 
 from ortclip.errors import Error
 from ortclip.torch.module.debug import DebugOptions
-from ortclip.torch.module.engine import Engine
+from ortclip.torch.module.engine import Engine, is_in_our_compile
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 # Decoding changes a cache in every layer, so each would be exported to no gain.
@@ -59,9 +59,11 @@ class ORTModule(torch.nn.Module):
         return type(self.module) if "_engine" in vars(self) else type(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_exporting():  # an outer ORTModule or an exporter is tracing us
-            return self.module(*args, **kwargs)
-        return (_uncompiled_call if torch.compiler.is_dynamo_compiling() else Engine.call)(self._engine, args, kwargs)
+        if not torch.compiler.is_compiling():
+            return self._engine.call(args, kwargs)
+        if torch.compiler.is_exporting() or is_in_our_compile():  # an exporter or an outer ORTModule is tracing us
+            return self._engine.module(*args, **kwargs)
+        return _uncompiled_call(self._engine, args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)

@@ -44,9 +44,7 @@ def _translate(graph: fx.Graph, model: ir.Model, into: ir.Graph | ir.Function) -
     for node in graph.find_nodes(op="get_attr"):
         if isinstance(held := node.meta[HELD], fx.GraphModule):
             name, body = f"subgraph{len(model.functions)}", ir.Graph([], [], nodes=[])
-            functions[node.target] = function = ir.Function(
-                internals.FUNCTION_DOMAIN, name, graph=body, attributes=()
-            )
+            functions[node.target] = function = ir.Function(internals.FUNCTION_DOMAIN, name, graph=body, attributes=())
             model.functions[function.identifier()] = function
             _translate(_expanded(held.graph, counts_faults=False), model, function)
         else:

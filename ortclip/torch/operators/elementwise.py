@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ortclip.torch.operators.formulas import Untranslatable, fixed, floating, formula
+from ortclip.torch.versions import SPLITS_TIES
 
 aten = torch.ops.aten
 
@@ -86,24 +87,33 @@ def hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Any:
 
 @formula(aten.clamp.default, aten.clamp.Tensor)
 def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
-    """At a bound, all of the gradient goes to x."""
-    if isinstance(low, Tensor) and high is not None:
-        low = torch.where(low < high, low, fixed(low))
-    return clamp_max(clamp_min(x, low), high)
+    if not isinstance(low, Tensor) or high is None:
+        return clamp_max(clamp_min(x, low), high)
+    if SPLITS_TIES:  # but not between two bounds that meet
+        pinned = torch.where(x < low, low, torch.where(x > high, high, x))
+        return torch.where(low == high, pinned, clamp_max(clamp_min(x, low), high))
+    return clamp_max(clamp_min(x, torch.where(low < high, low, fixed(low))), high)
 
 
 @formula(aten.clamp_min.default, aten.clamp_min.Tensor)
 def clamp_min(x: Tensor, low: Any) -> Tensor:
-    return x if low is None else torch.where(_or_nan(x < low, low), low, x)
+    return x if low is None else _bounded(x, low, x < low)
 
 
 @formula(aten.clamp_max.default, aten.clamp_max.Tensor)
 def clamp_max(x: Tensor, high: Any) -> Tensor:
-    return x if high is None else torch.where(_or_nan(x > high, high), high, x)
+    return x if high is None else _bounded(x, high, x > high)
 
 
-def _or_nan(condition: Tensor, bound: Any) -> Tensor:
-    return condition | bound.isnan() if isinstance(bound, Tensor) and bound.is_floating_point() else condition
+def _bounded(x: Tensor, bound: Any, is_beyond: Tensor) -> Tensor:
+    if not isinstance(bound, Tensor):
+        return torch.where(is_beyond | (x == bound) if SPLITS_TIES else is_beyond, bound, x)
+    return _at_ties(x, bound, torch.where(is_beyond | bound.isnan(), bound, x))
+
+
+def _at_ties(a: Tensor, b: Tensor, picked: Tensor) -> Tensor:
+    """Where the two are equal, torch.maximum splits the gradient between them."""
+    return torch.where(a == b, torch.maximum(a, b), picked) if SPLITS_TIES and picked.is_floating_point() else picked
 
 
 @formula(aten.elu.default)
@@ -181,12 +191,12 @@ def hypot(a: Tensor, b: Tensor) -> Tensor:
 
 @formula(aten.fmax.default)
 def fmax(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where((a >= b) | b.isnan(), a, b)
+    return _at_ties(a, b, torch.where((a >= b) | b.isnan(), a, b))
 
 
 @formula(aten.fmin.default)
 def fmin(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where((a <= b) | b.isnan(), a, b)
+    return _at_ties(a, b, torch.where((a <= b) | b.isnan(), a, b))
 
 
 @formula(aten.logit.default)

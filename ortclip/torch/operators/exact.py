@@ -23,7 +23,9 @@ def _keeping_nan(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     sign = -1 if operator.overloadpacket in (aten.min, aten.amin, aten.argmin) else 1
     is_nan = x.isnan()
-    result, marks = (operator(y, *args, **kwargs) for y in (x.masked_fill(is_nan, sign * math.inf), is_nan.to(x.dtype) * sign))
+    result, marks = (
+        operator(y, *args, **kwargs) for y in (x.masked_fill(is_nan, sign * math.inf), is_nan.to(x.dtype) * sign)
+    )
     if operator.overloadpacket in (aten.argmax, aten.argmin):
         return result
     if isinstance(result, Tensor):

@@ -45,6 +45,12 @@ def batch_norm_without_statistics(
     return y.to(x.dtype), mean.flatten(), factor.flatten()
 
 
+@formula(aten.addbmm.default)
+def added_matmuls(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """With a beta of 0, not even a NaN in x counts."""
+    return NotImplemented if beta else aten.addbmm(torch.zeros_like(x), a, b, alpha=alpha)
+
+
 @formula(aten.embedding.default)
 def embedding(weight: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Any:
     if sparse or by_frequency:

@@ -39,8 +39,14 @@ _SPELT_OUT: dict[str, Callable[..., Any]] = {
 def check_sizes(model: ir.Model, graph: torch.fx.Graph) -> str:
     """Returns the conditions in words, or nothing if the inputs' declared shapes say all. `graph` is the model's source."""
     inputs = list(model.graph.inputs)
-    traced = [node.meta["val"] for node in graph.find_nodes(op="placeholder")][len(graph.find_nodes(op="placeholder")) - len(inputs) :]
-    formulas = {(x, axis): sympy.sympify(formula_of(size)) for x, fake in zip(inputs, traced, strict=True) for axis, size in enumerate(fake.shape)}
+    traced = [node.meta["val"] for node in graph.find_nodes(op="placeholder")][
+        len(graph.find_nodes(op="placeholder")) - len(inputs) :
+    ]
+    formulas = {
+        (x, axis): sympy.sympify(formula_of(size))
+        for x, fake in zip(inputs, traced, strict=True)
+        for axis, size in enumerate(fake.shape)
+    }
     symbols = {(x, axis): sympy.Symbol(f"{x.name}.shape[{axis}]") for x, axis in formulas}
     named = {formula: symbols[place] for place, formula in reversed(formulas.items()) if formula.is_Symbol}
     derived = [sympy.Eq(symbols[place], formula) for place, formula in formulas.items() if not formula.is_Atom]
@@ -67,7 +73,9 @@ def check_values(model: ir.Model, results: int, operators: Sequence[str]) -> Non
     with op.after(model.graph[-1], "values"):
         zero = _asserted(op, op.Equal(count, 0), f"values that are fit for {listing(dict.fromkeys(operators))}")
         for index in range(results):
-            outputs[index] = outputs[index] if outputs[index].dtype == ir.DataType.BOOL else _after(op, outputs[index], zero)
+            outputs[index] = (
+                outputs[index] if outputs[index].dtype == ir.DataType.BOOL else _after(op, outputs[index], zero)
+            )
 
 
 def _guards(shape_env: Any) -> Iterable[Any]:

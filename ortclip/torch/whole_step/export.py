@@ -14,7 +14,8 @@ from torch.export import Dim
 
 from ortclip.errors import Error, first_line
 from ortclip.torch.module.gradient_stops import refuse
-from ortclip.torch.module.lowering import REFUSED, Lowered, Replay, lower, tracing
+from ortclip.torch.module.lowering import Lowered, lower, tracing
+from ortclip.torch.module.replay import REFUSED, Replay
 from ortclip.torch.operators.exact import REWRITES
 
 
@@ -107,11 +108,13 @@ class _Flat(torch.nn.Module):
 
 
 class _Refusals(torch.overrides.TorchFunctionMode):
+    """Refuses what would alter gradients, and reads `.data`, which torch.export cannot follow, as `detach`."""
+
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")) in REFUSED:
             refuse(REFUSED[name])
-        if name == "__set__" and func.__self__.__name__ == "data":
-            refuse("assigns to a tensor's .data")
+        if name in ("__get__", "__set__") and getattr(func.__self__, "__name__", "") == "data":
+            return args[0].detach() if name == "__get__" else refuse("assigns to a tensor's .data")
         return func(*args, **(kwargs or {}))
 
 

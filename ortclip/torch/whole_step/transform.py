@@ -20,6 +20,7 @@ from ortclip.torch.versions import why_unsupported
 from ortclip.torch.whole_step.checks import check_sizes, check_values
 from ortclip.torch.whole_step.export import Exported, export
 from ortclip.transforms import pipeline
+from ortclip.transforms.inputs import BATCH
 from ortclip.transforms.step import Step
 
 
@@ -46,6 +47,9 @@ def transform(module: torch.nn.Module, example_inputs: Any, **options: Any) -> S
     if not any(options.get(name) for name in ("train", "lora", "head")):
         options["train"] = wanted  # by name, since a scalar would otherwise pass for a constant
     options.setdefault("repair", False)  # no exporter has damaged this model
+    if any(x.shape and x.shape[0] == 1 for x in model.graph.inputs[:1]):
+        # The trace has fixed this too, so the step must not free it as it does for a file.
+        options["shapes"] = {BATCH: 1} | dict(options.get("shapes") or {})
     checked = check_sizes(model, exported.lowered.module.graph)
     source, settings = pipeline.prepare(model, options)
     if checked:
@@ -77,7 +81,9 @@ def _with_weights(exported: Exported, model: ir.Model) -> ir.Model:
     if changed := [name for name in changed if not name.endswith("num_batches_tracked")]:
         raise Error(f"It changes {listing(changed)} in place, and a step carries only BatchNorm's. Use ORTModule.")
     # A result that is an input is no output.
-    results = {outputs[p - len(inputs)]: x for p, x in zip(lowered.results, exported.results, strict=True) if p >= len(inputs)}
+    results = {
+        outputs[p - len(inputs)]: x for p, x in zip(lowered.results, exported.results, strict=True) if p >= len(inputs)
+    }
     graph.outputs.clear()
     graph.outputs.extend(results)
     remove_dead_nodes(graph)
