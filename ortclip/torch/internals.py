@@ -13,6 +13,7 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo import exc
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.utils import get_metrics_context
 from torch._guards import TracingContext
 from torch._guards import detect_fake_mode as detect_fake_mode
 from torch._meta_registrations import pooling_output_shape as pooling_output_shape
@@ -70,6 +71,12 @@ class TypePromotion(type_promotion._TypePromotionInterpreter):
         if rule := type_promotion.get_type_promotion_rule(n, self.type_promotion_table):
             self._maybe_promote_node(n, rule)
         return n.meta.get("val")
+
+
+def recompile_reason() -> str | None:
+    """The guard whose failure led to the present compilation."""
+    reason = get_metrics_context()._metrics.get("recompile_reason")
+    return re.sub(r"^\S+: |\s+#.*", "", reason.partition("\n")[0]) if reason else None
 
 
 def guard_sources(fingerprint: Callable[[Any], object]) -> None:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import importlib.metadata
+import logging
 import tomllib
 import warnings
 import weakref
@@ -19,6 +20,7 @@ from ortclip.torch import DebugOptions, ORTModule, backend, versions
 from ortclip.torch.module import gradient_stops, markers
 from tests.torch.twins import Function, Twins, gradients, node_names, rows
 
+LOGGER = logging.getLogger(__name__)
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 
 
@@ -186,7 +188,7 @@ def test_many_modules_of_one_class_all_get_their_graphs():
 @pytest.mark.slow
 def test_a_module_that_needs_a_graph_for_each_call_says_so():
     twins = Twins(Function(lambda self, x, name: self.layer(x) * len(name)), fallback=True)
-    with pytest.warns(UserWarning, match="nearly every call"):
+    with pytest.warns(UserWarning, match="nearly every call.*args"):
         for length in range(12):
             y = twins.agree(rows(3, 4), "a" * length)
     assert "ORTFunctionBackward" in node_names([y]) and twins.exports == 9
@@ -207,6 +209,32 @@ def test_the_layers_of_a_sequential_run_in_the_runtime_around_a_graph_break():
     twins = Twins(nn.Sequential(nn.Linear(4, 4), Function(lambda self, x: x if x.sum() > 0 else -x)), fallback=True)
     with pytest.warns(UserWarning, match="branch"):
         assert "AddmmBackward0" not in node_names([twins.agree(rows(3, 4))])
+
+
+@pytest.mark.slow
+def test_a_transformer_layer_in_inference_stays_in_the_runtime():
+    twins = Twins(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval())
+    with torch.no_grad():
+        twins.agree(rows(2, 3, 4))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_gradients_that_are_turned_on_under_no_grad():
+    twins = Twins(Function(lambda self, x: torch.enable_grad()(self.layer)(x)), fallback=True)
+    with torch.no_grad(), pytest.warns(UserWarning, match="Python code"):
+        assert twins.ours(rows(3, 4)).requires_grad
+
+
+def test_prints_and_logs_break_no_graph(capsys):
+    def forward(self, x):
+        print("called")
+        LOGGER.info("called")
+        return self.layer(x)
+
+    ours = ORTModule(Function(forward), fallback=False)
+    for _ in range(2):
+        ours(rows(3, 4))
+    assert capsys.readouterr().out == "called\n" * 2
 
 
 def test_dynamos_settings_stay_as_they_were():

@@ -6,6 +6,7 @@ import transformers
 
 import ortclip
 from ortclip.torch import AdamW, ORTModule, transform
+from tests.torch import architectures
 
 pytestmark = pytest.mark.slow
 
@@ -99,3 +100,28 @@ def test_a_decoder_returns_its_cache_and_hidden_states():
         keys = result.past_key_values.layers[0].keys
         found.append((result.logits, result.hidden_states, keys, [p.grad for p in model.parameters()]))
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    ("name", "variant"), [("qwen2", "lora"), ("gpt2", "bf16"), ("whisper", "plain"), ("yolos", "plain")]
+)
+def test_an_architecture_follows_pytorch_in_one_graph(name, variant):
+    """`python -m tests.torch.architectures` runs them all."""
+    assert architectures.follow(name, variant) == (2, [])
+
+
+def test_the_ties_of_a_mixture_of_experts_are_no_disagreement():
+    plain, batch = architectures.build("mixtral", "plain"), architectures.tokens(4, 12)
+    with pytest.warns(UserWarning, match="grouped_mm") as told:
+        loss = ORTModule(copy.deepcopy(plain))(**batch).loss
+    torch.testing.assert_close(loss, plain(**batch).loss)
+    assert not [warning for warning in told if "is off by" in str(warning.message)]
+
+
+def test_the_trainer_in_bfloat16_gets_one_graph(tmp_path):
+    data, losses = [{"input_ids": ids, "labels": ids} for ids in architectures.tokens(8, 6)["input_ids"]], []
+    for wrap in (lambda model: ORTModule(model, fallback=False), lambda model: model):
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=2, bf16=True, use_cpu=True, save_strategy="no")
+        trainer = transformers.Trainer(wrap(architectures.build("qwen2", "plain")), arguments, train_dataset=data)
+        losses.append(trainer.train().training_loss)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-2)

@@ -12,6 +12,7 @@ from torch import fx
 
 from ortclip import validate
 from ortclip.errors import Error, listing, printable
+from ortclip.torch import internals
 from ortclip.torch.module.debug import DebugOptions, LogLevel, inform, save_graph
 from ortclip.torch.module.guards import add_missing_guards
 from ortclip.torch.module.lowering import device_of
@@ -34,6 +35,8 @@ class Notes:
         self.owner, self.subject, self.options, self.fallback = owner, subject, options, fallback
         self.told: dict[str, bool] = {}
         self.graphs, self._depth = 0, 0
+        # The guard that failed before the latest graph.
+        self.last_change: str | None = None
         self._saved = collections.Counter[tuple[str, bool]]()
 
     def gathering(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +80,9 @@ def compile_graph(
     add_missing_guards()
     mend(graph)
     notes.graphs += 1
-    inform(notes.options, f"Exporting {notes.subject}{f', graph {notes.graphs}' if notes.graphs > 1 else ''}.")
+    notes.last_change = internals.recompile_reason()
+    again = f" again, because this no longer holds: {notes.last_change}" if notes.last_change else "."
+    inform(notes.options, f"Exporting {notes.subject}{again}")
     observe = functools.partial(notes.save, torch.is_grad_enabled())
     try:
         return Program(graph, inputs, Context(device_of(inputs), notes.options.compare, observe, notes.tell))

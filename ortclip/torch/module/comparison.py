@@ -6,6 +6,7 @@ The tests go through PyTorch's table of operators. This catches an argument or a
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ aten = torch.ops.aten
 # Rounding stays far below these shares of the norm, and a wrong formula seldom does.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-2, 0.25
 _NEGLIGIBLE = 1e-4
+
+# While it is set, a failure of the runtime is a disagreement, and not a call to hand over to PyTorch.
+COMPARING = ContextVar("comparing", default=False)
 
 Function = Callable[..., Sequence[Any]]
 # Ours and PyTorch's, by what they are.
@@ -106,9 +110,13 @@ def _copy(x: torch.Tensor) -> torch.Tensor:
 def _run_aside(function: Function, leaves: Sequence[Any], changed: Sequence[int]) -> list[Any]:
     """Leaves the inputs and the random numbers as they were, and saves nothing that a checkpoint around us counts."""
     devices = [device] if (device := device_of(leaves)).type == "cuda" else []
-    with torch.random.fork_rng(devices), saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
-        given = [_copy(x) if index in changed else x for index, x in enumerate(leaves)]
-        return [*function(*given), *(given[index] for index in changed)]
+    outer = COMPARING.set(True)
+    try:
+        with torch.random.fork_rng(devices), saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+            given = [_copy(x) if index in changed else x for index, x in enumerate(leaves)]
+            return [*function(*given), *(given[index] for index in changed)]
+    finally:
+        COMPARING.reset(outer)
 
 
 def _gradients(outputs: Sequence[Any], leaves: Sequence[Any], seeds: Sequence[Any]) -> Sequence[torch.Tensor | None]:

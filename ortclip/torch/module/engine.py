@@ -93,7 +93,7 @@ class Engine:
             try:
                 return compiled.as_one_graph(module, args, kwargs)
             except (_Unfit, internals.RecompileLimit, internals.DynamoError) as error:
-                way, note = _way_round(module, error), f"The Python code of {name}. {_explained(error)}"
+                way, note = _way_round(module, error), f"The Python code of {name}. {_explained(error, self.notes)}"
             except Exception as error:  # nothing has changed yet, and the module's own code may catch it
                 note = f"some calls of {name}: an operator raised {type(error).__name__}"
         if way is not _Way.ONE_GRAPH and note and not self.notes.fallback:
@@ -136,12 +136,15 @@ class _Compiled:
 
 
 def _under(settings: Any, compiled: Callable[..., Any], call: tuple[Any, ...]) -> Any:
-    outer = _IN_OUR_COMPILE.set(True)
+    outer, fast_path = _IN_OUR_COMPILE.set(True), torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # in inference, it would hide a whole transformer layer from us
     try:
         with settings:
             return compiled(*call)
     finally:
         _IN_OUR_COMPILE.reset(outer)
+        if fast_path:  # or else another thread's call may be the one to restore it
+            torch.backends.mha.set_fastpath_enabled(True)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -175,11 +178,11 @@ def _way_round(module: torch.nn.Module, error: Exception) -> _Way:
     return _Way.GRAPH_BREAKS if isinstance(error, internals.GRAPH_BREAKS) and resumes else _Way.BY_LAYER
 
 
-def _explained(error: Exception) -> str:
+def _explained(error: Exception, notes: Notes) -> str:
     if isinstance(error, _Unfit):
         return str(error)
     if isinstance(error, internals.RecompileLimit):
-        return "It needs a new graph for nearly every call. TORCH_LOGS=recompiles shows what keeps changing."
+        return f"It needs a new graph for nearly every call, because this keeps changing: {notes.last_change}"
     frames = getattr(error, "real_stack", None) or ()
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     where = f" at {own[-1].filename}:{own[-1].lineno} (`{(own[-1].line or '').strip()}`)" if own else ""

@@ -133,6 +133,8 @@ def _run(function: Callable[..., Any], inputs: Sequence[Any], examples: Sequence
     new = [x for x in (*known.values(), *hidden_bases(list(known.values()))) if not any(x is own for own in values)]
     if any(isinstance(y, torch.Tensor) and y.requires_grad and y.is_leaf and internals.base_of(y) is None for y in new):
         refuse("makes a tensor that gathers a gradient of its own")
+    if not grad_mode and any(getattr(y, "requires_grad", False) for y in new):
+        refuse("turns gradients on under no_grad")
     places = {id(x): place for place, x in enumerate((*values, *new))}
     lowered.results = [places.get(id(y), -1) for y in results]
     lowered.constants = {index: _constant(y) for index, y in enumerate(results) if id(y) not in places}

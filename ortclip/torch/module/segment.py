@@ -17,7 +17,7 @@ from ortclip.errors import Error, first_line
 from ortclip.graph.tensor import INT64
 from ortclip.runtime.session import Failure
 from ortclip.torch import internals, memory
-from ortclip.torch.module.comparison import compare, leaf
+from ortclip.torch.module.comparison import COMPARING, compare, leaf
 from ortclip.torch.module.forward_backward import Passes
 from ortclip.torch.module.lowering import tracing
 from ortclip.torch.module.partition import NAME, VARIES, extracted, partitioned, sources_of
@@ -75,7 +75,7 @@ def _in_runtime(root: torch.nn.Module, graph: fx.Graph, inputs: Sequence[Any], c
         if context.compares:
             pairs = zip(inputs, graph.find_nodes(op="placeholder"), strict=True)
             leaves = [leaf(x, node.meta.get(VARIES, False)) for x, node in pairs]
-            compare(graph, functools.partial(runtime.run, forgiving=False), runtime.in_pytorch, leaves)
+            compare(graph, runtime, runtime.in_pytorch, leaves)
     return runtime
 
 
@@ -191,7 +191,8 @@ class Runtime:
     def in_pytorch(self) -> Callable[..., Sequence[Any]]:
         return fx.GraphModule(self._root, self._graph).forward
 
-    def run(self, *inputs: Any, forgiving: bool = True) -> Sequence[Any]:
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        forgiving = not COMPARING.get()
         tensors = inputs if self._is_plain else [_as_real(x, self._context.device) for x in inputs]
         try:
             outputs = ORTFunction.apply(self, forgiving, *tensors) if self.sources else self.forward(tensors)[0]  # type: ignore[no-untyped-call]
@@ -204,8 +205,6 @@ class Runtime:
             self.excuse(failure)
             return results
         return outputs if self._is_plain else list(map(_from_real, outputs, self._kinds[1]))
-
-    __call__ = run
 
     def excuse(self, failure: Failure) -> None:
         self._context.tell(f"some calls: {_reason(failure)}")

@@ -37,20 +37,18 @@ _SPELT_OUT: dict[str, Callable[..., Any]] = {
 
 
 def check_sizes(model: ir.Model, graph: torch.fx.Graph) -> str:
-    """Returns the conditions in words, or nothing if the inputs' declared shapes say all. `graph` is the model's source."""
+    """Returns the conditions in words, or nothing if the inputs' declared shapes say all.
+
+    `graph` is the model's source. Its last inputs are the model's.
+    """
     inputs = list(model.graph.inputs)
-    traced = [node.meta["val"] for node in graph.find_nodes(op="placeholder")][
-        len(graph.find_nodes(op="placeholder")) - len(inputs) :
-    ]
-    formulas = {
-        (x, axis): sympy.sympify(formula_of(size))
-        for x, fake in zip(inputs, traced, strict=True)
-        for axis, size in enumerate(fake.shape)
-    }
+    traced = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
+    shapes = {x: fake.shape for x, fake in zip(inputs, traced[len(traced) - len(inputs) :], strict=True)}
+    formulas = {(x, axis): sympy.sympify(formula_of(size)) for x in inputs for axis, size in enumerate(shapes[x])}
     symbols = {(x, axis): sympy.Symbol(f"{x.name}.shape[{axis}]") for x, axis in formulas}
     named = {formula: symbols[place] for place, formula in reversed(formulas.items()) if formula.is_Symbol}
     derived = [sympy.Eq(symbols[place], formula) for place, formula in formulas.items() if not formula.is_Atom]
-    conditions = [c.xreplace(named) for c in (*(_guards(traced[0].fake_mode.shape_env) if traced else ()), *derived)]
+    conditions = [c.xreplace(named) for c in (*_guards(traced[0].fake_mode.shape_env), *derived)]
     conditions = [c for c in conditions if c.free_symbols and c.free_symbols <= set(symbols.values())]
     if not conditions:
         return ""
@@ -67,7 +65,7 @@ def check_sizes(model: ir.Model, graph: torch.fx.Graph) -> str:
 
 
 def check_values(model: ir.Model, results: int, operators: Sequence[str]) -> None:
-    """The model's last output counts the values that these operators refuse. Its `results` now wait for that to be 0."""
+    """The model's last output counts the values that these operators refuse. Its `results` now need that to be 0."""
     op, outputs = Editor(model), model.graph.outputs
     count = outputs.pop()
     with op.after(model.graph[-1], "values"):
