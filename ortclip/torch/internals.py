@@ -132,7 +132,7 @@ def saved_inputs(ctx: Any) -> Sequence[Any]:
 
 def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
     """Unlike torch.func.functionalize, this runs beneath autograd, and so keeps `requires_grad`."""
-    return dispatch_functionalize(function, FunctionalTensorMode())  # type: ignore[no-any-return]
+    return dispatch_functionalize(function, FunctionalTensorMode())
 
 
 def is_changed(x: Any) -> bool:
@@ -141,7 +141,8 @@ def is_changed(x: Any) -> bool:
 
 
 def is_reshaped(x: Any) -> bool:
-    return bool(torch._functionalize_has_metadata_mutation(x.elem) or torch._functionalize_was_storage_changed(x.elem))  # type: ignore[attr-defined]
+    changes = torch._functionalize_has_metadata_mutation, torch._functionalize_was_storage_changed  # type: ignore[attr-defined]
+    return any(change(x.elem) for change in changes)
 
 
 @contextmanager

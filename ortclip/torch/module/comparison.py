@@ -68,15 +68,15 @@ def compare(
     except RuntimeError:  # PyTorch has none here, and the program may never ask for it
         return
     first, gradients = _gradients([a for a, _ in pairs], list(sources.values()), seeds), _Pairs()
-    for index, actual, wanted in zip(sources, first, second, strict=True):
-        if (actual is None) != (wanted is None) and sources[index].numel():
-            _refuse(f"{names[index]!r} gets {'no' if actual is None else 'a'} gradient, unlike in PyTorch")
-        if actual is not None and wanted is not None:
-            gradients[f"the gradient of {names[index]!r}"] = actual.to_dense(), wanted.to_dense()
+    for index, a, b in zip(sources, first, second, strict=True):
+        if (a is None) != (b is None) and sources[index].numel():
+            _refuse(f"{names[index]!r} gets {'no' if a is None else 'a'} gradient, unlike in PyTorch")
+        if a is not None and b is not None:
+            gradients[f"the gradient of {names[index]!r}"] = a.to_dense(), b.to_dense()
     _compare(gradients, tolerance)
 
 
-class _StableSorts(DispatchMode):
+class _StableSorts(DispatchMode):  # type: ignore[no-untyped-call]
     """PyTorch leaves the order of ties open. Under this mode it takes ONNX's, so that they are no disagreement."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -187,7 +187,7 @@ def _explained(error: Exception, notes: Notes) -> str:
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     where = f" at {own[-1].filename}:{own[-1].lineno} (`{(own[-1].line or '').strip()}`)" if own else ""
     if not isinstance(error, internals.GRAPH_BREAKS):
-        return f"Dynamo fails{where}: {first_line(error)}"
+        return f"Compiling it fails{where}: {first_line(getattr(error, 'inner_exception', error))}"
     by_values = re.search("data.dependent", str(error)[:300], re.IGNORECASE)
     return (
         f"The graph breaks{where}: {'a branch depends on the values in a tensor' if by_values else first_line(error)}"
