@@ -7,6 +7,7 @@ import transformers
 import ortclip
 from ortclip.torch import AdamW, ORTModule, transform
 from tests.torch import architectures
+from tests.torch.twins import node_names
 
 pytestmark = pytest.mark.slow
 
@@ -95,8 +96,10 @@ def test_a_decoder_returns_its_cache_and_hidden_states():
     plain, batch = transformers.LlamaForCausalLM(config), sentences(3, 6, 0)
     found = []
     for model in (ORTModule(copy.deepcopy(plain), fallback=False), plain):
-        result = model(**batch | {"labels": batch["input_ids"]}, output_hidden_states=True)
+        for _ in range(2):  # the first call installs hooks
+            result = model(**batch | {"labels": batch["input_ids"]}, output_hidden_states=True)
         result.loss.backward()
+        assert ("ORTFunctionBackward" in node_names([result.loss])) == (model is not plain)
         keys = result.past_key_values.layers[0].keys
         found.append((result.logits, result.hidden_states, keys, [p.grad for p in model.parameters()]))
     torch.testing.assert_close(*found)

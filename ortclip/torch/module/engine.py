@@ -29,12 +29,12 @@ _MOST_GRAPHS, _MOST_WASTED = 64, 8
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
     "rewrite_assert_with_torch_assert": False,  # or `assert` would raise a RuntimeError
-    "specialize_float": True,
+    "specialize_float": True,  # or each would be an input, and no fusion would know its value
     "allow_unspec_int_on_nn_module": True,  # a counter of steps needs no graph for each
     "reorderable_logging_functions": {print, warnings.warn},
     "allow_rnn": True,
     "capture_dynamic_output_shape_ops": True,
-    "optimize_ddp": False,
+    "optimize_ddp": False,  # it would cut the graph at each bucket
     "accumulated_recompile_limit": 2**31,  # it would count the graphs of all modules of a class
 }
 _LOG_LEVELS = ("debug", "info", "warning", "info_once", "warning_once")  # transformers adds the last two
@@ -94,6 +94,8 @@ class Engine:
                 return compiled.as_one_graph(module, args, kwargs)
             except (_Unfit, internals.RecompileLimit, internals.DynamoError) as error:
                 way, note = _way_round(module, error), f"The Python code of {name}. {_explained(error, self.notes)}"
+                if mode not in compiled.ways and _sets_itself_up(error):
+                    way, note, compiled.ways[mode] = _Way.ONE_GRAPH, None, _Way.ONE_GRAPH
             except Exception as error:  # nothing has changed yet, and the module's own code may catch it
                 note = f"some calls of {name}: an operator raised {type(error).__name__}"
         if way is not _Way.ONE_GRAPH and note and not self.notes.fallback:
@@ -176,6 +178,11 @@ def _way_round(module: torch.nn.Module, error: Exception) -> _Way:
     """Dynamo resumes in no code of torch.nn, so after a graph break it would leave all of a Sequential to PyTorch."""
     resumes = not type(module).forward.__module__.startswith("torch.nn.")
     return _Way.GRAPH_BREAKS if isinstance(error, internals.GRAPH_BREAKS) and resumes else _Way.BY_LAYER
+
+
+def _sets_itself_up(error: Exception) -> bool:
+    """Code that takes a lock may do so only in its first call, as transformers does to install its hooks."""
+    return first_line(error).startswith("Unsupported context manager") and "lock" in str(error).lower()
 
 
 def _explained(error: Exception, notes: Notes) -> str:

@@ -108,7 +108,8 @@ def clamp_max(x: Tensor, high: Any) -> Tensor:
 def _bounded(x: Tensor, bound: Any, is_beyond: Tensor) -> Tensor:
     if not isinstance(bound, Tensor):
         return torch.where(is_beyond | (x == bound) if SPLITS_TIES else is_beyond, bound, x)
-    return _at_ties(x, bound, torch.where(is_beyond | bound.isnan(), bound, x))
+    takes_bound = is_beyond | bound.isnan() if bound.is_floating_point() else is_beyond
+    return _at_ties(x, bound, torch.where(takes_bound, bound, x))
 
 
 def _at_ties(a: Tensor, b: Tensor, picked: Tensor) -> Tensor:
