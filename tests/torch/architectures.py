@@ -141,6 +141,7 @@ def follow(name, variant):
             f"off by {error:.2g} at {shape}, where {limit:.2g} is allowed"
         )
         assert "ORTFunctionBackward" in node_names([found[0]]), "nothing ran in ONNX Runtime"
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)  # or a summed loss, such as CTC's, would diverge
         torch.optim.SGD(plain.parameters(), 0.01).step()
         ours.load_state_dict(plain.state_dict())
     return ours._engine.notes.graphs, list(ours._engine.notes.told)

@@ -155,6 +155,11 @@ def adaptive_max_pool(x: Tensor, size: Sequence[int]) -> Any:
     return (aten.max_pool2d_with_indices if rank == 2 else aten.max_pool3d_with_indices)(x, window, window)
 
 
+@formula(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def flash_attention(*args: Any, **kwargs: Any) -> Any:
+    raise Untranslatable("its translation lacks the second result. Call scaled_dot_product_attention")
+
+
 @formula(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 def embedding_bag(*args: Any, **kwargs: Any) -> Any:
     raise Untranslatable("its ONNX form is a loop, and a slow one")
