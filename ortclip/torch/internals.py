@@ -34,7 +34,7 @@ _C: Any = torch._C
 
 # Dynamo.
 GRAPH_BREAKS = (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError)
-RecompileLimit, DynamoError = exc.FailOnRecompileLimitHit, exc.TorchDynamoException
+RecompileLimit = exc.FailOnRecompileLimitHit
 GLOBAL_HOOKS = [
     hooks for name, hooks in vars(torch.nn.modules.module).items() if re.fullmatch("_global_.*_hooks", name)
 ]
@@ -71,6 +71,11 @@ class TypePromotion(type_promotion._TypePromotionInterpreter):
         if rule := type_promotion.get_type_promotion_rule(n, self.type_promotion_table):
             self._maybe_promote_node(n, rule)
         return n.meta.get("val")
+
+
+def is_from_compiling(error: Exception) -> bool:
+    """Dynamo lets some errors keep their type, such as its own AssertionErrors, but marks them."""
+    return isinstance(error, exc.TorchDynamoException) or hasattr(error, "innermost_user_frame_summary")
 
 
 def recompile_reason() -> str | None:

@@ -220,20 +220,20 @@ def test_a_transformer_layer_in_inference_stays_in_the_runtime():
 
 
 def test_gradients_that_are_turned_on_under_no_grad():
-    twins = Twins(Function(lambda self, x: torch.enable_grad()(self.layer)(x)), fallback=True)
-    with torch.no_grad(), pytest.warns(UserWarning, match="Python code"):
-        assert twins.ours(rows(3, 4)).requires_grad
+    def in_a_block(self, x):
+        with torch.enable_grad():
+            return self.layer(x)
+
+    for forward in (in_a_block, lambda self, x: torch.enable_grad()(self.layer)(x)):  # Dynamo fails on the second
+        with torch.no_grad(), pytest.warns(UserWarning, match="Python code"):
+            assert ORTModule(Function(forward))(rows(3, 4)).requires_grad
 
 
-def test_prints_and_logs_break_no_graph(capsys):
-    def forward(self, x):
-        print("called")
-        LOGGER.info("called")
-        return self.layer(x)
-
-    ours = ORTModule(Function(forward), fallback=False)
-    for _ in range(2):
-        ours(rows(3, 4))
+def test_a_log_breaks_no_graph_and_a_print_happens_on_every_call(capsys):
+    Twins(Function(lambda self, x: LOGGER.info("called") or self.layer(x))).agree(rows(3, 4))
+    ours = ORTModule(Function(lambda self, x: print("called") or self.layer(x)))
+    with pytest.warns(UserWarning, match="print"):
+        assert "ORTFunctionBackward" in node_names([ours(rows(3, 4)), ours(rows(3, 4))])
     assert capsys.readouterr().out == "called\n" * 2
 
 

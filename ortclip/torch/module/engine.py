@@ -7,7 +7,6 @@ import logging
 import re
 import threading
 import types
-import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
@@ -31,7 +30,6 @@ _SETTINGS = {
     "rewrite_assert_with_torch_assert": False,  # or `assert` would raise a RuntimeError
     "specialize_float": True,  # or each would be an input, and no fusion would know its value
     "allow_unspec_int_on_nn_module": True,  # a counter of steps needs no graph for each
-    "reorderable_logging_functions": {print, warnings.warn},
     "allow_rnn": True,
     "capture_dynamic_output_shape_ops": True,
     "optimize_ddp": False,  # it would cut the graph at each bucket
@@ -92,12 +90,10 @@ class Engine:
         if way is _Way.ONE_GRAPH:
             try:
                 return compiled.as_one_graph(module, args, kwargs)
-            except (_Unfit, internals.RecompileLimit, internals.DynamoError) as error:
-                way, note = _way_round(module, error), f"The Python code of {name}. {_explained(error, self.notes)}"
+            except Exception as error:
+                way, note = self._way_round(module, error)
                 if mode not in compiled.ways and _sets_itself_up(error):
                     way, note, compiled.ways[mode] = _Way.ONE_GRAPH, None, _Way.ONE_GRAPH
-            except Exception as error:  # nothing has changed yet, and the module's own code may catch it
-                note = f"some calls of {name}: an operator raised {type(error).__name__}"
         if way is not _Way.ONE_GRAPH and note and not self.notes.fallback:
             self.notes.tell(note)
         if way is _Way.GRAPH_BREAKS:
@@ -108,6 +104,17 @@ class Engine:
             compiled.ways[mode] = way
             self.notes.tell(note)
         return result
+
+    def _way_round(self, module: torch.nn.Module, error: Exception) -> tuple[_Way, str | None]:
+        """How to serve a call that one graph has failed, and what to tell the user."""
+        name = type(module).__name__
+        if not isinstance(error, _Unfit | internals.RecompileLimit) and not internals.is_from_compiling(error):
+            # Nothing has changed yet. The call runs again in PyTorch, where the module's own code may catch this.
+            return _Way.ONE_GRAPH, f"some calls of {name}: an operator raised {type(error).__name__}"
+        # Dynamo resumes in no code of torch.nn, so after a graph break it would leave all of a Sequential to PyTorch.
+        resumes = isinstance(error, internals.GRAPH_BREAKS) and not type(module).forward.__module__.startswith("torch.")
+        way = _Way.GRAPH_BREAKS if resumes else _Way.BY_LAYER
+        return way, f"The Python code of {name}. {_explained(error, self.notes)}"
 
 
 class _Compiled:
@@ -172,12 +179,6 @@ def _compile(hooks: bool, backend: Any, *, fullgraph: bool) -> Any:
 
 def _give_up(reason: str) -> NoReturn:
     raise _Unfit(reason)
-
-
-def _way_round(module: torch.nn.Module, error: Exception) -> _Way:
-    """Dynamo resumes in no code of torch.nn, so after a graph break it would leave all of a Sequential to PyTorch."""
-    resumes = not type(module).forward.__module__.startswith("torch.nn.")
-    return _Way.GRAPH_BREAKS if isinstance(error, internals.GRAPH_BREAKS) and resumes else _Way.BY_LAYER
 
 
 def _sets_itself_up(error: Exception) -> bool:
