@@ -140,6 +140,10 @@ def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
     return dispatch_functionalize(function, FunctionalTensorMode())
 
 
+def is_functionalizing() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FUNCTIONAL) is not None
+
+
 def is_changed(x: Any) -> bool:
     """Whether a functionalized function has written to this tensor. Its version misses BatchNorm's statistics."""
     return bool(torch._functionalize_has_data_mutation(x.elem))  # type: ignore[attr-defined]
@@ -158,15 +162,11 @@ def composite_kernels(kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[Non
     """
     composite, autograd = _C.DispatchKey.CompositeImplicitAutograd, _C.DispatchKey.Autograd
 
-    def dispatch(operator: Any, parts: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_traced = _C._get_dispatch_mode(_C._TorchDispatchModeKey.FUNCTIONAL) is not None
-        return kernels[operator](operator, parts, *args, **kwargs) if is_traced else parts(*args, **kwargs)
-
     saved = {operator: dict(operator.py_kernels) for operator in kernels}
     for operator, own in saved.items():
         parts = own.get(composite) or own.get(autograd) or functools.partial(operator._op_dk, composite)
         keys = own.keys() & {composite, autograd} or {composite}
-        operator.py_kernels.update(dict.fromkeys(keys, functools.partial(dispatch, operator, parts)))
+        operator.py_kernels.update(dict.fromkeys(keys, functools.partial(kernels[operator], operator, parts)))
         operator._dispatch_cache.clear()
     try:
         with _ignore_backend_decomps():

@@ -37,6 +37,8 @@ TOKENS = {
     "eos_token_id": 2,
     "decoder_start_token_id": 1,
 }
+# With T5's first activation, a ReLU, one unit that rounds across 0 in bfloat16 can multiply either side's error by ten.
+T5 = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "feed_forward_proj": "gated-gelu"}
 CONVOLUTIONS = {"conv_dim": (8, 8), "conv_kernel": (4, 2), "conv_stride": (2, 2), "num_conv_pos_embedding_groups": 2}
 
 
@@ -86,7 +88,7 @@ ARCHITECTURES = {
     "gemma2": ("CausalLM", DECODER, tokens),
     "phi": ("CausalLM", DECODER, tokens),
     "mixtral": ("CausalLM", DECODER | {"num_local_experts": 4}, tokens),
-    "t5": ("Seq2SeqLM", TOKENS | {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}, tokens),
+    "t5": ("Seq2SeqLM", TOKENS | T5, tokens),
     "bart": ("Seq2SeqLM", TOKENS | SEQ2SEQ, tokens),
     "whisper": ("SpeechSeq2Seq", TOKENS | SEQ2SEQ | {"num_mel_bins": 8, "max_source_positions": 10}, spectrograms),
     "wav2vec2": ("CTC", TEXT | CONVOLUTIONS | {"num_conv_pos_embeddings": 4, "mask_time_prob": 0.0}, waves),

@@ -80,7 +80,6 @@ UNSEEN = {
     "shared_value": through(
         lambda: multiprocessing.Value("d", 1), lambda x: x.value, lambda x, gain: setattr(x, "value", gain)
     ),
-    "context": through(lambda: contextvars.ContextVar("gain", default=1.0), lambda x: x.get(), lambda x, k: x.set(k)),
 }
 
 
@@ -101,6 +100,13 @@ def test_a_change_is_seen(name):
 def test_code_that_reads_what_cannot_be_watched_stays_in_pytorch(name):
     with pytest.warns(UserWarning, match="The Python code of Function"):
         follow(UNSEEN[name], fallback=True)
+
+
+@pytest.mark.filterwarnings("ignore:ORTModule leaves")
+def test_a_context_variable():
+    """Dynamo traces it from PyTorch 2.14 on."""
+    gain = contextvars.ContextVar("gain", default=1.0)
+    follow(lambda: (lambda: gain.get(), gain.set), fallback=True)
 
 
 def test_an_iterator_that_forward_leaves_alone_does_no_harm():

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ortclip
 import ortclip.torch
@@ -167,6 +168,25 @@ def test_every_way_to_stop_a_gradient_holds_in_a_step():
     module(rows(5, 4)).backward()
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in module.parameters()])
     assert report.grad_norm == pytest.approx(norm.item(), rel=1e-5)
+
+
+ALONG_A_LENGTH = {
+    "lstm": lambda: Function(lambda self, x: self.cell(x)[0], cell=nn.LSTM(4, 4, 2, batch_first=True)),
+    "gru": lambda: Function(lambda self, x: self.cell(x)[0], cell=nn.GRU(4, 4, bidirectional=True)),
+    "pool": lambda: Function(lambda self, x: F.max_pool1d(self.layer(x).mT, 2)),
+    "resize": lambda: Function(lambda self, x: F.interpolate(self.layer(x).mT, scale_factor=2.0, mode="linear")),
+    "checkpoint": lambda: Function(lambda self, x: checkpoint(self.layer, x, use_reentrant=False)),
+    "encoder": lambda: nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALONG_A_LENGTH)
+def test_a_step_takes_other_lengths(name):
+    module, x = ALONG_A_LENGTH[name](), rows(5, 9, 4)
+    step = ortclip.torch.transform(module, rows(3, 6, 4), loss="mse")
+    (found,) = ortclip.Trainer(step).predict({step.signature.batch[0]: x.numpy()}).values()
+    torch.testing.assert_close(torch.from_numpy(found), module(x))
 
 
 class Reversed(torch.autograd.Function):

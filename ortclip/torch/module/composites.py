@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ortclip.torch.internals import is_functionalizing
 from ortclip.torch.module.markers import as_one_node
 from ortclip.torch.operators.resizing import BLENDING, CENTRED, NEAREST
 
@@ -48,7 +49,7 @@ _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_rel
 
 def _whole(operator: Any, parts: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     condition = _KEPT[operator]
-    if condition and not condition(*args, **kwargs):
+    if not is_functionalizing() or (condition and not condition(*args, **kwargs)):
         return parts(*args, **kwargs)
     return as_one_node(operator, _SIZES.get(operator, parts), *args, **kwargs)
 
@@ -110,4 +111,16 @@ def _layer_sizes(x: torch.Tensor, start: Any, *_: Any) -> tuple[torch.Tensor, ..
     return x.new_empty(*x.shape[:2], state[0].shape[0] * state[0].shape[2]), *(x.new_empty(s.shape) for s in state)
 
 
+def _recurrent_sizes(operator: Any, parts: Any, x: torch.Tensor, start: Any, weights: Any, *settings: Any) -> Any:
+    """From one step in time. That keeps the results attached to what they come from."""
+    time = 1 if settings[-1] else 0
+    y, *end = parts(x.narrow(time, 0, 1), start, weights, *settings)
+    return y.expand(*x.shape[:2], -1).contiguous(), *end
+
+
 KERNELS: dict[Any, Callable[..., Any]] = {**dict.fromkeys(_KEPT, _whole), **dict.fromkeys(_RECURRENT, _by_layer)}
+# torch.export keeps composites whole by itself, but it would fix the length to learn the sizes of these.
+EXPORT_KERNELS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys(_RECURRENT, _recurrent_sizes),
+    aten.max_pool1d.default: lambda operator, parts, *args: _pool_sizes(*args),
+}
