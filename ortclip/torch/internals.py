@@ -11,6 +11,7 @@ from torch._decomp import decomposition_table as decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import exc
+from torch._dynamo.callback import callback_handler
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.utils import get_metrics_context
@@ -71,6 +72,12 @@ class TypePromotion(type_promotion._TypePromotionInterpreter):
         if rule := type_promotion.get_type_promotion_rule(n, self.type_promotion_table):
             self._maybe_promote_node(n, rule)
         return n.meta.get("val")
+
+
+def around_compilations(start: Callable[[Any], None], end: Callable[[Any], None]) -> None:
+    if start not in callback_handler.start_callbacks:  # torch.compiler.reset forgets them
+        callback_handler.register_start_callback(start)
+        callback_handler.register_end_callback(end)
 
 
 def is_from_compiling(error: Exception) -> bool:

@@ -70,7 +70,7 @@ def test_at_the_lengths_where_rounding_decides(name):
     twins = Twins(Function(lambda self, x: ALONG_A_LENGTH[name](self.layer(x).mT)))
     for length in (20, 11, 14, 25, 28, 30, 35, 90):
         twins.agree(rows(2, length, 4), tolerance=2e-4)
-    assert twins.exports <= 3 or name == "pooled"  # to Dynamo, max_pool1d fixes the length
+    assert twins.exports <= 3
 
 
 @pytest.mark.parametrize(("mode", "scale"), [("nearest", 1.1), ("nearest", 2.1), ("linear", 1.1)])

@@ -119,8 +119,8 @@ def _recurrent_sizes(operator: Any, parts: Any, x: torch.Tensor, start: Any, wei
 
 
 KERNELS: dict[Any, Callable[..., Any]] = {**dict.fromkeys(_KEPT, _whole), **dict.fromkeys(_RECURRENT, _by_layer)}
-# torch.export keeps composites whole by itself, but it would fix the length to learn the sizes of these.
-EXPORT_KERNELS: dict[Any, Callable[..., Any]] = {
+# To learn the sizes of these, Dynamo and torch.export would fix the length: see test_a_step_takes_other_lengths.
+SIZING_KERNELS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_RECURRENT, _recurrent_sizes),
     aten.max_pool1d.default: lambda operator, parts, *args: _pool_sizes(*args),
 }

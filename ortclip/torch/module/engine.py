@@ -8,6 +8,7 @@ import re
 import threading
 import types
 from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from ortclip.errors import first_line
 from ortclip.torch import internals
 from ortclip.torch.internals import dynamo_config
 from ortclip.torch.module.backend import Notes, compile_graph
+from ortclip.torch.module.composites import SIZING_KERNELS
 from ortclip.torch.module.debug import DebugOptions
 from ortclip.torch.module.diversion import diverted, undiverted
 from ortclip.torch.versions import why_unsupported
@@ -38,6 +40,8 @@ _SETTINGS = {
 _LOG_LEVELS = ("debug", "info", "warning", "info_once", "warning_once")  # transformers adds the last two
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 _IN_OUR_COMPILE = ContextVar("in_our_compile", default=False)
+# Dynamo compiles one frame at a time.
+_WHILE_COMPILING = ExitStack()
 _SERIALS = itertools.count()
 
 
@@ -173,8 +177,14 @@ def _compile(hooks: bool, backend: Any, *, fullgraph: bool) -> Any:
     """Dynamo keeps graphs, and what it has learnt of sizes, with a function's code. So each module gets its own."""
     code = (_with_hooks if hooks else _without_hooks).__code__.replace(co_name=f"ortmodule_{next(_SERIALS)}")
     limits: dict[str, Any] = {"recompile_limit": _MOST_GRAPHS, "isolate_recompiles": True}
+    internals.around_compilations(_start_compiling, lambda _: _WHILE_COMPILING.close())
     with internals.distributions_checked_as_before():
         return torch.compile(types.FunctionType(code, globals()), backend=backend, fullgraph=fullgraph, **limits)
+
+
+def _start_compiling(_: object) -> None:
+    if _IN_OUR_COMPILE.get():
+        _WHILE_COMPILING.enter_context(internals.composite_kernels(SIZING_KERNELS))
 
 
 def _give_up(reason: str) -> NoReturn:

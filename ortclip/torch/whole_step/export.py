@@ -14,7 +14,7 @@ from torch.export import Dim
 
 from ortclip.errors import Error, first_line
 from ortclip.torch.internals import composite_kernels
-from ortclip.torch.module.composites import EXPORT_KERNELS
+from ortclip.torch.module.composites import SIZING_KERNELS
 from ortclip.torch.module.gradient_stops import refuse
 from ortclip.torch.module.lowering import Lowered, lower, tracing
 from ortclip.torch.module.replay import REFUSED, Replay
@@ -84,7 +84,7 @@ def _traced(flat: torch.nn.Module, arguments: Iterable[torch.Tensor]) -> torch.e
     tensors = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in arguments)
     sizes, generators = tuple((Dim.AUTO,) * x.ndim for x in tensors), _python_generators()
     try:
-        with tracing(), composite_kernels(EXPORT_KERNELS):
+        with tracing(), composite_kernels(SIZING_KERNELS):
             program = torch.export.export(flat, tensors, dynamic_shapes=(sizes,) if sizes else None, strict=False)
     except Error:
         raise
