@@ -157,7 +157,7 @@ def is_changed(x: Any) -> bool:
 
 
 def is_reshaped(x: Any) -> bool:
-    changes = torch._functionalize_has_metadata_mutation, torch._functionalize_was_storage_changed  # type: ignore[attr-defined]
+    changes = torch._functionalize_has_metadata_mutation, torch._functionalize_was_storage_changed
     return any(change(x.elem) for change in changes)
 
 
