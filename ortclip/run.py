@@ -89,17 +89,19 @@ def train(
     model = find_model(trainer, job.plan.model_file) if isinstance(trainer, str | os.PathLike) else trainer
     job.plan.reads = [path for path in (model, job.plan.state, *caller.reads) if isinstance(path, Path)]
     step = job.step_for(model.live.step if isinstance(model, Trainer) else model, _for_transform(options))
-    notes = (*job.notes, *(step.notes if job.transformed else ()))
+    notes = [*job.notes, *(step.notes if job.transformed else ())]
     caller.prepared(job.notes, step if job.transformed else None)
     with ExitStack() as stack:
         trainer = model if isinstance(model, Trainer) else _trainer_for(step, chosen, caller, stack)
         del step  # the trainer has its own copy of the state
+        notes += (later := job.settle_padding(trainer))
+        caller.prepared(later, None)
         loop = stack.enter_context(TrainingLoop(trainer, job.data, job.plan, steered=caller.on_record is not None))
         with caller.running(loop) as observer:
             result = loop.run(observer)
     if loop.signal is not None:
         caller.stopped(loop, loop.signal)
-    return replace(result, notes=notes)
+    return replace(result, notes=tuple(notes))
 
 
 def is_under_torchrun() -> bool:

@@ -30,10 +30,11 @@ class Terminal(Caller):
     def __init__(self, config: Path | None) -> None:
         super().__init__()
         self.reads = (config,) if config else ()
+        self._notes: list[str] = []
         self._speaks = not is_under_torchrun() or os.environ["RANK"] == "0"
 
     def prepared(self, notes: list[str], step: Step | None) -> None:
-        self._notes = notes
+        self._notes += notes
         self._say(*notes, *(describe_step(step) if step else ()))
 
     @contextmanager

@@ -1,106 +1,142 @@
 """Chats through the model's template, with labels on the assistant's turns only."""
 
+import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ortclip.data.numbers import holds_lists
-from ortclip.data.tables import Column, Table, folded
-from ortclip.data.templates import ChatTemplate
-from ortclip.data.tokens import Encoded, Vocabulary
-from ortclip.errors import Error
+from ortclip.data.messages import Message, as_message, chats_in
+from ortclip.data.tables import Table
+from ortclip.data.templates import render
+from ortclip.data.tokens import Encoded
+from ortclip.errors import Error, listing
 from ortclip.format.signature import IGNORED_LABEL
 
-Message = dict[str, Any]
-
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-# Two characters that no text begins or ends with.
+# Two characters that no text has.
 _MARKER = "\U0010fffd\U0010fffc"
+_MARKED_TURN = {"role": "assistant", "content": _MARKER}
+# The keys that hold what a turn says.
+_SAID = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 
 
-def encoded_chats(table: Table, names: Sequence[str], vocabulary: Vocabulary) -> Iterator[list[Encoded]]:
-    """`names` is the column of messages, or those of a prompt and its completion."""
-    template, tools = ChatTemplate(vocabulary), table.find("tools")
-    special = {id_ for id_, token in vocabulary.tokenizer.get_added_tokens_decoder().items() if token.special}
-    for piece in table.read([*names, *([tools] if tools else [])]):
-        offered = _tools(piece.pop()) if tools else [None] * len(piece[0].rows)
-        roles = ("user", "assistant") if len(piece) > 1 else (None,)
-        turns = zip(*map(_turns, piece, roles), strict=True)
+def encoded_chats(table: Table, names: Sequence[str], tokenizer: Any, limit: int) -> Iterator[list[Encoded]]:
+    if not (tokenizer.chat_template and tokenizer.is_fast):
+        raise Error(
+            "holds chats, which need a tokenizer.json and a chat template. Put a chat_template.jinja beside it."
+        )
+    keys: set[str] = set()
+    for column, chats in chats_in(table, names):
         rows = []
-        for index, parts in enumerate(turns):
+        for index, (messages, tools) in enumerate(chats):
             try:
-                messages = [_message(given) for part in parts for given in part]
-                rows.append(_encoded(messages, offered[index], template, vocabulary, special))
+                chat = Chat(list(map(as_message, messages)), tools, tokenizer)
+                rows.append(chat.encoded(limit))
             except Error as error:
-                raise piece[-1].refusal(index, str(error)) from error
+                raise column.refusal(index, str(error)) from error
+            keys.update(*chat.messages)
         yield rows
+    if unread := sorted(key for key in keys - set(_SAID) if key not in str(tokenizer.chat_template)):
+        table.notes.append(f"The chat template does not read the keys {listing(unread)} of the messages.")
 
 
-def _tools(column: Column) -> list[Any]:
-    valid = np.asarray(column.cells.is_valid())
-    given = iter(Column(column.name, column.cells.drop_null(), column.rows[valid]).objects())
-    return [next(given) if has else None for has in valid]
+class Chat:
+    """A turn's place in the text is what changes when the turn is replaced. Its start alone may render otherwise."""
+
+    def __init__(self, messages: list[Message], tools: Any, tokenizer: Any) -> None:
+        self._learnt = [index for index, message in enumerate(messages) if message.pop("weight")]
+        if not self._learnt:
+            raise Error("It has no turn of the assistant with a weight of 1, so there is nothing to learn.")
+        if any(messages[index]["role"] != "assistant" for index in self._learnt):
+            raise Error('Only the turns of the assistant are learnt, so no other can have a "weight" of 1.')
+        self.messages, self._tools, self._tokenizer = messages, tools, tokenizer
+        self._text = self._render(messages, tools)
+        self._refuse_what_is_dropped()
+
+    def encoded(self, limit: int) -> Encoded:
+        tokens = self._tokenizer(self._text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids, (starts, ends) = np.array(tokens["input_ids"]), np.array(tokens["offset_mapping"]).reshape(-1, 2).T
+        is_mark = np.isin(ids, list(self._tokenizer.added_tokens_decoder))
+        kept = slice(-limit, None) if self._tokenizer.truncation_side == "left" else slice(limit)
+        closing = self._render([*self.messages[: self._learnt[0]], _MARKED_TURN], self._tools).partition(_MARKER)[2]
+        learnt = np.zeros(len(ids), bool)
+        for index in self._learnt:
+            start, end = self._span(index)
+            # The model must also learn to end its turn: with what the template closes one, or else with the next mark.
+            rest = self._text[end:]
+            closed = end + max(_shared_start(closing.rstrip(), rest), len(rest) - len(rest.lstrip()))
+            learnt[(ends > start) & (starts < end)] = True
+            for place in range(np.searchsorted(starts, end), len(ids)):
+                learnt[place] = starts[place] < closed or (is_mark[place] and not closing.strip())
+                if not learnt[place] or (is_mark[place] and self._text[starts[place] : ends[place]].strip()):
+                    break
+        if not (closing or self._tokenizer.eos_token is None or self._text.endswith(self._tokenizer.eos_token)):
+            ids, learnt = np.append(ids, self._tokenizer.eos_token_id), np.append(learnt, learnt[-1])
+        return Encoded(ids[kept], labels=np.where(learnt, ids, IGNORED_LABEL)[kept], cut=len(ids) > limit)
+
+    def _span(self, index: int) -> tuple[int, int]:
+        text, later = self._text, self.messages[index + 1 :]
+        has_results = bool(later) and "tool_calls" in self.messages[index]
+        # A tool's result may render in another way once the call is gone.
+        if has_results and text.startswith(head := self._render(self.messages[: index + 1], self._tools).rstrip()):
+            text, later = head, []
+        marked = self._render([*self.messages[:index], _MARKED_TURN, *later], self._tools)
+        before, found, after = (marked if text is self._text else marked.rstrip()).partition(_MARKER)
+        if not found:
+            raise Error("The model's chat template leaves the assistant's turn out.")
+        start = _shared_start(before, text)
+        end = len(text) - _shared_start(after[::-1], text[start:][::-1])
+        if has_results and later:
+            changed = [*self.messages[: index + 1], later[0] | {"content": _MARKER}, *later[1:]]
+            if _shared_start(self._render(changed, self._tools), text) < end:
+                raise Error("The model's chat template does not keep a tool call apart from its result.")
+        return start, end
+
+    def _refuse_what_is_dropped(self) -> None:
+        text = "".join(self._text.split())
+        if self._tools and self._render(self.messages, None) == self._text:
+            raise Error("The model's chat template leaves the tools out. Give it one that renders them.")
+        for index, message in enumerate(self.messages):
+            for key in (key for key in _SAID if str(message.get(key, "")).strip()):
+                # The same words may be elsewhere in the chat, so the text must also change without them.
+                without = {name: x for name, x in message.items() if name != key} | (
+                    {key: ""} if key == "content" else {}
+                )
+                is_unread = self._renders_alike([*self.messages[:index], without, *self.messages[index + 1 :]])
+                if is_unread or not all(any(form in text for form in _forms(x)) for x in _strings(message[key])):
+                    raise Error(
+                        f"The model's chat template drops some of the {key!r} of turn {index + 1}. "
+                        "Give it a template that renders all of it, or take that out of the data."
+                    )
+
+    def _renders_alike(self, messages: list[Message]) -> bool:
+        try:
+            return self._render(messages, self._tools) == self._text
+        except Error:
+            return False
+
+    def _render(self, messages: list[Message], tools: Any) -> str:
+        try:
+            template = self._tokenizer.get_chat_template(tools=tools)
+        except ValueError as error:
+            raise Error("The model has several chat templates, and none is the default.") from error
+        return render(template, messages, tools=tools, **self._tokenizer.special_tokens_map)
 
 
-def _turns(column: Column, role: str | None) -> list[list[Any]]:
-    """With a `role`, a cell may also be the text of one turn."""
-    column.require_filled()
-    if role is not None and not (holds_lists(column) and "content" in str(column.cells[0])):
-        return [[{"role": role, "content": text}] for text in column.texts().to_pylist()]
-    chats = column.objects()
-    column.require([isinstance(chat, list) for chat in chats], "A chat is a list of messages.")
-    return chats
+def _strings(value: Any) -> Iterator[str]:
+    """What must show in the text. A template may leave out the id and the type of a tool call."""
+    if isinstance(value, dict | list):
+        inner = [x for key, x in value.items() if key not in ("id", "type")] if isinstance(value, dict) else value
+        yield from (text for x in inner for text in _strings(x))
+    elif isinstance(value, str):
+        yield value
 
 
-def _message(given: Any) -> Message:
-    """Also from ShareGPT's `from` and `value`."""
-    message = {folded(str(k)): x for k, x in given.items() if x is not None} if isinstance(given, Mapping) else {}
-    role, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
-    if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not (isinstance(content, str) or (content is None and "tool_calls" in message)):
-        raise Error('Each message needs a "role" and a "content" of text.')
-    if (role := _ROLES.get(folded(role), folded(role))) not in _KNOWN_ROLES:
-        raise Error(f"The role {role!r} is none of {', '.join(_KNOWN_ROLES)}.")
-    return message | {"role": role, "content": content or ""}
-
-
-def _encoded(
-    messages: Sequence[Message], tools: Any, template: ChatTemplate, vocabulary: Vocabulary, special: set[int]
-) -> Encoded:
-    text = template.render(messages, tools)
-    tokens = vocabulary.tokenizer.encode(text, add_special_tokens=False)
-    ids, (starts, ends) = np.array(tokens.ids), np.array(tokens.offsets).reshape(-1, 2).T
-    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    if not answers:
-        raise Error("It has no turn of the assistant, so there is nothing to learn.")
-    learnt = np.zeros(len(ids), bool)
-    for index in answers:
-        start, end = _span(messages, index, text, template, tools)
-        first, last = np.searchsorted(ends, start, "right"), np.searchsorted(starts, end, "left")
-        # The model must also learn to end its turn.
-        while last < len(ids) and ids[last] not in special and not text[starts[last] : ends[last]].strip():
-            last += 1
-        learnt[first : last + (last < len(ids) and ids[last] in special)] = True
-        if first >= vocabulary.limit:
-            break
-    labels = np.where(learnt, ids, IGNORED_LABEL)
-    return Encoded(ids[: vocabulary.limit], labels=labels[: vocabulary.limit], cut=len(ids) > vocabulary.limit)
-
-
-def _span(messages: Sequence[Message], index: int, text: str, template: ChatTemplate, tools: Any) -> tuple[int, int]:
-    """What changes in the text when one turn is replaced. Its start alone may render differently, so it is no guide."""
-    marked = template.render(
-        [*messages[:index], {"role": "assistant", "content": _MARKER}, *messages[index + 1 :]], tools
-    )
-    before, found, after = marked.partition(_MARKER)
-    if not found:
-        raise Error("The model's chat template leaves the assistant's turn out.")
-    start = _shared_start(before, text)
-    return start, len(text) - _shared_start(after[::-1], text[start:][::-1])
+def _forms(text: str) -> list[str]:
+    """A string as a template may write it, without spaces."""
+    quoted = (repr(text), json.dumps(text), json.dumps(text, ensure_ascii=False))
+    return ["".join(form.split()) for form in (text, *(x[1:-1] for x in quoted))]
 
 
 def _shared_start(*texts: str) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import os
 import warnings
 import zlib
@@ -15,9 +16,10 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from ortclip.data.array_files import ArrayFiles
+from ortclip.data.array_files import ArrayFiles, StoredArray
 from ortclip.data.examples import BATCH_SIZE, Batch, Examples, Items, ModelSpec
 from ortclip.data.kinds import is_dataset
+from ortclip.data.options import LOSS_MASK
 from ortclip.errors import Error, listing, suggestion
 from ortclip.files import Array, PathLike, as_path
 from ortclip.runtime.batch import Input, as_array, check_finite, checked_batch, conformed, converted
@@ -41,7 +43,7 @@ class Batching:
     seed: int
     shuffle: bool
 
-    def pick(self, available: Iterable[str]) -> dict[str, str]:
+    def pick(self, available: Iterable[str], *, names_others: bool = True) -> dict[str, str]:
         """The name of each input's array."""
         available = list(available)
         for name in self.names.keys() - self.inputs.keys():
@@ -53,6 +55,12 @@ class Batching:
                 f"has no array {listing(picked[name] for name in missing)}. It has {listing(available)}. "
                 f"Name the right one: --array {missing[0]}=NAME, or in Python arrays={{{missing[0]!r}: NAME}}."
             )
+        if names_others and (others := [name for name in available if name not in picked.values()]):
+            for name in (name for name in others if LOSS_MASK.fullmatch(str(name))):
+                raise Error(f"has {name!r}, which the step cannot use. Set the labels that must not count to -100.")
+            warnings.warn(
+                f"The step has no input for the arrays {listing(others)}, so they are not used.", stacklevel=2
+            )
         return picked
 
 
@@ -60,6 +68,7 @@ class Rows(ABC):
     """Data with a row per example, which it shuffles, shares among the ranks, and cuts into batches."""
 
     files: Sequence[Path] = ()
+    earlier_checksum: int | None = None
     _usual_size = BATCH_SIZE
 
     def __init__(self, batching: Batching, rows: Array, checksum: int, inputs: Iterable[str]) -> None:
@@ -101,12 +110,14 @@ class Rows(ABC):
         """This rank's share of each batch. The last batch may be short, and then a share may be None."""
         if number == 0 and (spare := len(self._rows) - self._usable()):
             warnings.warn(f"The model takes exactly {self._share} rows, so {spare} are left over.", stacklevel=2)
-        rows, first = (
-            self._order(np.random.default_rng([self._batching.seed, number + 1])),
-            self._batching.ranks.rank * self._share,
-        )
-        starts = range(skip * self._size, len(rows), self._size)
-        return self._batches(rows[start : start + self._size][first : first + self._share] for start in starts)
+        first = self._batching.ranks.rank * self._share
+        batches = self._cut(np.random.default_rng([self._batching.seed, number + 1]))
+        return self._batches(rows[first : first + self._share] for rows in itertools.islice(batches, skip, None))
+
+    def _cut(self, random: np.random.Generator) -> Iterable[Array]:
+        """The rows of each batch."""
+        rows = self._order(random)
+        return (rows[start : start + self._size] for start in range(0, len(rows), self._size))
 
     def _order(self, random: np.random.Generator) -> Array:
         return (random.permutation(self._rows) if self._batching.shuffle else self._rows)[: self._usable()]
@@ -143,12 +154,12 @@ class Arrays(Rows):
             source = data if isinstance(data, Mapping) else ArrayFiles(as_path(data))
             self.files = [] if isinstance(source, Mapping) else source.files
             picked = batching.pick(source if isinstance(source, Mapping) else source.names)
-            arrays = {name: as_array(key, source[key]) for name, key in picked.items()}
+            arrays = {name: source[key] for name, key in picked.items()}
             # Messages name the array. In here the rows come first, wherever the model has them.
             self._wanted = {name: _rows_first(batching.inputs[name], key) for name, key in picked.items()}
             shared = {name: arrays.pop(name) for name in picked if not self._wanted[name].has_rows}
             self._arrays = {name: _with_rows_first(array, batching.inputs[name]) for name, array in arrays.items()}
-            self._shared = {name: self._conformed(name, array) for name, array in shared.items()}
+            self._shared = {name: self._conformed(name, as_array(picked[name], x)) for name, x in shared.items()}
             count, checksum = self._scan()
             super().__init__(batching, np.arange(count), checksum, self._arrays)
         except Error as error:
@@ -162,9 +173,9 @@ class Arrays(Rows):
             found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items()) or "the step takes none"
             raise Error(f"the arrays need equally many rows, and at least one, but {found}.")
         for name, array in self._arrays.items():
-            if not array.size:
+            if not all(array.shape):
                 raise Error(f"{self._wanted[name].name!r} is empty: its shape is {list(array.shape)}.")
-            rows = max(1, _SCANNED_BYTES * len(array) // max(array.nbytes, 1))
+            rows = max(1, _SCANNED_BYTES // (math.prod(array.shape[1:]) * array.dtype.itemsize))
             for start in range(0, len(array), rows):
                 piece = self._conformed(name, array[start : start + rows], start)
                 _check_numbers(self._wanted[name].name, piece, start)
@@ -188,13 +199,25 @@ class Prepared(Rows):
 
     def __init__(self, examples: Examples, batching: Batching) -> None:
         self._examples, self.files, self._usual_size = examples, examples.files, examples.batch_size
+        self.earlier_checksum = examples.earlier_checksum
         try:
-            self._picked = batching.pick(examples.batch(np.arange(1)))
+            self._picked = batching.pick(examples.batch(np.arange(1)), names_others=isinstance(examples, Items))
             self._wanted = {name: _rows_first(batching.inputs[name], key) for name, key in self._picked.items()}
             rows = np.arange(len(examples), dtype=np.int32 if len(examples) < 2**30 else np.int64)
             super().__init__(batching, rows, examples.checksum, self._picked)
         except Error as error:
             raise Error(f"The data: {error}") from error
+
+    def __len__(self) -> int:
+        return len(list(self._cut(np.random.default_rng(0)))) if self._examples.is_unpadded else super().__len__()
+
+    def _cut(self, random: np.random.Generator) -> Iterable[Array]:
+        if not self._examples.is_unpadded or (lengths := self._examples.lengths) is None:
+            return super()._cut(random)
+        rows = random.permutation(self._rows)
+        alike = (rows[lengths[rows] == length] for length in np.unique(lengths[rows]))
+        batches = [own[start : start + self._size] for own in alike for start in range(0, len(own), self._size)]
+        return [batches[index] for index in random.permutation(len(batches))]
 
     def _order(self, random: np.random.Generator) -> Array:
         """Rows are sorted by length only within a stretch of batches, so that each epoch has other batches."""
@@ -240,6 +263,7 @@ class Stream:
         self._batches, self._batching = batches, batching
         self.files: list[Path] = []
         self.identity: dict[str, Any] = {"seed": batching.seed, "row count": "unknown"}
+        self.earlier_checksum = None
         self.repeats = not isinstance(batches, Iterator)
 
     def __len__(self) -> int:
@@ -262,14 +286,14 @@ class Stream:
             manual_seed(int(np.random.default_rng([self._batching.seed, number + 1]).integers(2**63)))
         for index, batch in itertools.islice(enumerate(self._batches), skip, None):
             try:
-                yield self._named(batch)
+                yield self._named(batch, is_first=index == skip)
             except Error as error:
                 raise Error(f"Batch {index}: {error}") from error
 
-    def _named(self, batch: Any) -> Batch:
+    def _named(self, batch: Any, *, is_first: bool) -> Batch:
         inputs = self._batching.inputs
         if isinstance(batch, Mapping):
-            given = {name: batch[key] for name, key in self._batching.pick(batch).items()}
+            given = {name: batch[key] for name, key in self._batching.pick(batch, names_others=is_first).items()}
         elif isinstance(batch, Sequence) and len(batch) == len(inputs):
             given = dict(zip(inputs, batch, strict=True))
         else:
@@ -310,7 +334,10 @@ def _rows_first(wanted: Input, name: str) -> Input:
     return replace(wanted, name=name, dims=wanted.dims and (None, *others) if wanted.has_rows else wanted.dims)
 
 
-def _with_rows_first(array: Array, wanted: Input) -> Array:
+def _with_rows_first(given: Any, wanted: Input) -> Array | StoredArray:
+    if isinstance(given, StoredArray) and not wanted.row_axis:
+        return given
+    array = as_array(wanted.name, given)
     if array.ndim <= wanted.row_axis:
         raise Error(f"the array for {wanted.name!r} has the shape {list(array.shape)}, but the step takes {wanted}.")
     return np.moveaxis(array, wanted.row_axis, 0)

@@ -1,14 +1,16 @@
 """Rows that become arrays only when a batch is asked for, and what their readers know of the model."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from ortclip.data.model_files import ModelFiles
+from ortclip.data.spool import EvenRows, RaggedRows
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import Array
 from ortclip.runtime.batch import Input, as_array
@@ -28,8 +30,12 @@ class ModelSpec:
     beside: ModelFiles = field(default_factory=ModelFiles)
     # The loss, if it is chosen already.
     loss: str | None = None
-    # How many values it gives for each row. None if it gives a sequence or an image.
+    # How many values it gives for each row. None if it gives a sequence, an image or hidden units.
     width: int | None = None
+    # Whether its output is hidden units, which stand for no classes.
+    gives_features: bool = False
+    # Whether it has sentence-transformers' output of pooled embeddings, or gives only such.
+    is_pooled: bool = False
     # The names of those values, if it has any.
     classes: Sequence[str] = ()
     # The columns that each input took when the model was last tuned.
@@ -47,19 +53,35 @@ class Examples(ABC):
     workers = 1
     # With these, rows of like length share a batch.
     lengths: Array | None = None
+    # Whether only rows of the same length may.
+    is_unpadded = False
+    # The checksum that earlier releases took of the same data, if that was another.
+    earlier_checksum: int | None = None
 
     def __init__(self) -> None:
         self.files: list[Path] = []
         # The choices that reading made, in words.
         self.notes: list[str] = []
         self.checksum = 0
+        self._labels: dict[str, EvenRows | RaggedRows] = {}
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def batch(self, rows: Array) -> Batch:
+    def inputs(self, rows: Array) -> Batch:
         """It may hold arrays that the step does not take. Other threads call this."""
+
+    def batch(self, rows: Array) -> Batch:
+        return self.inputs(rows) | self.labels(rows)
+
+    def labels(self, rows: Array) -> Batch:
+        return {name: labels.take(rows) for name, labels in self._labels.items()}
+
+    def with_labels(self, name: str, labels: EvenRows | RaggedRows) -> Self:
+        self._labels[name], both = labels, (self.checksum, self.earlier_checksum)
+        self.checksum, self.earlier_checksum = (zlib.crc32(repr((x, labels.checksum)).encode()) for x in both)
+        return self
 
 
 class Items(Examples):
@@ -74,7 +96,7 @@ class Items(Examples):
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def batch(self, rows: Array) -> Batch:
+    def inputs(self, rows: Array) -> Batch:
         items = [self._named(self._dataset[row], row) for row in rows.tolist()]
         try:
             return {name: np.stack([as_array(name, item[name]) for item in items]) for name in items[0]}

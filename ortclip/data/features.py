@@ -30,10 +30,7 @@ def choose_columns(
     chosen = {name: [column] for name, column in own.items() if column not in (None, label) and column}
     open_inputs = [name for name in own if name not in chosen]
     if len(open_inputs) > 1:
-        raise Error(
-            f"has no columns for the inputs {listing(open_inputs)}. It has {listing(table.columns, most=40)}. "
-            f"Name them: --array {open_inputs[0]}=COLUMN."
-        )
+        raise table.lacking(f"needs --array {open_inputs[0]}=COLUMN for each of the inputs {listing(open_inputs)}")
     if label in (named := [table.named(name) for name in features]):
         raise Error(f"cannot have {label!r} both as the label and as a feature.")
     rest = named or [column for column in table.columns if column != label and column not in own.values()]
@@ -57,7 +54,7 @@ class Features(Examples):
     def __len__(self) -> int:
         return len(next(iter(self._rows.values())))
 
-    def batch(self, rows: Array) -> Batch:
+    def inputs(self, rows: Array) -> Batch:
         return {name: spool.take(rows) for name, spool in self._rows.items()}
 
 

@@ -1,170 +1,132 @@
-"""One image as the model takes it: upright, resized, cropped, normalised and laid out."""
+"""One image as the model takes it. transformers' image processor resizes, crops and normalises it."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from ortclip.data.examples import ModelSpec
-from ortclip.data.options import DataOptions
+from ortclip.data.model_files import ModelFiles
+from ortclip.data.options import DataOptions, transformers
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
-from ortclip.runtime.batch import Input
 
-# Pillow knows others, some of which start programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
-MOST_PIXELS = 2**26
-_MOST_SIDE = 2**13
-_USUAL_SIDE = 224
+_MOST_SIDE, _USUAL_SIDE = 2**13, 224
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
-Size = tuple[int, int]
 
-
-def opened(path: Path, *, roughly: bool = False) -> Image.Image:
-    """Decoded and upright. `roughly` is enough to find damage, and for JPEG much faster."""
-    try:
-        with Image.open(path, formats=FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise Image.DecompressionBombError
-            if roughly:
-                image.draft(None, (1, 1))
-            upright = ImageOps.exif_transpose(image)
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise Error(f"{path}: has more than {MOST_PIXELS:,} pixels. Scale it down.") from error
-    except Exception as error:  # each format's decoder has its own
-        raise Error(f"{path}: is not a whole image ({first_line(error)}). Remove it.") from error
-    if upright.mode == "F":
-        raise Error(f"{path}: holds floats of no known range. Save it with 8 or 16 bits.")
-    if upright.mode.startswith("I"):  # converting would clip 16 bits to 8, not scale them
-        return Image.fromarray(np.rint(np.asarray(upright).clip(0, 65535) / 257).astype(np.uint8))
-    return upright.convert("RGBA") if "transparency" in upright.info else upright
-
-
-@dataclass(frozen=True)
 class Pixels:
-    wanted: Input
-    channel_axis: int
-    channels: int
-    # Height and width of the result, which is the middle of the resized image.
-    size: Size
-    # Both sides, or the shorter one.
-    resized: Size | int
-    resample: Image.Resampling
-    # From bytes: x · scale, then (x − mean) / std.
-    scale: float
-    mean: Array
-    std: Array
-    source: str
-
-    @classmethod
-    def for_model(cls, model: ModelSpec, reading: DataOptions) -> Self:
+    def __init__(self, model: ModelSpec, reading: DataOptions) -> None:
         images = [x for x in model.inputs.values() if len(x.dims or ()) == 4]
         if len(images) != 1:
             found = ", ".join(f"{name!r} is {x}" for name, x in model.inputs.items())
             raise Error(f"holds images, but the model does not have one input of four axes: {found}.")
-        try:
-            return cls._from_settings(images[0], *_stated(model), reading)
-        except (TypeError, ValueError, KeyError, IndexError, ZeroDivisionError, OverflowError) as error:
-            raise Error(f"needs the model's image settings, which are not valid ({first_line(error)}).") from error
-
-    @classmethod
-    def _from_settings(cls, wanted: Input, stated: dict[str, Any], source: str, reading: DataOptions) -> Self:
+        self.wanted = wanted = images[0]
         dims = [dim if isinstance(dim, int) else None for dim in wanted.dims or ()]
-        axis = 3 if dims[1] not in (1, 3) and dims[3] in (1, 3) else 1
-        if (channels := dims.pop(axis) or 3) not in (1, 3):
-            raise ValueError(f"the input {wanted.name!r} is {wanted}, and images have 1 or 3 channels")
-        usual = _sides(stated.get("crop") or stated.get("size") or _USUAL_SIDE)
-        asked = _sides(reading.image_size) if reading.image_size else usual
-        size = dims[1] or asked[0], dims[2] or asked[1]
-        if reading.image_size and size != asked:
-            raise ValueError(f"image_size is {reading.image_size}, and the input {wanted.name!r} is {wanted}")
-        given = stated.get("size", min(usual))
-        # The share that is cropped stays, where the size is not the stated one.
-        resized = (
-            max(given * min(size) // min(usual), min(size) if usual[0] * size[1] == usual[1] * size[0] else max(size))
-            if isinstance(given, int)
-            else (given[0] * size[0] // usual[0], given[1] * size[1] // usual[1])
-        )
-        if not 0 < min(*size, *_sides(resized)) <= max(*size, *_sides(resized)) <= _MOST_SIDE:
-            raise ValueError(f"a side must be 1 to {_MOST_SIDE:,} pixels")
-        is_float = wanted.dtype.kind not in "iu"
-        usual_mean, usual_std = _IMAGENET if is_float and channels == 3 else ((0,), (1,))
-        mean, std = (
-            np.broadcast_to(np.array(own or (stated.get(name, default) if is_float else default), np.float32), channels)
-            for own, name, default in ((reading.image_mean, "mean", usual_mean), (reading.image_std, "std", usual_std))
-        )
-        if not (std > 0).all():
-            raise ValueError("std must be above 0")
-        scale, resample = float(stated.get("scale", 1 / 255)) if is_float else 1, stated.get("resample", 2)
-        return cls(wanted, axis, channels, size, resized, Image.Resampling(resample), scale, mean, std, source)
+        self.channel_axis = 3 if dims[1] not in (1, 3) and dims[3] in (1, 3) else 1
+        self.channels = dims.pop(self.channel_axis) or 3
+        asked = [fixed or reading.image_size for fixed in dims[1:]]
+        if self.channels not in (1, 3) or (reading.image_size and asked != [reading.image_size] * 2):
+            raise Error(f"holds images, of 1 or 3 channels and of --image-size, but {wanted.name!r} is {wanted}.")
+        library = transformers()
+        try:
+            self.processor, self.source = _processor(library, model.beside, self.channels)
+            self._normalise(reading)
+            self.size = self._resize(asked)
+        except Exception as error:  # transformers raises many kinds
+            raise Error(f"needs the model's image settings, which cannot be used ({first_line(error)}).") from error
 
     def __str__(self) -> str:
-        resized = (
-            "{}×{}".format(*self.resized) if isinstance(self.resized, tuple) else f"a shorter side of {self.resized}"
+        changes = (
+            ("resize", "size"),
+            ("center_crop", "crop_size"),
+            ("normalize", "image_mean"),
+            ("normalize", "image_std"),
         )
-        mean, std = (", ".join(f"{x:g}" for x in values) for values in (self.mean, self.std))
-        return (
-            f"Images are resized to {resized}, cropped to {self.size[0]}×{self.size[1]} with channels "
-            f"{'first' if self.channel_axis == 1 else 'last'}, divided by {1 / self.scale:g}, and normalised with mean "
-            f"{mean} and std {std} ({self.source})."
-        )
+        settings = self.processor.to_dict()
+        told = ", ".join(f"{name} {settings.get(name)}" for step, name in changes if settings.get(f"do_{step}"))
+        layout = "first" if self.channel_axis == 1 else "last"
+        return f"They become {self.size[0]}×{self.size[1]} with channels {layout}, by {told} ({self.source})."
 
-    def of(self, path: Path) -> Array:
-        image = opened(path).convert("RGB" if self.channels == 3 else "L")
-        if isinstance(self.resized, tuple):
-            height, width = self.resized
-        else:
-            height, width = (side * self.resized // min(image.size) for side in image.size[::-1])
-        top, left = (height - self.size[0]) // 2, (width - self.size[1]) // 2
-        box = (left, top, left + self.size[1], top + self.size[0])
-        if height * width > MOST_PIXELS:  # a thin strip, of which only the middle is worth resizing
-            x0, y0, x1, y1 = (edge * image.width / width for edge in box)
-            image = image.resize(self.size[::-1], self.resample, (x0, max(y0, 0), x1, min(y1, image.height)))
-        else:
-            image = image.resize((width, height), self.resample).crop(box)
-        values = np.asarray(image, np.float32).reshape(*self.size, -1) * np.float32(self.scale)
-        return np.asarray(np.moveaxis((values - self.mean) / self.std, -1, self.channel_axis - 1), self.wanted.dtype)
+    def of(self, image: Image.Image) -> Array:
+        values = self._deep(np.asarray(image, np.float64)) if image.mode.startswith("I") else self._processed(image)
+        values = np.rint(values) if self.wanted.dtype.kind in "iu" else values
+        return np.asarray(np.moveaxis(values, 0, self.channel_axis - 1), self.wanted.dtype)
+
+    def _processed(self, image: Image.Image) -> Array:
+        return np.asarray(self.processor(image.convert("RGB" if self.channels == 3 else "L"))["pixel_values"][0], "f")
+
+    def _deep(self, values: Array) -> Array:
+        """A processor takes 8 bits, and is affine in them. So it gets the image's own range, in two digits."""
+        low, span = values.min(), np.ptp(values) or 1
+        coarse, fine = np.divmod((values - low) * 255 / span, 1)
+        planes = (0 * values, 0 * values + 255, coarse, np.rint(255 * fine))
+        black, white, coarse, fine = (self._processed(Image.fromarray(x.astype(np.uint8))) for x in planes)
+        result: Array = black + (low * (white - black) + span * (coarse - black + (fine - black) / 255)) / 65535
+        return result
+
+    def _normalise(self, reading: DataOptions) -> None:
+        processor = self.processor
+        processor.do_convert_rgb = False
+        if self.wanted.dtype.kind in "iu":
+            processor.do_rescale = processor.do_normalize = False
+        if reading.image_mean or reading.image_std:
+            usual = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+            chosen = reading.image_mean or usual[0], reading.image_std or usual[1]
+            processor.image_mean, processor.image_std = (np.broadcast_to(x, self.channels).tolist() for x in chosen)
+            processor.do_normalize = True
+        if processor.do_normalize and not np.all(np.greater(processor.image_std, 0)):
+            raise ValueError("std must be above 0")
+
+    def _resize(self, asked: list[int | None]) -> list[int]:
+        """Makes the processor give the sides that are asked for. The share that it crops stays."""
+        processor, blanks = self.processor, [Image.new("L", sides) for sides in ((40, 60), (60, 40))]
+        own, other = (list(self._processed(blank).shape[1:]) for blank in blanks)
+        size = [wanted or usual for wanted, usual in zip(asked, own, strict=True)]
+        if size != own and max(size) > _MOST_SIDE:
+            raise ValueError(f"a side must be 1 to {_MOST_SIDE:,} pixels")
+        if own != other and all(asked):
+            processor.size, processor.do_resize = {"height": size[0], "width": size[1]}, True
+        elif size != own:
+            shortest = min(size) if own[0] * size[1] == own[1] * size[0] else max(size)
+            ratios = {"height": (size[0], own[0]), "width": (size[1], own[1])}
+            for name in (name for name in ("size", "crop_size") if getattr(processor, name, None)):
+                sides = {
+                    key: (x, *ratios.get(key, (min(size), min(own))))
+                    for key, x in dict(getattr(processor, name)).items()
+                }
+                scaled = {key: x * new // old for key, (x, new, old) in sides.items()}
+                setattr(processor, name, {key: x if key in ratios else max(x, shortest) for key, x in scaled.items()})
+        if any(self._processed(blank).shape != (self.channels, *size) for blank in blanks):
+            raise ValueError("they give images of another shape than the model takes, or of several: see --image-size")
+        return size
 
 
-def _sides(size: Any) -> Size:
-    return (size, size) if isinstance(size, int) else (int(size[0]), int(size[1]))
+def _processor(library: Any, files: ModelFiles, channels: int) -> tuple[Any, str]:
+    """The model's processor, and where its settings are from."""
+    if path := files.file("preprocessor_config.json") or files.file("processor_config.json"):
+        options = {"backend": "pil", "trust_remote_code": False, "local_files_only": True}
+        return library.AutoImageProcessor.from_pretrained(path.parent, **options), f"from {path.name}"
+    config = files.settings("config.json")
+    if "mean" in (timm := config.get("pretrained_cfg") or config):  # older files have them at the top
+        return _of_timm(library, timm), "from config.json"
+    mean, std = _IMAGENET if channels == 3 else ((0,), (1,))
+    guess = {"input_size": (channels, _USUAL_SIDE, _USUAL_SIDE), "crop_pct": 1, "mean": mean, "std": std}
+    why = "a guess, as no settings lie beside the model: see --image-size, --image-mean and --image-std"
+    return _of_timm(library, guess), why
 
 
-def _stated(model: ModelSpec) -> tuple[dict[str, Any], str]:
-    """The settings of transformers or of timm, in one form, and where they are from."""
-    if given := model.beside.settings("preprocessor_config.json"):
-        return _from_transformers(given), "from preprocessor_config.json"
-    if timm := model.beside.settings("config.json").get("pretrained_cfg"):
-        crop = _sides(timm["input_size"][1:])
-        sides = tuple(int(side / timm.get("crop_pct", 1)) for side in crop)
-        resample = Image.Resampling[timm.get("interpolation", "bilinear").upper()]
-        stated = {
-            "crop": crop,
-            "size": sides if timm.get("crop_mode") == "squash" else min(sides),
-            "resample": resample,
-        }
-        return stated | {name: timm[name] for name in ("mean", "std")}, "from config.json"
-    return {}, "a guess, as no settings lie beside the model: see --image-size, --image-mean and --image-std"
-
-
-def _from_transformers(given: dict[str, Any]) -> dict[str, Any]:
-    def size_of(size: Any) -> Any:
-        return size.get("shortest_edge") or (size["height"], size["width"]) if isinstance(size, dict) else size
-
-    size = size_of(given.get("size", _USUAL_SIDE))
-    stated = {"size": size, "resample": given.get("resample", 2)}
-    if given.get("crop_size") and given.get("do_center_crop", True):
-        stated["crop"] = size_of(given["crop_size"])
-    elif isinstance(size, int) and given.get("crop_pct") and size < 384:  # ResNet's and ConvNeXt's rule
-        stated |= {"crop": size, "size": int(size / given["crop_pct"])}
-    elif not isinstance(given.get("size"), dict) or given.get("crop_pct"):
-        stated["size"] = _sides(size)
-    stated["scale"] = given.get("rescale_factor", 1 / 255) if given.get("do_rescale", True) else 1
-    normalises = given.get("do_normalize", "image_mean" in given)
-    return stated | {
-        "mean": given.get("image_mean", 0.5) if normalises else 0,
-        "std": given.get("image_std", 0.5) if normalises else 1,
-    }
+def _of_timm(library: Any, timm: Mapping[str, Any]) -> Any:
+    """transformers needs timm and PyTorch for timm's settings. CLIP's processor takes the same steps."""
+    if (mode := timm.get("crop_mode") or "center") not in ("center", "squash"):
+        raise ValueError(f"the crop_mode {mode!r} is not supported")
+    crop = dict(zip(("height", "width"), timm["input_size"][1:], strict=True))
+    sides = {name: int(side / (timm.get("crop_pct") or 0.875)) for name, side in crop.items()}
+    return library.CLIPImageProcessorPil(
+        size=sides if mode == "squash" else {"shortest_edge": max(sides.values())},
+        crop_size=crop,
+        resample=Image.Resampling[timm.get("interpolation", "bilinear").upper()],
+        image_mean=timm["mean"],
+        image_std=timm["std"],
+    )

@@ -1,6 +1,7 @@
 """Tells the kinds of data apart, without the libraries that read them."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,8 @@ from typing import Any
 from ortclip.data.array_files import holds_arrays, npy_files
 from ortclip.data.options import DataOptions
 
-_TABLE_SUFFIXES = {
-    ".csv",
-    ".tsv",
-    ".tab",
-    ".txt",
-    ".jsonl",
-    ".ndjson",
-    ".json",
-    ".parquet",
-    ".pq",
-    ".xlsx",
-    ".xls",
-    ".ods",
-}
+_TABLE_SUFFIX = re.compile(r"\.(csv|tsv|tab|txt|jsonl?|ndjson|parquet|pq|xlsx?|ods)", re.IGNORECASE)
+_SPLITS = {"train": "train(ing)?", "validation": "val(id(ation)?)?|dev|eval(uation)?", "test": "test(ing)?|holdout"}
 
 
 def needs_reading(data: Any, reading: DataOptions) -> bool:
@@ -31,13 +20,20 @@ def needs_reading(data: Any, reading: DataOptions) -> bool:
         if os.path.isdir(path):
             inside = (entry for entry in path.glob("[!.]*") if entry.is_dir() or entry.suffix != ".npz")
             return not npy_files(path) and any(inside)
-        is_table = bool(reading.columns) or not _TABLE_SUFFIXES.isdisjoint(map(str.lower, path.suffixes[-2:]))
+        is_table = bool(reading.columns) or any(map(_TABLE_SUFFIX.fullmatch, path.suffixes[-2:]))
         return is_table and not holds_arrays(path)
     if hasattr(data, "columns") or hasattr(data, "column_names"):
         return True
     if isinstance(data, list) and data and isinstance(data[0], Mapping) and "messages" in data[0]:
         return True
     return bool(reading.columns)
+
+
+def split_of(name: str) -> str | None:
+    """The split that the name of a file or a folder shows, as `test-00001` and `TrainingSet` do."""
+    words = re.findall("[a-z]+", name.lower())
+    found = (x for x, pattern in _SPLITS.items() for word in words if re.fullmatch(f"({pattern})(set|data)?", word))
+    return next(found, None)
 
 
 def is_dataset(data: Any) -> bool:

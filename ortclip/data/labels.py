@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow.compute as pc
@@ -18,10 +19,14 @@ from ortclip.format.signature import IGNORED_LABEL
 MOST_CLASSES = 50_000
 # Beyond this, whole numbers are taken for amounts.
 _MOST_NUMBERED_CLASSES = 100
-_WHOLE = re.compile(r"([-+]?\d{1,18})(?:[.,]0{1,2})?", re.ASCII)
+_WHOLE = re.compile(r"([-+]?\d{1,20})(?:[.,]0{1,2})?", re.ASCII)
 _NUMBER = re.compile("|".join(PATTERNS.values()), re.ASCII)
 _PLACEHOLDERS = ("n/a", "#n/a", "na", "nan", "null", "<na>", "?", "-", "#div/0!", "#value!", "#ref!")
 _CLASS_LOSSES = ("cross_entropy", "bce_with_logits")
+SEVERAL_CLASSES = (
+    "For several classes in a row, write a list of 0 or 1 for each class, and give --loss bce_with_logits "
+    "and --head with their number."
+)
 _NAME_THEM = "If that is a class of its own, name each class with --class."
 
 
@@ -36,20 +41,29 @@ class Task:
     notes: Sequence[str] = ()
     # Whether each label is one number, in units of its own.
     is_amount: bool = False
+    # Whether each token has a label.
+    is_per_token: bool = False
+    # Whether the labels are the numbers of the model's own outputs, whatever their names.
+    is_numbered: bool = False
 
     def indices(self, column: Column) -> Array:
         """The class of each row."""
         column.require_filled()
-        exact = {name: index for index, name in enumerate(self.classes)}
-        keys = Counter(map(_key, self.classes))
-        loose = {_key(name): index for name, index in exact.items() if keys[_key(name)] == 1}
-        if self.loss == "cross_entropy":
-            loose.setdefault(str(IGNORED_LABEL), IGNORED_LABEL)
-        encoded = column.texts().dictionary_encode()
-        found = [exact.get(text.strip(), loose.get(_key(text), -1)) for text in encoded.dictionary.to_pylist()]
+        encoded, known = column.texts().dictionary_encode(), self._indices
+        found = [
+            known[x] if x in known else known.get(_key(x), -1) for x in map(str.strip, encoded.dictionary.to_pylist())
+        ]
         indices: Array = np.array(found)[np.asarray(encoded.indices)]
         column.require(indices != -1, f"That is none of the classes {listing(self.classes)}.")
         return indices
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        """By name, and by key where that tells the classes apart."""
+        exact = {str(index) if self.is_numbered else name: index for index, name in enumerate(self.classes)}
+        keys = Counter(map(_key, exact))
+        loose = {_key(name): index for name, index in exact.items() if keys[_key(name)] == 1}
+        return ({str(IGNORED_LABEL): IGNORED_LABEL} if self.loss == "cross_entropy" else {}) | loose | exact
 
 
 @dataclass(frozen=True)
@@ -59,40 +73,51 @@ class _Spelling:
     cell: Column
 
 
-def find_task(pieces: Iterable[Column], model: ModelSpec, named: Sequence[str] = ()) -> Task:
-    """`named` are the classes, if the user lists them."""
+def find_task(pieces: Iterable[Column], model: ModelSpec, named: Sequence[str], *, in_order: bool = True) -> Task:
+    """`named` are the classes, if the user or the file's schema lists them. The user's are `in_order`."""
+    known = {_key(name) for name in model.classes}
     if named:
         if len(set(named)) < len(named):
             raise Error(f"classes: a name is there twice: {listing(named)}.")
-        return _classification([name.strip() for name in named], model, ())
+        keeps_order = not in_order and known >= set(map(_key, named))
+        return _classification(model.classes if keeps_order else [name.strip() for name in named], model, ())
     if model.loss not in (None, *_CLASS_LOSSES):
         return _regression(model)
     spellings = _survey(pieces)
-    rows = sum(spelling.count for spelling in spellings.values())
-    words = [text for text in spellings if not _NUMBER.match(text)]
-    if words:
+    rows, keys = sum(spelling.count for spelling in spellings.values()), set(map(_key, spellings))
+    if keys - {str(IGNORED_LABEL)} <= known:
+        return _classification(model.classes, model, _merged(spellings)[1])
+    if words := [text for text in spellings if not _NUMBER.match(text)]:
         _check_words(spellings, words, rows, wants_a_number=model.width == 1)
     elif model.loss != "cross_entropy" and _are_amounts(list(spellings), rows, model):
         return _regression(model)
     elif model.width and _are_indices(list(spellings), model):
         names = model.classes or [str(index) for index in range(model.width)]
-        return _Numbered("cross_entropy", names)
+        return Task("cross_entropy", names, is_numbered=True)
+    elif (
+        [key for key in keys if key[0] == "-"] == ["-1"]
+        and "0" in keys
+        and ("2" in keys or len(keys) - 1 == model.width)
+    ):
+        cell = next(spelling.cell for text, spelling in spellings.items() if _key(text) == "-1")
+        raise cell.refusal(0, f"-1 often marks a missing label: remove the row, or write -100. {_NAME_THEM}")
     names, notes = _merged(spellings)
-    if {_key(name) for name in names} <= {_key(name) for name in model.classes}:
-        return _classification(model.classes, model, notes)
     return _classification(names, model, notes)
 
 
-class _Numbered(Task):
-    """The labels are the numbers of the model's own outputs."""
-
-    def indices(self, column: Column) -> Array:
-        return Task(self.loss, [str(index) for index in range(len(self.classes))]).indices(column)
+def task_of_tokens(largest: int, model: ModelSpec, named: Sequence[str]) -> Task:
+    """For a label on each token, of which `largest` is the highest."""
+    if model.is_decoder and not (named or model.gives_features):
+        return Task("causal_lm")
+    if (named and model.classes and list(map(_key, named)) != list(map(_key, model.classes))) or model.gives_features:
+        names = named or [str(index) for index in range(max(largest + 1, 2))]
+        return Task("cross_entropy", names, _head(model, len(names), f"{len(names):,} classes"), is_per_token=True)
+    return Task(None, named, is_per_token=True)
 
 
 def _key(text: str) -> str:
     """The same for all spellings of one class."""
-    if whole := _WHOLE.fullmatch(text.strip()):
+    if whole := _WHOLE.fullmatch(text.strip().removeprefix("LABEL_")):  # transformers' name for a class without one
         return str(int(whole[1]))
     return folded(text.replace("_", " ")).removesuffix(".") or text.strip()
 
@@ -120,6 +145,10 @@ def _check_words(spellings: Mapping[str, _Spelling], words: Sequence[str], rows:
         raise first.refusal(0, f"Most labels are numbers. {_NAME_THEM}")
     for word in (word for word in words if folded(word) in _PLACEHOLDERS):
         raise spellings[word].cell.refusal(0, f"That looks like a missing label: remove the row. {_NAME_THEM}")
+    keys = set(map(_key, words))
+    for word in words:
+        if len(parts := re.split(r"[,;|]", word)) > 1 and keys & set(map(_key, filter(str.strip, parts))):
+            raise spellings[word].cell.refusal(0, f"{SEVERAL_CLASSES} {_NAME_THEM}")
     has_units = all(re.search(r"\d", word) for word in words) and len(spellings) > 2
     if has_units and (wants_a_number or any(re.search(r"[$€£¥%]", word) for word in words)):
         raise first.refusal(0, f"If that is an amount, write the number alone. {_NAME_THEM}")
@@ -159,8 +188,10 @@ def _merged(spellings: Mapping[str, _Spelling]) -> tuple[list[str], list[str]]:
         usual, *others = by_key[key]
         if others and len(key) == 1 and key.isalpha():
             raise spellings[others[0]].cell.refusal(0, f"Other rows have {usual!r}: write them alike. {_NAME_THEM}")
-        names.append(key if _WHOLE.fullmatch(key) and not usual.isdecimal() else " ".join(usual.split()))
+        names.append(key if _WHOLE.fullmatch(usual) and not usual.isdecimal() else " ".join(usual.split()))
         notes += [f"The labels {listing([usual, *others])} are taken for one class."] if others else []
+    if joined := [name for name in names if re.search(r"\D[,;|]\D", name)]:
+        notes.append(f"Each of the labels {listing(joined, most=3)} is taken for one class, not for several.")
     counts = [sum(spellings[text].count for text in by_key[_key(name)]) for name in names]
     few = min(2, max(counts, default=0) // 10)
     if rare := [name for name, count in zip(names, counts, strict=True) if count <= few]:
@@ -176,7 +207,7 @@ def _classification(names: Sequence[str], model: ModelSpec, notes: Sequence[str]
         return Task("bce_with_logits", names, _head(model, 1, "two classes"), [*notes, note])
     if model.loss not in (None, "cross_entropy"):
         raise Error(f"has {len(names):,} classes, which the loss {model.loss!r} cannot take. Use cross_entropy.")
-    has_others = bool(model.classes) and list(model.classes) != list(names) and model.takes_head
+    has_others = bool(model.classes) and list(map(_key, model.classes)) != list(map(_key, names)) and model.takes_head
     head = len(names) if has_others else _head(model, len(names), f"the {len(names):,} classes {listing(names)}")
     return Task("cross_entropy", names, head, [*notes, f"The {len(names):,} classes, in order: {listing(names)}."])
 

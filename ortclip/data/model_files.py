@@ -19,8 +19,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext", ".json", ".safetensors")
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
 _SETTINGS = (
-    *("config.json", "genai_config.json", "preprocessor_config.json", "special_tokens_map.json"),
-    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("*config.json", "*.jinja", "modules.json", "config_sentence_transformers.json", "special_tokens_map.json"),
+    *("tokenizer.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt"),
 )
 
 

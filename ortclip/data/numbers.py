@@ -1,6 +1,7 @@
 """Cells as numbers. In text, a comma or a point is read as the table itself shows it to be meant."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -43,15 +44,16 @@ class Numbers:
     def of(self, column: Column, dtype: np.dtype[Any]) -> Array:
         """One number for each row."""
         column.require_filled()
-        if is_text(column.cells):
-            values = self._parsed(column)
-        elif pa.types.is_decimal(column.cells.type):
-            values = np.asarray(column.cells.cast(pa.float64()))
-        else:
-            values = np.asarray(column.cells)
-        return fitted(column, values, dtype)
+        if not (is_text(column.cells) or pa.types.is_decimal(column.cells.type)):
+            return fitted(column, np.asarray(column.cells), dtype)
+        cells = self._plain(column) if is_text(column.cells) else column.texts()
+        if dtype.kind not in "iu":
+            return fitted(column, np.asarray(cells.cast(pa.float64())), dtype)
+        exact, limits = list(map(Decimal, cells.to_pylist())), np.iinfo(dtype)  # float64 has only 53 bits
+        column.require([limits.min <= x <= limits.max and x == int(x) for x in exact], f"That is no {dtype}.")
+        return np.array(list(map(int, exact)), dtype)
 
-    def _parsed(self, column: Column) -> Array:
+    def _plain(self, column: Column) -> pa.Array:
         marks = set(self._shown.values())
         mark = self._given or self._shown.get(column.name) or (marks.pop() if len(marks) == 1 else None)
         cells = pc.utf8_lower(pc.utf8_trim_whitespace(column.cells))
@@ -67,16 +69,17 @@ class Numbers:
         cells = pc.replace_substring_regex(cells, f"[{_GROUPING}{',' if mark == '.' else '.'}]|^[+]", "")
         for old, new in {mark: ".", "−": "-", **_TRUTHS}.items():
             cells = pc.replace_substring(cells, old, new)
-        return np.asarray(cells.cast(pa.float64()))
+        return cells
 
 
 def holds_lists(column: Column) -> bool:
     first = column.cells.drop_null()[:1].to_pylist()
-    return bool(first) and (isinstance(first[0], list) or (is_text(column.cells) and first[0].lstrip()[:1] == "["))
+    return bool(first) and (isinstance(first[0], list) or str(first[0]).lstrip()[:1] == "[")
 
 
 def lists(column: Column, dtype: np.dtype[Any]) -> list[Array]:
     """An array for each row."""
+    column.require_filled()
     arrays = []
     for index, cell in enumerate(column.objects()):
         try:

@@ -1,12 +1,20 @@
 """The options that say how a user's own files are read."""
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from ortclip.errors import Error
 from ortclip.files import PathLike, as_path
 from ortclip.options import Options, option
+
+# The columns that are found without an option.
+USUAL_COLUMNS = {"label", "labels", "text", "messages", "conversations", "prompt", "input_ids"}
+# The names under which other trainers are told what counts in the loss.
+LOSS_MASK = re.compile(r"(loss|labels?|completion|response|assistant(_tokens)?)_masks?|(loss|sample)_weights?")
 
 
 @dataclass
@@ -46,3 +54,11 @@ def data_extra() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise Error(f'This needs {error.name}. In ortclip\'s folder, run: pip install ".[data]"') from error
+
+
+def transformers() -> Any:
+    """The library, which takes a second to load, and so only texts and images do."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
+    with data_extra():
+        import transformers
+    return transformers

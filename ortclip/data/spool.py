@@ -5,17 +5,31 @@ import threading
 import weakref
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ortclip.errors import Error
 from ortclip.files import Array
+from ortclip.format.signature import IGNORED_LABEL
 
 _BYTES_IN_MEMORY = 2**22
 # A buffer about as small as a row, since the next read is somewhere else.
 _BUFFER_BYTES = 256
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """Around writes to a temporary file."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"Its rows cannot be written to {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder with more room."
+        ) from error
 
 
 class _Spool:
@@ -30,14 +44,9 @@ class _Spool:
     def _write(self, values: Array) -> None:
         data = np.asarray(values, self._dtype).tobytes()
         self.checksum = zlib.crc32(data, self.checksum)
-        try:
+        with writing():
             self._file.write(data)
             self._file.flush()
-        except OSError as error:
-            raise Error(
-                f"The encoded rows cannot be written to {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder with more room."
-            ) from error
 
     def _read(self, starts: Array, counts: Array) -> Array:
         parts, size = [], self._dtype.itemsize
@@ -70,11 +79,11 @@ class EvenRows(_Spool):
 
 
 class RaggedRows(_Spool):
-    """Sequences, which are padded at their end."""
+    """Sequences of any length."""
 
-    def __init__(self, dtype: DTypeLike, padding: int) -> None:
+    def __init__(self, dtype: DTypeLike) -> None:
         super().__init__(dtype)
-        self._bounds, self._padding = array("q", [0]), padding
+        self._bounds = array("q", [0])
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -86,9 +95,11 @@ class RaggedRows(_Spool):
     def lengths(self) -> Array:
         return np.diff(np.frombuffer(self._bounds, np.int64)).astype(np.int32)
 
-    def take(self, rows: Array, width: int | None = None) -> Array:
+    def take(self, rows: Array, mask: Array | None = None, padding: int = IGNORED_LABEL) -> Array:
+        """The rows fill the places that `mask` marks. Without one, they are padded at their end."""
         bounds = np.frombuffer(self._bounds, np.int64)
         lengths = bounds[rows + 1] - bounds[rows]
-        padded = np.full((len(rows), width or max(lengths.max(), 1)), self._padding, self._dtype)
-        padded[np.arange(padded.shape[1]) < lengths[:, None]] = self._read(bounds[rows], lengths)
+        mask = np.arange(max(lengths.max(), 1)) < lengths[:, None] if mask is None else mask
+        padded = np.full(mask.shape, padding, self._dtype)
+        padded[mask] = self._read(bounds[rows], lengths)
         return padded

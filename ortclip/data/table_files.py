@@ -1,16 +1,15 @@
-"""CSV, TSV, JSON Lines and Parquet, all through DuckDB. The cells of a text file stay text until their use is known."""
+"""CSV, TSV, text, JSON and Parquet files. The cells of a separated file stay text until their use is known."""
 
 import bz2
 import functools
-import glob
 import gzip
+import itertools
+import json
 import re
-import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,138 +17,170 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from ortclip.data.options import DataOptions
-from ortclip.data.tables import MOST_ROW_BYTES, ROWS_IN_PIECE, Table, folded
-from ortclip.errors import Error, first_line
+from ortclip.data.kinds import split_of
+from ortclip.data.options import USUAL_COLUMNS, DataOptions
+from ortclip.data.spool import writing
+from ortclip.data.tables import MOST_ROW_BYTES, Pieces, Records, Table, folded, rows_in_piece
+from ortclip.errors import Error, first_line, listing
 from ortclip.files import Array, existing_file
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
 _SETTINGS: dict[str, Any] = {
     "threads": 1,
+    "temp_directory": "",
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "enable_external_file_cache": False,
 }
-# The sniffer's ways with uneven rows: to skip those at the top, to pad short ones, and to pass over all.
-_SNIFFING = ("", ", null_padding=true, skip=0, parallel=false", ", ignore_errors=true")
 # Room for the cells of a row that is too long, so that it can be named.
 _SPARE_COLUMNS = 8
-_ROWS_TO_HEADER = 50
+_LINES_TO_HEADER, _TITLE_LINES = 50, 5
 
 
 def open_table(path: Path, reading: DataOptions) -> Table:
-    if path.is_dir():
-        return ParquetFiles(sorted(path.glob("[!.]*.parquet")))
-    existing_file(path)
     suffix = (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
+    if path.is_dir() or (existing_file(path) and suffix in (".parquet", ".pq")):
+        return ParquetFiles(path)
     if suffix in (".xlsx", ".xls", ".ods"):
         raise Error("is a spreadsheet. Save it as CSV.")
-    if suffix in (".parquet", ".pq"):
-        return ParquetFiles([path])
-    return (JsonFile if suffix in (".jsonl", ".ndjson", ".json") else SeparatedFile)(path, reading)
+    text = TextFile(path, reading.encoding)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return Records(JsonObjects(text), [path])
+    # The header is the first line that has the columns which the user named, or else one of a usual name.
+    top, named = list(itertools.islice(text, _LINES_TO_HEADER)), set(map(folded, reading.columns))
+    cells = [{folded(x).strip('"') for x in re.split(f"[,;|\t{re.escape(reading.separator or '')}]", x)} for x in top]
+    headers = [
+        n for n, own in enumerate(cells) if (named <= own if named else own & USUAL_COLUMNS and n < _TITLE_LINES)
+    ]
+    if suffix == ".txt" and not reading.separator and named <= {"text"} and 0 not in headers:
+        return Records(Lines(text), [path])
+    above = next(iter(headers or [n for n, own in enumerate(cells) if any(own)]), 0)
+    return SeparatedFile(text, top, above, reading.separator or ("tab" if suffix == ".tsv" else None))
 
 
 class ParquetFiles(Table):
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._source = "read_parquet($files, hive_partitioning=false)"
-        self._arguments = {"files": [glob.escape(str(file.absolute())) for file in files]}
-        super().__init__(_names(self._source, self._arguments), files)
+    """Each part keeps its own types."""
 
-    def _pieces(self, places: Sequence[int]) -> Iterator[tuple[Array, Sequence[pa.Array]]]:
-        chosen = ", ".join(f"#{place + 1}" for place in places)
-        return _numbered(_query(f"select {chosen} from {self._source}", self._arguments))
+    def __init__(self, path: Path) -> None:
+        files = sorted(path.glob("[!.]*.parquet")) if path.is_dir() else [path]
+        if len(splits := {split_of(file.stem) for file in files}) > 1 and splits - {"train", None}:
+            names = listing(file.name for file in files)
+            raise Error(f"holds several splits: {names}. Give the file of one, or a folder with only its parts.")
+        with _explained():
+            schemas = [pq.read_schema(file) for file in files]
+        self._keys = list(dict.fromkeys(name for schema in schemas for name in schema.names))
+        super().__init__(self._keys, files)
+        for schema in schemas:
+            self._find_classes(schema)
+        if others := sorted(x.name for x in path.glob("[!._]*") if x not in files):
+            self.notes.append(f"Passed over, as no Parquet files: {listing(others, most=4)}.")
+
+    def _pieces(self, places: Sequence[int]) -> Pieces:
+        return _numbered(piece for file in self.files for piece in self._part(file, [self._keys[i] for i in places]))
+
+    def _part(self, file: Path, names: list[str]) -> Iterator[Sequence[pa.Array]]:
+        with _explained(), pq.ParquetFile(file, buffer_size=2**16, pre_buffer=False) as part:
+            if missing := [name for name in names if part.schema_arrow.names.count(name) != 1]:
+                raise Error(f"its part {file.name!r} does not have one column {listing(missing)}.")
+            for sample in itertools.islice(part.iter_batches(64, columns=names), 1):
+                for piece in part.iter_batches(rows_in_piece(sample.nbytes, len(sample)), columns=names):
+                    yield [piece[name] for name in names]
 
 
-class JsonFile(Table):
-    def __init__(self, path: Path, reading: DataOptions) -> None:
-        self._path = _as_utf8(self, path, reading.encoding)
-        self._source = f"read_json($path, records=true, maximum_object_size={MOST_ROW_BYTES}, {{}})"
-        keys = "maximum_depth=1, sample_size=-1, map_inference_threshold=-1, field_appearance_threshold=0"
-        self._keys = _names(self._source.format(keys), {"path": self._path})
-        super().__init__(self._keys, [path])
+class TextFile:
+    """The lines of a file, decoded and with plain ends."""
 
-    def _pieces(self, places: Sequence[int]) -> Iterator[tuple[Array, Sequence[pa.Array]]]:
-        chosen = ", ".join(f"#{place + 1}" for place in places)
-        arguments = {"path": self._path, "columns": dict.fromkeys(self._keys, "VARCHAR")}
-        return _numbered(_query(f"select {chosen} from {self._source.format('columns=$columns')}", arguments))
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path, self._encoding = path, encoding
+
+    def __iter__(self) -> Iterator[str]:
+        opener = _OPENERS.get(self.path.suffix.lower(), open)
+        try:
+            with opener(self.path, "rt", encoding=self._encoding or "utf-8-sig") as text:
+                yield from iter(lambda: text.readline(MOST_ROW_BYTES + 1), "")
+        except UnicodeError as error:
+            raise Error(
+                f"is not {self._encoding or 'UTF-8'} ({first_line(error)}). "
+                "Name its encoding, such as --encoding cp1252 or --encoding utf-16."
+            ) from error
+        except (OSError, EOFError, LookupError) as error:
+            raise Error(f"cannot be read ({first_line(error)}).") from error
+
+
+class Lines:
+    """A text for each line that is not blank."""
+
+    def __init__(self, text: TextFile) -> None:
+        self._text = text
+
+    def __iter__(self) -> Iterator[dict[str, str]]:
+        return ({"text": line.removesuffix("\n")} for line in self._text if line.strip())
+
+
+class JsonObjects:
+    """DuckDB only tells where each object ends. Left to itself, it would choose types and rename keys."""
+
+    def __init__(self, text: TextFile) -> None:
+        self._path = _unnamed_copy(self, text)
+
+    def __iter__(self) -> Iterator[Any]:
+        sql = f"from read_json_objects($path, format='auto', maximum_object_size={MOST_ROW_BYTES})"
+        pieces = _query(sql, {"path": self._path}, 64)
+        for row, text in enumerate((text for (texts,) in pieces for text in texts.to_pylist()), 1):
+            try:
+                yield json.loads(text)
+            except (ValueError, RecursionError) as error:
+                raise Error(f"row {row:,} is no JSON ({first_line(error)}).") from error
 
 
 class SeparatedFile(Table):
-    """DuckDB's sniffer is asked for the separator alone. Left to itself, it would drop rows that do not fit."""
+    """DuckDB's sniffer is asked for the dialect alone. Left to itself, it would drop rows that do not fit."""
 
-    def __init__(self, path: Path, reading: DataOptions) -> None:
-        self._path = _as_utf8(self, path, reading.encoding)
-        wanted, self._failure = {folded(name) for name in reading.columns}, Error("is empty.")
-        readings = [(dialect, *_header(self._top(dialect), wanted)) for dialect in self._dialects(reading.separator)]
-        self._dialect, self._above, self._header = max(
-            readings, key=lambda found: (len(wanted & set(map(folded, found[2]))), sum(map(bool, found[2])) > 1)
-        )
-        if not any(self._header):
-            raise self._failure
-        super().__init__(self._header, [path])
-        self.points_are_decimal = self._dialect["delim"] == ","
-        if self._above:
-            self.notes.append(f"The header of {path} is its row {self._above + 1}. What is above it is left out.")
+    idle_options = ()
 
-    def _dialects(self, separator: str | None) -> list[dict[str, Any]]:
+    def __init__(self, text: TextFile, top: Sequence[str], above: int, separator: str | None) -> None:
+        path = _unnamed_copy(self, itertools.chain("\n" * above, itertools.islice(text, above, None)))
         given = {} if separator is None else {"delim": "\t" if separator in ("tab", r"\t") else separator}
-        found: list[dict[str, Any]] = []
-        for way in _SNIFFING:
-            options = f"header=false, all_varchar=true, comment='', max_line_size={MOST_ROW_BYTES}{way}"
-            options += ", delim=$delim" if given else ""
-            sql = f"select Delimiter, Quote, Escape, len(Columns) from sniff_csv($path, {options})"
-            try:
-                (piece,) = _query(sql, {"path": self._path, **given})
-            except Error as error:
-                self._failure = error
-                continue
-            delimiter, quote, escape, width = (cells[0].as_py() for cells in piece)
-            quote = "" if delimiter == "\t" and quote != '"' and self._has_bare_quotes() else '"'
-            escape = escape if quote and escape == "\\" else quote
-            found.append({"delim": delimiter, "quote": quote, "escape": escape, "width": width + _SPARE_COLUMNS})
-        if not found:
-            raise self._failure
-        return found
-
-    def _has_bare_quotes(self) -> bool:
-        """In much TSV a quotation mark is a character like any other. The sniffer has seen these lines."""
-        with open(self._path, encoding="utf-8") as lines:
-            return any('"' in line for line in islice(lines, ROWS_IN_PIECE))
-
-    def _rows(self, dialect: dict[str, Any], limit: str = "") -> Iterator[Sequence[pa.Array]]:
-        arguments: dict[str, Any] = dict(dialect, path=self._path)
-        arguments["columns"] = {f"c{place}": "VARCHAR" for place in range(arguments.pop("width"))}
-        return _query(
-            "from read_csv($path, auto_detect=false, header=false, columns=$columns, delim=$delim, quote=$quote, "
-            f"escape=$escape, null_padding=true, parallel=false, max_line_size={MOST_ROW_BYTES}) {limit}",
-            arguments,
+        options = f"$path, header=false, skip={above}, comment='', max_line_size={MOST_ROW_BYTES}"
+        sniffing = f"{options}, all_varchar=true, ignore_errors=true{', delim=$delim' if given else ''}"
+        sql = f"select Delimiter, Quote, Escape, len(Columns) from sniff_csv({sniffing})"
+        [found] = _query(sql, {"path": path, **given}, 1)
+        self._separator, quote, escape, width = (cells[0].as_py() for cells in found)
+        # In much TSV a quotation mark is a character like any other.
+        is_bare = self._separator == "\t" and quote != '"' and any('"' in x for x in itertools.islice(text, 4096))
+        quote = "" if is_bare else '"'
+        self._rows = functools.partial(
+            _query,
+            f"from read_csv({options}, auto_detect=false, columns=$columns, delim=$delim, quote=$quote, "
+            "escape=$escape, null_padding=true, parallel=false)",
+            {"path": path, "delim": self._separator, "quote": quote, "escape": escape if escape == "\\" else quote}
+            | {"columns": {f"c{place}": "VARCHAR" for place in range(width + _SPARE_COLUMNS)}},
+            rows_in_piece(sum(map(len, top)), len(top)),
         )
+        header = [(cells[0].as_py() or "").strip() for cells in next(self._rows(), ())]
+        self._header = header[: max((place + 1 for place, name in enumerate(header) if name), default=0)]
+        super().__init__(self._header, [text.path])
+        self.points_are_decimal = self._separator == ","
+        self.hint = f" If {self._separator!r} is not what separates its cells, give --separator."
+        if any(line.strip() for line in top[:above]):
+            self.notes.append(f"The header of {text.path} is its line {above + 1}. What is above it is left out.")
 
-    def _top(self, dialect: dict[str, Any]) -> list[list[str]]:
-        """As many of the first rows as can be read in this dialect."""
-        rows: list[list[str]] = []
-        try:
-            for piece in self._rows(dialect, f"limit {_ROWS_TO_HEADER}"):
-                rows += [[(cell or "").strip() for cell in row] for row in zip(*(c.to_pylist() for c in piece))]  # noqa: B905
-        except Error as error:
-            self._failure = error
-        return rows
-
-    def _pieces(self, places: Sequence[int]) -> Iterator[tuple[Array, Sequence[pa.Array]]]:
-        width = max(place for place, name in enumerate(self._header) if name) + 1
-        for numbers, piece in _numbered(self._rows(self._dialect), first=-self._above):
+    def _pieces(self, places: Sequence[int]) -> Pieces:
+        width = len(self._header)
+        for numbers, piece in _numbered(self._rows(), first=0):
             cells = [pc.utf8_trim_whitespace(pc.fill_null(column, "")) for column in piece]
             filled = np.stack([np.asarray(pc.not_equal(column, "")) for column in cells])
             # Files that were joined repeat their header.
-            header = functools.reduce(pc.and_, map(pc.equal, cells, self._header[:width]))
+            header = functools.reduce(pc.and_, map(pc.equal, cells, self._header))
             kept = (numbers > 0) & filled.any(axis=0) & ~np.asarray(header)
             if (excess := kept & filled[width:].any(axis=0)).any():
                 raise Error(
                     f"row {numbers[excess.argmax()]:,} has more cells than the header's {width}. "
-                    f"Put a cell that holds {self._dialect['delim']!r} in double quotes, or give --separator."
+                    f"Put a cell that holds {self._separator!r} in double quotes, or give --separator."
                 )
-            for column in piece[:width] if self._dialect["delim"] == "\t" and width > 1 else ():
+            for column in piece[:width] if self._separator == "\t" and width > 1 else ():
                 _refuse_swallowed_rows(column, numbers, width)
             yield numbers[kept], [piece[place].filter(kept) for place in places]
 
@@ -164,37 +195,16 @@ def _refuse_swallowed_rows(cells: pa.Array, numbers: Array, width: int) -> None:
         )
 
 
-def _header(rows: Sequence[Sequence[str]], wanted: set[str]) -> tuple[int, Sequence[str]]:
-    """The first row with the most `wanted` names, or else the first that is about as full as any: no title is."""
-    counts = [sum(map(bool, row)) for row in rows]
-    enough = max(max(counts, default=0) - 1, min(max(counts, default=0), 2))
-    ranks = [(len(wanted & set(map(folded, row))), count >= enough) for row, count in zip(rows, counts, strict=True)]
-    return (place := ranks.index(max(ranks)), rows[place]) if rows else (0, [])
-
-
-def _as_utf8(owner: object, path: Path, encoding: str | None) -> str:
-    """A copy in UTF-8 with plain line ends, which lasts as long as its owner."""
-    folder = tempfile.mkdtemp(prefix="ortclip-")
-    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
-    opener, copy = _OPENERS.get(path.suffix.lower(), open), Path(folder, "table")
-    try:
-        with opener(path, "rt", encoding=encoding or "utf-8-sig") as text, copy.open("w", encoding="utf-8") as out:
-            shutil.copyfileobj(text, out)
-    except UnicodeError as error:
-        raise Error(
-            f"is not {encoding or 'UTF-8'} ({first_line(error)}). "
-            "Name its encoding, such as --encoding cp1252 or --encoding utf-16."
-        ) from error
-    except (OSError, EOFError, LookupError) as error:
-        raise Error(f"cannot be read ({first_line(error)}).") from error
-    if not copy.stat().st_size:
+def _unnamed_copy(owner: object, lines: Iterable[str]) -> str:
+    """A path to the lines in UTF-8. The system deletes the file with its owner, however the process ends."""
+    with writing():
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(owner, file.close)
+        with open(file.fileno(), "w", encoding="utf-8", newline="", closefd=False) as text:
+            text.writelines(lines)
+    if not file.tell():
         raise Error("is empty.")
-    return str(copy)
-
-
-def _names(source: str, arguments: dict[str, Any]) -> list[str]:
-    pieces = _query(f"select column_name from (describe from {source})", arguments)
-    return [name for (names,) in pieces for name in names.to_pylist()]
+    return file.name if isinstance(file.name, str) else f"/dev/fd/{file.name}"
 
 
 @functools.cache
@@ -202,14 +212,14 @@ def _database() -> duckdb.DuckDBPyConnection:
     return duckdb.connect(config=_SETTINGS)
 
 
-def _query(sql: str, arguments: dict[str, Any]) -> Iterator[Sequence[pa.Array]]:
+def _query(sql: str, arguments: dict[str, Any], rows: int) -> Iterator[Sequence[pa.Array]]:
     with _explained(), _database().cursor() as connection:
         connection.execute("set enable_progress_bar=false")
-        for piece in connection.sql(sql, params=arguments).to_arrow_reader(ROWS_IN_PIECE):
+        for piece in connection.sql(sql, params=arguments).to_arrow_reader(rows):
             yield piece.columns
 
 
-def _numbered(pieces: Iterator[Sequence[pa.Array]], first: int = 1) -> Iterator[tuple[Array, Sequence[pa.Array]]]:
+def _numbered(pieces: Iterator[Sequence[pa.Array]], first: int = 1) -> Pieces:
     for piece in pieces:
         yield first + np.arange(len(piece[0])), piece
         first += len(piece[0])
@@ -217,7 +227,7 @@ def _numbered(pieces: Iterator[Sequence[pa.Array]], first: int = 1) -> Iterator[
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    """DuckDB's message, without its advice on options that the user cannot set, and without our copy's name."""
+    """A library's message, without its advice on options that the user cannot set, and without our copy's name."""
     try:
         yield
     except (duckdb.Error, pa.ArrowException, OSError) as error:
@@ -228,6 +238,8 @@ def _explained() -> Iterator[None]:
                 f"line {quoted[1]} has a cell that begins with a quote and does not end with it. "
                 'Put the whole cell in quotes, and write "" for each one inside.'
             ) from error
+        if "Error when sniffing" in str(error):
+            raise Error("does not show what separates its cells. Check its quotes, or give --separator.") from error
         lines = re.split(r"\n\s*(?:Possible|Try |LINE )", str(error))[0].splitlines()
         gist = " ".join(line[:200] for line in lines[:3] if line)
-        raise Error(f"cannot be read: {re.sub(r' in file .[^ ]*ortclip-[^ ]*', '', gist)}") from error
+        raise Error(f"cannot be read: {re.sub(r' in file ./dev/fd/[^ ]*', '', gist)}") from error

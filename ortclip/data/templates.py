@@ -1,82 +1,71 @@
-"""A model's chat template. It comes from a stranger, so it runs in Jinja's sandbox, with limits on time and size."""
+"""Renders chat templates with transformers, in a process of their own: a stranger's may take any time or memory."""
 
+import atexit
+import faulthandler
+import functools
 import json
-import re
-import time
-from collections.abc import Mapping, Sequence, Sized
+import os
+import subprocess
+import sys
+import threading
 from datetime import datetime
 from typing import Any
+from unittest import mock
 
-from jinja2 import nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from ortclip.data.tokens import Vocabulary
 from ortclip.errors import Error, first_line
 
-_MOST_SECONDS = 5
-_MOST_CHARACTERS = 2**23
-# Not today's, or a run could not be resumed tomorrow.
-_DATE = datetime(2025, 1, 1)
-# A tag of transformers that only marks the assistant's text.
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_MOST_SECONDS, _MOST_BYTES, _MOST_CHARACTERS = 5, 2**29, 2**23
+_TURN = threading.Lock()
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset(("*", "**"))
-    deadline = 0.0
-
-    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if time.monotonic() > self.deadline:
-            raise TimeoutError(f"it ran for more than {_MOST_SECONDS} s")
-        return super().call(context, function, *args, **kwargs)
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        first, second = (len(x) if isinstance(x, Sized) else abs(x) for x in (left, right))
-        if operator == "**" or first * second > _MOST_CHARACTERS:
-            raise OverflowError("it computes something too large")
-        return super().call_binop(context, operator, left, right)
-
-
-class ChatTemplate:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        source = vocabulary.beside.text("chat_template.jinja") or vocabulary.settings.get("chat_template")
-        if isinstance(source, list):
-            source = next(
-                (x.get("template") for x in source if isinstance(x, dict) and x.get("name") == "default"), None
-            )
-        if not isinstance(source, str):
-            raise Error("holds chats, but the model has no chat template. Put a chat_template.jinja beside it.")
-        self._sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        self._sandbox.filters["tojson"] = lambda x, **options: json.dumps(x, **{"ensure_ascii": False, **options})
-        names = {
-            **vocabulary.special,
-            "raise_exception": _refuse,
-            "strftime_now": _DATE.strftime,
-            "_tick": time.monotonic,
-        }
-        source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
+def render(template: str, messages: list[dict[str, Any]], **variables: Any) -> str:
+    request = {"conversations": [messages], "chat_template": template, **variables}
+    with _TURN:
+        worker = _worker(os.getpid())
+        assert worker.stdin is not None and worker.stdout is not None
         try:
-            tree = self._sandbox.parse(source)
-            for loop in list(tree.find_all(nodes.For)):  # only a call looks at the clock
-                tick = nodes.Call(nodes.Name("_tick", "load"), [], [], None, None)
-                loop.body.insert(0, nodes.ExprStmt(tick).set_lineno(loop.lineno))
-            tree.set_environment(self._sandbox)
-            self._template = self._sandbox.from_string(tree, names)
-        except Exception as error:  # Jinja's, or Python's on the code that Jinja makes
-            raise Error(f"holds chats, but the model's chat template is not valid ({first_line(error)}).") from error
+            print(json.dumps([_MOST_SECONDS, request], default=str), file=worker.stdin, flush=True)
+            text, problem = json.loads(worker.stdout.readline())
+        except BaseException as error:  # after Ctrl-C too, or the next request would get this one's answer
+            _worker.cache_clear()
+            worker.kill()
+            if not isinstance(error, OSError | ValueError):
+                raise
+            text, problem = "", f"it ran for more than {_MOST_SECONDS} s, or its process failed"
+    if problem:
+        raise Error(f"The model's chat template refuses it: {problem}.")
+    return str(text)
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> str:
-        self._sandbox.deadline = time.monotonic() + _MOST_SECONDS
-        parts, size = [], 0
+
+@functools.cache
+def _worker(parent: int) -> "subprocess.Popen[str]":
+    """One for each process, since a fork must not share its parent's. It ends when its input does."""
+    program = f"import sys; sys.path = sys.argv[1:]; import {__name__} as worker; worker.serve()"
+    command, environment = [sys.executable, "-c", program, *sys.path], os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
+    options: dict[str, Any] = {"env": environment, "start_new_session": True}  # out of reach of Ctrl-C
+    worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=nowhere, text=True, **options)
+    atexit.register(worker.wait)
+    atexit.register(worker.kill)
+    return worker
+
+
+def serve() -> None:
+    sys.modules |= dict.fromkeys(["torch"])  # type: ignore[arg-type]  # it would take seconds, and most of the memory
+    from transformers.utils import chat_template_utils
+
+    if sys.platform == "linux":  # other systems do not enforce such a limit
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+    # Not today's date, or a run could not be resumed tomorrow.
+    mock.patch.object(chat_template_utils, "datetime", mock.Mock(now=lambda: datetime(2025, 1, 1))).start()
+    for seconds, request in map(json.loads, sys.stdin):
+        faulthandler.dump_traceback_later(seconds, exit=True)  # its thread needs no turn of the interpreter
         try:
-            for part in self._template.generate(messages=messages, tools=tools, add_generation_prompt=False):
-                parts.append(part)
-                if (size := size + len(part)) > _MOST_CHARACTERS:
-                    raise OverflowError("its text is too long")
+            text = chat_template_utils.render_jinja_template(**request)[0][0]
+            answer = (text, "") if len(text) <= _MOST_CHARACTERS else ("", "its text is too long")
         except Exception as error:  # a template can raise anything
-            raise Error(f"The model's chat template refuses it: {first_line(error)}.") from error
-        return "".join(parts)
-
-
-def _refuse(message: str) -> None:
-    raise ValueError(message)
+            answer = "", "it takes too much memory" if isinstance(error, MemoryError) else first_line(error)
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(answer), flush=True)

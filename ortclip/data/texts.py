@@ -1,57 +1,68 @@
 """Columns of text, or of ready tokens, as sequences."""
 
+import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from ortclip.data.numbers import lists
-from ortclip.data.tables import Column, Table
-from ortclip.data.tokens import Encoded, Vocabulary
+from ortclip.data.options import LOSS_MASK
+from ortclip.data.tables import Column, Table, folded
+from ortclip.data.tokens import Encoded
 from ortclip.errors import Error
+from ortclip.format.signature import IGNORED_LABEL
 
+# A chat in JSON, or as Python prints it.
+CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 # A token's record in the tokenizer is some hundred bytes.
-_TEXTS_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 2**18
 
 
-def encoded_texts(table: Table, names: Sequence[str], vocabulary: Vocabulary) -> Iterator[list[Encoded]]:
+def encoded_texts(
+    table: Table, names: Sequence[str], tokenizer: Any, limit: int, prompt: str
+) -> Iterator[list[Encoded]]:
     """One text or a pair in each row, with the model's special tokens."""
-    for piece in table.read(names):
-        yield _encoded(list(zip(*map(_strings, piece), strict=True)), vocabulary, piece[0])
+    return (_encoded(piece, tokenizer, limit, prompt) for piece in table.read(names))
 
 
-def encoded_apart(table: Table, names: Sequence[str], vocabulary: Vocabulary) -> Iterator[list[Encoded]]:
+def encoded_apart(
+    table: Table, names: Sequence[str], tokenizer: Any, limit: int, prompts: Sequence[str]
+) -> Iterator[list[Encoded]]:
     """Each text of a pair as a sequence of its own."""
     for piece in table.read(names):
-        sides = [_encoded([(text,) for text in _strings(column)], vocabulary, column) for column in piece]
+        sides = [_encoded([column], tokenizer, limit, prompt) for column, prompt in zip(piece, prompts, strict=True)]
         yield [encoded for pair in zip(*sides, strict=True) for encoded in pair]
 
 
-def continued_texts(table: Table, name: str, vocabulary: Vocabulary) -> Iterator[list[Encoded]]:
+def continued_texts(table: Table, name: str, tokenizer: Any, limit: int) -> Iterator[list[Encoded]]:
     """For a language model: each token is a label, and a whole text ends in the token that stops generation."""
-    end = vocabulary.id_of("eos_token")
-    for piece in encoded_texts(table, [name], vocabulary):
-        is_open = [end is not None and len(row.ids) < vocabulary.limit and row.ids[-1] != end for row in piece]
-        ended = [[*row.ids, end or 0] if adds else row.ids for row, adds in zip(piece, is_open, strict=True)]
-        yield [Encoded(ids, labels=ids, cut=row.cut) for ids, row in zip(ended, piece, strict=True)]
+    end = tokenizer.eos_token_id
+    for (column,) in table.read([name]):
+        rows = []
+        for row, text in zip(_encoded([column], tokenizer, limit), column.texts().to_pylist(), strict=True):
+            is_open = end is not None and row.ids[-1] != end and not text.rstrip().endswith(tokenizer.eos_token)
+            ids = [*row.ids, end] if is_open and len(row.ids) < limit else row.ids
+            rows.append(Encoded(ids, labels=ids, cut=row.cut))
+        yield rows
 
 
 def ready_tokens(table: Table, name: str, labels: str | None, limit: int) -> Iterator[list[Encoded]]:
     """`labels` is a column with one for each token. Padding that the rows have already is taken off."""
-    fields = {
-        "ids": name,
-        "labels": labels,
-        "types": table.find("token_type_ids"),
-        "mask": table.find("attention_mask"),
-    }
-    present = {field: column for field, column in fields.items() if column is not None}
+    usual = {"types": "token_type_ids", "positions": "position_ids", "mask": "attention_mask"}
+    fields = {"ids": name, "labels": labels} | {field: table.find(column) for field, column in usual.items()}
+    masks = [column for column in table.columns if labels and LOSS_MASK.fullmatch(folded(column))]
+    present = {field: column for field, column in fields.items() if column is not None} | {x: x for x in masks}
     for piece in table.read(list(present.values())):
         columns = [lists(column, np.dtype(np.int32)) for column in piece]
         for column, arrays in zip(piece, columns, strict=True):
             fits = [x.ndim == 1 and 0 < len(x) == len(ids) for x, ids in zip(arrays, columns[0], strict=True)]
             column.require(fits, f"It must be a list with one number for each token of {name!r}.")
         rows = [dict(zip(present, arrays, strict=True)) for arrays in zip(*columns, strict=True)]
+        for row, mask in ((row, mask) for row in rows for mask in masks):
+            row["labels"] = np.where(row.pop(mask), row["labels"], IGNORED_LABEL)
         kept = [row.pop("mask", np.ones_like(row["ids"])) != 0 for row in rows]
+        piece[0].require([real.any() for real in kept], "All of that is padding.")
         yield [
             Encoded(**{field: x[real][:limit] for field, x in row.items()}, cut=bool(real.sum() > limit))
             for row, real in zip(rows, kept, strict=True)
@@ -60,37 +71,35 @@ def ready_tokens(table: Table, name: str, labels: str | None, limit: int) -> Ite
 
 def _strings(column: Column) -> list[str]:
     column.require_filled()
-    strings: list[str] = pc.utf8_trim_whitespace(column.texts()).to_pylist()
-    return strings
+    strings: list[str] = column.cells.to_pylist() if column.is_nested else column.texts().to_pylist()
+    column.require([not CHAT.match(str(text)) for text in strings], "That is a chat. Name its column with --messages.")
+    return column.texts().to_pylist() if column.is_nested else strings
 
 
-def _encoded(rows: Sequence[tuple[str, ...]], vocabulary: Vocabulary, column: Column) -> list[Encoded]:
-    tokenizer, results = vocabulary.tokenizer, []
-    for start in range(0, len(rows), _TEXTS_AT_ONCE):
-        some = rows[start : start + _TEXTS_AT_ONCE]
-        for row, whole in zip(some, tokenizer.encode_batch([r if len(r) > 1 else r[0] for r in some]), strict=True):
-            is_long = len(whole) > vocabulary.limit
-            ids, types = (
-                _cut(whole.ids, whole.type_ids, whole.sequence_ids, vocabulary.limit)
-                if is_long
-                else (whole.ids, whole.type_ids)
-            )
-            results.append(Encoded(ids, types if len(row) > 1 else None, cut=is_long))
-    column.require([len(row.ids) > 0 for row in results], "The tokenizer makes no token of that.")
+def _encoded(columns: Sequence[Column], tokenizer: Any, limit: int, prompt: str = "") -> list[Encoded]:
+    first, *second = map(_strings, columns)
+    sides, results = [[prompt + text for text in first], *second], []
+    bos_id = tokenizer.bos_token_id
+    count = 1 + _CHARACTERS_AT_ONCE // sum(max(map(len, side)) for side in sides)
+    # A fast tokenizer that truncates also builds every pairing of the pieces that it cuts off.
+    options = {"verbose": False} if tokenizer.is_fast else {"truncation": True, "max_length": limit}
+    for start in range(0, len(first), count):
+        some = tokenizer(*(side[start : start + count] for side in sides), return_token_type_ids=True, **options)
+        for index, (ids, types) in enumerate(zip(some["input_ids"], some["token_type_ids"], strict=True)):
+            # A text that was rendered from a chat has its BOS already.
+            has_own = ids[:2] == [bos_id] * 2 and sides[0][start + index].startswith(tokenizer.bos_token)
+            places = range(int(has_own), len(ids))
+            is_long = len(places) > limit or (len(ids) == limit and not tokenizer.is_fast)
+            kept = _kept(places, some.sequence_ids(index), limit, tokenizer) if len(places) > limit else places
+            results.append(Encoded([ids[i] for i in kept], [types[i] for i in kept] if second else None, cut=is_long))
+    columns[0].require([len(row.ids) > 0 for row in results], "The tokenizer makes no token of that.")
     return results
 
 
-def _cut(ids: list[int], types: list[int], texts: list[int | None], limit: int) -> tuple[list[int], list[int]]:
-    """Takes tokens off the end of the longer text, and keeps the special ones.
-
-    The tokenizer's own truncation also builds every pairing of the pieces that it cuts off.
-    """
-    room, lengths = limit - texts.count(None), [texts.count(0), texts.count(1)]
-    if room < 2:
+def _kept(places: range, owners: Sequence[int | None], limit: int, tokenizer: Any) -> list[int]:
+    """The places that the truncation `longest_first` leaves. `owners` tells the text of each, or None if special."""
+    special, *texts = ([place for place in places if owners[place] == owner] for owner in (None, 0, 1))
+    if (room := limit - len(special)) < 2:
         raise Error(f"has no room for text in {limit} tokens. Raise --max-length.")
-    shorter = int(lengths[1] < lengths[0])
-    lengths[shorter] = min(lengths[shorter], room // 2)
-    lengths[1 - shorter] = room - lengths[shorter]
-    starts: dict[int, int] = {text: texts.index(text) for text in (0, 1) if text in texts}
-    kept = [place for place, text in enumerate(texts) if text is None or place - starts[text] < lengths[text]]
-    return [ids[place] for place in kept], [types[place] for place in kept]
+    shorter, longer = sorted((x[::-1] if tokenizer.truncation_side == "left" else x for x in texts), key=len)
+    return sorted(special + shorter[: room // 2] + longer[: room - min(len(shorter), room // 2)])

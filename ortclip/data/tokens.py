@@ -1,28 +1,21 @@
-"""Sequences of tokens, padded by batch, and the tokenizer that makes them."""
+"""Sequences of tokens, and how they are collated into a batch."""
 
-import re
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ortclip.data.examples import Batch, Examples, ModelSpec
-from ortclip.data.model_files import ModelFiles, find_settings
-from ortclip.data.options import DataOptions, data_extra
 from ortclip.data.spool import RaggedRows
-from ortclip.errors import Error, first_line
+from ortclip.data.tokenizer import first_position, fixed_length, token_input
+from ortclip.errors import Error
 from ortclip.files import Array
 from ortclip.format.signature import IGNORED_LABEL
 
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
-# A model may allow far more, but a step's memory grows with the square of the length.
-USUAL_LENGTH = 1024
 _DECODER_BATCH_SIZE = 8
-_LENGTH_SETTINGS = ("model_max_length", "max_position_embeddings", "n_positions", "context_length")
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token")
+_SHOWN_CHARACTERS = 160
 
 
 @dataclass(frozen=True)
@@ -32,109 +25,94 @@ class Encoded:
     types: Sequence[int] | Array | None = None
     # A label for each token.
     labels: Sequence[int] | Array | None = None
+    positions: Sequence[int] | Array | None = None
     cut: bool = False
 
 
-class Vocabulary:
-    """A model's tokenizer and its settings."""
-
-    def __init__(self, model: ModelSpec, reading: DataOptions) -> None:
-        self.beside = model.beside if reading.tokenizer is None else find_settings(reading.tokenizer)
-        self.settings = self.beside.settings("special_tokens_map.json") | self.beside.settings("tokenizer_config.json")
-        self.tokenizer = _load(self.beside)
-        tokens = {name: self.settings.get(name) for name in _SPECIAL_TOKENS}
-        tokens = {name: token.get("content") if isinstance(token, dict) else token for name, token in tokens.items()}
-        self.special = {name: token for name, token in tokens.items() if isinstance(token, str)}
-        self.padding = self.id_of("pad_token") or (self.tokenizer.padding or {}).get("pad_id", 0)
-        self.tokenizer.no_padding()
-        self.tokenizer.no_truncation()
-        self.limit = length_limit(model, reading.max_length, self.settings)
-
-    def id_of(self, role: str) -> int | None:
-        return self.tokenizer.token_to_id(self.special[role]) if role in self.special else None
+class Padding(NamedTuple):
+    token: int
+    side: str
 
 
 class Tokens(Examples):
     """With `paired`, every two sequences are one row, and its arrays are [rows, 2, length]."""
 
     def __init__(
-        self, pieces: Iterable[Sequence[Encoded]], model: ModelSpec, padding: int, limit: int, *, paired: bool = False
+        self, pieces: Iterable[Sequence[Encoded]], model: ModelSpec, tokenizer: Any, limit: int, *, paired: bool = False
     ) -> None:
         super().__init__()
-        self._name, self._labels, self._paired = token_input(model) or "input_ids", model.labels, paired
-        self._width = fixed_length(model)
-        self._spools = {"ids": RaggedRows(np.int32, padding)}
-        self._spools |= {"types": RaggedRows(np.int8, 0), "labels": RaggedRows(np.int32, IGNORED_LABEL)}
-        cut = unlabelled = largest = 0
+        self._model, self._name, self.paired = model, token_input(model) or "input_ids", paired
+        self.width, config = fixed_length(model), model.beside.settings("config.json")
+        self._first_position = first_position(config)
+        self._spools = {name: RaggedRows(np.int32) for name in ("ids", "labels", "positions")}
+        self._spools["types"] = RaggedRows(np.int8)
+        cut = unlabelled = largest = self.largest_label = 0
         for piece in pieces:
+            if not len(self._spools["ids"]):
+                self.notes += [_example(row, tokenizer) for row in piece[: 1 + paired]]
             for field, spool in self._spools.items():
                 if getattr(piece[0], field) is not None:
                     spool.extend([getattr(row, field) for row in piece])
-            largest = max(largest, *(int(np.max(row.ids, initial=0)) for row in piece))
-            cut += sum(row.cut for row in piece)
-            unlabelled += sum(row.labels is not None and bool(np.all(np.less(row.labels, 0))) for row in piece)
-        if (known := model.inputs[self._name].indices) is not None and largest not in known:
-            raise Error(
-                f"has the token {largest:,}, and the model knows {known.stop:,}. Is the tokenizer the model's own?"
-            )
-        self._lengths = self._spools["ids"].lengths()
-        self.lengths = None if paired else self._lengths  # negatives of a like length would be too alike
+            labels = [int(np.max(row.labels)) for row in piece if row.labels is not None]
+            largest = max(largest, *(int(np.max(row.ids)) for row in piece))
+            cut, unlabelled = cut + sum(row.cut for row in piece), unlabelled + sum(x < 0 for x in labels)
+            self.largest_label = max([self.largest_label, *labels])
+        known = model.inputs[self._name].indices or range(2**31)
+        if largest not in known:
+            raise Error(f"has the token {largest:,}, and the model knows {known.stop:,}. Is the tokenizer its own?")
+        self.token_counts = counts = self._spools["ids"].lengths()
+        self.lengths = None if paired else counts  # negatives of a like length would be too alike
         self.checksum = sum(spool.checksum for spool in self._spools.values())
+        self.checksum += self._first_position if "position_ids" in model.inputs else 0
         self.batch_size = _DECODER_BATCH_SIZE if model.is_decoder else self.batch_size
-        count, lost = len(self._lengths), f", which leaves {unlabelled:,} without a label" if unlabelled and cut else ""
-        self.notes.append(
-            f"{cut:,} of {count:,} {'texts' if paired else 'rows'} were cut short at {limit:,} tokens{lost}. "
-            f"The mean length is {self._lengths.mean():.0f}."
+        # The tokenizer's way comes first. fit/padding.py takes the first that leaves a row's result as it is.
+        own, end = (None, None) if tokenizer is None else (tokenizer.pad_token_id, tokenizer.eos_token_id)
+        tokens = dict.fromkeys(
+            x for x in (own, config.get("pad_token_id"), end, 0) if isinstance(x, int) and x in known
         )
-        if unlabelled == count:
+        keeps_side = tokenizer is not None and not (self.width and len(self._spools["labels"]))
+        sides = dict.fromkeys([tokenizer.padding_side if keeps_side else "right", "right", "left"])
+        self.paddings = [Padding(token, side) for side in sides for token in tokens]
+        self.padding, self.plain_padding = self.paddings[0], Padding(own or 0, "right")
+        lost = f", which leaves {unlabelled:,} without a label" if unlabelled and cut else ""
+        self.notes.append(
+            f"{cut:,} of {len(counts):,} {'texts' if paired else 'rows'} were cut short at {limit:,} tokens{lost}. "
+            f"The mean length is {counts.mean():.0f}."
+        )
+        if unlabelled == len(counts):
             raise Error(f"has no token to learn from within the first {limit:,} of any row. Raise --max-length.")
 
     def __len__(self) -> int:
-        return len(self._lengths) // (2 if self._paired else 1)
+        return len(self.token_counts) // (2 if self.paired else 1)
 
-    def batch(self, rows: Array) -> Batch:
-        rows = (2 * rows[:, None] + np.arange(2)).ravel() if self._paired else rows
-        taken = {field: spool.take(rows, self._width) for field, spool in self._spools.items() if len(spool)}
-        positions = np.broadcast_to(np.arange(taken["ids"].shape[1]), taken["ids"].shape)
+    def inputs(self, rows: Array) -> Batch:
+        rows = (2 * rows[:, None] + np.arange(2)).ravel() if self.paired else rows
+        batch = self.collate(rows, self.padding, self.width or self.token_counts[rows].max())
+        return {name: x.reshape(-1, 2, x.shape[-1]) for name, x in batch.items()} if self.paired else batch
+
+    def collate(self, sequences: Array, padding: Padding, width: int) -> Batch:
+        mask = (np.arange(width) < self.token_counts[sequences, None])[:, :: -1 if padding.side == "left" else 1]
+        fills = {"ids": padding.token, "types": 0, "positions": 0, "labels": IGNORED_LABEL}
+        taken = {name: spool.take(sequences, mask, fills[name]) for name, spool in self._spools.items() if len(spool)}
+        is_shifted = self._model.loss == "causal_lm" or (self._model.is_decoder and not self._model.gives_features)
+        if "labels" in taken and is_shifted:  # padding on the left must not predict the first token
+            taken["labels"][:, 1:][~mask[:, :-1]] = IGNORED_LABEL
+        positions = np.where(mask, mask.cumsum(1) - 1 + self._first_position, max(self._first_position - 1, 0))
         batch = {
             self._name: taken["ids"],
-            "attention_mask": positions < self._lengths[rows, None],
+            "attention_mask": mask,
             "token_type_ids": taken.get("types", np.zeros_like(taken["ids"])),
-            "position_ids": positions,
+            "position_ids": taken.get("positions", positions),
         }
-        batch |= {self._labels: taken["labels"]} if "labels" in taken else {}
-        return {name: x.reshape(-1, 2, x.shape[-1]) for name, x in batch.items()} if self._paired else batch
+        return batch | ({self._model.labels: taken["labels"]} if "labels" in taken else {})
 
 
-def token_input(model: ModelSpec) -> str | None:
-    whole = [name for name, x in model.inputs.items() if x.dtype.kind in "iu" and len(x.dims or (0, 0)) > 1]
-    others = [name for name in whole if name not in ("attention_mask", "token_type_ids", "position_ids")]
-    return "input_ids" if "input_ids" in whole else others[0] if others else None
-
-
-def fixed_length(model: ModelSpec) -> int | None:
-    if (name := token_input(model)) is None or not (dims := model.inputs[name].dims):
-        return None
-    length = dims[0 if model.inputs[name].row_axis == len(dims) - 1 else -1]
-    return length if isinstance(length, int) else None
-
-
-def length_limit(model: ModelSpec, asked: int | None, tokenizer: dict[str, Any]) -> int:
-    genai = model.beside.settings("genai_config.json").get("model")
-    settings = (tokenizer, model.beside.settings("config.json"), genai if isinstance(genai, dict) else {})
-    stated = [fixed_length(model), *(table.get(name) for table in settings for name in _LENGTH_SETTINGS)]
-    most = min((int(float(str(x))) for x in stated if re.fullmatch(r"[1-9]\d{0,8}(\.0)?", str(x))), default=2**31)
-    if asked is not None and asked > most:
-        raise Error(f"max_length is {asked:,}, but the model takes {most:,} tokens at most.")
-    return asked or min(most, USUAL_LENGTH)
-
-
-def _load(beside: ModelFiles) -> "Tokenizer":
-    with data_extra():
-        from tokenizers import Tokenizer
-    if (text := beside.text("tokenizer.json")) is None:
-        raise Error("needs a tokenizer, and no tokenizer.json lies beside the model. Name its folder with --tokenizer.")
-    try:
-        return Tokenizer.from_str(text)
-    except Exception as error:  # it raises no narrower kind
-        raise Error(f"{beside.file('tokenizer.json')}: is no tokenizer ({first_line(error)}).") from error
+def _example(row: Encoded, tokenizer: Any) -> str:
+    learnt, parts = np.zeros(len(row.ids)) if row.labels is None else np.greater_equal(row.labels, 0), []
+    for is_learnt, run in itertools.groupby(zip(np.asarray(row.ids).tolist(), learnt, strict=True), lambda x: x[1]):
+        ids = [id_ for id_, _ in run]
+        text = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids)
+        if len(text) > 2 * _SHOWN_CHARACTERS:
+            text = f"{text[:_SHOWN_CHARACTERS]} … {text[-_SHOWN_CHARACTERS:]}"
+        parts.append(f"⟦{text}⟧" if is_learnt else text)
+    return f"The model reads the first row as {''.join(parts)!r}{', and learns what is in ⟦ ⟧' * bool(any(learnt))}."

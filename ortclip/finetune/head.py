@@ -21,6 +21,8 @@ from ortclip.graph.tensor import FLOAT, FLOAT_TYPES, Tensor
 from ortclip.graph.traits import COPIES, MATMULS, SHAPE_READERS, behind
 from ortclip.options import Options, option
 
+# The key of a model's metadata that maps each output's number to its class, in JSON, as in transformers' config.
+CLASS_NAMES = "id2label"
 _AFTER_CLASSIFIER = ("Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze")
 _MOST_WEIGHTS = 2**31
 
@@ -89,6 +91,7 @@ def add_head(source: Source, head: Head | None) -> None:
     graph.outputs.clear()
     op.output("logits", logits, like=ir.val(None, FLOAT, shape))
 
+    source.model.metadata_props.pop(CLASS_NAMES, None)  # those of the old head
     source.added += [weight.name or "", bias.name or ""]
     pooled = "" if pooling == "none" else f", pooling {pooling}" + (f" where {mask.name!r} is set" if mask else "")
     result = "one number" if head.classes == 1 else f"{head.classes} classes"

@@ -11,7 +11,7 @@ import numpy as np
 from onnx_ir.passes import common as passes
 
 from ortclip.errors import Error, listing, suggestion
-from ortclip.files import PathLike
+from ortclip.files import Array, PathLike
 from ortclip.finetune.initialization import linear_init
 from ortclip.finetune.layers import LinearLayer, layers_of
 from ortclip.finetune.lora_branches import Adapter, Mark, attach, is_read_elsewhere
@@ -108,9 +108,22 @@ def _adapter(pairs: _Found, lora: LoRA, given: Factors | None) -> Adapter:
             f"lora: the start is for another model. Its {layer.name!r} maps {given.a.shape[1]} features to "
             f"{len(given.b)}, and this model's {inputs} to {outputs}."
         )
+    elif given.base is not None and not _is_copy(given.base, matmul):
+        raise Error(
+            f"lora: the start brings another weight for {layer.name!r} than this model has. "
+            "Merge it into its model with PEFT, and export that to ONNX."
+        )
     names = (f"{layer.name}.lora_{letter}.weight" for letter in "AB")
     mark = Mark(next(names), next(names), given.scale, matmul.outputs_first, layer.columns, layer.module)
     return Adapter(mark, [matmul for _, matmul in pairs], given.a, given.b)
+
+
+def _is_copy(base: Array, matmul: WeightMatMul) -> bool:
+    """Whether `base` is the weight, but for rounding to 16 bits. PyTorch stores some layers transposed."""
+    if matmul.is_quantized or matmul.weight.const_value is None:
+        return False
+    own = matmul.weight.const_value.numpy().astype(np.float32)
+    return any(x.shape == own.shape and np.allclose(x.astype(np.float32), own, 2**-7, 1e-7) for x in (base, base.T))
 
 
 def _by_layer(adapters: Mapping[str, Factors], found: _Found) -> dict[str, Factors]:

@@ -30,6 +30,8 @@ class Factors:
     a: Array
     b: Array
     scale: float
+    # The weight that they were trained on, if the folder has a copy.
+    base: Array | None = None
 
 
 class _Config(msgspec.Struct):
@@ -56,6 +58,7 @@ def read_peft(folder: PathLike) -> dict[str, Factors]:
         what = f"also holds {listing(others)}" if others else "is empty"
         raise Error(f"{factors_file}: {what}. Only the two factors of linear layers can be taken over.")
     halves = {key.groups(): tensors[name].astype(np.float32) for name, key in keys.items() if key}
+    copies = {name.removeprefix(_PREFIX).removesuffix(_COPY_OF_BASE): tensors[name] for name in tensors.keys() - keys}
     found = {}
     for module in dict.fromkeys(module for module, _ in halves):
         a, b = halves.get((module, "A")), halves.get((module, "B"))
@@ -63,7 +66,10 @@ def read_peft(folder: PathLike) -> dict[str, Factors]:
             raise Error(f"{factors_file}: {module!r} has no pair of matrices of one rank.")
         if not (np.isfinite(a).all() and np.isfinite(b).all()):
             raise Error(f"{factors_file}: the adapter of {module!r} holds NaN or inf.")
-        found[module] = Factors(a, b, _alpha(config, module) / len(a) ** (0.5 if config.use_rslora else 1))
+        scale = _alpha(config, module) / len(a) ** (0.5 if config.use_rslora else 1)
+        found[module] = Factors(a, b, scale, copies.pop(module, None))
+    if copies:
+        raise Error(f"{factors_file}: also holds the weights of {listing(copies)}, which cannot be taken over.")
     return found
 
 

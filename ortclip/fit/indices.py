@@ -14,7 +14,9 @@ import onnx_ir as ir
 from ortclip.errors import Error, listing
 from ortclip.graph.builder import NAMESPACE
 from ortclip.graph.dataflow import ancestors
+from ortclip.graph.editor import Editor
 from ortclip.graph.extract import part
+from ortclip.graph.hoisting import hoist, inner_lookups
 from ortclip.graph.lookups import CONDITION, Lookup, find_lookups, foreseen_shape, size_names
 from ortclip.runtime.batch import Input, outside
 from ortclip.runtime.providers import candidates
@@ -23,9 +25,13 @@ from ortclip.runtime.session import Session
 
 class ComputedIndices:
     def __init__(self, model: ir.Model, inputs: Mapping[str, Input]) -> None:
-        graph, labels = model.graph, {name for name, wanted in inputs.items() if wanted.holds_labels}
-        forward = ancestors([value for value in graph.outputs if value.name == "loss"] or graph.outputs)
-        batch = [value for value in graph.inputs if value.name in inputs]
+        labels = {name for name, wanted in inputs.items() if wanted.holds_labels}
+        has_inner = any(inner_lookups(_forward_nodes(model)))
+        graph = (model := model.clone() if has_inner else model).graph
+        forward, batch = _forward_nodes(model), [value for value in graph.inputs if value.name in inputs]
+        if has_inner:
+            edit, paths = Editor(model), list(inner_lookups([node for node in graph if node in forward]))
+            forward.update(filter(None, [hoist(edit, path, batch) for path in paths]))
         named = size_names(batch)
         lookups = [
             lookup
@@ -79,6 +85,11 @@ class ComputedIndices:
     def _opened(self, indices: Sequence[str]) -> Session:
         model = part(self._model, inputs=self._shapes.keys() - set(indices), outputs=indices)
         return Session(model, candidates("cpu")[0], threads=1, fused=False)
+
+
+def _forward_nodes(model: ir.Model) -> set[ir.Node]:
+    graph = model.graph
+    return ancestors([value for value in graph.outputs if value.name == "loss"] or graph.outputs).intersection(graph)
 
 
 def _check(lookup: Lookup, indices: Any, sizes: Mapping[object, int]) -> None:

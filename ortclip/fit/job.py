@@ -14,14 +14,18 @@ from ortclip.data.examples import Examples, Items, ModelSpec
 from ortclip.data.kinds import is_dataset, needs_reading
 from ortclip.data.model_files import ModelFiles, beside
 from ortclip.data.options import DataOptions, data_extra
+from ortclip.data.sentence_transformers import pooling_of
+from ortclip.data.tokens import Tokens
 from ortclip.errors import Error, listing
 from ortclip.files import MODEL, Claim, as_path, check_writable
-from ortclip.finetune.head import Head
+from ortclip.finetune.head import CLASS_NAMES, Head
 from ortclip.fit import recipe
-from ortclip.fit.calibration import calibrate
+from ortclip.fit.calibration import calibrate, standardize
 from ortclip.fit.learning_rates import LENGTH
-from ortclip.fit.model_spec import CLASS_NAMES, COLUMNS, record, spec_of_model, spec_of_step
+from ortclip.fit.model_spec import COLUMNS, record, spec_of_model, spec_of_step
+from ortclip.fit.padding import settle_padding
 from ortclip.fit.run_options import RunOptions
+from ortclip.fit.trainer import Trainer
 from ortclip.format.signature import METADATA_KEY, PREFIX, entries_of
 from ortclip.graph.io import ModelLike, load_model
 from ortclip.losses import Loss
@@ -103,7 +107,8 @@ class Job:
         spec = spec_of_model(model, settings, parsed.loss[0])
         if parsed.head is None:
             return spec
-        return replace(spec, width=None if is_open else parsed.head.classes, classes=(), takes_head=is_open)
+        width = None if is_open else parsed.head.classes
+        return replace(spec, width=width, classes=(), takes_head=is_open, gives_features=is_open)
 
     def _tuning_step(self, model: ModelLike, spec: ModelSpec, given: Mapping[str, Any]) -> Step:
         task, options = self._read(spec), recipe.with_schedule(given)
@@ -112,19 +117,44 @@ class Job:
             options["loss"] = _named(options.get("loss"), task.loss)
         if task is not None and (task.head or (head is not None and (task.classes or task.loss == "mse"))):
             table = vars(head) if isinstance(head, Head) else head if isinstance(head, Mapping) else {"classes": head}
-            usual = {"pooling": "last" if spec.is_decoder else "mean"}  # a label is for the whole row
+            served = next((x for x in ("first", "last") if x == pooling_of(spec.beside)), None)
+            usual = {"pooling": "none" if task.is_per_token else served or ("last" if spec.is_decoder else "mean")}
             chosen = {name: value for name, value in table.items() if value is not None}
             options["head"] = usual | chosen | ({"classes": task.head} if task.head else {})
+        if spec.loss == "contrastive" and isinstance(self.data, Examples):
+            options["loss"] = self._pooled_as_served(options["loss"], spec, self.data)
         source, settings = prepare(model, options)
         pace = None
+        if task is not None and self._names[COLUMNS] and isinstance(self.data, Examples):
+            self.plan.standardized = standardize(source, settings, self.data, self.plan)
         if task is not None and task.is_amount and isinstance(self.data, Examples):
             pace = calibrate(source, settings, self.data, self.plan)
         step = build_step(source, recipe.with_rates(source, settings, options, pace))
-        if settings.head:
-            record(step, CLASS_NAMES, {})  # those of the old head
+        if task is not None and task.is_amount:
+            record(step, CLASS_NAMES, {})  # its one output may have stood for two classes
         self._describe_in(step)
         self._choose_length(step)
         return step
+
+    def _pooled_as_served(self, loss: Any, spec: ModelSpec, examples: Examples) -> Any:
+        """An export that pools by itself has only to be read."""
+        loss, pooling = as_table(declared(Settings)["loss"][0], loss), pooling_of(spec.beside)
+        given = loss.as_table() if isinstance(loss, Loss) else loss
+        is_open = isinstance(given, Mapping) and not (given.get("pooling") or given.get("output"))
+        if pooling in (None, "mean") or spec.is_pooled or not is_open:
+            return loss
+        if pooling not in ("first", "last"):
+            raise Error(
+                f"The model is served with the pooling {pooling!r}, which the loss does not have. "
+                "Export it with its output sentence_embedding, or choose another with --loss-pooling."
+            )
+        examples.checksum += 1  # a run that pooled by the mean must not go on unawares
+        return {**given, "pooling": pooling}
+
+    def settle_padding(self, trainer: Trainer) -> list[str]:
+        """Returns notes."""
+        tokens = [data for data in (self.data, self.plan.validation) if isinstance(data, Tokens)]
+        return settle_padding(trainer, tokens, self.plan) if tokens else []
 
     def _read(self, spec: ModelSpec) -> "Task | None":
         if not self._reads:

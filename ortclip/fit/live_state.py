@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ortclip.files import STATE, Array, Claim, PathLike, staged, write_tensors
+from ortclip.fit.evaluation import Inference
 from ortclip.fit.fair_lock import FairLock, locked
-from ortclip.format.integrity import checksum, model_mark
+from ortclip.format.integrity import checksum, model_marks
 from ortclip.format.signature import PREFIX
 from ortclip.graph.io import files_of
 from ortclip.optim.ema import served_key
@@ -28,8 +29,12 @@ class LiveState:
         self.stalled = 0
 
     @functools.cached_property
-    def model_mark(self) -> int:
-        return model_mark(self.step.model, self.step.signature)
+    def model_marks(self) -> dict[str, int]:
+        return model_marks(self.step.model, self.step.signature)
+
+    def inference(self) -> Inference:
+        """A new one. Its sessions have a copy of the frozen weights."""
+        return Inference(self.step, self._bound)
 
     def view(self, key: str) -> Array:
         return self._bound.read(key)
@@ -39,7 +44,7 @@ class LiveState:
 
     def weight_views(self) -> dict[str, Array]:
         signature = self.step.signature
-        averages = (served_key(key, self.keys) for key in signature.parameters)
+        averages = (served_key(key, self.keys) for key in (*signature.parameters, *signature.statistics))
         return {key: self.view(key) for key in {*signature.parameters, *signature.statistics, *averages}}
 
     @locked
@@ -54,7 +59,7 @@ class LiveState:
         if self.ranks.rank == 0:
             with staged(path, *files_of(self.step.model), *origin_at(self.step, path), claim=Claim(STATE)) as stand_in:
                 state = self.views()
-                metadata = state_metadata(self.step, model=self.model_mark, checksum=checksum(state), **entries)
+                metadata = state_metadata(self.step, **self.model_marks, checksum=checksum(state), **entries)
                 write_tensors(stand_in, state, metadata)
 
     @locked

@@ -30,7 +30,7 @@ from ortclip.fit.run_checks import check_rates, why_untrained
 from ortclip.fit.run_options import RunOptions
 from ortclip.fit.tensorboard import Board
 from ortclip.fit.trainer import Trainer
-from ortclip.format.migrations import with_every_setting
+from ortclip.format.migrations import why_data_differs, with_every_setting
 from ortclip.format.position import Position, saved_position
 from ortclip.format.signature import PREFIX, REPORTS, entries_of, typed
 from ortclip.runtime.report import Report
@@ -81,7 +81,7 @@ class TrainingLoop:
             self.plan = plan if self._data.repeats else replace(plan, epochs=1)
         self._steered = steered or isinstance(self._data, Stream)
         self._outputs = Outputs(trainer.live.step, plan)
-        self.position = Position(0, 0, 0, self._data.identity, updated=False)
+        self.position = Position(0, 0, 0, self._data.identity, standardized=dict(plan.standardized), updated=False)
         # The signal that stopped the run.
         self.signal: int | None = None
         self._latest: Evaluation | None = None
@@ -323,11 +323,14 @@ class TrainingLoop:
     def _resume(self, path: Path, own: dict[str, Array], yardstick: int | None) -> None:
         at = self.position = typed(self._ranks.on_first(lambda: asdict(saved_position(path))), Position, str(path))
         for name, now in self._data.identity.items():
-            if (then := at.data.get(name)) != now:
+            is_checksum, then = name.startswith("checksum"), at.data.get(name)
+            if then != now and not (is_checksum and then is not None and then == self._data.earlier_checksum):
                 raise Error(
                     f"{path}: cannot be resumed: the {name} was {then}, and is now {now}. "
+                    f"{why_data_differs(at) if is_checksum else ''}"
                     "Change it back, or start a new run from this file with --state."
                 )
+        at.data, at.standardized = self._data.identity, dict(self.plan.standardized)
         if LENGTH in own and (at.asked or {}).get(LENGTH) == 0:  # what this trainer has came from the run
             own[LENGTH] = np.zeros_like(own[LENGTH])
         self.trainer.live.adopt(lambda: continued(self.trainer.live.step, path, own, at.asked))

@@ -15,19 +15,20 @@ import onnx_ir as ir
 from ortclip.data.examples import ModelSpec
 from ortclip.data.model_files import ModelFiles
 from ortclip.errors import Error, first_line
-from ortclip.finetune.head import traced
+from ortclip.finetune.head import CLASS_NAMES, traced
 from ortclip.format.signature import ORIGINAL_KEY
 from ortclip.graph.tensor import FLOAT_TYPES
+from ortclip.graph.traits import behind
 from ortclip.losses import Loss
 from ortclip.losses.decoders import is_decoder
 from ortclip.runtime.batch import describe_inputs
 from ortclip.transforms.step import Step
 
-# The key of a model's metadata that maps each output's number to its class, in JSON, as in transformers' config.
-CLASS_NAMES = "id2label"
 # The key that lists, for each input, the columns of a table that it takes.
 COLUMNS = "input_columns"
 _CACHE_INPUTS = ("past_key", "past_value", "use_cache_branch")
+_FEATURES = re.compile("hidden_state|pooler_output|embed|^features$")
+_MAKING_FEATURES = ("Tanh", "LayerNormalization", "LpNormalization", "Gelu")
 
 
 def spec_of_model(model: ir.Model, beside: ModelFiles, loss: Loss) -> ModelSpec:
@@ -39,9 +40,20 @@ def spec_of_model(model: ir.Model, beside: ModelFiles, loss: Loss) -> ModelSpec:
         return replace(spec, loss=scalar.name, takes_head=False)
     output = _scored(model, loss.output)
     config, width = beside.settings("config.json"), _width(model, output)
-    classes = _names(model.metadata_props.get(CLASS_NAMES), width) or _names(config.get(CLASS_NAMES), width)
+    last = output.shape[-1] if output is not None and output.shape else None
+    count = width or (last if isinstance(last, int) else None)
+    classes = _names(model.metadata_props.get(CLASS_NAMES), count) or _names(config.get(CLASS_NAMES), count)
     continues = width is None and (len(batch) < len(given) or _is_decoder(model, output, spec, config))
-    return replace(spec, width=width, classes=classes, columns=_columns(model), is_decoder=continues)
+    is_pooled = width is not None or any(value.name == "sentence_embedding" for value in outputs)
+    spec = replace(spec, columns=_columns(model), is_decoder=continues, is_pooled=is_pooled)
+    if output is not None and width != 1 and CLASS_NAMES not in model.metadata_props and _gives_features(output):
+        return replace(spec, gives_features=True)
+    return replace(spec, width=width, classes=classes)
+
+
+def _gives_features(output: ir.Value) -> bool:
+    maker = behind(output).producer()
+    return bool(_FEATURES.search(output.name or "")) or (maker is not None and maker.op_type in _MAKING_FEATURES)
 
 
 def spec_of_step(step: Step, beside: ModelFiles) -> ModelSpec:

@@ -44,6 +44,7 @@ class RunOptions(Options):
 
     # The rest follows from the above. These win over the step's hyperparameters and the checkpoint's.
     hyperparameters: Mapping[str, float] = field(default_factory=dict)
+    standardized: Mapping[str, list[list[float]]] = field(default_factory=dict)
     # The outputs that the user did not name, and the other files that the run reads.
     default_names: Collection[Path] = ()
     reads: Sequence[Path] = ()

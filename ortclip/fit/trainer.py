@@ -206,7 +206,7 @@ class Trainer:
 
     @functools.cached_property
     def _inference(self) -> Inference:
-        return Inference(self._step, self._bound)
+        return self.live.inference()
 
     def _admit(self, arrays: Mapping[str, Any]) -> None:
         """Looks at what the model makes of a checked batch, where the graph alone does not say that it is sound."""

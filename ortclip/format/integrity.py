@@ -26,8 +26,11 @@ def checksum(tensors: Mapping[str, Array]) -> int:
     return crc
 
 
-def model_mark(step: ir.Model, signature: Signature) -> int:
-    """Depends on the original model's operators and frozen weights, not on the optimizer or the precision."""
+def model_marks(step: ir.Model, signature: Signature) -> dict[str, int]:
+    """`model` is of the original's operators and the start of each frozen weight, and `frozen` of all of them.
+
+    Neither depends on the optimizer or the precision.
+    """
     try:
         original = onnx.load_model_from_string(base64.b64decode(step.metadata_props.get(ORIGINAL_KEY, "")))
     except Exception as error:  # whatever the parsers raise
@@ -35,11 +38,15 @@ def model_mark(step: ir.Model, signature: Signature) -> int:
     own = [node for node in original.graph.node if all(entry.key != TRAINING_KEY for entry in node.metadata_props)]
     added = {name for node in original.graph.node for name in node.input} - {x for node in own for x in node.input}
     crc = zlib.crc32(repr(sorted(str(node.op_type) for node in own)).encode())
+    small = (x for x in original.graph.initializer if x.name not in added and x.name not in signature.initializers)
+    whole = sum(zlib.crc32(x.raw_data) for x in small if x.data_type != onnx.TensorProto.INT64) % 2**32
     for name, place in sorted(signature.initializers.items()):
         value = None if name in added else step.graph.initializers.get(place)
         if value is not None and value.const_value is not None:
-            crc = zlib.crc32(value.const_value.numpy().flat[:_SAMPLED_ELEMENTS].tobytes(), crc)
-    return crc
+            array = value.const_value.numpy()
+            crc = zlib.crc32(array.flat[:_SAMPLED_ELEMENTS].tobytes(), crc)
+            whole = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, whole)
+    return {"model": crc, "frozen": whole}
 
 
 def check_meaning(signature: Signature, entries: Mapping[str, Any], path: object) -> None:
@@ -70,7 +77,9 @@ def verify(
             f"{path}: is damaged: its tensors do not match its checksum. "
             "If you changed them on purpose, save them without the metadata."
         )
-    if "model" in entries and entries["model"] != model_mark(step, signature):
+    if "model" in entries and any(
+        entries.get(name, mark) != mark for name, mark in model_marks(step, signature).items()
+    ):
         raise Error(
             f"{path}: belongs to another model, whose operators or frozen weights differ. "
             "To take its weights all the same, pass them to Trainer.set_weights."

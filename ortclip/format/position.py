@@ -26,6 +26,8 @@ class Position:
     data: dict[str, Any]
     # The hyperparameters that the run was started with, or last resumed with.
     asked: dict[str, float] | None = None
+    # The means and the spreads by which each input is standardized inside the step.
+    standardized: dict[str, list[list[float]]] | None = None
     skipped: _Count = 0
     # Whether any update was applied.
     updated: bool = True

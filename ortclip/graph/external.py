@@ -68,6 +68,7 @@ class _Stored(ir.LazyTensor):
         shape = ir.Shape(data.shape.numpy())
         super().__init__(self._unpacked, data.dtype, shape, name=data.name, metadata_props=dict(data.metadata_props))
         self._path, self._contents, self._start = path, contents, data.offset or 0
+        self._opened = path.stat()
 
     def tobytes(self) -> bytes:
         return self._view().tobytes()
@@ -80,11 +81,18 @@ class _Stored(ir.LazyTensor):
         end = self._start + self.nbytes
         if isinstance(self._contents, mmap.mmap) and self._contents.size() < end:  # reading would kill the process
             raise Error(f"{self._path}: was cut short while in use. Load the model again.")
+        if isinstance(self._contents, mmap.mmap) and self._was_rewritten():
+            raise Error(f"{self._path}: was changed while in use. Load the model again.")
         view = np.frombuffer(self._contents, np.uint8, self.nbytes, self._start)
         if isinstance(self._contents, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and self.nbytes > mmap.PAGESIZE:
             first = self._start - self._start % mmap.PAGESIZE
             weakref.finalize(view, self._contents.madvise, mmap.MADV_DONTNEED, first, end - first)
         return view
+
+    def _was_rewritten(self) -> bool:
+        """In place. A file that was replaced or removed stays as it was for the map."""
+        now = self._path.stat() if self._path.exists() else self._opened
+        return now.st_ino == self._opened.st_ino and now.st_mtime_ns != self._opened.st_mtime_ns
 
     def _unpacked(self) -> ir.TensorProtocol:
         if self.dtype.bitwidth < 8:

@@ -56,13 +56,16 @@ def find_lookups(graph: ir.Graph, batch: Collection[ir.Value]) -> Iterator[Looku
         if qualified_name(node) in _GATHERS and len(inputs) > 1 and inputs[1] in known and inputs[1] in sources:
             table, indices = inputs[:2]
             wraps = bool(sources.get(table)) or not sources[indices]
-            if any(sizes := _indexed_sizes(node, table)):
+            if any(sizes := indexed_sizes(node, table)):
                 yield Lookup(node, indices, sizes, sources[indices], wraps)
         if varying := [sources[value] for value in inputs if value in sources]:
             read = frozenset[str]().union(*([] if node.op_type in SHAPE_READERS else varying))
             sources |= dict.fromkeys(node.outputs, read)
-        costly = node.domain or node.op_type in MATMULS or any(subgraphs(node)) or draws_random_numbers(node)
-        if (not costly and known.issuperset(inputs)) or foreseen_shape(node, named) is not None:
+        nodes = [node, *(inner for body in subgraphs(node) for inner in body.all_nodes())]
+        costly = any(x.domain or x.op_type in MATMULS or draws_random_numbers(x) for x in nodes)
+        if (not costly and known.issuperset(x for x in inputs if x.graph is graph)) or foreseen_shape(
+            node, named
+        ) is not None:
             known.update(node.outputs)
 
 
@@ -87,7 +90,7 @@ def _is_weight(value: ir.Value) -> bool:
     return data is None or (data.dtype.is_floating_point() and data.size > _MOST_FLOATS)
 
 
-def _indexed_sizes(node: ir.Node, table: ir.Value) -> tuple[int | str | None, ...]:
+def indexed_sizes(node: ir.Node, table: ir.Value) -> tuple[int | str | None, ...]:
     dims = _dims(table.shape or behind(table, ("Identity", "Cast", "DequantizeLinear")).shape)
     if node.op_type == "GatherND":
         return dims[node.attributes.get_int("batch_dims", 0) :]

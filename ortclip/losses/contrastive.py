@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ortclip.errors import Error
 from ortclip.graph import shapes
 from ortclip.graph.builder import Builder
-from ortclip.graph.tensor import INT64, Tensor
+from ortclip.graph.tensor import FLOAT, INT64, Tensor
 from ortclip.losses.attached import LossContext, output_of
 from ortclip.losses.base import BuiltIn
 from ortclip.losses.built_in import CrossEntropy
@@ -37,7 +37,7 @@ class Contrastive(BuiltIn, name="contrastive"):
             anchors, candidates = _members_apart(op, embeddings, model.members)
             against = "the batch. Each row holds an anchor, its match and any hard negatives, along a new second axis"
         model.notes.append(f"Loss: contrastive of {name!r}{how} against {against}.")
-        return _contrastive(op, anchors, candidates, self.temperature)
+        return _contrastive(op, anchors, candidates, self.temperature, _other_matches(model, self.labels))
 
     def _embeddings(self, model: LossContext, output: Tensor) -> Tensor:
         if output.rank == 3:
@@ -69,8 +69,29 @@ def _members_apart(op: Builder, embeddings: Tensor, members: Tensor) -> tuple[Te
     return op.Gather(by_member, 0), op.Flatten(op.Slice(by_member, [1], [2**63 - 1], [0]), axis=2)
 
 
-def _contrastive(op: Builder, anchors: Tensor, candidates: Tensor, temperature: float) -> Total:
+def _other_matches(model: LossContext, labels: str) -> Tensor | None:
+    """[anchors, candidates]: copies of an anchor's match, and the matches of its copies. Only tokens can tell."""
+    op, inputs = model.op, [x for name, x in model.inputs.items() if not (x.is_float and "mask" in name)]
+    if model.members is None or labels in model.outputs or any(x.is_float or x.rank != 3 for x in inputs):
+        return None
+    tokens = op.Flatten(op.Concat(*(op.cast(x, INT64) for x in inputs), axis=2), axis=2)
+    anchors, candidates = _members_apart(op, tokens, model.members)
+
+    def same(rows: Tensor, columns: Tensor) -> Tensor:
+        equal = op.Equal(op.Unsqueeze(rows, [1]), op.Unsqueeze(columns, [0]))
+        return op.ReduceMin(op.cast(equal, FLOAT), [2], keepdims=0)
+
+    rows, columns = (shapes.positions(op, shapes.size(op, x, 0)) for x in (anchors, candidates))
+    is_match = op.MatMul(same(anchors, anchors), same(op.Gather(candidates, rows), candidates)) > 0
+    return is_match & op.Not(op.Equal(op.Unsqueeze(rows, [1]), columns))
+
+
+def _contrastive(
+    op: Builder, anchors: Tensor, candidates: Tensor, temperature: float, left_out: Tensor | None
+) -> Total:
     """Anchor i must pick candidate i from all of them, by cosine similarity."""
     anchors, candidates = (x / op.Max(op.ReduceL2(x, [1]), _LEAST_NORM) for x in (anchors, candidates))
     scores = op.MatMul(anchors / temperature, shapes.swap_axes(op, candidates))
+    if left_out is not None:  # as low as a score can be, and then so far below that it has no share
+        scores = op.Where(op.assume(left_out, scores.dims), -1 / temperature - 100, scores)
     return CrossEntropy().formula(op, scores, shapes.positions(op, shapes.size(op, anchors, 0)), 1)

@@ -1,21 +1,32 @@
 """EMA: an exponential moving average of the weights. Where a step has one, validation and export use it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from ortclip.files import Array
-from ortclip.format.signature import slot_key
+from ortclip.format.signature import UPDATES, slot_key
 from ortclip.graph.builder import Builder
-from ortclip.graph.tensor import Tensor
+from ortclip.graph.tensor import DOUBLE, FLOAT, Tensor
 from ortclip.optim.parameter import Parameter
+from ortclip.optim.state import State
 
 AVERAGE = "average"
 
 
+def gain(op: Builder, scalar: Callable[[str], Tensor]) -> Tensor:
+    """Debiased, as optax's: the shares of all updates sum to 1, so a short run is not held near where it began."""
+    return (1 - scalar("ema")) / (1 - op.Pow(scalar("ema"), scalar("t")))
+
+
 def track_average(op: Builder, p: Parameter, weight: Tensor) -> Tensor:
-    """Updates the EMA, debiased as optax's: all shares sum to 1, so a short run is not held near where it began."""
-    gain = p.scalar("ema_gain", lambda op, scalar: (1 - scalar("ema")) / (1 - op.Pow(scalar("ema"), scalar("t"))))
-    p.store(AVERAGE, p.slot(AVERAGE) + gain * (weight - p.slot(AVERAGE)))
+    p.store(AVERAGE, p.slot(AVERAGE) + p.scalar("ema_gain", gain) * (weight - p.slot(AVERAGE)))
     return weight
+
+
+def average_statistic(op: Builder, state: State, key: str, value: Tensor, decay: float) -> None:
+    """The last step's running statistics do not fit averaged weights, so they are averaged alike."""
+    scalars = {"ema": state.hyperparameter("ema", decay), "t": op.Cast(state[UPDATES] + 1, to=DOUBLE)}
+    average = state.read(slot_key(AVERAGE, key), state.initial[key].copy())
+    state.update(slot_key(AVERAGE, key), average + op.Cast(gain(op, scalars.__getitem__), to=FLOAT) * (value - average))
 
 
 def served_key(key: str, state: Container[str]) -> str:

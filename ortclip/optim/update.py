@@ -19,7 +19,7 @@ from ortclip.graph.traits import COPIES
 from ortclip.iterables import grouped
 from ortclip.optim import grad_norm, stages
 from ortclip.optim.accumulate import accumulating
-from ortclip.optim.ema import AVERAGE, track_average
+from ortclip.optim.ema import AVERAGE, average_statistic, track_average
 from ortclip.optim.grad_norm import GlobalNorm
 from ortclip.optim.groups import Group, ParamGroup, param_groups
 from ortclip.optim.loss_scaling import SMALLEST_SCALE, DynamicLossScale, LossScale, adjust_scale, current_scale
@@ -112,6 +112,8 @@ def _descend(
     with op.scope("statistics"):
         for key, value in batch.statistics.items():
             state.update(key, value)
+            if settings.ema is not None:
+                average_statistic(op, state, key, value, settings.ema)
     if "grad_norm" in settings.report:
         with op.scope("report"):
             norms = {name: op.Sqrt(square) / total.divisor for name, square in total.squares.items()}

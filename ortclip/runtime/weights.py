@@ -14,7 +14,8 @@ def lend_weights(model: ir.Model, options: Any, in_place: Container[ir.Value]) -
     """Adds them to the session's options, and returns them by name. The runtime copies those not `in_place`."""
     lent = {}
     for name, value in model.graph.initializers.items():
-        if (data := value.const_value) is not None and is_plain_weight(data):
+        # The runtime drops a weight that nothing reads, and then cannot find it to replace it.
+        if (data := value.const_value) is not None and is_plain_weight(data) and value.uses():
             lent[name] = onnxruntime().OrtValue.ortvalue_from_numpy(np.require(data.numpy(), requirements=["C", "A"]))
             options.add_external_initializers([name], [lent[name]])
             if value in in_place:

@@ -68,7 +68,7 @@ class DistributedTrainer(Trainer):
         self._count_is_fixed = not _depends_on_inputs(passes.graph.outputs[-1])
         self._share_memory()
         self._ranks = self.live.ranks = TorchRanks(on_gpu=self._device != "cpu")
-        mark = zlib.crc32(repr((self.live.model_mark, self._shapes, self._step.signature.settings)).encode())
+        mark = zlib.crc32(repr((self.live.model_marks, self._shapes, self._step.signature.settings)).encode())
         if self._ranks.total([self._ranks.on_first(lambda: mark) != mark])[0]:
             raise Error("The ranks have different steps. Give each the same files.")
         # A fixed start would repeat dropout's masks after a restart.

@@ -15,7 +15,9 @@ import onnx_ir as ir
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import MODEL, Array, Claim, PathLike, as_path, read_tensors, staged, write_tensors
 from ortclip.finetune.lora_branches import merge_adapters
+from ortclip.finetune.standardization import fold_standardization
 from ortclip.format.integrity import check_meaning, verify
+from ortclip.format.migrations import with_averaged_statistics
 from ortclip.format.origin import is_origin, origin_of, record_origin
 from ortclip.format.signature import (
     METADATA_KEY,
@@ -29,7 +31,7 @@ from ortclip.format.signature import (
 from ortclip.frontends.repair.undo import undo_repairs
 from ortclip.graph.io import files_of, load_model, write_model
 from ortclip.graph.modes import switch_to_inference
-from ortclip.optim.ema import served
+from ortclip.optim.ema import served, served_key
 
 _MOST_EMBEDDED_BYTES = 1024
 _NAMED_MODEL = Claim(MODEL)
@@ -146,6 +148,8 @@ def read_state(
     entries = decode_metadata(metadata, path)
     check_meaning(step.signature, entries, path)
     inputs = {value.name or "": value for value in step.model.graph.inputs if value.name not in step.signature.batch}
+    stored, averages = tensors, {key: served_key(key, inputs) for key in step.signature.statistics}
+    tensors = with_averaged_statistics(stored, averages)
     for keys, what in ((inputs.keys() - tensors.keys(), "lacks"), (tensors.keys() - inputs.keys(), "also has")):
         if wrong := sorted(key for key in keys if not optional(key)):
             raise Error(f"{path}: belongs to another step: it {what} {listing(wrong, most=4)}.")
@@ -161,7 +165,7 @@ def read_state(
     lost = ({*roles.parameters, *roles.statistics, *roles.hyperparameters} - inputs.keys()) | (set(REPORTS) - scalars)
     if lost:
         raise Error(f"The step is damaged: its graph has no input or output {listing(sorted(lost))}.")
-    verify(step.model, step.signature, tensors, entries, path)
+    verify(step.model, step.signature, stored, entries, path)
     return {name: tensors[name] for name in (*shared, *tensors)}, entries
 
 
@@ -199,7 +203,7 @@ def exported_model(
     step: Step, state: Mapping[str, Array], finish: Callable[[ir.Model], ir.Model] = merge_adapters
 ) -> ir.Model:
     """The user's own model with the weights of `state`. `finish` deals with the adapters."""
-    return unrepaired(finish(trained_model(step, state)))
+    return unrepaired(fold_standardization(finish(trained_model(step, state))))
 
 
 def unrepaired(model: ir.Model) -> ir.Model:

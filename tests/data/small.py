@@ -1,11 +1,15 @@
 """Tiny models with their settings beside them, and a way to see what a reader makes of some data."""
 
 import json
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import onnx
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+import transformers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+import ortclip
 from ortclip.data.model_files import beside
 from ortclip.data.options import DataOptions
 from ortclip.data.reader import Reader
@@ -70,6 +74,53 @@ def bigrams(folder, template=TEMPLATE):
     return folder / "model.onnx"
 
 
+TURNS = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+    "{{ eos_token }}{% endfor %}"
+)
+
+
+def byte_tokenizer(template=TURNS, **settings):
+    """A token for each byte, so that decoding gives the very text. Like Llama's, it puts <s> before a text."""
+    names = ["<s>", "<pad>", "</s>", "<|turn|>"]
+    made = Tokenizer(models.BPE({x: i for i, x in enumerate(names + sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    made.add_special_tokens(names)
+    made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    special = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=made, chat_template=template, **special | settings)
+
+
+def model_for(tokenizer, folder, decoder=True):
+    """A model that looks each token up, in a folder with the tokenizer."""
+    tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"architectures": ["BigramForCausalLM" if decoder else "Bag"]}))
+    size, name = len(tokenizer), "logits" if decoder else "last_hidden_state"
+    graph = f"""g (int64[batch, length] input_ids, int64[batch, length] attention_mask)
+        => (float[batch, length, {size if decoder else 8}] {name}) {{
+        x = Gather(words, input_ids)
+        {name} = {"MatMul(x, out)" if decoder else "Tanh(x)"}
+    }}"""
+    weights = {"words": normal(size, 8)} | ({"out": normal(8, size, seed=1)} if decoder else {})
+    onnx.save(parse(graph, **weights), folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def watched(model, data, **options):
+    """A run of two steps, unshuffled, with the batches that it fed and the loss of the untrained model."""
+    batches, records, step = [], [], ortclip.Trainer.step
+    options = {"steps": 2, "shuffle": False, "threads": 1, "output": model.with_name("tuned.onnx")} | options
+    with mock.patch.object(ortclip.Trainer, "step", lambda self, batch: batches.append(batch) or step(self, batch)):
+        run = ortclip.train(model, data, on_record=records.append, **options)
+    return SimpleNamespace(batches=batches, loss=records[0]["loss"], notes=" ".join(run.notes))
+
+
+def json_lines(path, *rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
 def regressor(path, features=3, outputs=1):
     graph = f"""mlp (float[batch, {features}] x) => (float[batch, {outputs}] y) {{
         h = Gemm(x, w1, b1)
@@ -106,9 +157,13 @@ def reviews(count, seed=0):
     return rows
 
 
+def reader_for(model, loss=None, **options):
+    return Reader(spec_of_model(load_model(model), beside(model), Loss(loss)), DataOptions(**options), {})
+
+
 def read(model, data, loss=None, **options):
     """All rows as one batch, the task, and the notes."""
-    reader = Reader(spec_of_model(load_model(model), beside(model), Loss(loss)), DataOptions(**options), {})
+    reader = reader_for(model, loss, **options)
     examples = reader.read(data)
     return examples.batch(np.arange(len(examples))), reader.task, " ".join([*examples.notes, *reader.task.notes])
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import ortclip
-from tests.data.small import convolutional, read
+from tests.data.small import convolutional, read, reader_for, watched
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(31, 45, 3), dtype=np.uint8))
 
@@ -76,3 +76,77 @@ def test_what_cannot_be_read_is_refused_before_training(tmp_path):
     photos.rename(tmp_path / "all/train")
     with pytest.raises(ortclip.Error, match="holds 'train', not classes"):
         read(model, tmp_path / "all")
+
+
+SMALL = {"size": {"shortest_edge": 10}, "crop_size": {"height": 8, "width": 8}}
+
+
+@pytest.mark.parametrize("kind", ["MobileViT", "PoolFormer", "Levit"])
+def test_processors_with_steps_of_their_own(kind, tmp_path):
+    (processor := getattr(transformers, f"{kind}ImageProcessorPil")(**SMALL)).save_pretrained(tmp_path)
+    assert_allclose(
+        read(convolutional(tmp_path / "m.onnx"), folder(tmp_path))[0]["pixels"][0], processor(PICTURE).pixel_values[0]
+    )
+
+
+def test_timms_older_layout_has_the_settings_at_the_top(tmp_path):
+    timm = {"input_size": [3, 8, 8], "crop_pct": 1, "crop_mode": "squash", "mean": [0.5] * 3, "std": [0.25] * 3}
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", **timm}))
+    squashed = np.asarray(PICTURE.resize((8, 8), Image.Resampling.BILINEAR)).transpose(2, 0, 1) / 255
+    assert_allclose(
+        read(convolutional(tmp_path / "m.onnx"), folder(tmp_path))[0]["pixels"][0], 4 * squashed - 2, atol=1e-5
+    )
+
+
+def test_ink_on_a_clear_ground_and_twelve_bits_stay_visible(tmp_path):
+    ink, deep = np.eye(8, dtype=np.uint8), np.random.default_rng(0).integers(100, 4096, (8, 8), np.uint16)
+    black, white = (Image.fromarray(np.dstack([np.full((8, 8, 3), x, np.uint8), 255 * ink])) for x in (0, 255))
+    photos = folder(tmp_path, a=black, b=white, c=Image.fromarray(deep))
+    batch, _, notes = read(convolutional(tmp_path / "m.onnx"), photos, image_mean=0, image_std=1)
+    assert_allclose(batch["pixels"][:, 0], [1 - ink, ink, deep / 65535], atol=1e-6)
+    assert "Transparent images" in notes and "16 bits" in notes
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("train/cat train/dog dev/cat dev/dog", "'dev', 'train', not classes"),
+        ("training_set/cat test_set/cat", "not classes"),
+        ("cat/train cat/test dog/train dog/test", "'test', 'train', not classes"),
+        ("train test", "not classes"),
+        ("images masks", "images and their masks"),
+        ("img label", "images and their masks"),
+        ("cat dog test", "'test', not classes"),
+        ("car train", None),
+        ("invalid valid", None),
+        ("a b bullet_train c d e face_masks test_tube", None),
+        ("with_mask without_mask", None),
+    ],
+)
+def test_splits_and_masks_are_no_classes(folders, message, tmp_path):
+    for name in folders.split():
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        PICTURE.save(tmp_path / "photos" / name / "1.png")
+    model = convolutional(tmp_path / "m.onnx")
+    if message is None:
+        assert read(model, tmp_path / "photos")[1].classes == folders.split()
+    else:
+        with pytest.raises(ortclip.Error, match=message):
+            read(model, tmp_path / "photos")
+
+
+def test_resuming_on_other_pictures_of_the_same_size_is_refused(tmp_path):
+    model, photos, saved = convolutional(tmp_path / "m.onnx"), folder(tmp_path), tmp_path / "run.safetensors"
+    PICTURE.save(photos / "a/2.bmp")
+    watched(model, photos, checkpoint=saved)
+    PICTURE.transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(photos / "a/2.bmp")
+    with pytest.raises(ortclip.Error, match="cannot be resumed: the checksum"):
+        watched(model, photos, checkpoint=saved, steps=4, resume=True)
+
+
+def test_a_run_of_an_earlier_release_knows_its_pictures(tmp_path):
+    """The number is what commit e6553dd recorded for these files."""
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        PICTURE.save(tmp_path / name / "1.bmp")
+    assert reader_for(convolutional(tmp_path / "m.onnx")).read(tmp_path).earlier_checksum == 3041475632

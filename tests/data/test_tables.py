@@ -13,7 +13,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import ortclip
-from tests.data.small import class_names, read, regressor
+from tests.data.small import class_names, json_lines, read, regressor, watched
 from tests.support import mlp, mlp_batch, parse, same_bits
 
 COLUMNS = {"size": [1.5, -2.25, 1234.5], "rooms": [3, 4, 1200], "age": [0.125, 7.0, 8.0], "price": [10.5, 20.0, 0.25]}
@@ -238,3 +238,64 @@ def test_validation_data_follows_the_training_data(tmp_path):
 def test_a_tuned_model_remembers_the_order_of_its_columns(model, tmp_path):
     ortclip.train(model, COLUMNS, label="price", steps=2, output=tmp_path / "tuned.onnx")
     check(read(tmp_path / "tuned.onnx", {"id": [1, 2, 3], **dict(reversed(COLUMNS.items()))}, label="price")[0])
+
+
+def test_a_json_number_is_never_read_as_grouped_digits(model, tmp_path):
+    rows = [{"a": 1.234, "b": "0,5", "c": 1, "label": 0.5}, {"a": 2.125, "b": "1,5", "c": 2, "label": 7}]
+    batch = read(model, json_lines(tmp_path / "t.jsonl", *rows))[0]
+    assert_array_equal(batch["x"], np.float32([[1.234, 0.5, 1], [2.125, 1.5, 2]]))
+    with pytest.raises(ortclip.Error, match="Other numbers have the decimal mark"):
+        read(model, json_lines(tmp_path / "t.jsonl", rows[0], rows[1] | {"a": "2,5"}))
+
+
+def test_a_test_split_is_never_trained_on(model, tmp_path):
+    for split in ("train", "test"):
+        pd.DataFrame(COLUMNS).to_parquet(tmp_path / f"{split}-00000-of-00001.parquet")
+    for data in (tmp_path, COLUMNS | {"split": ["train", "train", "test"]}):
+        with pytest.raises(ortclip.Error, match="holds several splits"):
+            read(model, data, label="price", features=["size", "rooms", "age"])
+
+
+def test_what_is_not_used_is_named_or_refused(model):
+    options = {"label": "price", "features": ["size", "rooms", "age"]}
+    notes = read(model, COLUMNS | {"street": list("abc")}, **options, max_length=9, separator=";")[2]
+    assert "not used: 'street'" in notes and "'max_length', 'separator' do not apply" in notes
+    with pytest.raises(ortclip.Error, match="'sample_weight', which this run's loss cannot use"):
+        read(model, COLUMNS | {"sample_weight": [1, 0, 2]}, **options)
+    with pytest.warns(UserWarning, match="no input for the arrays 'ids'"):
+        ortclip.train(trainer(), mlp_batch() | {"ids": np.arange(16)})
+    with pytest.raises(ortclip.Error, match="'loss_mask', which the step cannot use"):
+        ortclip.train(trainer(), mlp_batch() | {"loss_mask": np.ones(16)})
+
+
+def test_the_classes_of_a_files_schema_keep_their_names_and_their_order(tmp_path):
+    import datasets
+
+    data = datasets.Dataset.from_dict({"x": [0.0] * 3, "label": [2, 0, 2]})
+    data.cast_column("label", datasets.ClassLabel(names=["low", "mid", "high"])).to_parquet(tmp_path / "t.parquet")
+    batch, task, _ = read(regressor(tmp_path / "m.onnx", 1, 3), tmp_path / "t.parquet")
+    assert (task.classes, task.head, batch["labels"].tolist()) == (["low", "mid", "high"], None, [2, 0, 2])
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [([-1, 0, 1, 2], "row 1 .* -1 often marks a missing label"), (["bug", "billing,bug"], "row 2 .* several classes")],
+)
+def test_labels_that_would_cost_the_head_or_join_classes_are_refused(labels, message, tmp_path):
+    with pytest.raises(ortclip.Error, match=message):
+        labelled(labels, 3, tmp_path)
+
+
+def test_a_head_of_many_numbered_classes_stays_and_no_names_outlive_their_head(tmp_path):
+    def data(labels):
+        return {"x": [0.0] * len(labels), "label": labels}
+
+    first, tuned = tmp_path / "first.onnx", tmp_path / "tuned.onnx"
+    watched(regressor(tmp_path / "m.onnx", 1, 150), data(list(range(1, 151)) * 2), label="label", output=first)
+    watched(first, data(list(range(1, 121)) * 2), label="label")
+    assert class_names(tuned) == [str(number) for number in range(1, 151)]
+    ortclip.transform(first, head=150).export(tuned)
+    assert "id2label" not in str(onnx.load(tuned).metadata_props)
+    watched(regressor(tmp_path / "m.onnx", 1, 1), data(["no", "yes"]), label="label", output=first)
+    watched(first, data([0.5, 7.5]), label="label")
+    assert "id2label" not in str(onnx.load(tuned).metadata_props)

@@ -8,7 +8,8 @@ import transformers
 from numpy.testing import assert_array_equal
 
 import ortclip
-from tests.data.small import TEMPLATE, WORDS, bigrams, encoder, read, reviews
+from tests.data.small import TEMPLATE, WORDS, bigrams, class_names, encoder, read, reviews, watched
+from tests.support import infer
 
 CHAT = [
     {"role": "system", "content": "the plot"},
@@ -140,10 +141,10 @@ def test_chats_that_teach_nothing_are_refused(chat, options, message, tmp_path):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'config.json' %}", "no loader"),
-        ("{{ 'a' * 10000000000 }}", "too large"),
+        ("{{ 'a' * 10000000000 }}", "too much memory"),
         ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "ran for more than"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{% if %}", "not valid"),
+        ("{% if %}", "Expected an expression"),
     ],
 )
 def test_a_template_stays_in_its_sandbox(template, message, tmp_path, monkeypatch):
@@ -159,3 +160,35 @@ def test_a_long_row_and_a_missing_tokenizer_are_refused(tmp_path):
     (tmp_path / "tokenizer.json").unlink()
     with pytest.raises(ortclip.Error, match=r"no tokenizer.json .* --tokenizer"):
         read(model, data)
+
+
+def test_a_text_file_has_a_text_in_each_line(tmp_path):
+    (tmp_path / "t.txt").write_text("good, so good\n\nbad\n")
+    labels = read(bigrams(tmp_path), tmp_path / "t.txt")[0]["labels"]
+    assert list(map(words, labels)) == ["good , so good <|end|>", "bad <|end|>"]
+    (tmp_path / "t.csv").write_text("good film\nbad\n")
+    with pytest.raises(ortclip.Error, match="needs --text"):
+        read(bigrams(tmp_path), tmp_path / "t.csv")
+
+
+def test_ready_tokens_keep_their_loss_mask_and_their_positions(tmp_path):
+    data = {"input_ids": [[6, 7, 8, 9]], "completion_mask": [[0, 1, 0, 1]], "position_ids": [[0, 1, 0, 1]]}
+    batch = read(bigrams(tmp_path), data)[0]
+    assert (batch["labels"].tolist(), batch["position_ids"].tolist()) == ([[-100, 7, -100, 9]], [[0, 1, 0, 1]])
+
+
+def test_hidden_units_are_not_taken_for_the_classes_of_tokens(tmp_path):
+    model = encoder(tmp_path)
+    watched(model, {"input_ids": [[6, 7, 8], [9, 6]], "tags": [[0, 1, 2], [1, 0]]}, label="tags")
+    ids = np.array([[6, 7, 8, 9]])
+    logits = infer(model.with_name("tuned.onnx"), input_ids=ids, token_type_ids=0 * ids, attention_mask=0 * ids + 1)
+    assert logits["logits"].shape == (1, 4, 3) and class_names(model.with_name("tuned.onnx")) == ["0", "1", "2"]
+
+
+def test_no_code_beside_the_model_runs(tmp_path):
+    model, ran = bigrams(tmp_path), tmp_path / "ran"
+    (tmp_path / "own.py").write_text(f"open({str(ran)!r}, 'w')")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"auto_map": {"AutoTokenizer": ["own.Own", None]}}))
+    with pytest.raises(ortclip.Error, match="does not load"):
+        read(model, {"text": ["good"]})
+    assert not ran.exists()

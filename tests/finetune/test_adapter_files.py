@@ -10,7 +10,7 @@ import torch
 
 import ortclip
 from tests.frontends.decoders import IDS, LAYER, built, prompt
-from tests.support import infer, mlp, normal
+from tests.support import infer, mlp, normal, parse
 
 LORA = ortclip.LoRA(["*.q_proj", "*.v_proj", "*.o_proj"], rank=2, alpha=6)
 TOKENS = {"input_ids": IDS}
@@ -55,6 +55,8 @@ def test_a_run_continues_from_a_folder(trainer, tmp_path):
         ({"init_lora_weights": "pissa_niter_4"}, {}, "no plain LoRA"),
         ({"r": "two"}, {}, "not PEFT's configuration"),
         ({}, {"base_model.model.score.weight": normal(2, 32)}, "also holds 'base_model.model.score.weight'"),
+        ({}, {"lm_head.base_layer.weight": normal(9, 32)}, "also holds the weights of 'lm_head'"),
+        ({}, {f"{LAYER}.self_attn.v_proj.base_layer.weight": normal(16, 32)}, "brings another weight"),
         ({}, {"lm_head.lora_A.weight": normal(2, 32)}, "no pair of matrices"),
         ({}, {"lm_head.lora_A.weight": normal(2, 32), "lm_head.lora_B.weight": normal(9, 2)}, "another model"),
         (
@@ -118,3 +120,14 @@ def test_adapters_go_to_and_from_peft(tmp_path):
     trainer.export_adapter(tmp_path / "ours")
     ours = peft.PeftModel.from_pretrained(llama(), tmp_path / "ours")
     np.testing.assert_allclose(trainer.predict(TOKENS)["logits"], ours(ids).logits.detach(), atol=1e-5)
+
+
+def test_a_copy_of_the_models_own_weight_is_accepted(tmp_path):
+    """PEFT saves one for an adapted output layer, as [outputs, inputs]."""
+    model = parse("g (float[n, 4] x) => (float[n, 3] y) { y = Gemm<transB=1>(x, w) }", w=normal(3, 4))
+    model.graph.initializer[0].name = model.graph.node[0].input[1] = "lm_head.weight"
+    ortclip.transform(model, lora="*").export_adapter(tmp_path)
+    factors, copy = tmp_path / "adapter_model.safetensors", normal(3, 4).astype(np.float16)
+    tensors = safetensors.numpy.load(factors.read_bytes()) | {"base_model.model.lm_head.base_layer.weight": copy}
+    safetensors.numpy.save_file(tensors, factors)
+    assert len(ortclip.transform(model, lora=ortclip.LoRA(start=tmp_path)).parameters) == 2

@@ -83,3 +83,31 @@ def test_a_sequence_may_not_outgrow_its_table_of_positions(measured, tmp_path):
     assert trainer.step({"x": normal(1, 9, 3), "labels": labels}).updated
     with pytest.raises(ortclip.Error, match="From the sizes of this batch the model gets the index 9"):
         trainer.step({"x": normal(1, 10, 3), "labels": labels})
+
+
+INNER = {
+    "one row at a time": """least = ReduceMin<keepdims=0>(ids)  zero = Sub(least, least)  i = Add(ids, zero)
+        e = Gather(t, i)  mean = ReduceMean<keepdims=0>(e)  h = Sub(e, mean)  s = ReduceSum<keepdims=0>(h, one)""",
+    "Scan": """start = Gather(t, first)
+        s = Scan<num_scan_inputs=1, scan_input_axes=[1], body=b (float[1, 8] h, int64[1] i) => (float[1, 8] next) {
+            j = Mul(i, one)  e = Gather(t, j)  m = Add(h, e)  next = Tanh(m)
+        }>(start, ids)""",
+    "Loop": """start = Gather(t, first)
+        s = Loop<body=b (int64 n, bool go, float[1, 8] h) => (bool on, float[1, 8] next) {
+            i = Gather<axis=1>(ids, n)  e = Gather(t, i)  m = Add(h, e)  next = Tanh(m)  on = Identity(go)
+        }>(four, , start)""",
+    "If": """top = ReduceMax<keepdims=0>(ids)  is_high = Greater(top, four)
+        s = If<then_branch=a () => (float[1, 8] p) { e = Gather(t, ids)  p = ReduceSum<keepdims=0>(e, one) },
+               else_branch=b () => (float[1, 8] q) { q = Gather(t, first) }>(is_high)""",
+}
+
+
+@pytest.mark.parametrize("name", INNER)
+def test_lookups_inside_loops_and_branches_are_checked(name):
+    constants = {"one": np.array([1]), "first": np.array([0]), "four": np.array(4)}
+    graph = f"g (int64[1, 4] ids) => (float[1, 3] y) {{ {INNER[name]}  y = MatMul(s, w) }}"
+    trainer = ortclip.Trainer(ortclip.transform(parse(graph, t=normal(10, 8), w=normal(8, 3), **constants)), threads=1)
+    assert np.isfinite(trainer.step({"ids": np.array([[0, 2, 9, 4]]), "labels": np.array([0])}).loss)
+    for wrong in (-1, 10):
+        with pytest.raises(ortclip.Error, match=f"holds {wrong} |the index {wrong},"):
+            trainer.step({"ids": np.array([[0, 9, wrong, 4]]), "labels": np.array([0])})

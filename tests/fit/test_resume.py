@@ -260,3 +260,16 @@ def test_what_a_checkpoint_cannot_bring_back_is_refused(first, second, message, 
     model = parse("g (float[n, 2] x) => (float[n, 1] y) { y = MatMul(x, w) }", w=normal(2, 1))
     with pytest.raises(ortclip.Error, match=message):
         resumed(model, {"x": normal(8, 2), "labels": normal(8, 1, seed=1)}, first, second)
+
+
+@pytest.mark.parametrize("rows", [4, 100], ids=["small", "large"])
+def test_frozen_weights_are_compared_whole(rows, tmp_path):
+    graph, table = "g (int64[n] i) => (float[n, 3] y) { e = Gather(t, i)  y = MatMul(e, w) }", normal(rows, 8)
+    first, second = (
+        ortclip.Trainer(ortclip.transform(parse(graph, t=t, w=normal(8, 3)), freeze=["t"]), threads=1)
+        for t in (table, np.concatenate([table[:-1], -table[-1:]]))
+    )
+    first.save(tmp_path / "run.safetensors")
+    first.load(tmp_path / "run.safetensors")
+    with pytest.raises(ortclip.Error, match="frozen weights differ"):
+        second.load(tmp_path / "run.safetensors")

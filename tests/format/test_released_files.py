@@ -90,3 +90,17 @@ def test_a_step_of_e6553dd_continues_evaluates_and_exports(fused, tmp_path):
     trainer.export(tmp_path / "tuned.onnx")
     assert_allclose(infer(tmp_path / "tuned.onnx", x=batch["x"])["logits"], results["logits"], atol=1e-5)
     assert "huber, delta=0.3\n" in str(ortclip.inspect(folder / "step.onnx"))
+
+
+def test_a_stopped_run_of_e6553dd_that_is_fed_otherwise_now_goes_on_only_as_a_new_run(tmp_path, monkeypatch):
+    """That release did not put sentence-transformers' prompt before a text."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "graphs/e6553dd/texts", tmp_path / "texts"))
+    prompts = '{"prompts": {"mood": "the "}, "default_prompt_name": "mood"}'
+    (tmp_path / "texts/encoder/config_sentence_transformers.json").write_text(prompts)
+    (model, data, options), records = STOPPED["texts"], []
+    options = options | {"batch_size": 8, "validation": 0.2, "output": "tuned.onnx", "steps": 9}
+    with pytest.raises(ortclip.Error, match=r"an earlier release, which fed some data .* otherwise.*--state"):
+        ortclip.train(model, data, checkpoint="run.safetensors", resume=True, **options)
+    ortclip.train(model, data, state="run.safetensors", on_record=records.append, **options)
+    ortclip.train(model, data, on_record=(fresh := []).append, **options)
+    assert records[0]["loss"] < fresh[0]["loss"]

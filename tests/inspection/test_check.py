@@ -173,3 +173,10 @@ def test_a_graph_with_its_own_right_gradient_agrees(data):
 def test_a_wrong_option_is_an_error_and_no_finding(options, message):
     with pytest.raises(ortclip.Error, match=message):
         check(mlp(), **options)
+
+
+def test_a_head_that_the_loss_does_not_read_is_no_obstacle(run):
+    graph = """g (float[n, 8] x) => (float[n, 3] logits, float[n, 256] boxes) {
+        h = MatMul(x, body)  logits = MatMul(h, classes)  boxes = MatMul(h, corners) }"""
+    onnx.save(parse(graph, body=normal(8, 256), classes=normal(256, 3), corners=normal(256, 256)), "two.onnx")
+    assert run("check", "two.onnx")[0] == 0

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 import torch
 import transformers
 from numpy.testing import assert_allclose
@@ -168,3 +169,23 @@ def test_on_another_host_a_schedule_without_a_length_leaves_the_rate_alone(tmp_p
         feeds = step.state | mlp_batch(8) | {"ortclip/updates": np.array(5)}
         results.append(infer(tmp_path / "step.onnx", **feeds)["w1.next"])
     assert_allclose(*results)
+
+
+def test_running_statistics_are_averaged_like_the_weights(tmp_path):
+    graph = """g (float[n, 4] x) => (float[n, 3] y) {
+        h = MatMul(x, w)  y = BatchNormalization(h, gain, bias, mean, var) }"""
+    ones, zeros = np.ones(3, np.float32), np.zeros(3, np.float32)
+    model = parse(graph, w=normal(4, 3), gain=ones, bias=zeros, mean=zeros, var=ones)
+    trainer, means = ortclip.Trainer(ortclip.transform(model, ema=0.9, batch_norm="train")), []
+    for seed in range(6):
+        trainer.step({"x": normal(8, 4, seed=seed) + seed, "labels": np.arange(8) % 3})
+        means.append(trainer.state()["mean"].astype(np.float64))
+    trainer.export(tmp_path / "tuned.onnx")
+    [exported] = (x for x in onnx.load(tmp_path / "tuned.onnx").graph.initializer if x.name == "mean")
+    expected = np.average(means, axis=0, weights=0.9 ** np.arange(6)[::-1])
+    np.testing.assert_allclose(onnx.numpy_helper.to_array(exported), expected, rtol=1e-5)
+    # A checkpoint from before statistics had averages.
+    earlier = {key: x for key, x in trainer.state().items() if not key.endswith(("average/mean", "average/var"))}
+    safetensors.numpy.save_file(earlier, tmp_path / "earlier.safetensors")
+    trainer.load(tmp_path / "earlier.safetensors")
+    np.testing.assert_array_equal(trainer.state()["ortclip/average/mean"], means[-1])
