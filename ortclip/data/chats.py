@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -65,7 +66,10 @@ class Chat:
             start, end = self._span(index)
             # The model must also learn to end its turn: with what the template closes one, or else with the next mark.
             rest = self._text[end:]
-            closed = end + max(_shared_start(closing.rstrip(), rest), len(rest) - len(rest.lstrip()))
+            ending = rest[: _shared_start(closing.rstrip(), rest)]
+            if ending != closing.rstrip():  # the rest closes only the whole chat, and may begin like the next turn
+                ending = re.sub(r"(?<=\S)\s+\S*$", "", ending)
+            closed = end + max(len(ending), len(rest) - len(rest.lstrip()))
             learnt[(ends > start) & (starts < end)] = True
             for place in range(np.searchsorted(starts, end), len(ids)):
                 learnt[place] = starts[place] < closed or (is_mark[place] and not closing.strip())

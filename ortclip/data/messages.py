@@ -57,6 +57,8 @@ def _turns(column: Column, role: str | None) -> list[list[Any]]:
     is_text = [role is not None and isinstance(x, str) and not CHAT.match(x) for x in cells]
     chats = [[{"role": role, "content": x}] if text else x or [] for x, text in zip(cells, is_text, strict=True)]
     column.require([isinstance(chat, list) for chat in chats], "A chat is a list of messages, in JSON.")
+    if role == "user":  # an answer inside a prompt is only context
+        return [[turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in chat] for chat in chats]
     return chats
 
 

@@ -225,7 +225,7 @@ def _converted(data: Any) -> pa.Table:
             return pa.table(data)
         if not isinstance(data, Mapping) and any(data.index.names):
             data = data.reset_index()
-        is_typed = [getattr(x, "dtype", "O") != "O" and x.ndim == 1 for _, x in data.items()]
+        is_typed = [hasattr(x, "astype") and x.dtype != "O" and x.ndim == 1 for _, x in data.items()]
         columns = [pa.array(x) if typed else _cells(x) for (_, x), typed in zip(data.items(), is_typed, strict=True)]
         return pa.table(columns, [str(name) for name in data])
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:

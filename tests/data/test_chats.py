@@ -56,6 +56,16 @@ def test_a_template_without_an_end_teaches_the_next_mark_and_at_last_the_eos(tmp
     assert taught([{"messages": CHAT * 2}], tmp_path, tokenizer)[0][0][1] == "High.<|turn|>High.</s>"
 
 
+def test_what_closes_only_the_whole_chat_does_not_reach_into_the_next_turn(tmp_path):
+    tokenizer = byte_tokenizer(TURNS.replace("{{ eos_token }}", "<|end|>\n") + "{{ eos_token }}")
+    assert taught([{"messages": CHAT * 2}], tmp_path, tokenizer)[0][0][1] == "High.<|end|>High.<|end|>\n</s>"
+
+
+def test_an_answer_inside_a_prompt_is_not_learnt(tmp_path):
+    row = {"prompt": [*CHAT, user("And later?")], "completion": [assistant("Low.")]}
+    assert taught([row], tmp_path)[0][0][1] == "Low.</s>"
+
+
 def test_the_run_shows_its_first_row_with_what_is_learnt(tmp_path):
     shown = r"'<s><|turn|>user\nTide at noon?</s><|turn|>assistant\n⟦High.</s>⟧'"
     assert shown in taught([{"messages": CHAT}], tmp_path)[1]
