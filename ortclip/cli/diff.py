@@ -30,16 +30,17 @@ def diff(
 ) -> None:
     """Compare two models, steps or checkpoints by structure. Exits with 0 if they are equal and 1 if they differ."""
     from ortclip.files import check_writable
-    from ortclip.inspection.diff.diff_text import diff_text, part_lines
+    from ortclip.inspection.diff.diff_text import diff_text
+    from ortclip.inspection.diff.formula import part_lines
     from ortclip.inspection.wording import joined
 
     if html is not None:
         check_writable(html, a, b, *([data] if data else []))
     gc.set_threshold(100_000)  # graphs are millions of objects that stay alive, and scanning them again is futile
     result = ortclip.diff(a, b, data=data, batch_size=batch_size, tolerance=tolerance)
-    part = None if stage is None and param is None else part_lines(result, stage, param)
+    part = None if stage is None and param is None else part_lines(result.steps(), stage, param)
     if html is not None:
-        result.save_html(html)
+        result.save_html(html, stage=stage, param=param)
         tell(f"Wrote {html}.")
     text = "" if as_json else diff_text(result, everything=everything) if part is None else joined(part)
     show(result.to_json() | {"formulas": part} if as_json else {}, [text], as_json=as_json)

@@ -130,3 +130,27 @@ def rewire(graph, random):
 
 
 EDITS = [insert_node, remove_node, change_attribute, change_operator, change_weight, rewire]
+
+
+def layered_model(layers=6, seed=0):
+    """Residual blocks, whose nodes and weights are named as PyTorch's exporter names them."""
+    nodes, weights, numbers = [], [], np.random.default_rng(seed)
+
+    def node(module, operator, *inputs):
+        name = f"/{module.replace('.up', '/up').replace('.down', '/down')}/{operator}"
+        nodes.append(helper.make_node(operator, inputs, [f"{name}_output"], name))
+        return nodes[-1].output[0]
+
+    def linear(module, x):
+        for role, shape in (("weight", (4, 4)), ("bias", 4)):
+            weights.append(
+                numpy_helper.from_array(numbers.normal(0, 0.3, shape).astype(np.float32), f"{module}.{role}")
+            )
+        return node(module, "Add", node(module, "MatMul", x, f"{module}.weight"), f"{module}.bias")
+
+    x = "x"
+    for layer in (f"layer.{index}" for index in range(layers)):
+        hidden = node(layer, "Tanh", linear(f"{layer}.up", x))
+        x = node(layer, "Add", x, node(layer, "Mul", linear(f"{layer}.down", hidden), node(layer, "Sigmoid", x)))
+    graph = helper.make_graph(nodes, "layered", [vector("x")], [vector(x)], weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import ortclip
-from ortclip.inspection.diff.diff_text import part_lines
+from ortclip.inspection.diff.formula import part_lines
 from tests.support import ROOT, cli, mlp, mlp_batch, normal, parse
 
 HOSTILE = "</script><img src=x onerror=alert(1)>[red]\x1b[31m\nforged"
@@ -165,15 +165,15 @@ def test_a_forward_pass_that_is_wired_differently_is_noticed():
 def test_formulas_come_from_the_nodes():
     step = ortclip.transform(mlp())
     assert "clip/coefficient = min(1.0, max_norm / (unscale/norm + 1e-06))" in part_lines(
-        ortclip.diff(mlp(), step), "clip", None
+        ortclip.diff(mlp(), step).steps(), "clip", None
     )
-    update = part_lines(ortclip.diff(mlp(), step), None, "w1")
+    update = part_lines(ortclip.diff(mlp(), step).steps(), None, "w1")
     assert {"  new_m = beta1 * m + m_gain * t1", "  m.next = where(apply, new_m, m)"} <= set(update)
     next(node for node in step.model.graph if node.name == "clip/coefficient").op_type = "Max"
-    marked = part_lines(ortclip.diff(ortclip.transform(mlp()), step), "clip", None)
+    marked = part_lines(ortclip.diff(ortclip.transform(mlp()), step).steps(), "clip", None)
     assert [line[:24] for line in marked] == ["- clip/coefficient = min", "+ clip/coefficient = max"]
     with pytest.raises(ortclip.Error, match="Did you mean 'clip'"):
-        part_lines(ortclip.diff(mlp(), step), "clipp", None)
+        part_lines(ortclip.diff(mlp(), step).steps(), "clipp", None)
 
 
 def test_steps_show_changed_settings_first():

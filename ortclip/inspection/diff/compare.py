@@ -50,9 +50,9 @@ class Diff(Differences):
             "data": self.data and asdict(self.data),
         }
 
-    def save_html(self, path: PathLike) -> None:
-        """Writes one page that needs no network."""
-        write_page(self, path)
+    def save_html(self, path: PathLike, *, stage: str | None = None, param: str | None = None) -> None:
+        """Writes one page that needs no network. It opens at the parameter or the stage, if one is named."""
+        write_page(self, path, stage, param)
 
 
 def diff(

@@ -1,5 +1,6 @@
 """Writes nodes as formulas. Nothing here knows what a stage should compute: all is read from the nodes."""
 
+import difflib
 import itertools
 import re
 from collections import Counter
@@ -17,6 +18,7 @@ from ortclip.inspection.step_stages import STAGES, layer_of, stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import Data, type_name
 from ortclip.inspection.wording import counted, operator_of
+from ortclip.iterables import grouped
 
 # Each with its precedence.
 _INFIX = {"Or": ("or", 1), "And": ("and", 2), "Add": ("+", 5), "Sub": ("-", 5), "Mul": ("*", 6), "Div": ("/", 6)}
@@ -26,6 +28,7 @@ _PREFIXES = {"Not": ("not ", 3), "Neg": ("-", 7)}
 _ATOM = 9
 _LONGEST_INLINE = 72
 _MOST_ARGUMENTS = 20
+_UPDATE_STAGES = ("optimizer", "schedule", "clip", "unscale", "accumulate")
 
 _Printed = tuple[str, int]
 
@@ -135,17 +138,17 @@ def definitions(model: ir.Model, nodes: Iterable[ir.Node]) -> Iterator[str]:
             yield from (f"  {line}" for line in formulas(list(function), brief=True))
 
 
+def stage_named(text: str) -> str:
+    name = text.replace("-", "_").replace(" ", "_").lower()
+    return "cast" if name == "casts" else name
+
+
 def stage_formulas(step: Subject, stage: str) -> list[str]:
-    wanted = stage.replace("-", "_").replace(" ", "_").lower()
-    wanted = "cast" if wanted == "casts" else wanted
-    present = {stage_of(node) for node in step.model.graph.all_nodes()}
-    if wanted not in present | STAGES.keys():
-        raise Error(f"{step.title}: has no stage {stage!r}. {suggestion(stage, sorted(present))}")
-    nodes = [node for node in step.model.graph.all_nodes() if stage_of(node) == wanted]
+    nodes = [node for node in step.model.graph.all_nodes() if stage_of(node) == stage]
     if not nodes:
         return ["This step has no nodes in this stage."]
     bodies = list(definitions(step.model, nodes))
-    if wanted != "optimizer" or not bodies:
+    if stage != "optimizer" or not bodies:
         return [*formulas(nodes), *bodies]
     # Each parameter makes the same call, which --param spells out.
     calls = Counter(node.op_type for node in nodes if node.op_identifier() in step.model.functions)
@@ -153,32 +156,52 @@ def stage_formulas(step: Subject, stage: str) -> list[str]:
     return [*bodies[1:], "", *scalars, "", *(f"{name} updates {counted(n, 'parameter')}." for name, n in calls.items())]
 
 
-def parameter_formulas(step: Subject, name: str) -> list[str]:
-    """The way of one parameter: its readers, its gradient, the scalars of its update, and the update."""
-    signature, graph = step.step, step.model.graph
-    if name in signature.frozen:
-        return [f"{name} is frozen: {signature.frozen[name]}."]
-    values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
-    if name not in signature.parameters or name + NEXT not in values:
-        known = [*signature.parameters, *signature.frozen]
-        raise Error(f"{step.title}: has no parameter {name!r}. {suggestion(name, known)}")
-    layers = _layers_reading(values[name])
-    gradient = [values[key] for key in [signature.cut.gradients.get(name)] if key in values]
-    backward = ancestors(gradient, lambda n: stage_of(n) != "backward" or layer_of(n) not in {*layers, name})
-    update = ancestors(
-        [values[name + NEXT]],
-        lambda n: stage_of(n) not in ("optimizer", "schedule", "clip", "unscale", "accumulate"),
-    )
-    parts = {
-        "forward": {n for n in graph if stage_of(n) in ("cast", "forward") and layer_of(n) in layers},
-        "gradient": backward,
-        "update": update,
-    }
-    lines = []
-    for title, chosen in parts.items():
-        written = formulas([node for node in graph if node in chosen], brief=title == "update")
-        lines += [f"{title}:", *(f"  {line}" for line in written), ""]
-    return [*lines[:-1], *definitions(step.model, (n for n in graph if any(n in part for part in parts.values())))]
+def parameter_formulas(step: Subject, names: Iterable[str]) -> Iterator[list[str]]:
+    """The way of each parameter: its readers, its gradient, the scalars of its update, and the update."""
+    signature, order = step.step, {node: index for index, node in enumerate(step.model.graph)}
+    values = ir.convenience.create_value_mapping(step.model.graph, include_subgraphs=False)
+    forward = grouped((node for node in order if stage_of(node) in ("cast", "forward")), layer_of)
+
+    def way(name: str) -> list[str]:
+        if name in signature.frozen:
+            return [f"{name} is frozen: {signature.frozen[name]}."]
+        if name not in signature.parameters or name + NEXT not in values:
+            return []
+        layers = _layers_reading(values[name])
+        gradient = [values[key] for key in [signature.cut.gradients.get(name)] if key in values]
+        parts = {
+            "forward": {node for layer in layers for node in forward[layer]},
+            "gradient": ancestors(gradient, lambda n: stage_of(n) != "backward" or layer_of(n) not in {*layers, name}),
+            "update": ancestors([values[name + NEXT]], lambda n: stage_of(n) not in _UPDATE_STAGES),
+        }
+        lines, nodes = [], sorted(order.keys() & set().union(*parts.values()), key=order.__getitem__)
+        for title, chosen in parts.items():
+            written = formulas([node for node in nodes if node in chosen], brief=title == "update")
+            lines += [f"{title}:", *(f"  {line}" for line in written), ""]
+        return [*lines[:-1], *definitions(step.model, nodes)]
+
+    return map(way, names)
+
+
+def merged(sides: Sequence[list[str]]) -> list[str]:
+    """The formulas of one step, or those of two with each line marked as in a unified diff."""
+    old, new = sides[0], sides[-1]
+    marked = list(difflib.unified_diff(old, new, n=len(old) + len(new), lineterm=""))[3:] if old != new else []
+    return [f"{line[0]} {line[1:]}".rstrip() for line in marked] or new
+
+
+def part_lines(steps: Sequence[Subject], stage: str | None, parameter: str | None) -> list[str]:
+    """What --stage and --param show."""
+    if not steps:
+        raise Error("--stage and --param open a part of a training step, but neither file is one.")
+    present = {stage_of(node) for step in steps for node in step.model.graph.all_nodes()}
+    if stage is not None and stage_named(stage) not in present | STAGES.keys():
+        raise Error(f"{steps[-1].title}: has no stage {stage!r}. {suggestion(stage, sorted(present))}")
+    known = [name for step in steps for name in (*step.step.parameters, *step.step.frozen)]
+    if parameter is not None and parameter not in known:
+        raise Error(f"{steps[-1].title}: has no parameter {parameter!r}. {suggestion(parameter, known)}")
+    lines = [] if stage is None else merged([stage_formulas(step, stage_named(stage)) for step in steps])
+    return lines if parameter is None else lines + merged([next(parameter_formulas(s, [parameter])) for s in steps])
 
 
 def _layers_reading(weight: ir.Value) -> Collection[str]:

@@ -21,13 +21,17 @@ from ortclip.iterables import grouped
 from ortclip.transforms.autocast import PRECISIONS, own_precision
 
 
+def model_stages(step: Subject) -> tuple[str, ...]:
+    """The stages whose nodes come from the model."""
+    return ("forward", "backward") if step.step.own_gradients else ("forward",)
+
+
 def forward_changes(original: ir.Model, step: Subject) -> Iterator[Change]:
     """Compares each of the model's nodes, at the step's opset, with the nodes that stand for it in the step."""
     versions = [model.opset_imports.get("") for model in (original, step.model)]
     if versions[0] != versions[1]:
         yield described(Change("changed", "opset", "ai.onnx"), {"version": (versions[0], versions[1])})
-    stages = ("forward", "backward") if step.step.own_gradients else ("forward",)
-    groups = grouped((node for node in step.model.graph.all_nodes() if stage_of(node) in stages), layer_of)
+    groups = grouped((node for node in step.model.graph.all_nodes() if stage_of(node) in model_stages(step)), layer_of)
     opset, usual = versions[1] or 1, PRECISIONS[own_precision(original)]
     model = modernized(original).graph
     shared = ir.convenience.create_value_mapping(model).keys() & ir.convenience.create_value_mapping(step.model.graph)

@@ -1,167 +1,169 @@
-"""A diff as one HTML file. Names from a model travel as JSON, and the script shows them as text only."""
+"""A diff's report as one HTML file. Names from a model travel as JSON, and the script shows them as text only."""
 
 import base64
 import hashlib
 import json
-from collections import defaultdict
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from string import Template
 from typing import Any
 
 from ortclip.files import PathLike, check_writable, staged
-from ortclip.inspection.diff.changes import Change, change_of
-from ortclip.inspection.diff.diff_text import change_line, detail_text, forward_summary, tally
+from ortclip.inspection.diff.changes import Change
 from ortclip.inspection.diff.differences import Differences
-from ortclip.inspection.diff.edits import Alignment
-from ortclip.inspection.diff.formula import stage_formulas
-from ortclip.inspection.diff.vertices import Vertex, type_text, vertices
-from ortclip.inspection.diff.views import Item, Views
+from ortclip.inspection.diff.formula import merged, parameter_formulas, part_lines, stage_formulas, stage_named
+from ortclip.inspection.diff.items import Item, graph_items
+from ortclip.inspection.diff.report import Report, change_line, forward_summary
+from ortclip.inspection.diff.views import Views
 from ortclip.inspection.parameter_rows import parameter_rows
-from ortclip.inspection.step_stages import STAGES, layer_of, stage_of
+from ortclip.inspection.step_stages import STAGES
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import Data
-from ortclip.inspection.wording import counted, one_line
+from ortclip.inspection.wording import one_line
 from ortclip.iterables import grouped
 
-_MOST_FORMULA_LINES = 400
-_MOST_FIRST_CHANGES = 30
+# A row of a table, by column. Its "status" colours it, and its "place" is the address that it links to.
+_Row = dict[str, Any]
 
 
-def write_page(result: Differences, path: PathLike) -> None:
+def write_page(result: Differences, path: PathLike, stage: str | None, parameter: str | None) -> None:
     output = check_writable(path, *result.a.files, *result.b.files)
     folder = resources.files("ortclip.inspection.diff") / "assets"
     template, style, script = ((folder / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js"))
     # Without "<", nothing in the data can end its script element.
-    data = json.dumps(page_data(result), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(page_data(result, stage, parameter), separators=(",", ":")).replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     with staged(output) as stand_in:
         page = Template(template).substitute(style=style, script=script, data=data, digest=digest)
         stand_in.write_text(page, encoding="utf-8", newline="\n")
 
 
-def page_data(result: Differences) -> dict[str, Any]:
-    step = next(reversed(result.steps()), None) if result.kind != "checkpoints" else None
-    changes = [*result.forward, *result.changes]
-    items = _step_items(step, result.forward) if step and result.kind == "model_and_step" else _items(result.alignment)
-    drawn = [number for number, item in enumerate(items) if item.kind == "node" or not step]
-    order = {name: place for place, name in enumerate(STAGES)}
-    if step:
-        drawn.sort(key=lambda number: order.get(items[number].path[0], len(order)))
-    views = Views(items, {stage.name: stage.summary for stage in result.stages})
-    if drawn:
-        views.add("stages" if step else "graph", drawn)
-    for item in items:  # a step's inputs and outputs are shown beside the nodes that they touch
-        for source in (items[number] for number, _ in item.reads):
-            source.view, item.view = (
-                x.view if x.view is not None else y.view for x, y in ((source, item), (item, source))
-            )
-    added = sum(stage.nodes for stage in result.stages if stage.name != "forward")
-    summary = f"{counted(added, 'node')} added around the model" if result.kind == "model_and_step" else ""
-    overview = [*forward_summary(result.forward), *map(change_line, result.changes[:_MOST_FIRST_CHANGES])]
-    numbers = {(item.kind, item.name): number for number, item in enumerate(items)}
+def page_data(result: Differences, stage: str | None = None, parameter: str | None = None) -> dict[str, Any]:
+    report, steps = Report(result), result.steps() if result.kind != "checkpoints" else []
+    items = graph_items(result, report) if result.kind != "checkpoints" else []
+    views = Views(items, _stage_notes(report, items))
+    if items:
+        views.add("stages" if steps else "graph", items)
+    stages = {box["title"]: {"view": box["view"]} for box in views.drawings[0]["boxes"]} if steps else {}
+    for name, *_ in report.stage_rows():
+        formulas = merged([stage_formulas(step, name) for step in steps])
+        views.drawings[stages[one_line(name)]["view"]]["formulas"] = _lines(formulas)
+    # An input that was removed comes before a weight that has taken its name.
+    stored = {
+        item.name: views.numbers[item] for item in sorted(items, key=_is_kept) if item.kind in ("input", "weight")
+    }
+    places = {id(change): {"item": views.numbers[item]} for item in reversed(items) for change in item.changes}
+    listed = [(change, heading) for heading, changes in report.sections.items() for change in changes]
+    listed += [(change, "Forward graph") for change in report.forward]
+    rows = {id(change): number for number, (change, _) in enumerate(listed)}
+    shown = [
+        {
+            "title": one_line(item.title),
+            "name": one_line(item.name),
+            "status": item.status,
+            "facts": _lines(item.facts),
+            "reads": [views.numbers[source] for source in item.reads],
+            "changes": [rows[id(change)] for change in item.changes if id(change) in rows],
+            "view": views.homes[item],
+        }
+        for item in items
+    ]
+    for name, details in _parameter_details(steps, views.numbers).items():
+        if name in stored:
+            shown[stored[name]] |= details
+    overview = [report.forward_heading(), *forward_summary(result.forward)] if result.kind == "model_and_step" else []
+    start = {"item": stored[parameter]} if steps and parameter in stored else stages.get(stage_named(stage or ""))
+    if stage is not None or parameter is not None:
+        overview += ["", *part_lines(result.steps(), stage, parameter)]
     return {
-        "a": one_line(result.a.title),
-        "b": one_line(result.b.title),
-        "summary": ", ".join(filter(None, (summary, tally(changes)))) or "No differences",
-        "overview": [one_line(line.strip()) for line in overview],
-        "start": (None if step else views.add_changes()) or 0,
+        "title": one_line(f"{result.a.title} → {result.b.title}"),
+        "verdict": report.verdict(),
+        "notes": _lines(report.notes()),
+        "overview": _lines(overview),
+        "start": start or {"view": (None if steps else views.add_changes()) or 0},
         "views": views.drawings,
-        "items": [{key: value for key, value in vars(item).items() if key != "path"} for item in items],
-        "formulas": {stage.name: _formulas(step, stage.name) for stage in result.stages if step},
-        "changes": [
-            {
-                "status": c.action,
-                "subject": c.subject,
-                "text": one_line(change_line(c)),
-                "item": numbers.get((c.subject, one_line(c.name))),
-            }
-            for c in changes
-        ],
-        "parameters": _parameters(result, step, numbers),
+        "items": shown,
+        "tables": {
+            "changes": _table(
+                {"Change": change_line(change), "Kind": heading, "Stage": change.stage, **_moved(change, places)}
+                for change, heading in listed
+            ),
+            "parameters": _table(_parameters(result, report, places, stored)),
+            "layers": _table(
+                {"Layer": name, "Weights": count, "Most relative": most} for name, count, most in report.layer_rows()
+            ),
+            "stages": _table(
+                {"Stage": name, "Before": before, "Nodes": nodes, "Settings": summary, "place": stages[one_line(name)]}
+                for name, before, nodes, summary in report.stage_rows()
+            ),
+        },
     }
 
 
-def _formulas(step: Subject, stage: str) -> str:
-    lines = stage_formulas(step, stage)
-    if len(lines) > _MOST_FORMULA_LINES:  # the end holds the functions
-        half = _MOST_FORMULA_LINES // 2
-        lines = [*lines[:half], f"... {len(lines) - 2 * half:,} more lines ...", *lines[-half:]]
-    return "\n".join(map(one_line, lines))
+def _lines(lines: Iterable[str]) -> list[str]:
+    return [one_line(line) for line in lines]
 
 
-def _item(vertex: Vertex, status: str, notes: list[str]) -> Item:
-    fields = {name: x for name, x in vertex.fields.items() if vertex.node and name != "output count"}
-    facts = [f"{name} = {x.shown() if isinstance(x, Data) else x}" for name, x in fields.items()]
-    facts += [f"{value.name}: {type_text(value) or '?'}" for value in vertex.values]
-    if vertex.node is not None and vertex.namespace:
-        layer = layer_of(vertex.node)
-        path = [stage_of(vertex.node), *layer.split("/" if "/" in layer else ".")[:-1]]
-    else:
-        path = ["other"] if vertex.node is None else vertex.name.strip("/").split("/")[:-1]
-    title, name = one_line(vertex.operator or vertex.kind), one_line(vertex.name)
-    return Item(title, name, vertex.kind, status, list(map(one_line, path)), list(map(one_line, notes + facts)))
+def _is_kept(item: Item) -> bool:
+    return item.status != "removed"
 
 
-def _step_items(step: Subject, forward: list[Change]) -> list[Item]:
-    """The step's graph, where all but the forward pass is new."""
-    graph = [v for v in vertices(step.model.graph, step.model.opset_imports.get("", 1)) if v.namespace != "constant"]
-    numbers = {v: n for n, v in enumerate(graph)}
-    changed = {c.name.lstrip("/"): c for c in forward if c.subject == "node"}
-    items = []
-    for vertex in graph:
-        status, notes = "same" if vertex.node is None or stage_of(vertex.node) == "forward" else "added", []
-        if vertex.node is not None and status == "same" and (change := changed.get(layer_of(vertex.node))):
-            status, notes = "changed", [detail_text(change)]
-        items.append(item := _item(vertex, status, notes))
-        for slot, (source, _) in vertex.sources.items():
-            if source in numbers:
-                item.reads.append((numbers[source], "same"))
-            else:
-                item.facts.append(one_line(f"input {slot} = {source.fields['value'].shown()}"))
-    return items
+def _table(rows: Iterable[_Row]) -> list[_Row]:
+    return [{key: one_line(x) if isinstance(x, str) else x for key, x in row.items()} for row in rows]
 
 
-def _items(alignment: Alignment) -> list[Item]:
-    """Both graphs laid over each other. What was removed follows the vertex that came before it."""
-    pairs, back = alignment.pairs, {y: x for x, y in alignment.pairs.items()}
-    edits = grouped(alignment.edits, lambda edit: edit.vertex)
-    removed, before = defaultdict[Vertex | None, list[Vertex]](list), None
-    for x in alignment.a:
-        if x in pairs:
-            before = pairs[x] if x.kind == "node" else before
-        else:
-            removed[before].append(x)
-    graph = [v for y in (None, *alignment.b) for v in (y, *removed.get(y, ())) if v is not None]
-    numbers = {vertex: number for number, vertex in enumerate(graph)}
-    items = []
-    for v in graph:
-        status = edits[v][0].action if v in edits else "same"
-        notes = [detail_text(change_of(edit)) for edit in edits.get(v, ()) if edit.details]
-        items.append(item := _item(v, status, notes))
-        own = [numbers[pairs.get(source, source)] for source, _ in v.sources.values()]
-        old = [numbers[pairs.get(source, source)] for source, _ in back[v].sources.values()] if v in back else []
-        item.reads = [(n, "same" if n in old else "removed" if status == "removed" else "added") for n in own]
-        item.reads += [(n, "removed") for n in old if n not in own]
-    for v in reversed(graph):  # weights and inputs are filed with their first reader, and outputs with their source
-        if v.node is None and (near := [x for x, _ in (*v.readers, *v.sources.values())]):
-            items[numbers[v]].path = items[numbers[pairs.get(near[0], near[0])]].path
-    return items
+def _stage_notes(report: Report, items: Sequence[Item]) -> dict[str, str]:
+    """The settings of each stage, in the order of the stages. Of two steps, those that changed, if any did."""
+    notes = {name: summary for name, _, _, summary in report.stage_rows()}
+    for stage, settings in grouped((item for item in items if item.kind == "setting"), lambda x: x.path[0]).items():
+        notes[stage] = "; ".join(change_line(item.changes[0]) for item in settings)
+    return {name: notes[name] for name in {**STAGES, **notes} if name in notes}
 
 
-def _parameters(result: Differences, step: Subject | None, numbers: dict[tuple[str, str], int]) -> list[dict[str, Any]]:
-    moved = {change.name: change for change in result.changes if change.subject == "weight"}
-    if step is not None:
-        rows = [asdict(row) for row in parameter_rows(step)]
-    else:
-        tensors = result.b.state or {
-            name: x.const_value for name, x in result.b.model.graph.initializers.items() if x.const_value
-        }
-        rows = [{"name": name, "shape": list(Data(x).dims), "size": Data(x).size} for name, x in tensors.items()]
-    for row in rows:
-        change, row["name"] = moved.get(row["name"]), one_line(row["name"])
-        row["item"] = numbers.get(("weight", row["name"]), numbers.get(("input", row["name"])))
-        if change is not None:
-            row["status"] = change.action
-            row |= {key: f"{x:.3g}" for key in ("largest", "relative") if (x := getattr(change, key)) is not None}
+def _moved(change: Change, places: Mapping[int, _Row]) -> _Row:
+    sizes = {"Largest": change.largest, "Relative": change.relative}
+    cells = {column: None if size is None else f"{size:.3g}" for column, size in sizes.items()}
+    return cells | {"status": change.action, "place": places.get(id(change))}
+
+
+def _parameter_details(steps: Sequence[Subject], numbers: Mapping[Item, int]) -> dict[str, _Row]:
+    names = list(dict.fromkeys(name for step in steps for name in (*step.step.parameters, *step.step.frozen)))
+    ways = zip(*(parameter_formulas(step, names) for step in steps), strict=True)
+    details: dict[str, _Row] = {name: {"formulas": _lines(merged(way))} for name, way in zip(names, ways, strict=True)}
+    nodes = {
+        value: numbers[item] for item in sorted(numbers, key=_is_kept) if item.kind == "node" for value in item.values
+    }
+    for name, gradient in (pair for step in steps for pair in step.step.cut.gradients.items()):
+        details[name]["gradient"] = [nodes[gradient]] if gradient in nodes else []
+    return details
+
+
+def _parameters(
+    result: Differences, report: Report, places: Mapping[int, _Row], stored: Mapping[str, int]
+) -> Iterator[_Row]:
+    """The tensors that changed, in the report's order, and then the other parameters."""
+    first, second = map(_tensor_rows, (result.a, result.b))
+    # A step or a checkpoint says more than a plain model.
+    fuller = first if result.kind != "models" and not (result.b.signature or result.b.is_checkpoint) else second
+    others = {name: row for name, row in fuller.items() if "Status" in row or not result.stages}
+    for change in (x for heading in ("Weights", "Inputs", "State") for x in report.sections.get(heading, ())):
+        old, new = first.get(change.name, {}), second.get(change.name, {})
+        row = new | old if change.action == "removed" else old | new
+        if change.subject != "input" or "Status" in row:
+            if change.action != "removed" or change.name not in second:
+                others.pop(change.name, None)
+            yield {"Name": change.name, **row, "Change": change.action, **_moved(change, places)}
+    for name, row in others.items():
+        yield {"Name": name, **row, "place": {"item": stored[name]} if name in stored else None}
+
+
+def _tensor_rows(side: Subject) -> dict[str, _Row]:
+    tensors = side.state or {name: x.const_value for name, x in side.model.graph.initializers.items() if x.const_value}
+    rows: dict[str, _Row] = {
+        name: {"Shape": str(list(Data(x).dims)), "Values": Data(x).size} for name, x in tensors.items()
+    }
+    for row in parameter_rows(side) if side.signature else ():
+        status = "trained" if row.trained else f"frozen: {row.reason}"
+        rows[row.name] = {"Shape": str(row.shape), "Values": row.size, "Status": status}
+        rows[row.name] |= {"Computes in": row.precision, "Group": row.group}
     return rows

@@ -1,185 +1,150 @@
-"""Cuts a diff's graph into drawings that are small enough to read, and has Graphviz place their boxes."""
+"""Cuts a diff's graph into drawings that are small enough to read."""
 
-import functools
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+import itertools
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ortclip.errors import Error, first_line
-from ortclip.iterables import grouped
+from ortclip.inspection.diff.items import Item
+from ortclip.inspection.diff.layout import Link, placed
+from ortclip.inspection.diff.report import tally
+from ortclip.iterables import grouped, reachable
 
 MOST_BOXES = 48
 _MOST_NEIGHBOURS = 40
-_POINTS = 72
-_HEIGHT, _CHARACTER, _MOST_CHARACTERS = 44, 7.4, 34
-
-
-@dataclass
-class Item:
-    """A vertex of either graph. The page gets these fields."""
-
-    title: str
-    name: str
-    kind: str
-    # "same", or the action of its change.
-    status: str
-    # The folders that it is filed under.
-    path: Sequence[str]
-    facts: list[str]
-    # The items that it reads, each with the status of the edge.
-    reads: list[tuple[int, str]] = field(default_factory=list)
-    # The drawing that shows it.
-    view: int | None = None
+_FEW_ARROWS = 8
 
 
 class Views:
-    """`drawings[0]` is the whole graph. A box stands for an item, or for a group with a drawing of its own."""
+    """`drawings[0]` is the whole graph. A box stands for like items, or for a group with a drawing of its own."""
 
-    def __init__(self, items: Sequence[Item], notes: dict[str, str]) -> None:
-        self._items, self._notes = items, notes
+    def __init__(self, items: Sequence[Item], stage_notes: Mapping[str, str]) -> None:
+        self._stage_notes = stage_notes
+        self.numbers = {item: number for number, item in enumerate(items)}
         self.drawings: list[dict[str, Any]] = []
-        self._readers: dict[int, list[int]] = defaultdict(list)
-        for number, item in enumerate(items):
-            for source, _ in item.reads:
-                self._readers[source].append(number)
+        # The drawing that holds each item.
+        self.homes: dict[Item, int] = {}
+        self._first_readers = {source: item for item in reversed(items) for source in item.reads}
 
-    def add(self, title: str, members: Sequence[int], parent: int | None = None, depth: int = 0) -> int:
-        number = len(self.drawings)
-        self.drawings.append({"title": title, "parent": parent})
-        if len(members) <= MOST_BOXES and (parent is not None or not self._notes):
-            for member in members:
-                self._items[member].view = number
+    def add(self, title: str, members: Sequence[Item], parent: int | None = None, depth: int = 0) -> int:
+        number, is_stages = len(self.drawings), parent is None and bool(self._stage_notes)
+        changes = {id(change): change for item in members for change in item.changes}.values()
+        self.drawings.append({"title": title, "parent": parent, "summary": tally(changes) or "unchanged"})
+        if len(grouped(members, _box_key)) <= MOST_BOXES and not is_stages:
+            self.homes |= dict.fromkeys(members, number)
             self.drawings[number] |= self._leaf(members)
             return number
-        groups, depth = self._split(members, depth)
-        boxes: list[dict[str, Any]] = []
-        box_of: dict[int, int] = {}
-        for name, group in groups.items():
-            box_of |= dict.fromkeys(group, len(boxes))
-            counts = Counter(self._items[member].status for member in group)
-            note = self._notes.get(name, "") if parent is None else ""
-            words = ", ".join(f"{count:,} {status}" for status, count in counts.items() if status != "same")
-            status = next(iter(counts)) if len(counts) == 1 else "changed"
-            box = {"title": name, "name": words or f"{len(group):,} unchanged", "status": status, "note": note}
-            boxes.append(box | {"view": self.add(name, group, number, depth)})
-        links = {(box_of[s], box_of[m], "same") for m in members for s, _ in self._items[m].reads if s in box_of}
-        stages = parent is None and bool(self._notes)
-        if stages:  # they feed one another in every direction, so the arrows only give their order
-            links = {(index, index + 1, "same") for index in range(len(boxes) - 1)}
-        self.drawings[number] |= _placed(boxes, _direct(links), wide=stages)
+        groups, depth = _split(members, depth)
+        order = {name: statistics.median(map(self.numbers.__getitem__, group)) for name, group in groups.items()}
+        order |= {name: place - len(self._stage_notes) for place, name in enumerate(self._stage_notes) if is_stages}
+        names, boxes = sorted(groups, key=order.__getitem__), []
+        for name in names:
+            view = self.add(name, groups[name], number, depth)
+            box = {"title": name, "name": self.drawings[view]["summary"], "status": _status(groups[name]), "view": view}
+            boxes.append(box | ({"note": self._stage_notes.get(name, "")} if is_stages else {}))
+        links = _direct(self._links([groups[name] for name in names]))
+        self.drawings[number] |= placed(boxes, links, column=is_stages)
         return number
 
     def add_changes(self) -> int | None:
         """A drawing of all changes and their neighbours, if they fit in one."""
-        members = [number for number, item in enumerate(self._items) if item.status != "same"]
+        members = [item for item in self.numbers if item.changes]
         if not 0 < len(members) <= MOST_BOXES:
             return None
-        self.drawings.append({"title": "changes", "parent": 0} | self._leaf(members))
+        self.drawings.append({"title": "changes", "parent": 0, "summary": ""} | self._leaf(members))
         return len(self.drawings) - 1
 
-    def _split(self, members: Sequence[int], depth: int) -> tuple[dict[str, Sequence[int]], int]:
-        """Groups the members by the first folder in which they differ, or in runs if that gives too many groups."""
+    def _links(self, groups: Sequence[Sequence[Item]]) -> set[tuple[int, int]]:
+        """Which groups feed which in one of the two graphs: directly, or through nodes elsewhere, such as casts."""
+        box_of = {item: box for box, group in enumerate(groups) for item in group if item.path[:1] != ["constant"]}
+        first = min((self.numbers[item] for item in box_of if item.reads), default=0)
 
-        def folder(member: int) -> str:
-            path = self._items[member].path
-            return path[depth] if depth < len(path) else "own nodes"
+        def feeding(box: int, absent: str) -> list[Item]:
+            def sources(item: Item) -> Iterable[Item]:
+                goes_on = box_of.get(item, box) == box and self.numbers[item] >= first
+                return [source for source, status in item.reads.items() if status != absent] if goes_on else ()
 
-        deepest = max(len(self._items[member].path) for member in members)
-        while len(groups := grouped(members, folder)) == 1 and depth < deepest:
-            depth += 1
-        if 1 < len(groups) <= MOST_BOXES:
-            return dict(groups), depth + 1
-        parts = list(groups.items()) if len(groups) > 1 else [(self._items[m].name, [m]) for m in members]
-        size = max(MOST_BOXES * 2 // 3, -(-len(members) // (MOST_BOXES // 2)))
-        runs: list[tuple[str, list[int]]] = []
-        for name, part in parts:
-            if not runs or len(runs[-1][1]) + len(part) > size:
-                runs.append((name, []))
-            runs[-1][1].extend(part)
-        return {f"{index}. from {name.rpartition('/')[2]}": run for index, (name, run) in enumerate(runs, 1)}, depth
+            return reachable(groups[box], sources)
 
-    def _leaf(self, members: Sequence[int]) -> dict[str, Any]:
-        inside = set(members)
-        sources = [source for member in members for source, _ in self._items[member].reads]
-        readers = [reader for member in members for reader in self._readers[member][:3]]
-        outside = [number for number in dict.fromkeys(sources + readers) if number not in inside][:_MOST_NEIGHBOURS]
-        box_of = {number: index for index, number in enumerate((*members, *outside))}
+        searches = itertools.product(range(len(groups)), ("removed", "added"))
+        return {(box_of[x], box) for box, absent in searches for x in feeding(box, absent) if box_of.get(x, box) != box}
+
+    def _leaf(self, members: Sequence[Item]) -> dict[str, Any]:
+        keys = {item: _box_key(item) for item in members}
+        read = {source for item in members for source in item.reads}
+        # The neighbours of like items share a box too.
+        outside: dict[Item, Hashable] = {}
+        for item in members:
+            near = [*item.reads, None if item in read else self._first_readers.get(item)]
+            for slot, other in enumerate(near):
+                if other is not None and other not in keys and other.path[:1] != ["constant"]:
+                    outside.setdefault(other, (keys[item], slot, other.status))
+        shown = set(list(dict.fromkeys(outside.values()))[:_MOST_NEIGHBOURS])
+        keys |= {item: key for item, key in outside.items() if key in shown}
+        groups = list(grouped(sorted(keys, key=self.numbers.__getitem__), keys.__getitem__).values())
+        box_of = {item: box for box, group in enumerate(groups) for item in group}
         boxes = [
             {
-                "title": item.title,
-                "name": item.name,
-                "status": item.status,
-                "item": number,
-                "outside": number not in inside,
+                "title": group[0].title + (f" \N{MULTIPLICATION SIGN}{len(group)}" if len(group) > 1 else ""),
+                "name": _pattern([item.name for item in group]),
+                "status": group[0].status,
+                "items": [self.numbers[item] for item in group],
+                "outside": group[0] in outside,
             }
-            for number, item in ((number, self._items[number]) for number in box_of)
+            for group in groups
         ]
         links = {
             (box_of[source], box_of[reader], status)
             for reader in box_of
-            for source, status in self._items[reader].reads
-            if source in box_of and (source in inside or reader in inside)
+            for source, status in reader.reads.items()
+            if source in box_of and box_of[source] != box_of[reader] and not (source in outside and reader in outside)
         }
-        return _placed(boxes, sorted(links))
+        return placed(boxes, sorted(links))
 
 
-def _direct(links: Iterable[tuple[int, int, str]]) -> list[tuple[int, int, str]]:
-    """Between groups, only the arrows that point onwards and that no chain of others implies."""
-    onward = sorted((link for link in links if link[0] < link[1]), key=lambda link: (-link[0], link[1]))
+def _box_key(item: Item) -> Hashable:
+    return item if item.form is None else (item.form, item.status)
+
+
+def _pattern(names: list[str]) -> str:
+    """`m/*.next` for `m/weight.next` and `m/bias.next`."""
+    start = os.path.commonprefix(names)
+    return start if len(names) == 1 else f"{start}*{os.path.commonprefix([x[len(start) :][::-1] for x in names])[::-1]}"
+
+
+def _status(group: Sequence[Item]) -> str:
+    nodes = {item.status for item in group if item.kind == "node"}
+    if nodes in ({"added"}, {"removed"}):
+        return nodes.pop()
+    return "changed" if any(item.changes for item in group) else "same"
+
+
+def _split(members: Sequence[Item], depth: int) -> tuple[Mapping[str, Sequence[Item]], int]:
+    """Groups the members by the first folder in which they differ, or in runs if that gives too many groups."""
+
+    def folder(item: Item) -> str:
+        return item.path[depth] if depth < len(item.path) else "own nodes"
+
+    deepest = max(len(item.path) for item in members)
+    while len(groups := grouped(members, folder)) == 1 and depth < deepest:
+        depth += 1
+    if 1 < len(groups) <= MOST_BOXES:
+        return groups, depth + 1
+    parts = list((groups if len(groups) > 1 else grouped(members, _box_key)).values())
+    size = max(MOST_BOXES * 2 // 3, -(-len(parts) // (MOST_BOXES // 2)))
+    runs = [list(itertools.chain(*parts[start : start + size])) for start in range(0, len(parts), size)]
+    names = (folder(run[0]) if len(groups) > 1 else run[0].name.rpartition("/")[2] for run in runs)
+    return {f"{index}. from {name}": run for index, (name, run) in enumerate(zip(names, runs, strict=True), 1)}, depth
+
+
+def _direct(links: set[tuple[int, int]]) -> list[Link]:
+    """Of many arrows, leaves out those that point onwards where a chain of others does too."""
     reach: dict[int, set[int]] = defaultdict(set)
     kept = []
-    for link in onward:
-        if link[1] not in reach[link[0]]:
-            reach[link[0]] |= {link[1], *reach[link[1]]}
-            kept.append(link)
+    for source, reader in sorted(links, key=lambda link: (-link[0], link[1])):
+        if reader not in reach[source] or len(links) <= _FEW_ARROWS:
+            reach[source] |= {reader, *reach[reader]} if source < reader else set()
+            kept.append((source, reader, "same"))
     return kept[::-1]
-
-
-def _placed(
-    boxes: Sequence[dict[str, Any]], links: Sequence[tuple[int, int, str]], wide: bool = False
-) -> dict[str, Any]:
-    sizes = []
-    for box in boxes:
-        most = _MOST_CHARACTERS * (3 if wide else 1)
-        for key in (key for key in ("title", "name", "note") if len(box.get(key, "")) > most):
-            box[key] = box[key][: most - 1] + "…" if key == "note" else "…" + box[key][1 - most :]
-        longest = most if wide else max(len(box["title"]), len(box["name"]))
-        # Few distinct widths, so that layers of one structure share a layout.
-        sizes.append((24 + 30 * -(-int(longest * _CHARACTER) // 30), _HEIGHT))
-    extent, centres, curves = _layout(
-        tuple(sizes), tuple(dict.fromkeys(link[:2] for link in links)), 0.19 if wide else 0.35
-    )
-    return {
-        "size": extent,
-        "boxes": [box | {"at": centres[index], "size": sizes[index]} for index, box in enumerate(boxes)],
-        "edges": [{"points": curves[source, reader], "status": status} for source, reader, status in links],
-    }
-
-
-@functools.lru_cache(maxsize=1024)
-def _layout(
-    sizes: tuple[tuple[int, int], ...], links: tuple[tuple[int, int], ...], gap: float
-) -> tuple[list[int], dict[int, list[int]], dict[tuple[int, int], list[int]]]:
-    """The drawing's size, the centre of each box and the Bézier points of each edge. Graphviz sees only numbers."""
-    try:
-        import pygraphviz
-    except ImportError as error:
-        raise Error(f"The page needs Graphviz ({first_line(error)}). Run `pip install pygraphviz`.") from error
-    source = [f'digraph {{ nodesep=0.2 ranksep={gap} node [shape=box fixedsize=true label=""] edge [arrowhead=none]']
-    source += [
-        f"{n} [width={width / _POINTS:.3f} height={height / _POINTS:.3f}]" for n, (width, height) in enumerate(sizes)
-    ]
-    source += [f"{tail} -> {head}" for tail, head in links]
-    plain = pygraphviz.AGraph(string="\n".join([*source, "}"])).draw(format="plain", prog="dot").decode()
-    rows = [line.split() for line in plain.splitlines()]
-    width, height = (float(word) for word in rows[0][2:4])
-
-    def points(words: Sequence[str]) -> list[int]:
-        return [
-            round(_POINTS * (height - float(word) if index % 2 else float(word))) for index, word in enumerate(words)
-        ]
-
-    centres = {int(row[1]): points(row[2:4]) for row in rows if row[0] == "node"}
-    curves = {(int(row[1]), int(row[2])): points(row[4 : 4 + 2 * int(row[3])]) for row in rows if row[0] == "edge"}
-    return [round(_POINTS * width), round(_POINTS * height)], centres, curves
