@@ -38,7 +38,7 @@ def random_step(model, chance):
 
 
 def models(chance, _):
-    model = random_model(chance, chance.choice([30, 120]))
+    model = random_model(chance, chance.choice([45, 120]))
     edited = copy.deepcopy(model)
     for edit in chance.sample(EDITS, 3):
         edit(edited.graph, chance)
@@ -239,6 +239,14 @@ def test_adapters_and_stages_take_the_colour_of_the_direction(action):
 def test_a_changed_setting_marks_its_stage(options, stage, note):
     boxes = stage_boxes(page_data(ortclip.diff(ortclip.transform(mlp()), ortclip.transform(mlp(), **options))))
     assert {name: box["note"] for name, box in boxes.items() if box["status"] != "same"} == {stage: note}
+
+
+def test_running_statistics_are_the_models_own():
+    body = "h, m, v = BatchNormalization<training_mode=1>(x, scale, bias, mean, var) y = Relu(h)"
+    weights = {name: np.abs(normal(4, seed=seed)) for seed, name in enumerate(("scale", "bias", "mean", "var"))}
+    model = parse(f"net (float[N, 4] x) => (float[N, 4] y) {{ {body} }}", **weights)
+    items = page_data(ortclip.diff(model, ortclip.transform(model, loss="mse")))["items"]
+    assert {item["name"] for item in items if item["title"] == "input" and item["status"] == "same"} == {"x", *weights}
 
 
 def test_layers_follow_one_another_through_their_casts():

@@ -18,7 +18,7 @@ HOSTILE = "</script><img src=x onerror=window.pwned=1><!--[red]\x1b[31m $data"
 DEAD_LINKS = """(async () => {
   const inSight = (box) => {
     const [a, b] = [box.getBoundingClientRect(), document.getElementById("canvas").getBoundingClientRect()];
-    return a.width > 0 && a.left >= b.left - 2 && a.right <= b.right + 2 && a.top >= b.top - 2 && a.bottom <= b.bottom + 2;
+    return a.width > 0 && a.left >= b.left && a.right <= b.right && a.top >= b.top && a.bottom <= b.bottom;
   };
   const [queue, dead] = [new Set(["#view=0", "#tab=changes", "#tab=parameters", "#tab=stages"]), []];
   for (const address of queue) {
@@ -26,7 +26,7 @@ DEAD_LINKS = """(async () => {
     await new Promise((resolve) => addEventListener("hashchange", resolve, { once: true }));
     document.querySelectorAll(".more").forEach((button) => button.click());
     for (const link of document.querySelectorAll("main a")) queue.add(link.getAttribute("href"));
-    const boxes = document.querySelectorAll(address.includes("item=") ? ".selected:not(.outside)" : ".box:not(.outside)");
+    const boxes = document.querySelectorAll(`${address.includes("item=") ? ".selected" : ".box"}:not(.outside)`);
     if (!address.includes("tab=") && ![...boxes].some(inSight)) dead.push(address);
   }
   return [queue.size, dead];
@@ -46,7 +46,7 @@ class Reader:
     def ask(self, selector, expression, text=""):
         found = f"[...document.querySelectorAll({json.dumps(selector)})]"
         return self.tab.evaluate(
-            f"{found}.filter(x => x.textContent.includes({json.dumps(text)})).map(x => {expression})"
+            f"{found}.filter(x => x.textContent.includes({json.dumps(text)})).map((x, _, found) => {expression})"
         )
 
     def texts(self, selector):
@@ -63,10 +63,8 @@ class Reader:
 
     def click(self, selector, text=""):
         self.sees(selector, text)
-        first = "(x.scrollIntoView({block: 'nearest', inline: 'nearest'}), x.getClientRects()[0].toJSON())"
-        frame = self.tab.evaluate(
-            f"[[...document.querySelectorAll({json.dumps(selector)})].find(x => x.textContent.includes({json.dumps(text)}))].map(x => {first})[0]"
-        )
+        self.ask(selector, "found[0].scrollIntoView({block: 'nearest', inline: 'nearest'})", text)
+        frame = self.ask(selector, "x.getClientRects()[0].toJSON()", text)[0]
         self.tab.mouse.move(frame["x"] + frame["width"] / 2, frame["y"] + frame["height"] / 2)
         self.tab.mouse.down()
         self.tab.mouse.up()

@@ -21,7 +21,7 @@ def diff_text(result: Differences, *, everything: bool = False) -> str:
         lines += ["", *table([("stage", "nodes", "settings"), *rows], "<><"), "", report.forward_heading()]
         each = (f"  {change_line(change)}" for change in report.forward)
         lines += each if everything else shortened(list(forward_summary(result.forward, most_items)), most)
-        lines += ["", "The model differs from the one inside the step:"] if result.changes else []
+        lines += report.preface
     for heading, changes in report.sections.items():
         listed = [f"  {change_line(change, most_items)}" for change in changes]
         if most and heading == "Nodes" and result.kind == "steps":

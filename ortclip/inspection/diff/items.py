@@ -19,6 +19,9 @@ from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import Data
 from ortclip.iterables import grouped, postorder
 
+# The stage, and the form, of the constants that all of a step reads. Arrows from them would hide the others.
+SHARED_CONSTANT = "constant"
+
 
 @dataclass(eq=False)
 class Item:
@@ -31,7 +34,7 @@ class Item:
     path: Sequence[str]
     facts: list[str] = field(default_factory=list)
     # The names of the values that it gives.
-    values: Sequence[str | None] = ()
+    values: Sequence[str] = ()
     # The items that it reads, each with the status of the edge.
     reads: dict["Item", str] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
@@ -60,10 +63,11 @@ def graph_items(result: Differences, report: Report) -> list[Item]:
             item.changes.append(change)
             item.status = item.changes[0].action
     if result.kind == "model_and_step":
+        inputs = {v.name for v in (*result.alignment.a, *result.alignment.b) if v.kind == "input"}
+        inputs |= {*steps[0].step.parameters, *steps[0].step.statistics}
         for item in (item for item in drawn.values() if item.path[0] not in model_stages(steps[0])):
-            if item.kind == "node":
-                item.changes.append(Change(report.action_around, "node", item.name))
-            if item.kind == "node" or item.path[0] != "cast":  # what a cast reads is the model's
+            item.changes += [Change(report.action_around, "node", item.name)] if item.kind == "node" else []
+            if item.kind in ("node", "output") or (item.kind == "input" and item.name not in inputs):
                 item.status = report.action_around
     if steps:
         _find_forms(drawn, steps)
@@ -84,38 +88,36 @@ def _overlay(alignment: Alignment, modules: Mapping[str, str], *, staged: bool) 
     reads = {vertex: old.get(vertex, {}) | new.get(vertex, {}) for vertex in new | old}
     items = {}
     for v in postorder(sorted(reads, key=lambda vertex: not reads[vertex]), reads.__getitem__):
-        facts = [
-            f"{name} = {x.shown() if isinstance(x, Data) else x}"
-            for name, x in (v.fields.items() if v.node else ())
-            if name != "output count"
-        ]
+        fields = {name: x for name, x in v.fields.items() if v.node and name != "output count"}
+        facts = [f"{name} = {x.shown() if isinstance(x, Data) else x}" for name, x in fields.items()]
         facts += [f"{value.name}: {type_text(value) or '?'}" for value in v.values]
         path = _folders(v.name, modules) if not staged else ["other"]
         if staged and v.node:
             path = [stage_of(v.node), *(() if is_update(v.namespace) else _folders(layer_of(v.node), modules))]
-        items[v] = Item(v.operator or v.kind, v.name, v.kind, path, facts, [value.name for value in v.values])
+        constants = {slot: x for slot, (x, _) in v.sources.items() if x.namespace == SHARED_CONSTANT}
+        facts += [f"input {slot} = {x.fields['value'].shown()}" for slot, x in constants.items() if "value" in x.fields]
+        items[v] = Item(v.operator or v.kind, v.name, v.kind, path, facts, [x.name for x in v.values if x.name])
     for v, item in reversed(items.items()):
         item.reads = {items[source]: status for source, status in reads[v].items()}
         # Outputs are filed with their source, and weights and inputs with their first reader.
         item.path = next(iter(item.reads)).path if v.kind == "output" else item.path
-        for source in (source for source in item.reads if source.kind != "node"):
-            source.path = item.path if source.kind != "output" else source.path
+        for source in (source for source in item.reads if source.kind in ("input", "weight")):
+            source.path = item.path
     return items
 
 
 def _places(result: Differences, report: Report, drawn: Mapping[Vertex, Item]) -> Iterator[tuple[Change, list[Item]]]:
     """Each change with its items. Names need not be unique, so a change of the graph is traced to its own edit."""
-    edits = grouped(
-        reversed(result.alignment.edits), lambda e: (e.action, e.vertex.kind, e.vertex.name, e.vertex.scope)
-    )
+    alignment = result.alignment
+    edits = grouped(reversed(alignment.edits), lambda e: (e.action, e.vertex.kind, e.vertex.name, e.vertex.scope))
     stored = grouped((item for item in drawn.values() if item.kind in ("input", "weight")), lambda item: item.name)
     if result.kind == "model_and_step":
-        step, pairs = result.steps()[0], result.alignment.pairs
-        own = [(layer_of(v.node), x) for v, x in drawn.items() if v.node and x.path[0] in model_stages(step)]
-        layers = grouped(own, lambda pair: pair[0])
+        step = result.steps()[0]
+        own = {x: layer_of(v.node) for v, x in drawn.items() if v.node and x.path[0] in model_stages(step)}
+        layers = grouped(own, own.__getitem__)
         # From the vertices of either model to those of the one inside the step.
-        copy = {y: y for y in result.alignment.b} if step is result.b else {x: x for x in result.alignment.a}
-        copy |= pairs if step is result.b else {y: x for x, y in pairs.items()}
+        copy = {v: v for v in (alignment.b if step is result.b else alignment.a)}
+        copy |= alignment.pairs if step is result.b else {y: x for x, y in alignment.pairs.items()}
     for change in result.changes:
         found = edits[change.action, change.subject, change.name, change.scope or ""]
         vertex = found.pop().vertex if found else None
@@ -126,12 +128,12 @@ def _places(result: Differences, report: Report, drawn: Mapping[Vertex, Item]) -
         elif (vertex := copy.get(vertex)) is None or vertex.kind == "output":
             yield change, []
         elif vertex.node:
-            yield change, [item for _, item in layers[vertex.name.lstrip("/")]]
+            yield change, layers[vertex.name.lstrip("/")]
         else:
             names = sorted(vertex.values[0].meta.get(SOURCES, {vertex.name}))
             yield change, [item for name in names for item in stored[step.step.initializers.get(name, name)]]
     for change in report.forward:
-        yield change, [item for _, item in layers[change.name.lstrip("/")]] if change.subject == "node" else []
+        yield change, layers[change.name.lstrip("/")] if change.subject == "node" else []
 
 
 def _path_of(change: Change, kind: str, modules: Mapping[str, str]) -> list[str]:
@@ -156,4 +158,4 @@ def _find_forms(drawn: Mapping[Vertex, Item], steps: Sequence[Subject]) -> None:
         elif not is_update(stage) and stage != "loss":
             form = stage
         found[item] = forms.setdefault(form, len(forms))
-        item.form = stage if stage == "constant" else found[item] if is_update(stage) else None
+        item.form = stage if stage == SHARED_CONSTANT else found[item] if is_update(stage) else None

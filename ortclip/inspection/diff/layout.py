@@ -15,6 +15,8 @@ _POINTS = 72
 _HEIGHT, _CHARACTER = 44, 7.4
 _MOST_CHARACTERS = {"items": 24, "group": 40, "stage": 100}
 _WIDEST = 1200
+# Parts that no arrow joins are stacked.
+_DOWN = "ranksep=0.35 packmode=array1"
 
 
 def placed(boxes: Sequence[dict[str, Any]], links: Sequence[Link], *, column: bool = False) -> dict[str, Any]:
@@ -31,11 +33,9 @@ def placed(boxes: Sequence[dict[str, Any]], links: Sequence[Link], *, column: bo
         sizes.append((24 + 30 * -(-int(longest * _CHARACTER) // 30), _HEIGHT))
     pairs = {(min(link[:2]), max(link[:2])) for link in links}.union(itertools.pairwise(range(len(boxes) * column)))
     layout = functools.partial(_layout, tuple(sizes), tuple(sorted(pairs)))
-    extent, centres, curves = down = layout("ranksep=0.19" if column else "ranksep=0.35", column)
+    extent, centres, curves = down = layout("ranksep=0.19" if column else _DOWN, column)
     if extent[0] > _WIDEST and not column:
-        extent, centres, curves = min(
-            down, layout("ranksep=0.35 rankdir=LR", column), key=lambda drawing: drawing[0][0]
-        )
+        extent, centres, curves = min(down, layout(f"{_DOWN} rankdir=LR", column), key=lambda drawing: drawing[0][0])
     return {
         "size": extent,
         "boxes": [box | {"at": centres[index], "size": sizes[index]} for index, box in enumerate(boxes)],
@@ -54,9 +54,7 @@ def _layout(
         import pygraphviz
     except ImportError as error:
         raise Error(f"The page needs Graphviz ({first_line(error)}). Run `pip install pygraphviz`.") from error
-    source = [
-        f'digraph {{ nodesep=0.15 packmode=array1 {style} node [shape=box fixedsize=true label=""] edge [arrowhead=none]'
-    ]
+    source = [f'digraph {{ nodesep=0.15 {style} node [shape=box fixedsize=true label=""] edge [arrowhead=none]']
     source += [
         f"{n} [width={width / _POINTS:.3f} height={height / _POINTS:.3f}]" for n, (width, height) in enumerate(sizes)
     ]

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from string import Template
 from typing import Any
@@ -18,7 +18,6 @@ from ortclip.inspection.diff.views import Views
 from ortclip.inspection.parameter_rows import parameter_rows
 from ortclip.inspection.step_stages import STAGES
 from ortclip.inspection.subject import Subject
-from ortclip.inspection.tensors import Data
 from ortclip.inspection.wording import one_line
 from ortclip.iterables import grouped
 
@@ -31,7 +30,7 @@ def write_page(result: Differences, path: PathLike, stage: str | None, parameter
     folder = resources.files("ortclip.inspection.diff") / "assets"
     template, style, script = ((folder / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js"))
     # Without "<", nothing in the data can end its script element.
-    data = json.dumps(page_data(result, stage, parameter), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(_printable(page_data(result, stage, parameter)), separators=(",", ":")).replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     with staged(output) as stand_in:
         page = Template(template).substitute(style=style, script=script, data=data, digest=digest)
@@ -44,72 +43,57 @@ def page_data(result: Differences, stage: str | None = None, parameter: str | No
     views = Views(items, _stage_notes(report, items))
     if items:
         views.add("stages" if steps else "graph", items)
-    stages = {box["title"]: {"view": box["view"]} for box in views.drawings[0]["boxes"]} if steps else {}
-    for name, *_ in report.stage_rows():
-        formulas = merged([stage_formulas(step, name) for step in steps])
-        views.drawings[stages[one_line(name)]["view"]]["formulas"] = _lines(formulas)
-    # An input that was removed comes before a weight that has taken its name.
-    stored = {
-        item.name: views.numbers[item] for item in sorted(items, key=_is_kept) if item.kind in ("input", "weight")
-    }
+    stages = {x["title"]: {"view": view} for view, x in enumerate(views.drawings) if steps and x["parent"] == 0}
+    for name in stages.keys() & {row[0] for row in report.stage_rows()}:
+        views.drawings[stages[name]["view"]]["formulas"] = merged([stage_formulas(step, name) for step in steps])
     places = {id(change): {"item": views.numbers[item]} for item in reversed(items) for change in item.changes}
+    # Where both sides have a value of one name, the second's wins.
+    by_side = sorted((item for item in items if item.kind != "output"), key=lambda item: item.status != "removed")
+    values = {name: {"item": views.numbers[item]} for item in by_side for name in item.values}
     listed = [(change, heading) for heading, changes in report.sections.items() for change in changes]
     listed += [(change, "Forward graph") for change in report.forward]
     rows = {id(change): number for number, (change, _) in enumerate(listed)}
-    shown = [
-        {
-            "title": one_line(item.title),
-            "name": one_line(item.name),
-            "status": item.status,
-            "facts": _lines(item.facts),
-            "reads": [views.numbers[source] for source in item.reads],
-            "changes": [rows[id(change)] for change in item.changes if id(change) in rows],
-            "view": views.homes[item],
-        }
+    shown: list[_Row] = [
+        {key: getattr(item, key) for key in ("title", "name", "status", "facts")}
+        | {"view": views.homes[item], "reads": [views.numbers[source] for source in item.reads]}
+        | {"changes": [rows[id(change)] for change in item.changes if id(change) in rows]}
         for item in items
     ]
-    for name, details in _parameter_details(steps, views.numbers).items():
-        if name in stored:
-            shown[stored[name]] |= details
+    names = list(values.keys() & {name for step in steps for name in (*step.step.parameters, *step.step.frozen)})
+    for name, *ways in zip(names, *(parameter_formulas(step, names) for step in steps), strict=True):
+        gradients = [values[x]["item"] for step in steps if (x := step.step.cut.gradients.get(name, "")) in values]
+        shown[values[name]["item"]] |= {"formulas": merged(ways), "gradient": gradients[-1:]}
     overview = [report.forward_heading(), *forward_summary(result.forward)] if result.kind == "model_and_step" else []
-    start = {"item": stored[parameter]} if steps and parameter in stored else stages.get(stage_named(stage or ""))
     if stage is not None or parameter is not None:
         overview += ["", *part_lines(result.steps(), stage, parameter)]
+    start = values.get(parameter or "") or stages.get(stage_named(stage or ""))
     return {
-        "title": one_line(f"{result.a.title} → {result.b.title}"),
+        "title": f"{result.a.title} → {result.b.title}",
         "verdict": report.verdict(),
-        "notes": _lines(report.notes()),
-        "overview": _lines(overview),
+        "notes": list(report.notes()),
+        "overview": overview + report.preface,
         "start": start or {"view": (None if steps else views.add_changes()) or 0},
         "views": views.drawings,
         "items": shown,
         "tables": {
-            "changes": _table(
-                {"Change": change_line(change), "Kind": heading, "Stage": change.stage, **_moved(change, places)}
-                for change, heading in listed
-            ),
-            "parameters": _table(_parameters(result, report, places, stored)),
-            "layers": _table(
-                {"Layer": name, "Weights": count, "Most relative": most} for name, count, most in report.layer_rows()
-            ),
-            "stages": _table(
-                {"Stage": name, "Before": before, "Nodes": nodes, "Settings": summary, "place": stages[one_line(name)]}
+            "changes": [
+                {"Change": change_line(x), "Kind": kind, "Stage": x.stage} | _cells(x, places) for x, kind in listed
+            ],
+            "parameters": list(_parameters(result, report, places, values)),
+            "layers": [{"Layer": name, "Weights": n, "Most relative": most} for name, n, most in report.layer_rows()],
+            "stages": [
+                {"Stage": name, "Before": before, "Nodes": nodes, "Settings": summary, "place": stages.get(name)}
                 for name, before, nodes, summary in report.stage_rows()
-            ),
+            ],
         },
     }
 
 
-def _lines(lines: Iterable[str]) -> list[str]:
-    return [one_line(line) for line in lines]
-
-
-def _is_kept(item: Item) -> bool:
-    return item.status != "removed"
-
-
-def _table(rows: Iterable[_Row]) -> list[_Row]:
-    return [{key: one_line(x) if isinstance(x, str) else x for key, x in row.items()} for row in rows]
+def _printable(data: Any) -> Any:
+    """Every text in the data, as the terminal would show it."""
+    if isinstance(data, dict):
+        return {key: _printable(value) for key, value in data.items()}
+    return list(map(_printable, data)) if isinstance(data, list) else one_line(data) if isinstance(data, str) else data
 
 
 def _stage_notes(report: Report, items: Sequence[Item]) -> dict[str, str]:
@@ -120,26 +104,14 @@ def _stage_notes(report: Report, items: Sequence[Item]) -> dict[str, str]:
     return {name: notes[name] for name in {**STAGES, **notes} if name in notes}
 
 
-def _moved(change: Change, places: Mapping[int, _Row]) -> _Row:
+def _cells(change: Change, places: Mapping[int, _Row]) -> _Row:
     sizes = {"Largest": change.largest, "Relative": change.relative}
     cells = {column: None if size is None else f"{size:.3g}" for column, size in sizes.items()}
     return cells | {"status": change.action, "place": places.get(id(change))}
 
 
-def _parameter_details(steps: Sequence[Subject], numbers: Mapping[Item, int]) -> dict[str, _Row]:
-    names = list(dict.fromkeys(name for step in steps for name in (*step.step.parameters, *step.step.frozen)))
-    ways = zip(*(parameter_formulas(step, names) for step in steps), strict=True)
-    details: dict[str, _Row] = {name: {"formulas": _lines(merged(way))} for name, way in zip(names, ways, strict=True)}
-    nodes = {
-        value: numbers[item] for item in sorted(numbers, key=_is_kept) if item.kind == "node" for value in item.values
-    }
-    for name, gradient in (pair for step in steps for pair in step.step.cut.gradients.items()):
-        details[name]["gradient"] = [nodes[gradient]] if gradient in nodes else []
-    return details
-
-
 def _parameters(
-    result: Differences, report: Report, places: Mapping[int, _Row], stored: Mapping[str, int]
+    result: Differences, report: Report, places: Mapping[int, _Row], values: Mapping[str, _Row]
 ) -> Iterator[_Row]:
     """The tensors that changed, in the report's order, and then the other parameters."""
     first, second = map(_tensor_rows, (result.a, result.b))
@@ -152,15 +124,15 @@ def _parameters(
         if change.subject != "input" or "Status" in row:
             if change.action != "removed" or change.name not in second:
                 others.pop(change.name, None)
-            yield {"Name": change.name, **row, "Change": change.action, **_moved(change, places)}
+            yield {"Name": change.name, **row, "Change": change.action, **_cells(change, places)}
     for name, row in others.items():
-        yield {"Name": name, **row, "place": {"item": stored[name]} if name in stored else None}
+        yield {"Name": name, **row, "place": values.get(name)}
 
 
 def _tensor_rows(side: Subject) -> dict[str, _Row]:
     tensors = side.state or {name: x.const_value for name, x in side.model.graph.initializers.items() if x.const_value}
     rows: dict[str, _Row] = {
-        name: {"Shape": str(list(Data(x).dims)), "Values": Data(x).size} for name, x in tensors.items()
+        name: {"Shape": str(list(x.shape.numpy())), "Values": x.size} for name, x in tensors.items()
     }
     for row in parameter_rows(side) if side.signature else ():
         status = "trained" if row.trained else f"frozen: {row.reason}"

@@ -37,6 +37,8 @@ class Report:
             by_subject[subject].sort(key=lambda change: -(change.relative or 0))
         self.sections = {heading: by_subject[subject] for subject, heading in _HEADINGS.items() if by_subject[subject]}
         self.forward = [_inverse(change) if result.a.signature else change for change in result.forward]
+        differs = result.kind == "model_and_step" and result.changes
+        self.preface = ["", "The model differs from the one inside the step:"] if differs else []
         # What became of the nodes that a step has around its model.
         self.action_around = "removed" if result.a.signature else "added"
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ortclip.inspection.diff.items import Item
+from ortclip.inspection.diff.items import SHARED_CONSTANT, Item
 from ortclip.inspection.diff.layout import Link, placed
 from ortclip.inspection.diff.report import tally
 from ortclip.iterables import grouped, reachable
@@ -58,7 +58,7 @@ class Views:
 
     def _links(self, groups: Sequence[Sequence[Item]]) -> set[tuple[int, int]]:
         """Which groups feed which in one of the two graphs: directly, or through nodes elsewhere, such as casts."""
-        box_of = {item: box for box, group in enumerate(groups) for item in group if item.path[:1] != ["constant"]}
+        box_of = {item: box for box, group in enumerate(groups) for item in group if item.form != SHARED_CONSTANT}
         first = min((self.numbers[item] for item in box_of if item.reads), default=0)
 
         def feeding(box: int, absent: str) -> list[Item]:
@@ -79,7 +79,7 @@ class Views:
         for item in members:
             near = [*item.reads, None if item in read else self._first_readers.get(item)]
             for slot, other in enumerate(near):
-                if other is not None and other not in keys and other.path[:1] != ["constant"]:
+                if other is not None and other not in keys and other.form != SHARED_CONSTANT:
                     outside.setdefault(other, (keys[item], slot, other.status))
         shown = set(list(dict.fromkeys(outside.values()))[:_MOST_NEIGHBOURS])
         keys |= {item: key for item, key in outside.items() if key in shown}
@@ -110,8 +110,9 @@ def _box_key(item: Item) -> Hashable:
 
 def _pattern(names: list[str]) -> str:
     """`m/*.next` for `m/weight.next` and `m/bias.next`."""
-    start = os.path.commonprefix(names)
-    return start if len(names) == 1 else f"{start}*{os.path.commonprefix([x[len(start) :][::-1] for x in names])[::-1]}"
+    start = os.path.commonprefix(names)  # noqa: RUF071
+    end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1]  # noqa: RUF071
+    return start if len(names) == 1 else f"{start}*{end}"
 
 
 def _status(group: Sequence[Item]) -> str:

@@ -82,6 +82,13 @@ function resize(factor) {
   canvas.scrollBy(after.x + (x - before.x) * growth - x, after.y + (y - before.y) * growth - y);
 }
 
+// Firefox's scrollIntoView misses boxes in a scaled drawing.
+function reveal(box) {
+  const [{ left, right, top, bottom }, frame] = [box.getBoundingClientRect(), canvas.getBoundingClientRect()];
+  const beyond = (start, end, room) => Math.min(0, start - MARGIN) || Math.max(0, end + MARGIN - room);
+  canvas.scrollBy(beyond(left - frame.x, right - frame.x, canvas.clientWidth), beyond(top - frame.y, bottom - frame.y, canvas.clientHeight));
+}
+
 const fitting = () => Math.min(1, (canvas.offsetWidth - 2) / extent()[0], (canvas.offsetHeight - 2) / extent()[1]);
 const trailOf = (number) => (number === null ? [] : [...trailOf(data.views[number].parent), number]);
 
@@ -91,9 +98,8 @@ function drawView() {
   byId("trail").replaceChildren(...trailOf(place.view).map((view) => link(data.views[view].title, { view })));
   byId("trail").scrollLeft = byId("trail").scrollWidth;
   resize(Math.max(0.8, fitting()));
-  const first = canvas.querySelector(".box:not(.outside)");
-  canvas.scrollTo(0, 0);
-  first.scrollIntoView({ block: "nearest", inline: "center" });
+  canvas.scrollTo((canvas.scrollWidth - canvas.clientWidth) / 2, 0);
+  reveal(canvas.querySelector(".box:not(.outside)"));
 }
 
 function describeView() {
@@ -123,7 +129,7 @@ function select() {
   const boxes = data.views[place.view].boxes;
   const chosen = boxes.findIndex((box) => box.items?.includes(place.item));
   canvas.querySelectorAll(".box").forEach((box, index) => {
-    if (box.classList.toggle("selected", index === chosen)) box.scrollIntoView({ block: "nearest", inline: "nearest" });
+    if (box.classList.toggle("selected", index === chosen)) reveal(box);
   });
   byId("details").replaceChildren(...(chosen < 0 ? describeView() : describeItem(boxes[chosen].items)));
   byId("details").scrollTo(0, 0);
@@ -147,7 +153,7 @@ function drawTable() {
   const columns = [...new Set(data.tables[place.tab].flatMap(columnsOf))];
   const rows = data.tables[place.tab].filter((row) => matches(textOf(row)));
   const [sign, key] = place.sort.startsWith("-") ? [-1, place.sort.slice(1)] : [1, place.sort];
-  const compare = (a, b) => (a == null) - (b == null) || sign * (numberOf(a) - numberOf(b) || collator.compare(a, b));
+  const compare = (a, b) => (a == null || b == null ? (a == null) - (b == null) : sign * (numberOf(a) - numberOf(b) || collator.compare(a, b)));
   if (columns.includes(key)) rows.sort((a, b) => compare(a[key], b[key]));
   const heading = (column) => {
     const button = html("button", {}, column);
