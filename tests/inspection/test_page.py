@@ -196,6 +196,8 @@ def test_parameters_list_each_changed_tensor_with_the_largest_change_first(pair)
     if result.kind == "checkpoints":
         assert sorted(row["Name"] for row in rows) == sorted(result.a.state | result.b.state)
         assert {row["Shape"] for row in rows} == {"[3, 4]"}
+        moved = [row["Name"] for row in rows if row.get("Relative") and not row["Name"].startswith("ortclip/")]
+        assert [f"{row['Layer']}.weight" for row in data["tables"]["layers"]] == moved
 
 
 def test_two_models_open_at_their_change():

@@ -58,10 +58,14 @@ def change_of(edit: Edit, function: str | None = None) -> Change:
     return described(Change(edit.action, vertex.kind, vertex.name, operator, scope, layer=layer), details)
 
 
+def named_layer(weight: str) -> str | None:
+    return None if is_generated(weight) else weight.rpartition(".")[0] or None
+
+
 def _layer(weight: Vertex) -> str | None:
     """The module that a weight's own name, or else its first reader, tells."""
-    if "." in weight.name and not is_generated(weight.name):
-        return weight.name.rpartition(".")[0]
+    if layer := named_layer(weight.name):
+        return layer
     node = next((node for node, _ in readers(weight.values[0])), None)
     if node is None:
         return None

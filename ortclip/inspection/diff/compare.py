@@ -11,7 +11,7 @@ from ortclip.files import PathLike
 from ortclip.format.signature import ORIGINAL_KEY, PREFIX
 from ortclip.frontends.repair.passes import repair
 from ortclip.frontends.repair.undo import SOURCES
-from ortclip.inspection.diff.changes import Change, change_of, compare_models, compare_tables, flattened
+from ortclip.inspection.diff.changes import Change, change_of, compare_models, compare_tables, flattened, named_layer
 from ortclip.inspection.diff.diff_text import diff_text
 from ortclip.inspection.diff.differences import Differences
 from ortclip.inspection.diff.divergence import TOLERANCE, compare_runs
@@ -110,7 +110,10 @@ def _settings(a: Subject, b: Subject) -> list[Change]:
 
 def _state(a: dict[str, ir.TensorProtocol], b: dict[str, ir.TensorProtocol]) -> list[Change]:
     found = compare_tables("weight", {key: Data(x) for key, x in a.items()}, {key: Data(x) for key, x in b.items()})
-    changes = [replace(c, subject="state") if c.name.startswith(PREFIX) else c for c in found]
+    changes = [
+        replace(c, subject="state") if c.name.startswith(PREFIX) else replace(c, layer=named_layer(c.name))
+        for c in found
+    ]
     return sorted(changes, key=lambda change: change.subject != "weight")
 
 

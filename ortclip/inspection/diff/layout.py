@@ -13,8 +13,8 @@ Link = tuple[int, int, str]
 
 _POINTS = 72
 _HEIGHT, _CHARACTER = 44, 7.4
-_MOST_CHARACTERS = {"items": 24, "group": 40, "stage": 100}
-_WIDEST = 1200
+_MOST_CHARACTERS = {"items": 24, "group": 40, "stage": 88}
+_STAGE_CHARACTERS, _WIDEST = 100, 1200
 # Parts that no arrow joins are stacked.
 _DOWN = "ranksep=0.35 packmode=array1"
 
@@ -28,7 +28,7 @@ def placed(boxes: Sequence[dict[str, Any]], links: Sequence[Link], *, column: bo
             box[key] = text = one_line(box[key])
             if len(text) > most:  # the end of a node's name says most
                 box[key] = "…" + text[1 - most :] if "items" in box else text[: most - 1] + "…"
-        longest = most if column else max(len(box["title"]), len(box["name"]))
+        longest = _STAGE_CHARACTERS if column else max(len(box["title"]), len(box["name"]))
         # Few distinct widths, so that layers of one structure share a layout.
         sizes.append((24 + 30 * -(-int(longest * _CHARACTER) // 30), _HEIGHT))
     pairs = {(min(link[:2]), max(link[:2])) for link in links}.union(itertools.pairwise(range(len(boxes) * column)))

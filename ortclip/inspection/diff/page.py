@@ -9,6 +9,7 @@ from string import Template
 from typing import Any
 
 from ortclip.files import PathLike, check_writable, staged
+from ortclip.format.signature import PREFIX
 from ortclip.inspection.diff.changes import Change
 from ortclip.inspection.diff.differences import Differences
 from ortclip.inspection.diff.formula import merged, parameter_formulas, part_lines, stage_formulas, stage_named
@@ -64,9 +65,9 @@ def page_data(result: Differences, stage: str | None = None, parameter: str | No
         gradients = [values[x]["item"] for step in steps if (x := step.step.cut.gradients.get(name, "")) in values]
         shown[values[name]["item"]] |= {"formulas": merged(ways), "gradient": gradients[-1:]}
     overview = [report.forward_heading(), *forward_summary(result.forward)] if result.kind == "model_and_step" else []
-    if stage is not None or parameter is not None:
-        overview += ["", *part_lines(result.steps(), stage, parameter)]
     start = values.get(parameter or "") or stages.get(stage_named(stage or ""))
+    if not start and (stage or parameter):  # it has no box, or there is no such part
+        overview += ["", *part_lines(result.steps(), stage, parameter)]
     return {
         "title": f"{result.a.title} → {result.b.title}",
         "verdict": report.verdict(),
@@ -118,6 +119,8 @@ def _parameters(
     # A step or a checkpoint says more than a plain model.
     fuller = first if result.kind != "models" and not (result.b.signature or result.b.is_checkpoint) else second
     others = {name: row for name, row in fuller.items() if "Status" in row or not result.stages}
+    if not (result.a.state and result.b.state):  # the rest of the state was not compared
+        others = {name: row for name, row in others.items() if not name.startswith(PREFIX)}
     for change in (x for heading in ("Weights", "Inputs", "State") for x in report.sections.get(heading, ())):
         old, new = first.get(change.name, {}), second.get(change.name, {})
         row = new | old if change.action == "removed" else old | new

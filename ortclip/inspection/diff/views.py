@@ -26,7 +26,7 @@ class Views:
         self.drawings: list[dict[str, Any]] = []
         # The drawing that holds each item.
         self.homes: dict[Item, int] = {}
-        self._first_readers = {source: item for item in reversed(items) for source in item.reads}
+        self._readers = grouped(((source, item) for item in items for source in item.reads), lambda edge: edge[0])
 
     def add(self, title: str, members: Sequence[Item], parent: int | None = None, depth: int = 0) -> int:
         number, is_stages = len(self.drawings), parent is None and bool(self._stage_notes)
@@ -77,9 +77,9 @@ class Views:
         # The neighbours of like items share a box too.
         outside: dict[Item, Hashable] = {}
         for item in members:
-            near = [*item.reads, None if item in read else self._first_readers.get(item)]
-            for slot, other in enumerate(near):
-                if other is not None and other not in keys and other.form != SHARED_CONSTANT:
+            most = 3 if not self._stage_notes else 0 if item in read else 1  # a backward pass reads nearly all
+            for slot, other in enumerate([*item.reads, *(reader for _, reader in self._readers[item][:most])]):
+                if other not in keys and other.form != SHARED_CONSTANT:
                     outside.setdefault(other, (keys[item], slot, other.status))
         shown = set(list(dict.fromkeys(outside.values()))[:_MOST_NEIGHBOURS])
         keys |= {item: key for item, key in outside.items() if key in shown}

@@ -94,6 +94,7 @@ const trailOf = (number) => (number === null ? [] : [...trailOf(data.views[numbe
 
 function drawView() {
   const view = data.views[place.view];
+  view.boxes.sort((a, b) => a.at[1] - b.at[1]);
   byId("shapes").replaceChildren(...view.edges.map(drawEdge), ...view.boxes.map(drawBox));
   byId("trail").replaceChildren(...trailOf(place.view).map((view) => link(data.views[view].title, { view })));
   byId("trail").scrollLeft = byId("trail").scrollWidth;
@@ -104,7 +105,7 @@ function drawView() {
 
 function describeView() {
   const [view, stage] = [data.views[place.view], data.views[trailOf(place.view)[1]]];
-  const heading = [html("h2", {}, view.title), html("p", {}, view.summary)];
+  const heading = [html("h2", {}, view.title), html("p", {}, place.view ? view.summary : "")];
   if (stage?.formulas) return [...heading, ...code(`Formulas of ${stage.title}`, stage.formulas)];
   const hint = html("p", {}, "Click a box to open it. A dashed box lies outside the drawing, and leads to its own.");
   return [...heading, hint, ...code("In brief", data.overview), ...links("Changes", data.tables.changes, changeLink)];
