@@ -94,7 +94,9 @@ def _printable(data: Any) -> Any:
     """Every text in the data, as the terminal would show it."""
     if isinstance(data, dict):
         return {key: _printable(value) for key, value in data.items()}
-    return list(map(_printable, data)) if isinstance(data, list) else one_line(data) if isinstance(data, str) else data
+    if isinstance(data, list):
+        return list(map(_printable, data))
+    return one_line(data) if isinstance(data, str) and not data.isprintable() else data
 
 
 def _stage_notes(report: Report, items: Sequence[Item]) -> dict[str, str]:
