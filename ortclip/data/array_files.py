@@ -22,7 +22,7 @@ class StoredArray:
 
     def __init__(self, path: Path, place: TensorPlace) -> None:
         self._path, (self._offset, self.dtype, self.shape) = path, place
-        self._file = path.open("rb", buffering=0)
+        self._file = path.open("rb")  # without a buffer, one read stops at 2 GiB
         self._opened = self._version()
         weakref.finalize(self, self._file.close)
 
@@ -57,7 +57,7 @@ class ArrayFiles:
             raise Error(
                 f"is not a whole .npz or safetensors file ({first_line(error)}). Save named arrays with numpy.savez."
             ) from error
-        self.names = list(self._readers)
+        self.keys = self._readers.keys
 
     def __getitem__(self, name: str) -> Array | StoredArray:
         try:
@@ -72,15 +72,10 @@ class ArrayFiles:
 
 
 def holds_arrays(path: Path) -> bool:
-    """By its first bytes. A spreadsheet is a zip archive too."""
     try:
-        with existing_file(path).open("rb") as file:
-            start = file.read(9)
-        if start.startswith(b"PK\3\4"):
-            return bool(_readers(path))
-    except (Error, OSError, zipfile.BadZipFile):
-        return False
-    return start.startswith(np.lib.format.MAGIC_PREFIX) or start[4:] == b"\0\0\0\0{"
+        return bool(ArrayFiles(path).keys())  # a spreadsheet is a zip archive too, without any
+    except Error:
+        return path.suffix in (".npy", ".npz", ".safetensors")
 
 
 def npy_files(folder: Path) -> list[Path]:
@@ -105,11 +100,8 @@ def _npy(path: Path) -> Array | StoredArray:
     """Only the header is read through the map. In Fortran's order a row is all over the file, so all is read."""
     array: np.memmap[Any, Any] = np.lib.format.open_memmap(path, "r")
     _refuse_excess(path.stat().st_size - array.offset - array.nbytes)
-    return (
-        _stored(path, TensorPlace(array.offset, array.dtype, array.shape))
-        if array.flags.c_contiguous
-        else np.load(path)
-    )
+    place = TensorPlace(array.offset, array.dtype, array.shape)
+    return _stored(path, place) if array.flags.c_contiguous else np.load(path)
 
 
 def _stored(path: Path, place: TensorPlace) -> Array | StoredArray:

@@ -6,7 +6,6 @@ import math
 import os
 import warnings
 import zlib
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,8 +16,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from ortclip.data.array_files import ArrayFiles, StoredArray
-from ortclip.data.examples import BATCH_SIZE, Batch, Examples, Items, ModelSpec
-from ortclip.data.kinds import is_dataset
+from ortclip.data.examples import Batch, Examples, Items, ModelSpec
+from ortclip.data.kinds import is_dataset, naming
 from ortclip.data.options import LOSS_MASK
 from ortclip.errors import Error, listing, suggestion
 from ortclip.files import Array, PathLike, as_path
@@ -64,34 +63,32 @@ class Batching:
         return picked
 
 
-class Rows(ABC):
-    """Data with a row per example, which it shuffles, shares among the ranks, and cuts into batches."""
+class Rows:
+    """Examples, which it shuffles, shares among the ranks, and cuts into batches."""
 
-    files: Sequence[Path] = ()
-    earlier_checksum: int | None = None
-    _usual_size = BATCH_SIZE
-
-    def __init__(self, batching: Batching, rows: Array, checksum: int, inputs: Iterable[str]) -> None:
-        """`inputs` are those that have rows."""
-        self._batching, self._rows, self._checksum = batching, rows, checksum
-        self._share, self._fixed = self._rows_per_rank(inputs)
+    def __init__(self, examples: Examples, batching: Batching) -> None:
+        self._examples, self._batching = examples, batching
+        self.files, self.earlier_checksum = examples.files, examples.earlier_checksum
+        picked = batching.pick(examples.batch(np.arange(1)), names_others=isinstance(examples, Items))
+        self._wanted = {name: _rows_first(batching.inputs[name], key) for name, key in picked.items()}
+        # A checkpoint has a checksum of the held-out rows' numbers, which for arrays are of 64 bits.
+        is_narrow = len(examples) < 2**30 and not isinstance(examples, Arrays)
+        self._rows = np.arange(len(examples), dtype=np.int32 if is_narrow else np.int64)
+        self._share, self._fixed = self._rows_per_rank()
         checked_batch(self._batch(self._rows[: self._share]), batching.inputs)
 
-    @abstractmethod
-    def _batch(self, rows: Array) -> Batch: ...
-
     def __len__(self) -> int:
-        return -(-self._usable() // self._size)
+        return len(list(self._cut(0))) if self._examples.is_unpadded else -(-self._usable() // self._size)
 
     @property
     def identity(self) -> dict[str, Any]:
         """What the order of the batches depends on."""
         order = {"seed": self._batching.seed, "shuffle": self._batching.shuffle, "batch size": self._size}
-        return order | {"row count": len(self._rows), "checksum of the data": self._checksum}
+        return order | {"row count": len(self._rows), "checksum of the data": self._examples.checksum}
 
     def checksum(self) -> int:
         """Of the rows, whatever their order and the size of a batch."""
-        return zlib.crc32(self._rows.data, self._checksum)
+        return zlib.crc32(self._rows.data, self._examples.checksum)
 
     def hold_out(self, share: float) -> Self:
         """Takes a seeded sample of the rows away, and returns it."""
@@ -111,136 +108,36 @@ class Rows(ABC):
         if number == 0 and (spare := len(self._rows) - self._usable()):
             warnings.warn(f"The model takes exactly {self._share} rows, so {spare} are left over.", stacklevel=2)
         first = self._batching.ranks.rank * self._share
-        batches = self._cut(np.random.default_rng([self._batching.seed, number + 1]))
-        return self._batches(rows[first : first + self._share] for rows in itertools.islice(batches, skip, None))
+        shares = (rows[first : first + self._share] for rows in itertools.islice(self._cut(number), skip, None))
+        return self._prefetched(shares) if self._examples.workers else map(self._share_of_batch, shares)
 
-    def _cut(self, random: np.random.Generator) -> Iterable[Array]:
+    def _cut(self, epoch: int) -> Iterable[Array]:
         """The rows of each batch."""
-        rows = self._order(random)
-        return (rows[start : start + self._size] for start in range(0, len(rows), self._size))
+        random, lengths = np.random.default_rng([self._batching.seed, epoch + 1]), self._examples.lengths
+        rows = (random.permutation(self._rows) if self._batching.shuffle else self._rows)[: self._usable()]
+        size = self._size
+        if lengths is not None and self._examples.is_unpadded:
+            alike = (rows[lengths[rows] == length] for length in np.unique(lengths[rows]))
+            batches = [own[start : start + size] for own in alike for start in range(0, len(own), size)]
+            return [batches[index] for index in random.permutation(len(batches))]
+        if lengths is not None and self._batching.shuffle:
+            # Rows are sorted by length only within a stretch of batches, so that each epoch has other batches.
+            whole = rows[: len(rows) - len(rows) % size]
+            for start in range(0, len(whole), _BATCHES_SORTED_TOGETHER * size):
+                stretch = whole[start : start + _BATCHES_SORTED_TOGETHER * size]
+                stretch[:] = stretch[np.argsort(lengths[stretch], kind="stable")]
+            random.shuffle(whole.reshape(-1, size))
+        return (rows[start : start + size] for start in range(0, len(rows), size))
 
-    def _order(self, random: np.random.Generator) -> Array:
-        return (random.permutation(self._rows) if self._batching.shuffle else self._rows)[: self._usable()]
-
-    def _batches(self, shares: Iterator[Array]) -> Iterator[Batch | None]:
-        return (self._batch(share) if len(share) else None for share in shares)
-
-    @property
-    def _size(self) -> int:
-        return self._batching.size or (self._share * self._batching.ranks.size if self._fixed else self._usual_size)
-
-    def _usable(self) -> int:
-        return len(self._rows) - (len(self._rows) % self._share if self._fixed else 0)
-
-    def _rows_per_rank(self, inputs: Iterable[str]) -> tuple[int, bool]:
-        size, ranks = self._batching.size, self._batching.ranks.size
-        for name in inputs:
-            wanted = self._batching.inputs[name]
-            if wanted.dims and isinstance(fixed := wanted.dims[wanted.row_axis], int):
-                if size not in (None, fixed * ranks) or not 0 < fixed <= len(self._rows):
-                    raise Error(
-                        f"cannot be cut into batches of {size or fixed}: it has {len(self._rows)} rows, and the input "
-                        f"{name!r} takes exactly {fixed}. Leave the batch size out, or export a dynamic one."
-                    )
-                return fixed, True
-        return -(-(size or self._usual_size) // ranks), False
-
-
-class Arrays(Rows):
-    """One array for each input. All of it is checked before training starts."""
-
-    def __init__(self, data: PathLike | Mapping[str, Any], batching: Batching) -> None:
-        try:
-            source = data if isinstance(data, Mapping) else ArrayFiles(as_path(data))
-            self.files = [] if isinstance(source, Mapping) else source.files
-            picked = batching.pick(source if isinstance(source, Mapping) else source.names)
-            arrays = {name: source[key] for name, key in picked.items()}
-            # Messages name the array. In here the rows come first, wherever the model has them.
-            self._wanted = {name: _rows_first(batching.inputs[name], key) for name, key in picked.items()}
-            shared = {name: arrays.pop(name) for name in picked if not self._wanted[name].has_rows}
-            self._arrays = {name: _with_rows_first(array, batching.inputs[name]) for name, array in arrays.items()}
-            self._shared = {name: self._conformed(name, as_array(picked[name], x)) for name, x in shared.items()}
-            count, checksum = self._scan()
-            super().__init__(batching, np.arange(count), checksum, self._arrays)
-        except Error as error:
-            subject, message = "The data" if isinstance(data, Mapping) else os.fspath(data), str(error)
-            raise Error(message if message.startswith(f"{subject}:") else f"{subject}: {message}") from error
-
-    def _scan(self) -> tuple[int, int]:
-        """Checks all rows, a piece at a time. Returns how many there are, and their checksum."""
-        lengths, checksum = {self._wanted[name].name: len(array) for name, array in self._arrays.items()}, 0
-        if len(set(lengths.values())) != 1 or 0 in lengths.values():
-            found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items()) or "the step takes none"
-            raise Error(f"the arrays need equally many rows, and at least one, but {found}.")
-        for name, array in self._arrays.items():
-            if not all(array.shape):
-                raise Error(f"{self._wanted[name].name!r} is empty: its shape is {list(array.shape)}.")
-            rows = max(1, _SCANNED_BYTES // (math.prod(array.shape[1:]) * array.dtype.itemsize))
-            for start in range(0, len(array), rows):
-                piece = self._conformed(name, array[start : start + rows], start)
-                _check_numbers(self._wanted[name].name, piece, start)
-                if not piece.dtype.hasobject:
-                    checksum = zlib.crc32(piece.data, checksum)
-        return next(iter(lengths.values())), checksum
-
-    def _conformed(self, name: str, array: Array, first_row: int = 0) -> Array:
-        return _conformed(array, self._wanted[name], first_row)
-
-    def _batch(self, rows: Array) -> Batch:
-        batch = dict(self._shared)
-        for name, array in self._arrays.items():
-            piece, axis = self._conformed(name, array[rows]), self._batching.inputs[name].row_axis
-            batch[name] = np.moveaxis(piece, 0, axis) if axis else piece
-        return batch
-
-
-class Prepared(Rows):
-    """Examples, whose batches other threads prepare while the step runs."""
-
-    def __init__(self, examples: Examples, batching: Batching) -> None:
-        self._examples, self.files, self._usual_size = examples, examples.files, examples.batch_size
-        self.earlier_checksum = examples.earlier_checksum
-        try:
-            self._picked = batching.pick(examples.batch(np.arange(1)), names_others=isinstance(examples, Items))
-            self._wanted = {name: _rows_first(batching.inputs[name], key) for name, key in self._picked.items()}
-            rows = np.arange(len(examples), dtype=np.int32 if len(examples) < 2**30 else np.int64)
-            super().__init__(batching, rows, examples.checksum, self._picked)
-        except Error as error:
-            raise Error(f"The data: {error}") from error
-
-    def __len__(self) -> int:
-        return len(list(self._cut(np.random.default_rng(0)))) if self._examples.is_unpadded else super().__len__()
-
-    def _cut(self, random: np.random.Generator) -> Iterable[Array]:
-        if not self._examples.is_unpadded or (lengths := self._examples.lengths) is None:
-            return super()._cut(random)
-        rows = random.permutation(self._rows)
-        alike = (rows[lengths[rows] == length] for length in np.unique(lengths[rows]))
-        batches = [own[start : start + self._size] for own in alike for start in range(0, len(own), self._size)]
-        return [batches[index] for index in random.permutation(len(batches))]
-
-    def _order(self, random: np.random.Generator) -> Array:
-        """Rows are sorted by length only within a stretch of batches, so that each epoch has other batches."""
-        rows, lengths, size = super()._order(random), self._examples.lengths, self._size
-        if lengths is None or not self._batching.shuffle:
-            return rows
-        whole = rows[: len(rows) - len(rows) % size]
-        for start in range(0, len(whole), _BATCHES_SORTED_TOGETHER * size):
-            stretch = whole[start : start + _BATCHES_SORTED_TOGETHER * size]
-            stretch[:] = stretch[np.argsort(lengths[stretch], kind="stable")]
-        random.shuffle(whole.reshape(-1, size))
-        return rows
-
-    def _batches(self, shares: Iterator[Array]) -> Iterator[Batch | None]:
+    def _prefetched(self, shares: Iterator[Array]) -> Iterator[Batch | None]:
+        """Other threads prepare the next batches while the step runs."""
         # Handing a batch from thread to thread takes longer than a small model's step, so small ones go by the bundle.
         bundle = max(1, _BUNDLE_BYTES // sum(x.nbytes for x in self._batch(self._rows[:1]).values()) // self._share)
-        bundles = iter(lambda: list(itertools.islice(shares, bundle)), [])
-        make = super()._batches
         pool = ThreadPoolExecutor(self._examples.workers, "ortclip-batches")
         try:
             ahead: deque[Future[list[Batch | None]]] = deque()
-            for some in bundles:
-                ahead.append(pool.submit(list, make(iter(some))))
+            while some := list(itertools.islice(shares, bundle)):
+                ahead.append(pool.submit(list, map(self._share_of_batch, some)))
                 if len(ahead) > self._examples.workers:
                     yield from ahead.popleft().result()
             for future in ahead:
@@ -248,12 +145,73 @@ class Prepared(Rows):
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def _share_of_batch(self, rows: Array) -> Batch | None:
+        return self._batch(rows) if len(rows) else None
+
     def _batch(self, rows: Array) -> Batch:
         offered, batch = self._examples.batch(rows), {}
-        for name, key in self._picked.items():
-            piece, axis = _conformed(offered[key], self._wanted[name]), self._batching.inputs[name].row_axis
-            batch[name] = np.moveaxis(piece, 0, axis) if axis else piece
+        for name, wanted in self._wanted.items():
+            piece, axis = _conformed(offered[wanted.name], wanted), self._batching.inputs[name].row_axis
+            batch[name] = np.moveaxis(piece, 0, axis) if axis and wanted.has_rows else piece
         return batch
+
+    @property
+    def _size(self) -> int:
+        ranks = self._batching.ranks.size
+        return self._batching.size or (self._share * ranks if self._fixed else self._examples.batch_size)
+
+    def _usable(self) -> int:
+        return len(self._rows) - (len(self._rows) % self._share if self._fixed else 0)
+
+    def _rows_per_rank(self) -> tuple[int, bool]:
+        size, ranks = self._batching.size, self._batching.ranks.size
+        for name in self._wanted:
+            wanted = self._batching.inputs[name]
+            if wanted.dims and wanted.has_rows and isinstance(fixed := wanted.dims[wanted.row_axis], int):
+                if size not in (None, fixed * ranks) or not 0 < fixed <= len(self._rows):
+                    raise Error(
+                        f"cannot be cut into batches of {size or fixed}: it has {len(self._rows)} rows, and the input "
+                        f"{name!r} takes exactly {fixed}. Leave the batch size out, or export a dynamic one."
+                    )
+                return fixed, True
+        return -(-(size or self._examples.batch_size) // ranks), False
+
+
+class Arrays(Examples):
+    """One array for each input. All of it is checked before training starts."""
+
+    workers = 0
+
+    def __init__(self, data: PathLike | Mapping[str, Any], batching: Batching) -> None:
+        super().__init__()
+        source = data if isinstance(data, Mapping) else ArrayFiles(as_path(data))
+        self.files = [] if isinstance(source, Mapping) else source.files
+        picked = [(key, batching.inputs[name]) for name, key in batching.pick(source.keys()).items()]
+        self._shared = {key: as_array(key, source[key]) for key, wanted in picked if not wanted.has_rows}
+        self._arrays = {key: _with_rows_first(source[key], wanted) for key, wanted in picked if wanted.has_rows}
+        if len({len(array) for array in self._arrays.values()}) != 1 or not len(self):
+            found = ", ".join(f"{key!r} has {len(x)}" for key, x in self._arrays.items()) or "the step takes none"
+            raise Error(f"the arrays need equally many rows, and at least one, but {found}.")
+        for key, wanted in picked:
+            if wanted.has_rows:
+                self._scan(self._arrays[key], _rows_first(wanted, key))
+
+    def __len__(self) -> int:
+        return len(next(iter(self._arrays.values())))
+
+    def inputs(self, rows: Array) -> Batch:
+        return self._shared | {key: array[rows] for key, array in self._arrays.items()}
+
+    def _scan(self, array: Array | StoredArray, wanted: Input) -> None:
+        """Checks all rows, a piece at a time, and adds them to the checksum."""
+        if not all(array.shape):
+            raise Error(f"{wanted.name!r} is empty: its shape is {list(array.shape)}.")
+        rows = max(1, _SCANNED_BYTES // (math.prod(array.shape[1:]) * array.dtype.itemsize))
+        for start in range(0, len(array), rows):
+            piece = _conformed(array[start : start + rows], wanted, start)
+            _check_numbers(wanted.name, piece, start)
+            if not piece.dtype.hasobject:
+                self.checksum = zlib.crc32(piece.data, self.checksum)
 
 
 class Stream:
@@ -308,10 +266,9 @@ def open_data(data: Data, batching: Batching) -> Rows | Stream:
     if is_dataset(data):
         *others, last = batching.inputs
         data = Items(data, ModelSpec({name: batching.inputs[name] for name in others}, last))
-    if isinstance(data, Examples):
-        return Prepared(data, batching)
-    if isinstance(data, str | os.PathLike | Mapping):
-        return Arrays(data, batching)
+    if isinstance(data, Examples | str | os.PathLike | Mapping):
+        with naming(data):
+            return Rows(data if isinstance(data, Examples) else Arrays(data, batching), batching)
     if not isinstance(data, Iterable) or isinstance(data, np.ndarray):
         raise Error(
             f"Data is a path, a table, a dict of arrays or an iterable of batches, not a {type(data).__name__}."
@@ -330,6 +287,7 @@ def _check_numbers(name: str, array: Array, first_row: int = 0) -> None:
 
 
 def _rows_first(wanted: Input, name: str) -> Input:
+    """Examples have their rows first, wherever the model has them. Messages call an array by its own `name`."""
     others = [dim for axis, dim in enumerate(wanted.dims or ()) if axis != wanted.row_axis]
     return replace(wanted, name=name, dims=wanted.dims and (None, *others) if wanted.has_rows else wanted.dims)
 

@@ -17,8 +17,6 @@ from ortclip.runtime.batch import Input, as_array
 
 Batch: TypeAlias = dict[str, Array]
 
-BATCH_SIZE = 32
-
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -48,8 +46,8 @@ class ModelSpec:
 
 class Examples(ABC):
     # The rows of a batch, unless the user or the model sets them.
-    batch_size = BATCH_SIZE
-    # How many batches may be prepared at once.
+    batch_size = 32
+    # How many other threads prepare batches.
     workers = 1
     # With these, rows of like length share a batch.
     lengths: Array | None = None

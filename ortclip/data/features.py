@@ -35,7 +35,9 @@ def choose_columns(
         raise Error(f"cannot have {label!r} both as the label and as a feature.")
     rest = named or [column for column in table.columns if column != label and column not in own.values()]
     for name, (column,) in chosen.items() if len(own) == 1 and rest else ():
-        if len(rest) + 1 == _width(model.inputs[name]) and not holds_lists(table.first(column)):  # x, beside y and z
+        if len(rest) + 1 == _width(model.inputs[name]) and not holds_lists(
+            next(table.column(column))
+        ):  # x, beside y and z
             return {name: [column for column in table.columns if column != label]}
     return chosen | dict.fromkeys(open_inputs, rest)
 

@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ortclip.data.array_files import holds_arrays, npy_files
 from ortclip.data.options import DataOptions
+from ortclip.errors import Error
 
 _TABLE_SUFFIX = re.compile(r"\.(csv|tsv|tab|txt|jsonl?|ndjson|parquet|pq|xlsx?|ods)", re.IGNORECASE)
 _SPLITS = {"train": "train(ing)?", "validation": "val(id(ation)?)?|dev|eval(uation)?", "test": "test(ing)?|holdout"}
@@ -39,3 +41,13 @@ def split_of(name: str) -> str | None:
 def is_dataset(data: Any) -> bool:
     """PyTorch's Dataset gives rows by their number. Its IterableDataset and DataLoader give batches."""
     return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, Iterable)
+
+
+@contextmanager
+def naming(data: Any) -> Iterator[None]:
+    """Puts the data's name before a refusal that does not begin with it."""
+    try:
+        yield
+    except Error as error:
+        name = str(Path(data)) if isinstance(data, str | os.PathLike) else "The data"
+        raise Error(str(error) if str(error).startswith((f"{name}:", name + os.sep)) else f"{name}: {error}") from error

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,6 +15,8 @@ from ortclip.data.tables import Column, folded
 from ortclip.errors import Error, listing
 from ortclip.files import Array
 from ortclip.format.signature import IGNORED_LABEL
+
+_Pieces = Callable[[], Iterable[Column]]
 
 MOST_CLASSES = 50_000
 # Beyond this, whole numbers are taken for amounts.
@@ -66,14 +68,25 @@ class Task:
         return ({str(IGNORED_LABEL): IGNORED_LABEL} if self.loss == "cross_entropy" else {}) | loose | exact
 
 
-@dataclass(frozen=True)
-class _Spelling:
-    count: int
-    # One cell that has it.
-    cell: Column
+class _Spellings(Counter[str]):
+    """The rows that have each spelling of a label. It stops once there are too many for classes."""
+
+    def __init__(self, pieces: _Pieces) -> None:
+        super().__init__()
+        self._pieces = pieces
+        for column in pieces():
+            column.require_filled()
+            self.update(pc.utf8_trim_whitespace(column.texts()).to_pylist())
+            if len(self) > MOST_CLASSES:
+                break
+
+    def refuse(self, text: str, problem: str) -> None:
+        """Names the first row that has it."""
+        for column in self._pieces():
+            column.require(pc.not_equal(pc.utf8_trim_whitespace(column.texts()), text), problem)
 
 
-def find_task(pieces: Iterable[Column], model: ModelSpec, named: Sequence[str], *, in_order: bool = True) -> Task:
+def find_task(pieces: _Pieces, model: ModelSpec, named: Sequence[str], *, in_order: bool = True) -> Task:
     """`named` are the classes, if the user or the file's schema lists them. The user's are `in_order`."""
     known = {_key(name) for name in model.classes}
     if named:
@@ -83,24 +96,21 @@ def find_task(pieces: Iterable[Column], model: ModelSpec, named: Sequence[str], 
         return _classification(model.classes if keeps_order else [name.strip() for name in named], model, ())
     if model.loss not in (None, *_CLASS_LOSSES):
         return _regression(model)
-    spellings = _survey(pieces)
-    rows, keys = sum(spelling.count for spelling in spellings.values()), set(map(_key, spellings))
+    spellings = _Spellings(pieces)
+    keys = set(map(_key, spellings))
+    negatives = [key for key in keys if key[0] == "-"]
     if keys - {str(IGNORED_LABEL)} <= known:
         return _classification(model.classes, model, _merged(spellings)[1])
     if words := [text for text in spellings if not _NUMBER.match(text)]:
-        _check_words(spellings, words, rows, wants_a_number=model.width == 1)
-    elif model.loss != "cross_entropy" and _are_amounts(list(spellings), rows, model):
+        _check_words(spellings, words, wants_a_number=model.width == 1)
+    elif model.loss != "cross_entropy" and _are_amounts(keys, spellings.total(), model):
         return _regression(model)
-    elif model.width and _are_indices(list(spellings), model):
+    elif model.width and _are_indices(keys, model):
         names = model.classes or [str(index) for index in range(model.width)]
         return Task("cross_entropy", names, is_numbered=True)
-    elif (
-        [key for key in keys if key[0] == "-"] == ["-1"]
-        and "0" in keys
-        and ("2" in keys or len(keys) - 1 == model.width)
-    ):
-        cell = next(spelling.cell for text, spelling in spellings.items() if _key(text) == "-1")
-        raise cell.refusal(0, f"-1 often marks a missing label: remove the row, or write -100. {_NAME_THEM}")
+    elif negatives == ["-1"] and "0" in keys and ("2" in keys or len(keys) - 1 == model.width):
+        text = next(text for text in spellings if _key(text) == "-1")
+        spellings.refuse(text, f"-1 often marks a missing label: remove the row, or write -100. {_NAME_THEM}")
     names, notes = _merged(spellings)
     return _classification(names, model, notes)
 
@@ -122,77 +132,57 @@ def _key(text: str) -> str:
     return folded(text.replace("_", " ")).removesuffix(".") or text.strip()
 
 
-def _survey(pieces: Iterable[Column]) -> dict[str, _Spelling]:
-    """It stops once there are too many for classes."""
-    counts: Counter[str] = Counter()
-    cells: dict[str, Column] = {}
-    for column in pieces:
-        column.require_filled()
-        encoded = pc.utf8_trim_whitespace(column.texts()).dictionary_encode()
-        _, firsts, numbers = np.unique(encoded.indices, return_index=True, return_counts=True)
-        for text, first, count in zip(encoded.dictionary.to_pylist(), firsts.tolist(), numbers.tolist(), strict=True):
-            counts[text] += count
-            if text not in cells:
-                cells[text] = Column(column.name, column.cells.take([first]), column.rows[[first]])
-        if len(counts) > MOST_CLASSES:
-            break
-    return {text: _Spelling(count, cells[text]) for text, count in counts.items()}
-
-
-def _check_words(spellings: Mapping[str, _Spelling], words: Sequence[str], rows: int, *, wants_a_number: bool) -> None:
-    first = spellings[words[0]].cell
-    if 2 * sum(spellings[word].count for word in words) < rows:
-        raise first.refusal(0, f"Most labels are numbers. {_NAME_THEM}")
-    for word in (word for word in words if folded(word) in _PLACEHOLDERS):
-        raise spellings[word].cell.refusal(0, f"That looks like a missing label: remove the row. {_NAME_THEM}")
-    keys = set(map(_key, words))
+def _check_words(spellings: _Spellings, words: Sequence[str], *, wants_a_number: bool) -> None:
+    rows, keys = spellings.total(), set(map(_key, words))
+    if 2 * sum(spellings[word] for word in words) < rows:
+        spellings.refuse(words[0], f"Most labels are numbers. {_NAME_THEM}")
     for word in words:
+        if folded(word) in _PLACEHOLDERS:
+            spellings.refuse(word, f"That looks like a missing label: remove the row. {_NAME_THEM}")
         if len(parts := re.split(r"[,;|]", word)) > 1 and keys & set(map(_key, filter(str.strip, parts))):
-            raise spellings[word].cell.refusal(0, f"{SEVERAL_CLASSES} {_NAME_THEM}")
+            spellings.refuse(word, f"{SEVERAL_CLASSES} {_NAME_THEM}")
     has_units = all(re.search(r"\d", word) for word in words) and len(spellings) > 2
     if has_units and (wants_a_number or any(re.search(r"[$€£¥%]", word) for word in words)):
-        raise first.refusal(0, f"If that is an amount, write the number alone. {_NAME_THEM}")
+        spellings.refuse(words[0], f"If that is an amount, write the number alone. {_NAME_THEM}")
     if len(spellings) > min(MOST_CLASSES, max(rows // 2, 20)):
-        raise first.refusal(
-            0, f"That is no number, and {len(spellings):,} different labels in {rows:,} rows are too many for classes."
-        )
+        many = f"{len(spellings):,} different labels in {rows:,} rows"
+        spellings.refuse(words[0], f"That is no number, and {many} are too many for classes.")
 
 
-def _are_amounts(texts: Sequence[str], rows: int, model: ModelSpec) -> bool:
-    keys = set(map(_key, texts))
+def _are_amounts(keys: set[str], rows: int, model: ModelSpec) -> bool:
     if not all(map(_WHOLE.fullmatch, keys)):
         return True
     if model.width == 1:
         return not keys <= {"0", "1"}
-    fits_the_model = model.width is not None and (len(keys) == model.width or _are_indices(texts, model))
+    fits_the_model = model.width is not None and (len(keys) == model.width or _are_indices(keys, model))
     return not fits_the_model and len(keys) > min(_MOST_NUMBERED_CLASSES, max(rows // 2, 20))
 
 
-def _are_indices(texts: Sequence[str], model: ModelSpec) -> bool:
+def _are_indices(keys: set[str], model: ModelSpec) -> bool:
     """Labels 0 to 9 are hardly meant as the first ten of a model's thousand classes."""
-    keys, width = set(map(_key, texts)) - {str(IGNORED_LABEL)}, model.width or 0
+    keys, width = keys - {str(IGNORED_LABEL)}, model.width or 0
     if any(_WHOLE.fullmatch(name) and _key(name) != str(index) for index, name in enumerate(model.classes)):
         return False  # its classes are named by other numbers
     in_range = all(key.isdecimal() and int(key) < width for key in keys)
     return width > 1 and in_range and (2 * len(keys) > width or not model.takes_head)
 
 
-def _merged(spellings: Mapping[str, _Spelling]) -> tuple[list[str], list[str]]:
+def _merged(spellings: _Spellings) -> tuple[list[str], list[str]]:
     """The sorted classes, each in its commonest spelling, and a note on those that have several."""
     by_key = defaultdict(list)
-    for text in sorted(spellings, key=lambda text: -spellings[text].count):
+    for text, _ in spellings.most_common():
         by_key[_key(text)].append(text)
     by_key.pop(str(IGNORED_LABEL), None)
     names, notes = [], []
     for key in sorted(by_key, key=lambda key: (0, int(key), "") if _WHOLE.fullmatch(key) else (1, 0, key)):
         usual, *others = by_key[key]
         if others and len(key) == 1 and key.isalpha():
-            raise spellings[others[0]].cell.refusal(0, f"Other rows have {usual!r}: write them alike. {_NAME_THEM}")
+            spellings.refuse(others[0], f"Other rows have {usual!r}: write them alike. {_NAME_THEM}")
         names.append(key if _WHOLE.fullmatch(usual) and not usual.isdecimal() else " ".join(usual.split()))
         notes += [f"The labels {listing([usual, *others])} are taken for one class."] if others else []
     if joined := [name for name in names if re.search(r"\D[,;|]\D", name)]:
         notes.append(f"Each of the labels {listing(joined, most=3)} is taken for one class, not for several.")
-    counts = [sum(spellings[text].count for text in by_key[_key(name)]) for name in names]
+    counts = [sum(spellings[text] for text in by_key[_key(name)]) for name in names]
     few = min(2, max(counts, default=0) // 10)
     if rare := [name for name, count in zip(names, counts, strict=True) if count <= few]:
         notes.append(f"Only a row or two have the labels {listing(rare)}. If those are misspelt, correct them.")

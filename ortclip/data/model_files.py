@@ -4,6 +4,8 @@ import glob
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,20 +35,14 @@ class ModelFiles:
     def file(self, name: str) -> Path | None:
         return next((folder / name for folder in self.folders if (folder / name).is_file()), None)
 
-    def text(self, name: str) -> str | None:
+    def settings(self, name: str, kind: type = dict) -> Any:
+        """A JSON file's object, or its list. Empty if there is no such file."""
         if (path := self.file(name)) is None:
-            return None
+            return kind()
         try:
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise Error(f"{path}: cannot be read ({first_line(error)}).") from error
-
-    def settings(self, name: str) -> dict[str, Any]:
-        """A JSON file's object. Empty if there is no such file."""
-        try:
-            return msgspec.convert(json.loads(self.text(name) or "{}"), dict[str, Any])
-        except (ValueError, msgspec.ValidationError, RecursionError) as error:
-            raise Error(f"{self.file(name)}: is not a JSON object ({first_line(error)}).") from error
+            return msgspec.convert(json.loads(path.read_bytes() or b"{}"), kind)
+        except (OSError, ValueError, msgspec.ValidationError, RecursionError) as error:
+            raise Error(f"{path}: cannot be read as JSON ({first_line(error)}).") from error
 
 
 def beside(model: Path) -> ModelFiles:
@@ -107,12 +103,8 @@ def _download(name: str, file: str | None) -> Path:
     folder = _snapshot(name, [*_SETTINGS, *(pattern for model in wanted for pattern in _with_data(model))])
     if found := next((folder / model for model in wanted if (folder / model).is_file()), None):
         return found
-    with data_extra():
-        from huggingface_hub import list_repo_files
-    try:
-        models = [path for path in list_repo_files(name) if path.endswith(".onnx")]
-    except Exception as error:  # the hub's client and its HTTP library each have their own
-        raise _unavailable(name, error) from error
+    with _hub(name) as hub:
+        models = [path for path in hub.list_repo_files(name) if path.endswith(".onnx")]
     if file is not None:
         raise Error(f"{name}: has no file {file!r}. It has {listing(sorted(models))}.")
     chosen = _chosen(name, models)
@@ -124,16 +116,19 @@ def _with_data(model: str) -> list[str]:
 
 
 def _snapshot(name: str, patterns: list[str]) -> Path:
+    with _hub(name) as hub:
+        return Path(hub.snapshot_download(name, allow_patterns=patterns))
+
+
+@contextmanager
+def _hub(name: str) -> Iterator[Any]:
     with data_extra():
-        from huggingface_hub import snapshot_download
+        import huggingface_hub
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # as above
-        raise _unavailable(name, error) from error
-
-
-def _unavailable(name: str, error: Exception) -> Error:
-    return Error(f"{name}: no such file or folder, and the Hugging Face hub did not give it ({first_line(error)}).")
+        yield huggingface_hub
+    except Exception as error:  # the hub's client and its HTTP library each have their own
+        problem = f"no such file or folder, and the Hugging Face hub did not give it ({first_line(error)})"
+        raise Error(f"{name}: {problem}.") from error
 
 
 def default_place(model: PathLike) -> Path:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,14 @@ from ortclip.data.examples import Examples, ModelSpec
 from ortclip.data.features import Features, choose_columns, numbers_of
 from ortclip.data.image_processing import Pixels
 from ortclip.data.images import Images
-from ortclip.data.kinds import split_of
+from ortclip.data.kinds import naming, split_of
 from ortclip.data.labels import SEVERAL_CLASSES, Task, find_task, task_of_tokens
 from ortclip.data.numbers import Numbers, holds_lists, lists
 from ortclip.data.options import LOSS_MASK, DataOptions
 from ortclip.data.sentence_transformers import prompts_of
 from ortclip.data.spool import EvenRows, RaggedRows
 from ortclip.data.table_files import open_table
-from ortclip.data.tables import ArrowTable, Column, Records, Table, folded, is_text
+from ortclip.data.tables import Column, Table, folded, is_text, table_in_memory
 from ortclip.data.tokenizer import length_limit, load_tokenizer, token_input
 from ortclip.data.tokens import Encoded, Tokens
 from ortclip.errors import Error, listing
@@ -50,31 +50,21 @@ class Reader:
 
     def read(self, data: Any) -> Examples:
         path, table = Path(data) if isinstance(data, str | os.PathLike) else None, None
-        try:
+        with naming(data):
             if path is not None and path.is_dir() and not any(path.glob("[!.]*.parquet")):
                 examples = self._images(path)
             else:
-                examples = self._table(table := self._open(data, path))
+                table = table_in_memory(data) if path is None else open_table(path, self._reading)
+                examples = self._table(table)
                 self._account_for_columns(table)
                 examples.files, examples.notes = table.files, [*table.notes, *examples.notes]
             if self._reading.classes and not (self.task and self.task.classes):
                 raise Error("has no labels that are classes, so --class cannot apply.")
-        except Error as error:
-            subject = str(path or "The data")
-            raise Error(str(error) if str(error).startswith(subject) else f"{subject}: {error}") from error
         idle = [name for kind, names in _OPTIONS_OF.items() if not isinstance(examples, kind) for name in names]
         idle += ["separator", "encoding", "decimal"] if table is None else table.idle_options
         if idle := [name for name in idle if getattr(self._reading, name)]:
             examples.notes.append(f"The options {listing(idle)} do not apply to this data.")
         return examples
-
-    def _open(self, data: Any, path: Path | None) -> Table:
-        if path is not None:
-            return open_table(path, self._reading)
-        if isinstance(data, Mapping) and any(hasattr(part, "column_names") for part in data.values()):
-            raise Error(f"has the splits {listing(data)}. Pass one of them.")
-        is_mapped = hasattr(data, "column_names") and hasattr(data, "__len__")
-        return ArrowTable(data) if is_mapped or hasattr(data, "columns") or isinstance(data, Mapping) else Records(data)
 
     def _account_for_columns(self, table: Table) -> None:
         """Names those that were not read, and refuses them where they bear on what is learnt."""
@@ -82,8 +72,8 @@ class Reader:
         for name in (unread := list(table.unread)):
             if name == label or any(pattern.fullmatch(folded(name)) for pattern in self._refused):
                 raise Error(f"has the column {name!r}, which this run's loss cannot use. To do without it, remove it.")
-            if folded(name) in ("split", "set", "subset", "partition") and is_text(table.first(name).cells):
-                splits = {split_of(str(x)) for (own,) in table.read([name]) for x in own.cells.unique().to_pylist()}
+            if folded(name) in ("split", "set", "subset", "partition") and is_text(next(table.column(name)).cells):
+                splits = {split_of(str(x)) for own in table.column(name) for x in own.cells.unique().to_pylist()}
                 if len(splits - {None}) > 1:
                     raise Error(f"holds several splits, by its column {name!r}. Save each in a file of its own.")
         table.notes += [f"These columns are not used: {listing(unread, most=40)}."] if unread else []
@@ -92,7 +82,7 @@ class Reader:
         if self._reading.columns:
             raise Error(f"is a folder of images, so it has no columns {listing(self._reading.columns)}.")
         images = Images(folder, Pixels(self._model, self._reading), has_named_classes=bool(self._reading.classes))
-        self.task = self.task or find_task([images.classes], self._model, self._reading.classes)
+        self.task = self.task or find_task(lambda: [images.classes], self._model, self._reading.classes)
         if not self.task.classes:
             raise Error("has folders that are named like amounts. If they are classes, give --loss cross_entropy.")
         (labels := EvenRows(np.int64)).extend(self.task.indices(images.classes))
@@ -145,7 +135,7 @@ class Reader:
     def _ready_tokens(self, table: Table, name: str, label: str | None) -> Examples:
         model, limit = self._model, length_limit(self._model, self._reading.max_length, None)
         tokenizer = self._tokenizer if self._reading.tokenizer or model.beside.file("tokenizer.json") else None
-        if not ((label is None and model.is_decoder) or holds_lists(table.first(_needed(table, label)))):
+        if not ((label is None and model.is_decoder) or holds_lists(next(table.column(_needed(table, label))))):
             tokens = Tokens(texts.ready_tokens(table, name, None, limit), model, tokenizer, limit)
             return self._labelled(tokens, table, _needed(table, label))
         tokens = Tokens(texts.ready_tokens(table, name, label or name, limit), model, tokenizer, limit)
@@ -168,20 +158,20 @@ class Reader:
 
     def _labelled(self, examples: Examples, table: Table, name: str, numbers: Numbers | None = None) -> Examples:
         model, classes = self._model, self._reading.classes
-        if _holds_numbers_in_lists(table.first(name)) and not classes:
+        if _holds_numbers_in_lists(next(table.column(name))) and not classes:
             self.task = self.task or Task(model.loss or "mse")
-        pieces = (piece for (piece,) in table.read([name]))
+        pieces = partial(table.column, name)
         self.task = self.task or find_task(
             pieces, model, classes or table.classes.get(name, ()), in_order=bool(classes)
         )
         labels: EvenRows | RaggedRows
         if self.task.classes:
             labels = EvenRows(np.int64)
-            for (column,) in table.read([name]):
+            for column in pieces():
                 labels.extend(self.task.indices(column))
         elif self.task.loss in ("cross_entropy", "ctc"):
             labels = RaggedRows(np.int64)
-            for (column,) in table.read([name]):
+            for column in pieces():
                 labels.extend([row.ravel() for row in lists(column, np.dtype(np.int64))])
         else:
             anything = Input(model.labels, np.dtype(np.float32), None, holds_labels=False, classes=None)

@@ -13,7 +13,7 @@ def pooling_of(files: ModelFiles) -> str | None:
     flags = [key.removeprefix("pooling_mode_") for key, x in config.items() if x is True and "_mode_" in key]
     modes = config.get("pooling_mode") or [mode.removesuffix("_tokens").removesuffix("_token") for mode in flags]
     mode = modes if isinstance(modes, str) else " and ".join(modes)
-    if "Dense" in (files.text("modules.json") or ""):
+    if "Dense" in str(files.settings("modules.json", list)):
         return f"{mode}, with a Dense layer"
     if config.get("include_prompt") is False and any(prompts_of(files)):
         return f"{mode}, without the prompt"

@@ -8,6 +8,7 @@ import json
 import re
 import tempfile
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,8 @@ from ortclip.data.spool import writing
 from ortclip.data.tables import MOST_ROW_BYTES, Pieces, Records, Table, folded, rows_in_piece
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import Array, existing_file
+
+_Lines = Callable[[], Iterator[str]]
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
 _SETTINGS: dict[str, Any] = {
@@ -45,19 +48,19 @@ def open_table(path: Path, reading: DataOptions) -> Table:
         return ParquetFiles(path)
     if suffix in (".xlsx", ".xls", ".ods"):
         raise Error("is a spreadsheet. Save it as CSV.")
-    text = TextFile(path, reading.encoding)
+    text = functools.partial(_lines, path, reading.encoding)
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return Records(JsonObjects(text), [path])
+        return Records(_json_objects(text()), [path])
     # The header is the first line that has the columns which the user named, or else one of a usual name.
-    top, named = list(itertools.islice(text, _LINES_TO_HEADER)), set(map(folded, reading.columns))
+    top, named = list(itertools.islice(text(), _LINES_TO_HEADER)), set(map(folded, reading.columns))
     cells = [{folded(x).strip('"') for x in re.split(f"[,;|\t{re.escape(reading.separator or '')}]", x)} for x in top]
     headers = [
         n for n, own in enumerate(cells) if (named <= own if named else own & USUAL_COLUMNS and n < _TITLE_LINES)
     ]
     if suffix == ".txt" and not reading.separator and named <= {"text"} and 0 not in headers:
-        return Records(Lines(text), [path])
+        return Records(lambda: ({"text": line.removesuffix("\n")} for line in text() if line.strip()), [path])
     above = next(iter(headers or [n for n, own in enumerate(cells) if any(own)]), 0)
-    return SeparatedFile(text, top, above, reading.separator or ("tab" if suffix == ".tsv" else None))
+    return SeparatedFile(path, text, top, above, reading.separator or ("tab" if suffix == ".tsv" else None))
 
 
 class ParquetFiles(Table):
@@ -89,50 +92,35 @@ class ParquetFiles(Table):
                     yield [piece[name] for name in names]
 
 
-class TextFile:
-    """The lines of a file, decoded and with plain ends."""
-
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path, self._encoding = path, encoding
-
-    def __iter__(self) -> Iterator[str]:
-        opener = _OPENERS.get(self.path.suffix.lower(), open)
-        try:
-            with opener(self.path, "rt", encoding=self._encoding or "utf-8-sig") as text:
-                yield from iter(lambda: text.readline(MOST_ROW_BYTES + 1), "")
-        except UnicodeError as error:
-            raise Error(
-                f"is not {self._encoding or 'UTF-8'} ({first_line(error)}). "
-                "Name its encoding, such as --encoding cp1252 or --encoding utf-16."
-            ) from error
-        except (OSError, EOFError, LookupError) as error:
-            raise Error(f"cannot be read ({first_line(error)}).") from error
+def _lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """Decoded, and with plain ends."""
+    try:
+        with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=encoding or "utf-8") as text:
+            yield text.readline(MOST_ROW_BYTES + 1).removeprefix("\ufeff")
+            yield from iter(lambda: text.readline(MOST_ROW_BYTES + 1), "")
+    except UnicodeError as error:
+        raise Error(
+            f"is not {encoding or 'UTF-8'} ({first_line(error)}). "
+            "Name its encoding, such as --encoding cp1252 or --encoding utf-16."
+        ) from error
+    except (OSError, EOFError, LookupError, zlib.error) as error:
+        raise Error(f"cannot be read ({first_line(error)}).") from error
 
 
-class Lines:
-    """A text for each line that is not blank."""
-
-    def __init__(self, text: TextFile) -> None:
-        self._text = text
-
-    def __iter__(self) -> Iterator[dict[str, str]]:
-        return ({"text": line.removesuffix("\n")} for line in self._text if line.strip())
-
-
-class JsonObjects:
+def _json_objects(lines: Iterable[str]) -> Callable[[], Iterator[Any]]:
     """DuckDB only tells where each object ends. Left to itself, it would choose types and rename keys."""
 
-    def __init__(self, text: TextFile) -> None:
-        self._path = _unnamed_copy(self, text)
-
-    def __iter__(self) -> Iterator[Any]:
+    def objects() -> Iterator[Any]:
         sql = f"from read_json_objects($path, format='auto', maximum_object_size={MOST_ROW_BYTES})"
-        pieces = _query(sql, {"path": self._path}, 64)
+        pieces = _query(sql, {"path": copy}, 64)
         for row, text in enumerate((text for (texts,) in pieces for text in texts.to_pylist()), 1):
             try:
                 yield json.loads(text)
             except (ValueError, RecursionError) as error:
                 raise Error(f"row {row:,} is no JSON ({first_line(error)}).") from error
+
+    copy = _unnamed_copy(objects, lines)
+    return objects
 
 
 class SeparatedFile(Table):
@@ -140,8 +128,8 @@ class SeparatedFile(Table):
 
     idle_options = ()
 
-    def __init__(self, text: TextFile, top: Sequence[str], above: int, separator: str | None) -> None:
-        path = _unnamed_copy(self, itertools.chain("\n" * above, itertools.islice(text, above, None)))
+    def __init__(self, file: Path, text: _Lines, top: Sequence[str], above: int, separator: str | None) -> None:
+        path = _unnamed_copy(self, itertools.chain("\n" * above, itertools.islice(text(), above, None)))
         given = {} if separator is None else {"delim": "\t" if separator in ("tab", r"\t") else separator}
         options = f"$path, header=false, skip={above}, comment='', max_line_size={MOST_ROW_BYTES}"
         sniffing = f"{options}, all_varchar=true, ignore_errors=true{', delim=$delim' if given else ''}"
@@ -149,7 +137,7 @@ class SeparatedFile(Table):
         [found] = _query(sql, {"path": path, **given}, 1)
         self._separator, quote, escape, width = (cells[0].as_py() for cells in found)
         # In much TSV a quotation mark is a character like any other.
-        is_bare = self._separator == "\t" and quote != '"' and any('"' in x for x in itertools.islice(text, 4096))
+        is_bare = self._separator == "\t" and quote != '"' and any('"' in x for x in itertools.islice(text(), 4096))
         quote = "" if is_bare else '"'
         self._rows = functools.partial(
             _query,
@@ -161,11 +149,11 @@ class SeparatedFile(Table):
         )
         header = [(cells[0].as_py() or "").strip() for cells in next(self._rows(), ())]
         self._header = header[: max((place + 1 for place, name in enumerate(header) if name), default=0)]
-        super().__init__(self._header, [text.path])
+        super().__init__(self._header, [file])
         self.points_are_decimal = self._separator == ","
         self.hint = f" If {self._separator!r} is not what separates its cells, give --separator."
         if any(line.strip() for line in top[:above]):
-            self.notes.append(f"The header of {text.path} is its line {above + 1}. What is above it is left out.")
+            self.notes.append(f"The header of {file} is its line {above + 1}. What is above it is left out.")
 
     def _pieces(self, places: Sequence[int]) -> Pieces:
         width = len(self._header)

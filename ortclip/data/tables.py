@@ -1,9 +1,10 @@
 """A table's columns, piece by piece, wherever it comes from. Rows count from 1, below the header."""
 
+import itertools
 import json
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -132,9 +133,8 @@ class Table(ABC):
         if not count:
             raise Error("has no rows.")
 
-    def first(self, name: str) -> Column:
-        """The first piece of a column."""
-        return next(self.read([name]))[0]
+    def column(self, name: str) -> Iterator[Column]:
+        return (piece for (piece,) in self.read([name]))
 
     def _find_classes(self, schema: pa.Schema) -> None:
         """Hugging Face's datasets stores a ClassLabel as its number, and the names in the schema."""
@@ -158,6 +158,17 @@ class Table(ABC):
         return column
 
 
+def table_in_memory(data: Any) -> Table:
+    if isinstance(data, Mapping) and any(hasattr(part, "column_names") for part in data.values()):
+        raise Error(f"has the splits {listing(data)}. Pass one of them.")
+    if isinstance(data, Iterator):
+        raise Error("is read several times, so it cannot be a generator. Pass a list or a data set.")
+    is_mapped = hasattr(data, "column_names") and hasattr(data, "__len__")
+    if is_mapped or hasattr(data, "columns") or isinstance(data, Mapping):
+        return ArrowTable(data)
+    return Records(lambda: data if isinstance(data, Iterable) else map(data.__getitem__, range(len(data))))
+
+
 class ArrowTable(Table):
     """A DataFrame of pandas or Polars, an Arrow table, a dict of columns, or a Hugging Face Dataset."""
 
@@ -177,24 +188,20 @@ class ArrowTable(Table):
 class Records(Table):
     """Dicts, from a list, a PyTorch Dataset or a file. A key that only some of them have is a column too."""
 
-    def __init__(self, records: Any, files: Sequence[Path] = ()) -> None:
-        if isinstance(records, Iterator):
-            raise Error("is read several times, so it cannot be a generator. Pass a list or a data set.")
+    def __init__(self, records: Callable[[], Iterable[Any]], files: Sequence[Path] = ()) -> None:
         self._records, self.idle_options = records, ["separator"] if files else Table.idle_options
         self._keys = list(dict.fromkeys(key for record in self._each() for key in record))
         super().__init__([str(key) for key in self._keys], files)
 
     def _each(self) -> Iterator[Mapping[Any, Any]]:
-        records = self._records
-        each = records if isinstance(records, Iterable) else map(records.__getitem__, range(len(records)))
-        for row, record in enumerate(each, 1):
+        for row, record in enumerate(self._records(), 1):
             if not isinstance(record, Mapping):
                 raise Error(f"row {row:,} is a {type(record).__name__}. To name columns, each row must be a dict.")
             yield record
 
     def _pieces(self, places: Sequence[int]) -> Pieces:
         records, start, count = self._each(), 1, 64
-        while piece := [record for _, record in zip(range(count), records, strict=False)]:
+        while piece := list(itertools.islice(records, count)):
             columns = [_cells(record.get(self._keys[place]) for record in piece) for place in places]
             yield start + np.arange(len(piece)), columns
             start, count = start + len(piece), rows_in_piece(len(str(piece[-1])), 1)

@@ -38,7 +38,7 @@ def encoded_apart(
 def continued_texts(table: Table, name: str, tokenizer: Any, limit: int) -> Iterator[list[Encoded]]:
     """For a language model: each token is a label, and a whole text ends in the token that stops generation."""
     end = tokenizer.eos_token_id
-    for (column,) in table.read([name]):
+    for column in table.column(name):
         rows = []
         for row, text in zip(_encoded([column], tokenizer, limit), column.texts().to_pylist(), strict=True):
             is_open = end is not None and row.ids[-1] != end and not text.rstrip().endswith(tokenizer.eos_token)

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.data.epochs import Batching, Prepared
+from ortclip.data.epochs import Batching, Rows
 from ortclip.data.examples import Examples
 from ortclip.files import Array
 from ortclip.finetune.standardization import add_standardization, first_layer, is_at_ease, is_taken_raw, linear_layer
@@ -121,7 +121,7 @@ def _sample(model: ir.Model, output: str, labels: str, examples: Examples, plan:
     switch_to_inference(model := model.clone())
     inputs = describe_inputs((value for value in model.graph.inputs if not value.is_initializer()), {})
     wanted = {**inputs, labels: Input(labels, np.dtype(np.float32), None, holds_labels=False, classes=None)}
-    rows = Prepared(examples, Batching(wanted, plan.arrays, Ranks(), None, plan.seed, shuffle=True))
+    rows = Rows(examples, Batching(wanted, plan.arrays, Ranks(), None, plan.seed, shuffle=True))
     session = Session(model, candidates("cpu", 0, None)[0], threads=None, fused=False)
     batches = [checked_batch(batch, wanted) for batch in islice(filter(None, rows.epoch(1)), _BATCHES)]
     predicted = np.concatenate([session.run(batch, [output])[0].ravel() for batch in batches], dtype=np.float64)

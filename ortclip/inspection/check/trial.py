@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ortclip.autodiff.stop_gradient import STOPPED
 from ortclip.backends.cpu.backend import Cpu
-from ortclip.data.epochs import Arrays, Batching
+from ortclip.data.epochs import Batching, open_data
 from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike
 from ortclip.format.signature import LOSS_SCALE
@@ -28,7 +28,7 @@ def first_batch(step: Step, data: PathLike, size: int | None) -> dict[str, Array
     fixed = any(x.dims and isinstance(x.dims[x.row_axis], int) for x in inputs.values())
     batching = Batching(inputs, {}, Ranks(), size or (None if fixed else _ROWS), seed=0, shuffle=True)
     # Only the first epoch warns of rows that are left over.
-    return next(batch for batch in Arrays(data, batching).epoch(1) if batch is not None)
+    return next(batch for batch in open_data(data, batching).epoch(1) if batch is not None)
 
 
 class GradientRun:
