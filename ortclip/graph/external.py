@@ -63,12 +63,21 @@ def _opened(path: Path) -> bytes | mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
+def is_mapped(tensor: ir.TensorProtocol) -> bool:
+    """Whether its memory is a file's, and so changes or vanishes with that."""
+    return isinstance(tensor, _Stored) and isinstance(tensor._contents, mmap.mmap)
+
+
 class _Stored(ir.LazyTensor):
     def __init__(self, data: ir.ExternalTensor, path: Path, contents: bytes | mmap.mmap) -> None:
         shape = ir.Shape(data.shape.numpy())
         super().__init__(self._unpacked, data.dtype, shape, name=data.name, metadata_props=dict(data.metadata_props))
         self._path, self._contents, self._start = path, contents, data.offset or 0
         self._opened = path.stat()
+
+    def __repr__(self) -> str:
+        """The base's shows its function, which shows this tensor again, without end."""
+        return f"{self._repr_base()}(path={str(self._path)!r}, name={self.name!r})"
 
     def tobytes(self) -> bytes:
         return self._view().tobytes()

@@ -165,7 +165,15 @@ def write_model(model: ir.Model, path: Path) -> None:
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model with all its weights inside."""
-    return ir.serde.serialize_model(model)
+    try:
+        return ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while isinstance(cause, ir.serde.SerdeError) and cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, Error):  # such as that a file of weights has changed
+            raise cause from None
+        raise
 
 
 def _serialized(model: ir.Model) -> list[_Piece]:

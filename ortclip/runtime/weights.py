@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.graph.external import is_mapped
 from ortclip.graph.io import is_plain_weight, to_proto
 from ortclip.runtime.providers import onnxruntime
 
@@ -16,7 +17,9 @@ def lend_weights(model: ir.Model, options: Any, in_place: Container[ir.Value]) -
     for name, value in model.graph.initializers.items():
         # The runtime drops a weight that nothing reads, and then cannot find it to replace it.
         if (data := value.const_value) is not None and is_plain_weight(data) and value.uses():
-            lent[name] = onnxruntime().OrtValue.ortvalue_from_numpy(np.require(data.numpy(), requirements=["C", "A"]))
+            # Nothing checks a mapped file between steps, so the runtime must not read it in place.
+            array = data.numpy().copy() if value in in_place and is_mapped(data) else data.numpy()
+            lent[name] = onnxruntime().OrtValue.ortvalue_from_numpy(np.require(array, requirements=["C", "A"]))
             options.add_external_initializers([name], [lent[name]])
             if value in in_place:
                 options.add_initializer(name, lent[name])

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -90,6 +92,24 @@ def test_a_large_step_saves_over_itself_trains_and_exports(options, tmp_path):
         trainer.export(tmp_path / f"{index}.onnx")
     assert (tmp_path / "0.onnx.data").exists()
     assert same_bits(*(infer(tmp_path / f"{index}.onnx", x=BATCH["x"]) for index in range(2)))
+
+
+@pytest.mark.parametrize(("size", "message"), [(None, "was changed while in use"), (8, "was cut short while in use")])
+def test_mapped_data_that_changes_leaves_the_steps_alone_and_stops_the_export(size, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(external, "_LEAST_MAPPED_BYTES", 1)
+    graph = "g (int64[n] i) => (float[n, 3] y) { e = Gather(table, i)  h = Tanh(e)  y = MatMul(h, w) }"
+    weights, batch = {"table": normal(4096, 64), "w": normal(64, 3)}, {"i": np.arange(3), "labels": np.arange(3)}
+    sources = save_external(parse(graph, **weights), tmp_path / "m.onnx"), parse(graph, **weights)
+    mapped, twin = (ortclip.Trainer(ortclip.transform(x, freeze="table"), "cpu") for x in sources)
+    assert mapped.step(batch).loss == twin.step(batch).loss
+    with (data := tmp_path / "m.onnx.data").open("r+b") as file:
+        file.write(bytes(data.stat().st_size))
+        file.truncate(size)
+    os.utime(data, (1, 1))  # a coarse clock could give the old time
+    assert mapped.step(batch).loss == twin.step(batch).loss
+    with pytest.raises(ortclip.Error, match=message):
+        mapped.export(tmp_path / "tuned.onnx")
+    assert not (tmp_path / "tuned.onnx").exists()
 
 
 @pytest.mark.usefixtures("large")
