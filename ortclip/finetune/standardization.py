@@ -66,24 +66,27 @@ def is_at_ease(x: ir.Value, rows: Array) -> bool:
     return bool(np.sqrt(np.mean((rows @ weight + (0 if bias is None else bias)) ** 2)) < _MOST_AT_EASE)
 
 
-def add_standardization(model: ir.Model, x: ir.Value, mean: Array, spread: Array, *, keeps_results: bool) -> Array:
+def add_standardization(
+    model: ir.Model, x: ir.Value, mean: Array, spread: Array, trainable: Container[str], *, keeps_results: bool
+) -> Array:
     """With `keeps_results`, the layer changes to make up for it. Returns the mean, or 0 if it has no bias to do so."""
     layer, edit = first_layer(x), Editor(model)
+    takes_mean = layer is not None and (own := _bias(layer)) is not None and own.name in trainable
     if keeps_results and layer is not None:
         weight, bias = _numbers(layer)
-        mean = 0 * mean if bias is None else mean
+        mean = mean if takes_mean else 0 * mean
         _store(layer, weight * spread[:, None], None if bias is None else bias + mean @ weight)
     x, dtype = (x, FLOAT) if layer is None else (layer.x, layer.dtype)
     uses = list(x.uses()) if layer is None else [(layer.node, 0)]
     with edit.before(model.graph[0] if layer is None else layer.node, "standardization"):
         centred, divisor = edit.Sub(x, mean.astype(dtype.numpy())), edit.constant(spread.astype(dtype.numpy()))
-        with edit.marking({} if layer is None else {_MARK: ""}):
+        with edit.marking({_MARK: ""} if takes_mean or (layer is not None and not mean.any()) else {}):
             redirect(uses, edit.Div(centred, divisor))
     return mean
 
 
 def fold_standardization(model: ir.Model) -> ir.Model:
-    """Where there is no one first layer, or it has no bias to take the mean in, the two nodes stay."""
+    """Where there is no one first layer, or it trains no bias to take the mean in, the two nodes stay."""
     for division in [node for node in model.graph if _MARK in node.metadata_props]:
         del division.metadata_props[_MARK]
         (centred, spread), layer = division.inputs, first_layer(division.outputs[0])
@@ -91,11 +94,11 @@ def fold_standardization(model: ir.Model) -> ir.Model:
         assert subtraction is not None and layer is not None
         (x, mean), (weight, bias) = subtraction.inputs, _numbers(layer)
         means, spreads = (np.asarray(value and constant_of(value), np.float64) for value in (mean, spread))
-        if x is not None and (bias is not None or not means.any()):
-            weight = weight / spreads[:, None]
-            _store(layer, weight, None if bias is None else bias - means @ weight)
-            redirect([(layer.node, 0)], x)
-            remove_unread(division.outputs[0])
+        assert x is not None and (bias is not None or not means.any())
+        weight = weight / spreads[:, None]
+        _store(layer, weight, None if bias is None else bias - means @ weight)
+        redirect([(layer.node, 0)], x)
+        remove_unread(division.outputs[0])
     return model
 
 

@@ -15,6 +15,7 @@ from ortclip.finetune.standardization import add_standardization, first_layer, i
 from ortclip.fit.recipe import Pace, is_untouched, takes_adams_steps
 from ortclip.fit.run_options import RunOptions
 from ortclip.format.position import position_in
+from ortclip.format.signature import entries_of
 from ortclip.frontends.parameters import choose_trainable
 from ortclip.frontends.source import Source
 from ortclip.graph.modes import switch_to_inference
@@ -72,7 +73,8 @@ def standardize(source: Source, settings: Settings, examples: Examples, plan: Ru
     units = {name: own for name in inputs if (own := _units(sample[name].astype(np.float64)))}
     resumes = plan.resume and plan.checkpoint is not None and plan.checkpoint.exists()
     if (earlier := plan.checkpoint if resumes else plan.state) is not None:
-        units = position_in(earlier).get("standardized") or {}  # its weights are in those units
+        # Its weights are in those units. A best state has no position.
+        units = (position_in(earlier) or entries_of(earlier)).get("standardized") or {}
     if not (units := {name: own for name, own in units.items() if name in inputs}):
         return {}
     output = _scored(source, settings).name or ""
@@ -81,7 +83,9 @@ def standardize(source: Source, settings: Settings, examples: Examples, plan: Ru
     for name, (mean, spread) in units.items():
         can_keep = plan.state is None and first_layer(inputs[name]) is not None
         keeps = can_keep and (knows_units or is_at_ease(inputs[name], sample[name]))
-        used = add_standardization(source.model, inputs[name], np.array(mean), np.array(spread), keeps_results=keeps)
+        used = add_standardization(
+            source.model, inputs[name], np.array(mean), np.array(spread), trainable, keeps_results=keeps
+        )
         fresh = "" if keeps or earlier else ", and the first layer starts in those units"
         units[name] = [used.tolist(), spread]
         source.notes.append(
@@ -120,7 +124,8 @@ def _sample(model: ir.Model, output: str, labels: str, examples: Examples, plan:
     """What the model predicts for some rows, and their labels."""
     switch_to_inference(model := model.clone())
     inputs = describe_inputs((value for value in model.graph.inputs if not value.is_initializer()), {})
-    wanted = {**inputs, labels: Input(labels, np.dtype(np.float32), None, holds_labels=False, classes=None)}
+    # A model that has its own loss takes the labels itself.
+    wanted = {labels: Input(labels, np.dtype(np.float32), None, holds_labels=False, classes=None), **inputs}
     rows = Rows(examples, Batching(wanted, plan.arrays, Ranks(), None, plan.seed, shuffle=True))
     session = Session(model, candidates("cpu", 0, None)[0], threads=None, fused=False)
     batches = [checked_batch(batch, wanted) for batch in islice(filter(None, rows.epoch(1)), _BATCHES)]

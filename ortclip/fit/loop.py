@@ -233,7 +233,8 @@ class TrainingLoop:
             at.best_step, at.best_loss, at.stale = at.step, result.loss, 0
             at.best_kept = self.plan.best is not None
             if self.plan.best is not None:
-                self.trainer.live.save(pending := self._outputs.pending_best, {"best": at.step})
+                entries = {"best": at.step, "standardized": at.standardized}
+                self.trainer.live.save(pending := self._outputs.pending_best, entries)
                 at.best_checksum = self._ranks.on_first(lambda: entries_of(pending).get("checksum"))
             elif self.plan.keep_best:
                 self._best_state = self.trainer.state()

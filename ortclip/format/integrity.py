@@ -82,5 +82,6 @@ def verify(
     ):
         raise Error(
             f"{path}: belongs to another model, whose operators or frozen weights differ. "
+            "If its run had --weights, give those again. "
             "To take its weights all the same, pass them to Trainer.set_weights."
         )

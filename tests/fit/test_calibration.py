@@ -63,3 +63,36 @@ def test_a_checkpoint_brings_its_units(way, tmp_path):
         ortclip.train(model, other, label="label", state=saved, steps=2, lr=1e-12, output=tmp_path / "second.onnx")
     first, second = (infer(tmp_path / name, x=table(20)[0])["y"] for name in ("first.onnx", "second.onnx"))
     assert_allclose(second, first, atol=1e-4)
+
+
+def test_a_best_state_brings_its_units_too(tmp_path):
+    model, best = regressor(tmp_path / "m.onnx", outputs=2), tmp_path / "run.best.safetensors"
+    train(
+        model,
+        tmp_path / "first.onnx",
+        steps=20,
+        validation=0.2,
+        keep_best=True,
+        checkpoint=tmp_path / "run.safetensors",
+    )
+    train(model, tmp_path / "second.onnx", state=best, steps=2, lr=1e-12)
+    first, second = (infer(tmp_path / name, x=table(20)[0])["y"] for name in ("first.onnx", "second.onnx"))
+    assert_allclose(second, first, atol=1e-4)
+
+
+def test_a_frozen_bias_does_not_take_the_mean_in(tmp_path):
+    model, tuned = regressor(tmp_path / "m.onnx", outputs=2), tmp_path / "tuned.onnx"
+    train(model, tuned, epochs=30, freeze="b1")
+    before, after = (ortclip.transform(path).state["b1"].tolist() for path in (model, tuned))
+    assert after == before and accuracy(tuned) > 0.96
+
+
+def test_a_model_that_has_its_own_loss(tmp_path):
+    graph = """g (float[n, 3] x, int64[n] labels) => (float loss) {
+        y = Gemm(x, w, b)
+        loss = SoftmaxCrossEntropyLoss(y, labels)
+    }"""
+    onnx.save(parse(graph, w=normal(3, 2) / 9, b=normal(2) / 9), tmp_path / "m.onnx")
+    train(tmp_path / "m.onnx", tmp_path / "tuned.onnx", epochs=10, lr=0.1)
+    x, labels = table(500, seed=1)
+    assert infer(tmp_path / "tuned.onnx", x=x, labels=labels)["loss"] < np.log(2) / 3

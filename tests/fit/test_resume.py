@@ -273,3 +273,15 @@ def test_frozen_weights_are_compared_whole(rows, tmp_path):
     first.load(tmp_path / "run.safetensors")
     with pytest.raises(ortclip.Error, match="frozen weights differ"):
         second.load(tmp_path / "run.safetensors")
+
+
+def test_a_resume_without_the_first_runs_weights_is_refused(tmp_path, monkeypatch):
+    """The frozen tensor is small enough to be embedded in the step's copy of the model."""
+    monkeypatch.chdir(tmp_path)
+    graph = "g (float[n, 6] x) => (float[n, 3] y) { h = MatMul(x, small)  y = MatMul(h, w) }"
+    model, other = parse(graph, small=normal(6, 4), w=normal(4, 3)), normal(6, 4, seed=1)
+    np.savez("other.npz", small=other)
+    with pytest.raises(ortclip.Error, match=r"frozen weights differ.*--weights"):
+        resumed(model, DATA, {"weights": "other.npz", "freeze": "small"}, {})
+    resumed(model, DATA, {"weights": "other.npz", "freeze": "small"}, {"weights": "other.npz"})
+    assert same_bits({"small": ortclip.transform("tuned.onnx").state["small"]}, {"small": other})
