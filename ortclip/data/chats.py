@@ -46,6 +46,8 @@ class Chat:
     """A turn's place in the text is what changes when the turn is replaced. Its start alone may render otherwise."""
 
     def __init__(self, messages: list[Message], tools: Any, tokenizer: Any) -> None:
+        if messages[:1] == messages[1:2] != [] and messages[0]["role"] == "system":  # in its column, and in the chat
+            del messages[0]
         self._learnt = [index for index, message in enumerate(messages) if message.pop("weight")]
         if not self._learnt:
             raise Error("It has no turn of the assistant with a weight of 1, so there is nothing to learn.")

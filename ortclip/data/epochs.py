@@ -114,7 +114,7 @@ class Rows:
     def _cut(self, epoch: int) -> Iterable[Array]:
         """The rows of each batch."""
         random, lengths = np.random.default_rng([self._batching.seed, epoch + 1]), self._examples.lengths
-        rows = (random.permutation(self._rows) if self._batching.shuffle else self._rows)[: self._usable()]
+        rows: Array = (random.permutation(self._rows) if self._batching.shuffle else self._rows)[: self._usable()]
         size = self._size
         if lengths is not None and self._examples.is_unpadded:
             alike = (rows[lengths[rows] == length] for length in np.unique(lengths[rows]))

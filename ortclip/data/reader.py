@@ -24,7 +24,7 @@ from ortclip.data.options import LOSS_MASK, DataOptions
 from ortclip.data.sentence_transformers import prompts_of
 from ortclip.data.spool import EvenRows, RaggedRows
 from ortclip.data.table_files import open_table
-from ortclip.data.tables import Column, Table, folded, is_text, table_in_memory
+from ortclip.data.tables import LETTER, Column, Table, folded, is_text, table_in_memory
 from ortclip.data.tokenizer import length_limit, load_tokenizer, token_input
 from ortclip.data.tokens import Encoded, Tokens
 from ortclip.errors import Error, listing
@@ -135,12 +135,17 @@ class Reader:
     def _ready_tokens(self, table: Table, name: str, label: str | None) -> Examples:
         model, limit = self._model, length_limit(self._model, self._reading.max_length, None)
         tokenizer = self._tokenizer if self._reading.tokenizer or model.beside.file("tokenizer.json") else None
-        if not ((label is None and model.is_decoder) or holds_lists(next(table.column(_needed(table, label))))):
-            tokens = Tokens(texts.ready_tokens(table, name, None, limit), model, tokenizer, limit)
-            return self._labelled(tokens, table, _needed(table, label))
-        tokens = Tokens(texts.ready_tokens(table, name, label or name, limit), model, tokenizer, limit)
-        classes = self._reading.classes or table.classes.get(label or name, ())
-        self.task = self.task or task_of_tokens(tokens.largest_label, model, classes)
+        continues = label is None and model.is_decoder
+        label = name if continues else _needed(table, label)
+        is_per_token = holds_lists(next(table.column(label)))
+        pieces = texts.ready_tokens(table, name, label if is_per_token else None, limit, model.inputs)
+        tokens = Tokens(pieces, model, tokenizer, limit)
+        if not is_per_token:
+            return self._labelled(tokens, table, label)
+        classes = self._reading.classes or table.classes.get(label, ())
+        self.task = self.task or (
+            Task("causal_lm") if continues else task_of_tokens(tokens.largest_label, model, classes)
+        )
         return tokens
 
     def _tokens(self, pieces: Iterable[Sequence[Encoded]]) -> Tokens:
@@ -159,6 +164,8 @@ class Reader:
     def _labelled(self, examples: Examples, table: Table, name: str, numbers: Numbers | None = None) -> Examples:
         model, classes = self._model, self._reading.classes
         if _holds_numbers_in_lists(next(table.column(name))) and not classes:
+            if name in table.classes and model.loss is None:
+                raise Error(f"has lists of classes in its column {name!r}. {SEVERAL_CLASSES}")
             self.task = self.task or Task(model.loss or "mse")
         pieces = partial(table.column, name)
         self.task = self.task or find_task(
@@ -182,7 +189,7 @@ class Reader:
 def _holds_numbers_in_lists(column: Column) -> bool:
     """A class may be written [like this]. Lists of names are refused, since each combination would become a class."""
     column.require([not re.match(r"""\s*\[\s*["']""", str(x)) for x in column.cells.to_pylist()], SEVERAL_CLASSES)
-    return holds_lists(column) and not re.search(r"[^\W\d_eE]", str(column.cells.drop_null()[0].as_py()))
+    return holds_lists(column) and not LETTER.search(str(column.cells.drop_null()[0].as_py()))
 
 
 def _needed(table: Table, label: str | None) -> str:

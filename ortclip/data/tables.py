@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,9 @@ Pieces: TypeAlias = Iterator[tuple[Array, Sequence[pa.Array]]]
 
 MOST_ROW_BYTES = 2**21
 ROWS_IN_PIECE, _BYTES_IN_PIECE = 4096, 2**22
+# A letter that no number has.
+LETTER = re.compile(r"[^\W\d_eE]")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 # What pandas leaves of its index.
 _INDEX_NAMES = ("__index_level_", "Unnamed: ")
 
@@ -218,8 +222,13 @@ def _cells(given: Iterable[Any]) -> pa.Array:
         return pa.array(values, kind, from_pandas=True)
     except UnicodeError as error:
         raise Error(f"has half of a surrogate pair, as in a text that was cut inside an emoji ({error}).") from error
-    except (pa.ArrowException, OverflowError):  # several types. With 17 digits, no float reads as grouped ones.
-        return pa.array([f"{x:#.17g}" if isinstance(x, float) else x if x is None else str(x) for x in values])
+    except (pa.ArrowException, OverflowError):  # several types
+        has_words = any(isinstance(x, str) and LETTER.search(x) for x in values)
+        # Among numbers, the float 1.234 gets another digit, or it could be read as grouped ones.
+        values = [
+            f"{x}0" if isinstance(x, float) and _GROUPED.fullmatch(str(x)) and not has_words else x for x in values
+        ]
+        return pa.array([None if x is None or x != x else str(x) for x in values])
 
 
 def _for_json(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Columns of text, or of ready tokens, as sequences."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from ortclip.data.numbers import lists
 from ortclip.data.options import LOSS_MASK
 from ortclip.data.tables import Column, Table, folded
 from ortclip.data.tokens import Encoded
-from ortclip.errors import Error
+from ortclip.errors import Error, listing
 from ortclip.format.signature import IGNORED_LABEL
 
 # A chat in JSON, or as Python prints it.
@@ -47,10 +47,14 @@ def continued_texts(table: Table, name: str, tokenizer: Any, limit: int) -> Iter
         yield rows
 
 
-def ready_tokens(table: Table, name: str, labels: str | None, limit: int) -> Iterator[list[Encoded]]:
+def ready_tokens(
+    table: Table, name: str, labels: str | None, limit: int, inputs: Container[str]
+) -> Iterator[list[Encoded]]:
     """`labels` is a column with one for each token. Padding that the rows have already is taken off."""
     usual = {"types": "token_type_ids", "positions": "position_ids", "mask": "attention_mask"}
     fields = {"ids": name, "labels": labels} | {field: table.find(column) for field, column in usual.items()}
+    if unfed := [x for x in ("token_type_ids", "position_ids") if table.find(x) and x not in inputs]:
+        table.notes.append(f"The model has no input for the columns {listing(unfed)}, so they are not used.")
     masks = [column for column in table.columns if labels and LOSS_MASK.fullmatch(folded(column))]
     present = {field: column for field, column in fields.items() if column is not None} | {x: x for x in masks}
     for piece in table.read(list(present.values())):
@@ -58,6 +62,8 @@ def ready_tokens(table: Table, name: str, labels: str | None, limit: int) -> Ite
         for column, arrays in zip(piece, columns, strict=True):
             fits = [x.ndim == 1 and 0 < len(x) == len(ids) for x, ids in zip(arrays, columns[0], strict=True)]
             column.require(fits, f"It must be a list with one number for each token of {name!r}.")
+            if column.name in masks:
+                column.require([np.isin(x, (0, 1)).all() for x in arrays], "A token is learnt or not: write 1 or 0.")
         rows = [dict(zip(present, arrays, strict=True)) for arrays in zip(*columns, strict=True)]
         for row, mask in ((row, mask) for row in rows for mask in masks):
             row["labels"] = np.where(row.pop(mask), row["labels"], IGNORED_LABEL)

@@ -108,6 +108,20 @@ def test_a_column_of_system_prompts_that_only_later_rows_have(tmp_path):
     assert "does not read the keys 'sent'" in notes
 
 
+def test_a_system_prompt_that_is_in_its_column_and_in_the_chat_is_read_once(tmp_path):
+    chat = [{"role": "system", "content": "French."}, *CHAT]
+    [(text, _)], _ = taught([{"system": "French.", "messages": chat}], tmp_path)
+    assert text == byte_tokenizer().apply_chat_template(chat, tokenize=False)
+
+
+def test_numbers_among_texts_are_learnt_as_they_are_written(tmp_path):
+    rows = [{"prompt": "How much?", "completion": x} for x in (3.14, "Plenty.", 3.142, 7)]
+    for data in (rows, json_lines(tmp_path / "t.jsonl", *rows)):
+        assert [learnt for _, learnt in taught(data, tmp_path)[0]] == ["3.14</s>", "Plenty.</s>", "3.142</s>", "7</s>"]
+    with pytest.raises(ortclip.Error, match="row 3 of the column 'text' is empty"):
+        taught({"text": ["Plenty.", 7, float("nan")]}, tmp_path, text="text")
+
+
 def test_a_prompt_may_begin_with_a_bracket(tmp_path):
     data = json_lines(tmp_path / "t.jsonl", {"prompt": "[INST] Sum up the content", "completion": "[1, 2]"})
     [(text, learnt)], _ = taught(data, tmp_path)

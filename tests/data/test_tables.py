@@ -72,6 +72,12 @@ def test_other_encodings_compression_and_parquet(model, tmp_path):
     check(read(model, shards, label="price")[0])
 
 
+def test_a_damaged_archive_is_named(model, tmp_path):
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(CLEAN.encode())[:10] + b"\xff" * 99)
+    with pytest.raises(ortclip.Error, match=r"t\.csv\.gz: cannot be read"):
+        read(model, tmp_path / "t.csv.gz", label="price")
+
+
 class Dicts(torch.utils.data.Dataset):
     def __len__(self):
         return len(ROWS)
@@ -275,6 +281,15 @@ def test_the_classes_of_a_files_schema_keep_their_names_and_their_order(tmp_path
     data.cast_column("label", datasets.ClassLabel(names=["low", "mid", "high"])).to_parquet(tmp_path / "t.parquet")
     batch, task, _ = read(regressor(tmp_path / "m.onnx", 1, 3), tmp_path / "t.parquet")
     assert (task.classes, task.head, batch["labels"].tolist()) == (["low", "mid", "high"], None, [2, 0, 2])
+
+
+def test_lists_of_a_schemas_classes_are_no_amounts(tmp_path):
+    import datasets
+
+    data = datasets.Dataset.from_dict({"x": [0.0] * 2, "label": [[2], [0]]})
+    data = data.cast_column("label", datasets.Sequence(datasets.ClassLabel(names=["joy", "fear", "awe"])))
+    with pytest.raises(ortclip.Error, match="lists of classes in its column 'label'"):
+        read(regressor(tmp_path / "m.onnx", 1, 1), data)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,19 @@ import transformers
 from numpy.testing import assert_array_equal
 
 import ortclip
-from tests.data.small import TEMPLATE, WORDS, bigrams, class_names, encoder, read, reviews, watched
+from tests.data.small import (
+    TEMPLATE,
+    WORDS,
+    bigrams,
+    byte_tokenizer,
+    class_names,
+    encoder,
+    json_lines,
+    model_for,
+    read,
+    reviews,
+    watched,
+)
 from tests.support import infer
 
 CHAT = [
@@ -166,6 +178,8 @@ def test_a_text_file_has_a_text_in_each_line(tmp_path):
     (tmp_path / "t.txt").write_text("good, so good\n\nbad\n")
     labels = read(bigrams(tmp_path), tmp_path / "t.txt")[0]["labels"]
     assert list(map(words, labels)) == ["good , so good <|end|>", "bad <|end|>"]
+    (tmp_path / "t.txt").write_text("good, so good\n\nbad\n", "utf-8-sig")
+    assert_array_equal(read(bigrams(tmp_path), tmp_path / "t.txt", encoding="utf-8")[0]["labels"], labels)
     (tmp_path / "t.csv").write_text("good film\nbad\n")
     with pytest.raises(ortclip.Error, match="needs --text"):
         read(bigrams(tmp_path), tmp_path / "t.csv")
@@ -175,6 +189,20 @@ def test_ready_tokens_keep_their_loss_mask_and_their_positions(tmp_path):
     data = {"input_ids": [[6, 7, 8, 9]], "completion_mask": [[0, 1, 0, 1]], "position_ids": [[0, 1, 0, 1]]}
     batch = read(bigrams(tmp_path), data)[0]
     assert (batch["labels"].tolist(), batch["position_ids"].tolist()) == ([[-100, 7, -100, 9]], [[0, 1, 0, 1]])
+
+
+def test_what_ready_tokens_cannot_pass_on_is_named_or_refused(tmp_path):
+    notes = read(model := bigrams(tmp_path), {"input_ids": [[6, 7, 8]], "position_ids": [[0, 1, 0]]})[2]
+    assert "no input for the columns 'position_ids'" in notes
+    with pytest.raises(ortclip.Error, match=r"row 1 of the column 'loss_weights' .* write 1 or 0"):
+        read(model, {"input_ids": [[6, 7, 8]], "loss_weights": [[0, 1, 5]]})
+
+
+def test_a_decoder_without_its_last_layer_does_not_learn_to_copy_its_tokens(tmp_path):
+    model = model_for(byte_tokenizer(), tmp_path, decoder=False)
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["BigramForCausalLM"]}))
+    with pytest.raises(ortclip.Error, match="Labels are 0 to 7"):
+        watched(model, json_lines(tmp_path / "t.jsonl", {"input_ids": [60, 70, 80]}))
 
 
 def test_hidden_units_are_not_taken_for_the_classes_of_tokens(tmp_path):
