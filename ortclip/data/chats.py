@@ -93,6 +93,10 @@ class Chat:
             raise Error("The model's chat template leaves the assistant's turn out.")
         start = _shared_start(before, text)
         end = len(text) - _shared_start(after[::-1], text[start:][::-1])
+        if index and start < len(before):  # the template wraps it, as in <think>, which the model must open itself
+            prompt = self._render(self.messages[:index], self._tools, add_generation_prompt=True)
+            if text[:start].startswith(prompt) and prompt != self._render(self.messages[:index], self._tools):
+                start = len(prompt)
         if has_results and later:
             changed = [*self.messages[: index + 1], later[0] | {"content": _MARKER}, *later[1:]]
             if _shared_start(self._render(changed, self._tools), text) < end:
@@ -122,12 +126,12 @@ class Chat:
         except Error:
             return False
 
-    def _render(self, messages: list[Message], tools: Any) -> str:
+    def _render(self, messages: list[Message], tools: Any, **options: bool) -> str:
         try:
             template = self._tokenizer.get_chat_template(tools=tools)
         except ValueError as error:
             raise Error("The model has several chat templates, and none is the default.") from error
-        return render(template, messages, tools=tools, **self._tokenizer.special_tokens_map)
+        return render(template, messages, tools=tools, **options, **self._tokenizer.special_tokens_map)
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageOps
 
-from ortclip.data.examples import Batch, Examples
+from ortclip.data.examples import Batch, Examples, ModelSpec
 from ortclip.data.image_processing import Pixels
 from ortclip.data.kinds import split_of
+from ortclip.data.options import DataOptions
 from ortclip.data.tables import Column, folded
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import Array, fingerprint
@@ -33,14 +34,16 @@ class Images(Examples):
 
     workers = min(4, os.cpu_count() or 1)
 
-    def __init__(self, folder: Path, pixels: Pixels, *, has_named_classes: bool) -> None:
+    def __init__(self, folder: Path, model: ModelSpec, reading: DataOptions) -> None:
         super().__init__()
-        self._pixels = pixels
         found = [path.relative_to(folder) for path in _visible_files(folder)]
         images = [path for path in found if len(path.parts) > 1 and path.suffix.lower() in _SUFFIXES]
         if not images:
-            raise Error("has no images in folders. Put those of each class in a folder of its name, as in cat/1.jpg.")
-        if not has_named_classes:
+            raise Error("has no Parquet files, nor images in a folder for each class, as in cat/1.jpg.")
+        if reading.columns:
+            raise Error(f"is a folder of images, so it has no columns {listing(reading.columns)}.")
+        self._pixels = pixels = Pixels(model, reading)
+        if not reading.classes:
             _refuse_other_layouts({path.parent.parts for path in images})
         self.files, names = [folder / path for path in images], [os.fsencode(path.parts[0]) for path in images]
         self.classes = Column(

@@ -15,7 +15,6 @@ from ortclip.data import texts
 from ortclip.data.chats import encoded_chats
 from ortclip.data.examples import Examples, ModelSpec
 from ortclip.data.features import Features, choose_columns, numbers_of
-from ortclip.data.image_processing import Pixels
 from ortclip.data.images import Images
 from ortclip.data.kinds import naming, split_of
 from ortclip.data.labels import SEVERAL_CLASSES, Task, find_task, task_of_tokens
@@ -79,9 +78,7 @@ class Reader:
         table.notes += [f"These columns are not used: {listing(unread, most=40)}."] if unread else []
 
     def _images(self, folder: Path) -> Examples:
-        if self._reading.columns:
-            raise Error(f"is a folder of images, so it has no columns {listing(self._reading.columns)}.")
-        images = Images(folder, Pixels(self._model, self._reading), has_named_classes=bool(self._reading.classes))
+        images = Images(folder, self._model, self._reading)
         self.task = self.task or find_task(lambda: [images.classes], self._model, self._reading.classes)
         if not self.task.classes:
             raise Error("has folders that are named like amounts. If they are classes, give --loss cross_entropy.")

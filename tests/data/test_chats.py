@@ -85,6 +85,14 @@ def test_a_tool_call_is_learnt_and_its_result_is_not(template, tmp_path):
     assert learnt == 'tide{"port": "Brest"}</s>High.</s>'
 
 
+def test_the_model_learns_to_open_its_reasoning(tmp_path):
+    """As Qwen3's template does, this one writes an empty block where there is none."""
+    block = "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    template = TURNS.replace("{{ m.content }}", block) + "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+    rows = [{"messages": [user("Tide?"), assistant("High.", reasoning_content="Full moon.")]}]
+    assert taught(rows, tmp_path, byte_tokenizer(template))[0][0][1] == "<think>Full moon.</think>High.</s>"
+
+
 def test_each_call_keeps_its_own_arguments(tmp_path):
     given = [{"port": "Brest", "days": 1}, {"depth": 2.5}]
     expected = [f"f{json.dumps(arguments)}</s>" for arguments in given]

@@ -262,6 +262,13 @@ def test_a_test_split_is_never_trained_on(model, tmp_path):
             read(model, data, label="price", features=["size", "rooms", "age"])
 
 
+def test_a_folder_above_the_tables_is_not_taken_for_images(model, tmp_path):
+    (tmp_path / "data").mkdir()
+    pd.DataFrame(COLUMNS).to_parquet(tmp_path / "data/train.parquet")
+    with pytest.raises(ortclip.Error, match="has no Parquet files, nor images"):
+        read(model, tmp_path, label="price")
+
+
 def test_what_is_not_used_is_named_or_refused(model):
     options = {"label": "price", "features": ["size", "rooms", "age"]}
     notes = read(model, COLUMNS | {"street": list("abc")}, **options, max_length=9, separator=";")[2]
