@@ -288,8 +288,7 @@ def _check_numbers(name: str, array: Array, first_row: int = 0) -> None:
 
 def _rows_first(wanted: Input, name: str) -> Input:
     """Examples have their rows first, wherever the model has them. Messages call an array by its own `name`."""
-    others = [dim for axis, dim in enumerate(wanted.dims or ()) if axis != wanted.row_axis]
-    return replace(wanted, name=name, dims=wanted.dims and (None, *others) if wanted.has_rows else wanted.dims)
+    return replace(wanted, name=name, dims=wanted.dims and (None, *wanted.row_dims) if wanted.has_rows else wanted.dims)
 
 
 def _with_rows_first(given: Any, wanted: Input) -> Array | StoredArray:

@@ -75,7 +75,7 @@ def numbers_of(table: Table, names: Sequence[str], wanted: Input, numbers: Numbe
         parts = [_even(c, wanted.dtype, shapes) if c.name in of_lists else numbers.of(c, wanted.dtype) for c in piece]
         values = parts[0] if len(parts) == 1 else np.hstack([part.reshape(len(part), -1) for part in parts])
         _check_width(values[0].size, names, wanted)
-        spool.extend(values if _width(wanted) is None else values.reshape(len(values), *_row_shape(wanted)))
+        spool.extend(values if _width(wanted) is None else values.reshape(len(values), *wanted.row_dims))
     return spool
 
 
@@ -86,13 +86,8 @@ def _even(column: Column, dtype: np.dtype[Any], shapes: dict[str, tuple[int, ...
     return np.stack(arrays)
 
 
-def _row_shape(wanted: Input) -> list[Any]:
-    return [dim for axis, dim in enumerate(wanted.dims or ()) if axis != wanted.row_axis]
-
-
 def _width(wanted: Input) -> int | None:
-    shape = _row_shape(wanted)
-    return math.prod(shape) if wanted.dims and all(isinstance(dim, int) for dim in shape) else None
+    return math.prod(wanted.row_dims) if wanted.dims and all(isinstance(x, int) for x in wanted.row_dims) else None
 
 
 def _check_width(found: int, names: Sequence[str], wanted: Input) -> None:

@@ -39,10 +39,8 @@ def token_input(model: ModelSpec) -> str | None:
 
 
 def fixed_length(model: ModelSpec) -> int | None:
-    if (name := token_input(model)) is None or not (dims := model.inputs[name].dims):
-        return None
-    length = dims[0 if model.inputs[name].row_axis == len(dims) - 1 else -1]
-    return length if isinstance(length, int) else None
+    dims = model.inputs[name].row_dims if (name := token_input(model)) else []
+    return dims[-1] if dims and isinstance(dims[-1], int) else None
 
 
 def first_position(config: Mapping[str, Any]) -> int:

@@ -47,6 +47,11 @@ class Input:
             return self.feeding.row_axis
         return next((i for i, dim in enumerate(self.dims or ()) if isinstance(dim, str) and "batch" in dim.lower()), 0)
 
+    @property
+    def row_dims(self) -> list[Any]:
+        """The sizes of one row."""
+        return [dim for axis, dim in enumerate(self.dims or ()) if axis != self.row_axis]
+
     def also_single(self) -> "Input":
         """Where each row holds a group of examples, this one takes single examples too."""
         return replace(self, feeding=msgspec.structs.replace(self.feeding, members=1)) if self.feeding.members else self
