@@ -1,6 +1,6 @@
 """A region is a piece of a graph that one custom operator can stand in for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -41,6 +41,8 @@ class Region:
     extras: Sequence[ir.Value] = ()
     # For an output, the input whose memory it may take: each element of that is read before it is written.
     overwrites: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
+    # The inputs and outputs that the operator also takes as bfloat16, where the plan has them as float32.
+    narrowable: Collection[ir.Value] = ()
 
     @property
     def kernel(self) -> str:

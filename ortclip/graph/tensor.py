@@ -14,7 +14,7 @@ from ortclip.files import Array
 from ortclip.graph.dims import Dims
 
 FLOAT, DOUBLE, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64, ir.DataType.BOOL
-HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+HALF_TYPES = FLOAT16, BFLOAT16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 FLOAT_TYPES = (FLOAT, DOUBLE, *HALF_TYPES)
 
 

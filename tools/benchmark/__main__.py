@@ -20,7 +20,7 @@ import workloads
 from turns import SETTLING_SECONDS, Contender
 
 UPDATES = ("adamw", "lamb")
-PYTORCH = ("eager", "compile")
+PYTORCH = ("eager", "compile", "eager-nhwc", "compile-nhwc")
 # The least that an update must move per parameter: the norm reads g, then (w, g, m, v) are read and (w, m, v) written.
 UPDATE_BYTES = {"adamw": 4 * (1 + 7), "lamb": 4 * (1 + 6 + 4)}
 UPDATE_PARAMETERS = 22.6e6
@@ -29,7 +29,8 @@ UPDATE_PARAMETERS = 22.6e6
 def started(name, workload, folder, options):
     python = options.ort_training_python if name == "ort-training" else sys.executable
     command = [python, Path(__file__).with_name("contenders.py"), name, workload, folder]
-    return Contender(name, command, folder, {"OMP_NUM_THREADS": str(options.threads)}).wait_for_start()
+    environment = {"OMP_NUM_THREADS": str(options.threads), "PRECISION": options.precision}
+    return Contender(name, command, folder, environment).wait_for_start()
 
 
 def fastest(work):
@@ -42,7 +43,7 @@ def fastest(work):
 
 
 def floor_timer(workload, flops, threads):
-    """Times the model's matrix products at the runtime's rate on a large one, or the update at memory's."""
+    """Times the model's matmuls at the runtime's rate on a large one, or the update at memory's."""
     if workload in UPDATES:
         a, b = torch.ones(2, 2**26)
         return lambda: UPDATE_BYTES[workload] * UPDATE_PARAMETERS / (3 * a.nbytes / fastest(lambda: a.add_(b)))
@@ -62,6 +63,7 @@ def floor_timer(workload, flops, threads):
 def measure(workload, options, folder):
     flops = 0 if workload in UPDATES else workloads.export(workload, Path(folder))
     names = [name for name in options.contenders if workload not in UPDATES or name in ("ortclip", "portable", "eager")]
+    names = [name for name in names if workload in workloads.ON_IMAGES or not name.endswith("-nhwc")]
     everyone = [started(name, workload, folder, options) for name in names]
     running = [contender for contender in everyone if contender.start]
     time_floor, floors = floor_timer(workload, flops, options.threads), []
@@ -84,6 +86,7 @@ def measure(workload, options, folder):
         # The first result shows that the model is the same. Later ones drift, and not every peer clips and decays.
         errors = np.abs(np.divide(c.start["results"], peer.start["results"]) - 1)
         tolerance = 1e-2 if workload in UPDATES else 1e-4  # PyTorch's float32 norm is the less exact
+        tolerance = 5e-2 if options.precision == "bf16" else tolerance  # autocast rounds in other places
         agreed &= bool(errors[0] < tolerance) or workload in workloads.WITH_DROPOUT
         cells = [
             f"{np.median(c.seconds) * 1e3:.4g}",
@@ -101,6 +104,7 @@ def main():
     parser.add_argument("workloads", nargs="*", default=[*UPDATES, *workloads.WORKLOADS])
     parser.add_argument("--with", dest="contenders", nargs="+", default=["ortclip", "portable", *PYTORCH])
     parser.add_argument("--ort-training-python")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from turns import serve
 
-THREADS = int(os.environ["OMP_NUM_THREADS"])
+THREADS, PRECISION = int(os.environ["OMP_NUM_THREADS"]), os.environ["PRECISION"]
 # The shapes of MiniLM's 22.6 million parameters.
 LAYER = [(384, 384), (384,)] * 4 + [(1536, 384), (1536,), (384, 1536)] + [(384,)] * 5
 UPDATE_SHAPES = [(30522, 384), (512, 384), (2, 384), (384,), (384,), *LAYER * 6]
@@ -37,7 +37,7 @@ def ortclip_step(workload, folder, **options):
         batch = {f"{index}.grad": array for index, array in enumerate(random_arrays(1))} | {"batch_loss": np.float32(0)}
         yield lambda: trainer.step(batch).grad_norm
     options |= json.loads((folder / "options.json").read_text())
-    transform(folder / "model.onnx", loss="cross_entropy", **options).save(folder / "step.onnx")
+    transform(folder / "model.onnx", loss="cross_entropy", precision=PRECISION, **options).save(folder / "step.onnx")
     trainer = Trainer(folder / "step.onnx", "cpu", threads=THREADS, fused=fused)
     batch = dict(np.load(folder / "batch.npz"))
     yield lambda: trainer.step(batch).loss
@@ -79,7 +79,7 @@ def torch_update(workload):
     return step
 
 
-def torch_step(workload, folder, compiled=False, ortmodule=False):
+def torch_step(workload, folder, compiled=False, ortmodule=False, channels_last=False):
     import torch
     import workloads
 
@@ -92,6 +92,8 @@ def torch_step(workload, folder, compiled=False, ortmodule=False):
         yield torch_update(workload)
     module, x, labels = workloads.build(workload)
     module = workloads.as_trained(workload, module)
+    if channels_last:
+        module, x = module.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if ortmodule:
         module, optimizer = ortclip.torch.ORTModule(module), ortclip.torch.AdamW(parameters, max_norm=1.0)
@@ -101,7 +103,8 @@ def torch_step(workload, folder, compiled=False, ortmodule=False):
 
     def step():
         optimizer.zero_grad()
-        loss = loss_of(module, x, labels)
+        with torch.autocast("cpu", torch.bfloat16, enabled=PRECISION == "bf16"):
+            loss = loss_of(module, x, labels)
         loss.backward()
         if not ortmodule:
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -178,6 +181,8 @@ CONTENDERS = {
     "ORTModule": functools.partial(torch_step, ortmodule=True),
     "eager": torch_step,
     "compile": functools.partial(torch_step, compiled=True),
+    "eager-nhwc": functools.partial(torch_step, channels_last=True),
+    "compile-nhwc": functools.partial(torch_step, compiled=True, channels_last=True),
     "ort-training": ort_training_step,
     "onnxsim": onnxsim_step,
 }

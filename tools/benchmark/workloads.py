@@ -84,6 +84,17 @@ def resnet18():
     )
 
 
+def resnet50():
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=10))
+    return Logits(model), torch.randn(8, 3, 160, 160), torch.randint(10, (8,))
+
+
+def vit():
+    sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 6, "intermediate_size": 1536}
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=10, **sizes))
+    return Logits(model), torch.randn(8, 3, 224, 224), torch.randint(10, (8,))
+
+
 def mobilenet():
     config = transformers.MobileNetV2Config(num_labels=10, classifier_dropout_prob=0, tf_padding=False)
     model = transformers.MobileNetV2ForImageClassification(config)
@@ -107,8 +118,10 @@ WORKLOADS = {
     "distilgpt2": distilgpt2,
     "distilgpt2-lora": lambda: distilgpt2(256),
     "llama": llama,
+    "vit": vit,
     "lstm": lstm,
     "resnet18": resnet18,
+    "resnet50": resnet50,
     "mobilenet": mobilenet,
     "cnn": cnn,
     # Ten times the parameters, and ten times the batch. Every token counts, so that no layer is cheaper than another.
@@ -119,6 +132,7 @@ WORKLOADS = {
     "llama-8192": lambda: llama(8192),
 }
 WITH_DROPOUT = ("bert-padded",)
+ON_IMAGES = ("vit", "resnet18", "resnet50", "mobilenet", "cnn")
 # The layers that get adapters of rank 8.
 ADAPTED = {"distilgpt2-lora": ["c_attn"]}
 
@@ -171,7 +185,7 @@ def write_onnx(
 
 
 def export(name, folder: Path) -> float:
-    """Writes model.onnx, batch.npz and options.json. Returns the floating-point operations of the step's products."""
+    """Writes model.onnx, batch.npz and options.json. Returns the floating-point operations of the step's matmuls."""
     from torch.utils.flop_counter import FlopCounterMode
 
     module, x, labels = build(name)
@@ -192,7 +206,7 @@ def export(name, folder: Path) -> float:
             2 * attention_flops(*x)
         ),
     }
-    without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # its LSTM would hide the products
+    without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # its LSTM would hide the matmuls
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter, without_onednn:
         loss_of(module, x, labels).backward()
     return counter.get_total_flops()

@@ -74,7 +74,9 @@ def elementwise_kernels(plan: Plan) -> list[Region]:
         header = [*kept, last.attributes.get("keepdims", 1), last.operator == "ReduceMean"] if kept else []
         nodes, settings = [call.node for call in calls], header + _program(calls, inputs)
         kind = Reduction if kept else Elementwise
-        kernels.append(kind(nodes=nodes, inputs=[x.value for x in inputs], outputs=[y.value], settings=settings))
+        read, written = [x.value for x in inputs], [y.value]
+        narrowable = read if kept else read + written
+        kernels.append(kind(nodes=nodes, inputs=read, outputs=written, settings=settings, narrowable=narrowable))
     return kernels
 
 

@@ -82,7 +82,7 @@ def _passes(plan: Plan, scores: Scores, matmuls: set[ir.Node]) -> Iterator[list[
     """Results share a kernel if they are of one stage, and no later one waits for any attention since the first."""
 
     def can_join(first: ir.Node, y: Tensor) -> bool:
-        read = [operand(y).value, operand(y, 1).value, *View.of_result(plan, y).factors]
+        read = [operand(y).value, operand(y, 1).value, *View.of_result(plan, y, scales_rounded=True).factors]
         since_first = ancestors(read, lambda node: plan.order.get(node, plan.order[first]) < plan.order[first])
         return stage_of(first) == stage_of(maker_of(y).node) and matmuls.isdisjoint(since_first)
 
@@ -122,13 +122,15 @@ class _Program:
         self._known: dict[Tensor, int] = {}
         self._inputs: list[ir.Value] = []
         self._outputs: list[ir.Value] = []
+        self._loaded: set[ir.Value] = set()
         self._nodes: set[ir.Node] = set()
         self._views: list[list[int]] = []
         self._steps: list[list[int]] = []
         self._results: list[list[int]] = []
         for y in results:
             side = scores.side_of(y)
-            other, written = View.of_operand(plan, operand(y, 1 - side)), View.of_result(plan, y)
+            other = View.of_operand(plan, operand(y, 1 - side))
+            written = View.of_result(plan, y, scales_rounded=True)
             if side:  # the transpose of a b is that of b times that of a
                 other, written = other.transposed, written.transposed
             step = self._step_of(operand(y, side))
@@ -142,7 +144,10 @@ class _Program:
         parts = self._views, self._steps, self._results
         table = [threads, *map(len, parts), *(number for part in parts for entry in part for number in entry)]
         nodes = sorted(self._nodes, key=self._plan.order.__getitem__)
-        return FlashAttention(nodes=nodes, inputs=self._inputs, outputs=self._outputs, settings=table)
+        narrowable = {*self._inputs, *self._outputs} - self._loaded
+        return FlashAttention(
+            nodes=nodes, inputs=self._inputs, outputs=self._outputs, settings=table, narrowable=narrowable
+        )
 
     def _input(self, x: Tensor) -> int:
         """The table comes first."""
@@ -151,7 +156,8 @@ class _Program:
 
     def _view(self, view: View, output_rank: int = 0) -> int:
         source = output_rank or self._input(view.stored)
-        self._views.append([source, len(self._inputs) + 1, len(view.factors), *view.settings])
+        rounding = view.rounding or 0 if output_rank else view.read_as
+        self._views.append([source, len(self._inputs) + 1, len(view.factors), rounding, *view.axes])
         self._inputs += view.factors
         self._nodes.update(view.nodes)
         return len(self._views) - 1
@@ -167,6 +173,7 @@ class _Program:
         if x not in self._known:
             call = x.producer if x in self._own else _mask_step(x)
             if call is None:
+                self._loaded.add(x.value)
                 self._known[x] = self._emit("Load", self._view(View.of(x)))
             else:
                 self._nodes.add(call.node)

@@ -20,6 +20,7 @@ from ortclip.backends.cpu.recurrent_cell import recurrent_cell
 from ortclip.backends.cpu.replayed_layers import without_replayed_layers
 from ortclip.backends.cpu.scalars import add_scalar_kernels
 from ortclip.backends.cpu.scatter import scatter_add
+from ortclip.backends.cpu.storage import store_in_bfloat16
 from ortclip.files import Array
 from ortclip.fusion.canonical.intrinsics import CONV_WEIGHT_GRAD, UNIFORM
 from ortclip.fusion.emit import emitted
@@ -32,7 +33,7 @@ from ortclip.graph.tensor import Call
 # For each operator, the kernels that can stand in for a call and its neighbours.
 _KERNELS: dict[str, Callable[[Plan, Call, int], Sequence[Region | None]]] = {
     **dict.fromkeys(("MatMul", "Gemm"), lambda plan, call, threads: [fused_matmul(plan, call, threads)]),
-    **dict.fromkeys(("Conv", "ConvTranspose", CONV_WEIGHT_GRAD), lambda _, call, __: [convolution(call)]),
+    **dict.fromkeys(("Conv", "ConvTranspose", CONV_WEIGHT_GRAD), lambda plan, call, _: [convolution(plan, call)]),
     "LogSoftmax": lambda plan, call, _: cross_entropy(plan, call),
     "MaxPool": lambda _, call, __: [max_pool(call)],
     "ScatterElements": lambda _, call, __: [scatter_add(call)],
@@ -64,6 +65,7 @@ def fuse(model: ir.Model, threads: int, *, carries_state: bool) -> Result:
     inner = _add_kernels(plan, threads)
     add_multi_tensor_kernels(plan, bodies)
     add_scalar_kernels(plan)
+    store_in_bfloat16(plan)
     return Result(emitted(plan, model), lowered.state, [*plan.regions, *inner], [*lowered.trace.refusals, *refusals])
 
 

@@ -44,11 +44,12 @@ def linear_cross_entropy(plan: Plan, loss: LinearLoss, threads: int) -> LinearCr
     dx, dw, db = _gradients(loss, found, layer)
     right = None if dx is None else _weight_of(plan, dx)
     is_turned = dw is not None and _behind(operand(dw))[0] is not found.gradient
-    left = None if dw is None else operand(dw, int(not is_turned))
+    left = None if dw is None else View.of(operand(dw, int(not is_turned)))
+    matrices = View.of(layer.x), layer.weight, right, left
     conditions = [_condition_for(plan, y) for y in found.results]
     counted = conditions[0] if conditions[0] is not None and len(set(conditions)) == 1 else plan.op.constant(True)
     given = found.labels, counted, found.dy, layer.x, layer.weight.stored, *layer.bias
-    inputs = [x for x in (*given, right.stored if right else None, left, *found.smoothing) if x is not None]
+    inputs = [x for x in (*given, *(x.stored for x in (right, left) if x), *found.smoothing) if x is not None]
     # Two such kernels could each wait for the other.
     merged = {y.producer() for y, region in plan.written.items() if isinstance(region, LinearCrossEntropy)}
     if any(x.producer in loss.later for x in inputs) or merged & ancestors(x.value for x in inputs if merged):
@@ -61,7 +62,8 @@ def linear_cross_entropy(plan: Plan, loss: LinearLoss, threads: int) -> LinearCr
         inputs=[x.value for x in inputs],
         outputs=[y.value for y in (*found.results, dx, dw, db) if y is not None],
         extras=[ir.val("chunk", FLOAT)],
-        settings=[*settings, layer.rounding or 0, layer.adds_bias_after],
+        settings=[*settings, layer.rounding or 0, layer.adds_bias_after, *(x.read_as if x else 0 for x in matrices)],
+        narrowable=[x.stored.value for x in matrices if x],
     )
 
 

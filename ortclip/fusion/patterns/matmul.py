@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ortclip.fusion.canonical.trace import Trace, operand, volume
 from ortclip.graph.tensor import Call, Tensor
+from ortclip.graph.traits import ROUNDED
 
 
 class Link(NamedTuple):
@@ -41,5 +42,5 @@ def _link(trace: Trace, call: Call | None) -> Link | None:
     for side in (0, 1) if call.operator == "Mul" else ():
         if volume(factor := operand(y, 1 - side)) == 1 and operand(y, side).dims == y.dims:
             return Link(call, operand(y, side), factor)
-    moves = call.operator in ("Cast", "Expand") or "perm" in call.attributes or trace.is_reshape(y)
-    return Link(call, operand(y)) if moves and not call.node.domain else None
+    moves = call.operator in ("Cast", ROUNDED, "Expand") or "perm" in call.attributes or trace.is_reshape(y)
+    return Link(call, operand(y)) if moves and (call.operator == ROUNDED or not call.node.domain) else None

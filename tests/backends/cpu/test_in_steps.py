@@ -24,9 +24,9 @@ ALL = {"RecurrentCell", "FlashAttention", "LinearCrossEntropy"}
         ({"accumulate": 2}, ALL),
         ({"freeze": "table"}, ALL),
         ({"recompute": 2}, {"RecurrentCell", "LinearCrossEntropy"}),
-        ({"loss": ortclip.Loss("cross_entropy", label_smoothing=0.1)}, ALL - {"LinearCrossEntropy"}),
-        ({"precision": "fp16", "loss_scale": 64.0}, set()),
-        ({"precision": "bf16"}, set()),
+        ({"loss": ortclip.Loss("cross_entropy", label_smoothing=0.1)}, ALL),
+        ({"precision": "fp16", "loss_scale": 64.0}, ALL),
+        ({"precision": "bf16"}, ALL),
     ],
 )
 def test_it_follows_the_portable_step(options, kernels):

@@ -116,10 +116,12 @@ def _kernel(op: Builder, body: Body, calls: Sequence[Call]) -> MultiTensor:
 
     written = functools.partial(each, among=body.outputs, side=lambda node: node.outputs)
     read = functools.partial(each, among=body.inputs, side=operands_of)
+    gradient = [term for term in body.tensors if term not in body.replaced][:1]
     return MultiTensor(
         nodes=nodes,
         inputs=[*(x.value for x in numbers), *read(body.tensors)],
         outputs=written(body.stored + body.results),
         overwrites=dict(zip(written(body.stored), read(body.replaced), strict=True)),
+        narrowable=set(read(gradient)) - set(read([term for term in body.tensors if term not in gradient])),
         programs=body.programs,
     )

@@ -21,20 +21,23 @@ static float *taken(float *base, size_t *used, size_t floats) {
 
 static size_t lay_out(Band *band) {
     const Attention *p = band->program;
-    size_t used = 0, widest = 0;
+    size_t used = 0, widest = 0, deepest = KEYS_DEEP;
     band->bounds = (Bounds *)taken(band->memory, &used, 2 * p->step_count * p->tiles);
     for (size_t is_whole = 0; is_whole < 2; is_whole++)
         band->slots[is_whole] =
             taken(band->memory, &used, p->slots[is_whole] * (is_whole ? BAND_ROWS : band->group) * band->stride);
-    for (size_t index = 0; index < p->step_count; index++)
-        if (p->steps[index].operation == SCORES)
-            band->key_panels[index] = taken(band->memory, &used, p->tiles * KEYS * p->steps[index].x.layout.sizes[0]);
+    for (size_t index = 0; index < p->step_count; index++) {
+        size_t depth = p->steps[index].operation == SCORES ? p->steps[index].x.layout.sizes[0] : 0;
+        band->key_panels[index] = taken(band->memory, &used, p->tiles * KEYS * depth);
+        deepest = depth > deepest ? depth : deepest;
+    }
     for (size_t index = 0; index < p->result_count; index++) {
         size_t width = whole_tiles(p->results[index].width);
         band->other_panels[index] = taken(band->memory, &used, (p->results[index].along_keys ? p->keys : BAND_ROWS) * width);
         widest = width > widest ? width : widest;
     }
     band->sums = taken(band->memory, &used, BAND_ROWS * widest);
+    band->words = taken(band->memory, &used, BAND_ROWS * deepest);
     return used;
 }
 
@@ -49,10 +52,16 @@ int open_band(Band *band, const Attention *program) {
     return 1;
 }
 
-static Bounds pack(Matrix m, size_t depth, size_t columns, float *panels) {
-    size_t width = widest_tile().width;
-    pack_panels(m, depth, columns, panels);
-    return bounds_of((Matrix){panels, 0, 1}, 1, depth * parts(columns, width) * width);
+static Tile tile_of_scores(const Step *s) { return tile_for(s->x.format, s->y.format); }
+
+static Tile tile_of_result(const Attention *p, const Result *r) {
+    return tile_for(p->steps[r->step].operation == TO_BFLOAT16 ? AS_BFLOAT16 : FLOAT32, r->other.format);
+}
+
+static Bounds pack(Tile tile, Matrix m, size_t depth, size_t columns, float *panels) {
+    size_t numbers = (words_for(depth, tile.in_pairs) << tile.in_pairs) * parts(columns, tile.width) * tile.width;
+    pack_panels(tile, m, depth, columns, panels);
+    return bounds_of((Matrix){panels, 0, 1, tile.in_pairs ? BFLOAT16 : FLOAT32}, 1, numbers);
 }
 
 void pack_head(Band *band) {
@@ -60,12 +69,14 @@ void pack_head(Band *band) {
     for (size_t index = 0; index < p->step_count; index++) {
         const Step *s = p->steps + index;
         if (s->operation == SCORES)
-            band->of_keys[index] = pack(matrix_of(&s->y, band, 0, 0), s->x.layout.sizes[0], p->keys, band->key_panels[index]);
+            band->of_keys[index] =
+                pack(tile_of_scores(s), matrix_of(&s->y, band, 0, 0), s->x.layout.sizes[0], p->keys, band->key_panels[index]);
     }
     for (size_t index = 0; index < p->result_count; index++) {
         const Result *r = p->results + index;
         if (r->along_keys)
-            band->of_others[index] = pack(matrix_of(&r->other, band, 0, 0), p->keys, r->width, band->other_panels[index]);
+            band->of_others[index] =
+                pack(tile_of_result(p, r), matrix_of(&r->other, band, 0, 0), p->keys, r->width, band->other_panels[index]);
     }
 }
 
@@ -77,13 +88,13 @@ static Sheet sheet_of(const Band *band, size_t index, size_t row) {
 
 static void find_scores(const Band *band, size_t index) {
     const Step *step = band->program->steps + index;
-    Matrix a = matrix_of(&step->x, band, band->first_row, 0);
-    Strip s = {.a = a.data, .a_row_step = a.row_step, .a_depth_step = a.column_step, .depth = step->x.layout.sizes[0]};
+    Tile tile = tile_of_scores(step);
+    Strip s = strip_of(tile, matrix_of(&step->x, band, band->first_row, 0), band->rows, step->x.layout.sizes[0], band->words);
     s.start = ZEROS, s.y_step = band->stride, s.factor = step->x.factor * step->y.factor;
     for (size_t key = band->computed[index].first * KEYS, end = band->computed[index].end * KEYS; key < end; key += s.columns) {
         s.columns = smaller(KEYS_ACROSS, end - key);
         s.panels = band->key_panels[index] + key * s.depth, s.y = sheet_of(band, index, 0).data + key;
-        matmul_rows(s, band->rows);
+        matmul_rows(tile, s, band->rows);
     }
 }
 
@@ -183,45 +194,54 @@ static int try_band(Band *band, int hopes) {
     return 1;
 }
 
-VECTORIZED static void scale_row(const float *x, size_t size, float factor, float *restrict y, ptrdiff_t step) {
-    if (step == 1)
-        for (size_t j = 0; j < size; j++) y[j] = factor * x[j];
-    else
-        for (size_t j = 0; j < size; j++) y[j * step] = factor * x[j];
+VECTORIZED static void scale(float *x, size_t size, float factor) {
+    for (size_t j = 0; factor != 1 && j < size; j++) x[j] *= factor;
 }
 
-void write_rows(const Result *r, const Band *band, const float *sums, size_t first_row, size_t rows) {
+VECTORIZED static void write_row(const float *x, size_t size, Matrix y) {
+    float *restrict floats = y.data;
+    uint16_t *restrict halves = y.data;
+    if (y.format == BFLOAT16)
+        for (size_t j = 0; j < size; j++) halves[j * y.column_step] = bits_of(x[j]) >> 16;
+    else
+        for (size_t j = 0; j < size; j++) floats[j * y.column_step] = x[j];
+}
+
+void write_rows(const Result *r, const Band *band, float *sums, size_t first_row, size_t rows) {
     for (size_t axis = 2; axis < RANK; axis++)
         if (band->head[axis] >= r->y.layout.sizes[axis]) return;  // only another result has this axis
     Matrix y = matrix_of(&r->y, band, first_row, 0);
-    for (size_t row = 0; row < rows; row++, sums += whole_tiles(r->width))
-        scale_row(sums, r->width, r->other.factor * r->y.factor, y.data + row * y.row_step, y.column_step);
+    size_t stride = whole_tiles(r->width), size = rows * stride;
+    scale(sums, size, r->other.factor);
+    store_floats(y.format == BFLOAT16 ? AS_BFLOAT16 : y.format, sums, size, sums);
+    scale(sums, size, r->y.factor);
+    for (size_t row = 0; row < rows; row++) write_row(sums + row * stride, r->width, from(y, row, 0));
 }
 
 static void add_result(const Band *band, size_t index, float *total) {
     const Attention *p = band->program;
     const Result *r = p->results + index;
+    Tile tile = tile_of_result(p, r);
     size_t first = band->summed[index].first * KEYS, end = smaller(band->summed[index].end * KEYS, p->keys);
-    size_t width = widest_tile().width, stride = whole_tiles(r->width);
-    const float *weights = sheet_of(band, r->step, 0).data;
-    Strip s = {.start_step = stride, .y_step = stride, .factor = 1};
-    if (!r->along_keys) {
-        if (first >= end) return;
-        s.a = weights + first, s.a_row_step = 1, s.a_depth_step = band->stride, s.depth = band->rows;
-        s.panels = band->other_panels[index], s.columns = parts(r->width, width) * width;
-        s.start = s.y = total + first * stride;
-        matmul_rows(s, end - first);
-        return;
-    }
-    memset(band->sums, 0, band->rows * stride * sizeof(float));
-    s.a_row_step = band->stride, s.a_depth_step = 1, s.columns = width;
-    for (size_t key = first; key < end; key += KEYS_DEEP)
-        for (size_t column = 0; column < r->width; column += width) {
-            s.a = weights + key, s.depth = smaller(KEYS_DEEP, end - key);
-            s.panels = band->other_panels[index] + column * p->keys + key * width, s.start = s.y = band->sums + column;
-            matmul_rows(s, band->rows);
+    size_t stride = whole_tiles(r->width), columns = parts(r->width, tile.width) * tile.width;
+    Matrix weights = {sheet_of(band, r->step, 0).data, band->stride, 1, tile.in_pairs ? AS_BFLOAT16 : FLOAT32};
+    if (r->along_keys) memset(band->sums, 0, band->rows * stride * sizeof(float));
+    for (size_t key = first; key < end; key += KEYS_DEEP) {
+        size_t keys = smaller(KEYS_DEEP, end - key);
+        Strip s = r->along_keys ? strip_of(tile, from(weights, 0, key), band->rows, keys, band->words)
+                                : strip_of(tile, transposed(from(weights, 0, key)), keys, band->rows, band->words);
+        s.start_step = s.y_step = stride;
+        if (!r->along_keys) {
+            s.panels = band->other_panels[index], s.columns = columns, s.start = s.y = total + key * stride;
+            matmul_rows(tile, s, keys);
         }
-    write_rows(r, band, band->sums, band->first_row, band->rows);
+        for (size_t column = 0; r->along_keys && column < columns; column += tile.width) {
+            s.panels = band->other_panels[index] + column * words_for(p->keys, tile.in_pairs) + (key >> tile.in_pairs) * tile.width;
+            s.columns = tile.width, s.start = s.y = band->sums + column;
+            matmul_rows(tile, s, band->rows);
+        }
+    }
+    if (r->along_keys) write_rows(r, band, band->sums, band->first_row, band->rows);
 }
 
 void run_band(Band *band, float *const *totals) {
@@ -229,8 +249,8 @@ void run_band(Band *band, float *const *totals) {
     for (size_t index = 0; index < p->result_count; index++) {
         const Result *r = p->results + index;
         if (!r->along_keys)
-            band->of_others[index] =
-                pack(matrix_of(&r->other, band, band->first_row, 0), band->rows, r->width, band->other_panels[index]);
+            band->of_others[index] = pack(tile_of_result(p, r), matrix_of(&r->other, band, band->first_row, 0), band->rows,
+                                          r->width, band->other_panels[index]);
     }
     if (!try_band(band, 1)) try_band(band, 0);
     for (size_t index = 0; index < p->result_count; index++) add_result(band, index, totals[index]);

@@ -5,7 +5,7 @@
 #include "kernel.h"
 #include "operations.h"
 
-enum { LANES = 32 };
+enum { LANES = 32, RUN = 4096 };
 
 static Bounds just(float x) { return (Bounds){x, x}; }
 static Bounds truth(int always, int never) { return (Bounds){!!always, !never}; }
@@ -69,13 +69,27 @@ VECTORIZED static Bounds scan(const float *x, ptrdiff_t row_step, size_t rows, s
     return all;
 }
 
+static Bounds scan_halves(Matrix m, size_t rows, size_t columns) {
+    float run[RUN];
+    Bounds all = just(widened(*(const uint16_t *)m.data));
+    for (size_t row = 0, down = columns < RUN ? RUN / columns : 1; row < rows; row += down)
+        for (size_t first = 0; first < columns; first += RUN) {
+            size_t height = smaller(down, rows - row), width = smaller(RUN, columns - first);
+            as_words(from(m, row, first), height, width, 0, run);
+            all = joined(all, scan(run, 0, 1, height * width));
+        }
+    return all;
+}
+
 Bounds bounds_of(Matrix m, size_t rows, size_t columns) {
     if (!rows || !columns) return just(0);
     rows = m.row_step ? rows : 1, columns = m.column_step ? columns : 1;
-    if (m.column_step == 1) return scan(m.data, m.row_step, rows, columns);
-    if (m.row_step == 1) return scan(m.data, m.column_step, columns, rows);
-    Bounds all = just(*m.data);
-    for (size_t column = 0; column < columns; column++)
-        all = joined(all, scan(m.data + column * m.column_step, m.row_step, rows, 1));
+    if (m.format == BFLOAT16) return m.row_step == 1 ? scan_halves(transposed(m), columns, rows) : scan_halves(m, rows, columns);
+    Bounds all = just(*(const float *)m.data);
+    if (m.column_step == 1) all = scan(m.data, m.row_step, rows, columns);
+    else if (m.row_step == 1) all = scan(m.data, m.column_step, columns, rows);
+    else
+        for (size_t column = 0; column < columns; column++) all = joined(all, scan(from(m, 0, column).data, m.row_step, rows, 1));
+    load_floats(m.format, &all.low, 1, &all.low), load_floats(m.format, &all.high, 1, &all.high);
     return all;
 }

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stdint.h>
 
-#include "block_matmul.h"
+#include "formats.h"
 
 // Both are NaN if one of the numbers may be.
 typedef struct {

@@ -10,10 +10,11 @@
 
 enum { AXES = 3 };  // fewer spatial axes are led by axes of size 1
 enum { MOST_DEPTHWISE_OUTPUTS = 4 };  // in a group
+enum { PIECE = 1 << 14 };             // words that one task converts
 
 // As convolution.py writes it. `extra` is ConvTranspose's output_padding, or else the most outputs wanted.
 typedef struct {
-    int64_t transposed, groups, is_weight_gradient;
+    int64_t transposed, groups, is_weight_gradient, x_rounding, w_rounding, y_rounding;
     struct { int64_t stride, dilation, before, after, extra; } axes[AXES];
 } Geometry;
 
@@ -88,14 +89,13 @@ typedef struct {
 } Sweeps;
 
 static Status *matmul_phase(Context *context, const Geometry *g, const Image *x, const Image *w, const Image *y,
-                            const float *bias, Sweeps *sweeps) {
+                            ImplicitGemm p, Sweeps *sweeps) {
     int in = !g->transposed;  // the weight's axis of input channels
     ptrdiff_t inputs = x->counts[1] / g->groups, outputs = y->counts[1] / g->groups;
     Run *x_rows = sweeps->x_outputs, *y_rows = sweeps->y_outputs, *x_depth = sweeps->x_taps, *w_depth = sweeps->w_taps;
     x_rows[0] = (Run){x->counts[0], 0, x->steps[0]}, y_rows[0] = (Run){y->counts[0], 0, y->steps[0]};
     x_depth[0] = (Run){inputs, 0, x->steps[1]}, w_depth[0] = (Run){inputs, 0, w->steps[in]};
     Run w_columns = {outputs, 0, w->steps[!in]}, y_columns = {outputs, 0, y->steps[1]};
-    ImplicitGemm p = {.bias = bias, .groups = g->groups};
     p.a = (Gathered){x->data, table(x_rows, 1 + AXES, &p.rows), table(x_depth, 1 + AXES, &p.depth), x->group_step};
     p.b = (Gathered){w->data, table(w_depth, 1 + AXES, &p.depth), table(&w_columns, 1, &p.columns),
                      w->counts[0] / g->groups * w->steps[0]};
@@ -138,7 +138,7 @@ static void plan_phase(const Geometry *g, const Padding *padding, const Image *w
 }
 
 static Status *as_implicit_gemm(Context *context, const Geometry *g, Padding *padding, const Image *w, const Image *y,
-                                const float *bias) {
+                                ImplicitGemm matmul) {
     const Image *x = &padding->from;
     float *padded = NULL;
     Status *status = NULL;
@@ -151,17 +151,18 @@ static Status *as_implicit_gemm(Context *context, const Geometry *g, Padding *pa
     for (size_t phase = 0; !status && phase < count_phases(g); phase++) {
         Sweeps sweeps;
         plan_phase(g, padding, w, y, phase, &sweeps);
-        status = matmul_phase(context, g, x, w, y, bias, &sweeps);
+        status = matmul_phase(context, g, x, w, y, matmul, &sweeps);
     }
     free(padded);
     return status;
 }
 
-static Status *as_depthwise(Context *context, const Geometry *g, const Padding *padding, const Image *w,
-                            const Image *y, const float *bias) {
+static Status *as_depthwise(Context *context, const Geometry *g, Padding *padding, const Image *w, const Image *y,
+                            ImplicitGemm matmul) {
     const Image *x = &padding->from;
     int in = !g->transposed;  // the weight's axis of input channels
-    Depthwise d = {.bias = bias, .images = x->counts[0], .groups = g->groups, .phase_count = count_phases(g)};
+    Depthwise d = {.bias = matmul.bias, .format = matmul.format, .images = x->counts[0], .groups = g->groups};
+    d.phase_count = count_phases(g);
     d.inputs = x->counts[1] / g->groups, d.outputs = y->counts[1] / g->groups, d.padded_size = plane_size(&padding->to);
     d.x = (Planes){x->data, plane_size(x), {x->steps[0], x->steps[1], x->group_step}};
     d.y = (Planes){y->data, plane_size(y), {y->steps[0], y->steps[1]}};
@@ -208,41 +209,93 @@ static Status *measure(const Geometry *g, const Image *w, Image *y, Padding *pad
     return NULL;
 }
 
-static Status *convolution(Context *context) {
+// The input as a weight gradient sees it has its first two axes exchanged, but its groups still lie along the second.
+static Image input_of(const Geometry *g, const Tensor *x) {
+    int swapped = !!g->is_weight_gradient;
+    Image image = image_of(x, swapped);
+    if (swapped) image.counts[0] /= g->groups, image.counts[1] *= g->groups;
+    image.inputs = image.counts[1] / g->groups;
+    image.group_step = swapped ? image.counts[0] * image.steps[0] : image.inputs * image.steps[1];
+    return image;
+}
+
+// A tensor as [outer, depth, inner]. A pair is two numbers that are half the depth apart, so that runs stay runs.
+typedef struct {
+    Matrix lines;
+    int in_pairs;
+    size_t numbers, words, pieces;  // in a line
+    float *to;
+} Conversion;
+
+static void convert_piece(void *work, size_t task) {
+    const Conversion *c = work;
+    size_t line = task / c->pieces, first = task % c->pieces * PIECE, end = smaller(first + PIECE, c->words);
+    size_t paired = c->numbers - c->words > first ? smaller(c->numbers - c->words, end) : first;
+    Matrix x = from(c->lines, line, 0);
+    float *to = c->to + line * c->words;
+    if (paired > first) pair_up(x.format, from(x, 0, first).data, from(x, 0, c->words + first).data, paired - first, to + first);
+    if (c->in_pairs) pair_up(x.format, from(x, 0, paired).data, NULL, end - paired, to + paired);
+    else load_floats(x.format, from(x, 0, first).data, end - first, to + first);
+}
+
+// Replaces a tensor by its words, if it is not plain floats. It is summed along `axis`, in so many groups.
+static Status *to_words(Context *context, Tensor *x, Format format, int in_pairs, size_t axis, size_t groups, float **own) {
+    if (format == FLOAT32) return NULL;
+    size_t lines = groups * (axis ? x->dims[0] : 1), depth = x->dims[axis] / groups, inner = 1;
+    for (size_t later = axis + 1; later < x->rank; later++) inner *= x->dims[later];
+    Conversion c = {{x->data, depth * inner, 1, format}, in_pairs, depth * inner, words_for(depth, in_pairs) * inner};
+    if (!(x->data = *own = c.to = malloc((lines * c.words + 1) * sizeof(float)))) return out_of_memory();
+    x->dims[axis] = groups * words_for(depth, in_pairs), c.pieces = parts(c.words, PIECE);
+    return parallel_for(context, convert_piece, lines * c.pieces, x->size, &c);
+}
+
+static Status *convolve(Context *context, float **own) {
     size_t inputs;
-    Tensor settings, x, w, bias = {0}, y;
+    Tensor settings, x, w, bias = {.type = ELEMENT_FLOAT}, y;
     TRY(api.KernelContext_GetInputCount(context, &inputs));
     TRY(read_input(context, 0, &settings));
     TRY(read_input(context, 1, &x));
     TRY(read_input(context, 2, &w));
     if (inputs > 3) TRY(read_input(context, 3, &bias));
     const Geometry *g = settings.data;
-    if (settings.size * sizeof(int64_t) != sizeof *g || x.rank < 3 || x.rank > 2 + AXES || w.rank != x.rank || g->groups < 1)
-        return invalid("ortclip: a convolution's operands have the wrong rank");
+    if (settings.size * sizeof(int64_t) != sizeof *g || x.rank < 3 || x.rank > 2 + AXES || w.rank != x.rank || g->groups < 1 ||
+        !holds_floats(&x) || !holds_floats(&w) || bias.type != ELEMENT_FLOAT)
+        return invalid("ortclip: a convolution's operands have the wrong rank or type");
 
     int swapped = !!g->is_weight_gradient;
-    Image image = image_of(&x, swapped), weight = image_of(&w, swapped);
-    if (swapped) image.counts[0] /= g->groups, image.counts[1] *= g->groups;
-    image.inputs = image.counts[1] / g->groups;
-    image.group_step = swapped ? image.counts[0] * image.steps[0] : image.inputs * image.steps[1];
+    Image image = input_of(g, &x), weight = image_of(&w, swapped);
     Image result = {NULL, {image.counts[0], g->transposed ? weight.counts[1] * g->groups : weight.counts[0]}};
     ptrdiff_t channels = g->transposed ? weight.counts[0] : weight.counts[1] * g->groups;
     int bias_fits = inputs <= 3 || (ptrdiff_t)bias.size == result.counts[1];
     if (image.counts[1] != channels || x.dims[1] % g->groups || weight.counts[0] % g->groups || !bias_fits)
         return invalid("ortclip: an input's channels do not fit its convolution's weights");
+
+    int is_depthwise = g->groups > 1 && result.counts[1] <= MOST_DEPTHWISE_OUTPUTS * g->groups;
+    Format x_format = format_of(x.type, g->x_rounding), w_format = format_of(w.type, g->w_rounding);
+    Tile tile = tile_for(is_depthwise ? FLOAT32 : x_format, w_format);
+    TRY(to_words(context, &x, x_format, tile.in_pairs, !swapped, swapped ? 1 : g->groups, own));
+    TRY(to_words(context, &w, w_format, tile.in_pairs, !swapped && !g->transposed, g->transposed ? g->groups : 1, own + 1));
+    image = input_of(g, &x), weight = image_of(&w, swapped);
+
     Padding padding = {image, image};
     TRY(measure(g, &weight, &result, &padding));
     lay_out(&result, swapped);
     y.rank = x.rank, y.dims[0] = result.counts[swapped], y.dims[1] = result.counts[!swapped];
     for (size_t axis = 2; axis < y.rank; axis++) y.dims[axis] = result.sizes[AXES + axis - y.rank];
-    TRY(make_output(context, 0, &y));
+    TRY(make_typed_output(context, 0, &y));
     result.data = y.data;
 
     lay_out(&padding.to, 0);
     padding.to.group_step = image.inputs * padding.to.steps[1];
-    if (g->groups > 1 && result.counts[1] <= MOST_DEPTHWISE_OUTPUTS * g->groups)
-        return as_depthwise(context, g, &padding, &weight, &result, bias.data);
-    return as_implicit_gemm(context, g, &padding, &weight, &result, bias.data);
+    ImplicitGemm matmul = {.tile = tile, .format = format_of(y.type, g->y_rounding), .bias = bias.data, .groups = g->groups};
+    return (is_depthwise ? as_depthwise : as_implicit_gemm)(context, g, &padding, &weight, &result, matmul);
 }
 
-const Kernel CONVOLUTION = {"Convolution", convolution, {ELEMENT_INT64, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};
+static Status *convolution(Context *context) {
+    float *words[2] = {0};
+    Status *status = convolve(context, words);
+    free(words[0]), free(words[1]);
+    return status;
+}
+
+const Kernel CONVOLUTION = {"Convolution", convolution, {ELEMENT_INT64, ELEMENT_ANY}, {ELEMENT_ANY}};

@@ -71,8 +71,13 @@ INLINE void convolve_lanes(const Depthwise *d, size_t first, size_t image, size_
             weave(planes, d->x.size, d->padded_places, x, 0);
             for (size_t phase = 0; phase < d->phase_count; phase++) add_phase(d->phases + phase, x, w, y);
         }
-        for (size_t lane = 0; lane < LANES; lane++) planes[lane] = d->y.data + y_starts[lane] + image * d->y.steps[0];
+        void *results[LANES];
+        for (size_t lane = 0; lane < LANES; lane++) {
+            results[lane] = element(d->y.data, d->format, y_starts[lane] + image * d->y.steps[0]);
+            planes[lane] = d->format == FLOAT32 ? results[lane] : (float *)(y + d->y.size) + lane * d->y.size;
+        }
         weave(planes, d->y.size, NULL, y, 1);
+        for (size_t lane = 0; lane < LANES; lane++) store_floats(d->format, planes[lane], d->y.size, results[lane]);
     }
 }
 
@@ -86,7 +91,7 @@ static void convolve_part(void *work, size_t task) {
     Plan *plan = work;
     const Depthwise *d = plan->depthwise;
     size_t image = task % plan->image_tasks * plan->task_images, end = smaller(image + plan->task_images, d->images);
-    Lanes *scratch = aligned_alloc(sizeof(Lanes), (d->padded_size + d->w.size + d->y.size) * sizeof(Lanes));
+    Lanes *scratch = aligned_alloc(sizeof(Lanes), (d->padded_size + d->w.size + 2 * d->y.size) * sizeof(Lanes));
     if (scratch) WIDEST(convolve)(d, task / plan->image_tasks * LANES, image, end, scratch);
     else plan->lacks_memory = 1;
     free(scratch);

@@ -4,7 +4,7 @@
 //         padded x[image][input][x_places[i] + x_taps[k]] * w[channel][input][w_taps[k]]
 #pragma once
 
-#include "kernel.h"
+#include "formats.h"
 
 // The outputs that read the same taps. Each output is in one phase.
 typedef struct {
@@ -21,6 +21,7 @@ typedef struct {
 
 typedef struct {
     Planes x, w, y;
+    Format format;      // of y
     const float *bias;  // or NULL
     size_t images, groups, inputs, outputs;  // the last two in one group
     ptrdiff_t *padded_places;  // of x's elements in a plane of `padded_size`

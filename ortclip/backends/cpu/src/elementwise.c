@@ -10,8 +10,8 @@ static Status *elementwise(Context *context) {
     Program p;
     const int64_t *table;
     TRY(read_program(context, 0, &table, &p));
-    TRY(make_output(context, 0, &p.result));
+    TRY(make_typed_output(context, 0, &p.result));
     return parallel_for(context, store_chunk, parts(p.result.size, CHUNK), p.result.size, &p);
 }
 
-const Kernel ELEMENTWISE = {"Elementwise", elementwise, {ELEMENT_INT64, ELEMENT_ANY}, {ELEMENT_FLOAT}};
+const Kernel ELEMENTWISE = {"Elementwise", elementwise, {ELEMENT_INT64, ELEMENT_ANY}, {ELEMENT_ANY}};

@@ -18,7 +18,8 @@ typedef struct {
 
 // An input, with its axes in some order, times the inputs from `first_factor` on.
 typedef struct {
-    int64_t input, first_factor, factors, places[RANK];
+    int64_t input, first_factor, factors;
+    View view;
 } ViewEntry;
 
 typedef struct {
@@ -67,7 +68,8 @@ static Status *broadcast_into(size_t *sizes, const size_t *others, size_t first)
 static Status *read_typed(const Reader *r, int64_t index, int type, Tensor *x) {
     if ((uint64_t)index >= r->input_count) return bad_program();
     TRY(read_input(r->context, index, x));
-    return x->type == type || (type == ELEMENT_ANY && (x->type == ELEMENT_FLOAT || x->type == ELEMENT_BOOL)) ? NULL : bad_program();
+    int fits = type == ELEMENT_INT64 ? x->type == type : holds_floats(x) || (type == ELEMENT_ANY && x->type == ELEMENT_BOOL);
+    return fits ? NULL : bad_program();
 }
 
 static Status *read_factors(const Reader *r, int64_t view, float *factor) {
@@ -76,7 +78,7 @@ static Status *read_factors(const Reader *r, int64_t view, float *factor) {
     for (int64_t i = 0; i < r->views[view].factors; i++) {
         Tensor x;
         TRY(read_typed(r, r->views[view].first_factor + i, ELEMENT_FLOAT, &x));
-        if (x.size != 1) return misfit();
+        if (x.size != 1 || x.type != ELEMENT_FLOAT) return misfit();
         *factor *= *(const float *)x.data;
     }
     return NULL;
@@ -86,8 +88,9 @@ static Status *read_view(const Reader *r, int64_t view, int type, Operand *opera
     Tensor x;
     TRY(read_factors(r, view, &operand->factor));
     TRY(read_typed(r, r->views[view].input, type, &x));
-    if (!is_order(r->views[view].places, x.rank)) return misfit();
-    operand->data = x.data, operand->type = x.type, operand->layout = broadcast_layout(&x, r->views[view].places);
+    if (!is_order(r->views[view].view.places, x.rank)) return misfit();
+    operand->data = x.data, operand->type = x.type, operand->layout = broadcast_layout(&x, r->views[view].view.places);
+    operand->format = format_of(x.type, r->views[view].view.rounding);
     return NULL;
 }
 
@@ -139,7 +142,8 @@ static Status *read_step(const Reader *r, StepEntry e, Attention *p) {
         case CONSTANT: memcpy(&s->number, &e.a, sizeof s->number); return NULL;
         case LOAD:
             TRY(read_view(r, e.a, ELEMENT_ANY, &s->x));
-            return s->x.layout.strides[0] > 1 ? bad_program() : broadcast_into(s->sizes, s->x.layout.sizes, 0);
+            if (s->x.layout.strides[0] > 1 || s->x.format == BFLOAT16) return bad_program();
+            return broadcast_into(s->sizes, s->x.layout.sizes, 0);
         case ORDER:
             TRY(read_view(r, e.a, ELEMENT_INT64, &s->x));
             TRY(read_view(r, e.b, ELEMENT_INT64, &s->y));
@@ -181,12 +185,13 @@ static Status *read_result(const Reader *r, ResultEntry e, Attention *p) {
     TRY(broadcast_into(sizes, other, 2));
     TRY(broadcast_into(p->sizes, other, 2));
     Tensor y = {.rank = r->views[e.y].input, .size = 1};
-    const int64_t *places = r->views[e.y].places;
+    const int64_t *places = r->views[e.y].view.places;
     if (!is_order(places, y.rank) || other[1] != s->sizes[!result->along_keys] || s->sizes[1] != p->sizes[1]) return misfit();
     for (size_t axis = 0; axis < RANK; y.size *= sizes[axis++])
         if (axis < y.rank) y.dims[y.rank - 1 - places[axis]] = sizes[axis];
         else if (sizes[axis] != 1) return misfit();
-    TRY(make_output(r->context, p->result_count, &y));
+    TRY(make_typed_output(r->context, p->result_count, &y));
+    result->y.format = format_of(y.type, r->views[e.y].view.rounding);
     result->y.data = y.data, result->y.layout = broadcast_layout(&y, places);
     return NULL;
 }
@@ -248,7 +253,7 @@ VECTORIZED static void add_to(float *restrict y, const float *x, size_t size) {
 static void finish_head(const Work *w, const Band *band, float **totals) {
     const Attention *p = w->program;
     for (size_t part = 1; part < w->parts; part++) add_to(totals[0], totals[part], w->total_floats);
-    const float *sums = totals[0];
+    float *sums = totals[0];
     for (const Result *r = p->results; r < p->results + p->result_count; sums += total_floats(p, r++))
         if (!r->along_keys) write_rows(r, band, sums, 0, p->keys);
     for (size_t part = 0; part < w->parts; part++) free(totals[part]), totals[part] = NULL;
@@ -306,4 +311,4 @@ static Status *attention(Context *context) {
     return status || !w.starved ? status : out_of_memory();
 }
 
-const Kernel FLASH_ATTENTION = {"FlashAttention", attention, {ELEMENT_INT64, ELEMENT_ANY}, {ELEMENT_FLOAT}};
+const Kernel FLASH_ATTENTION = {"FlashAttention", attention, {ELEMENT_INT64, ELEMENT_ANY}, {ELEMENT_ANY}};

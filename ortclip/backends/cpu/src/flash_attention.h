@@ -9,7 +9,6 @@
 #include "block_matmul.h"
 #include "bounds.h"
 #include "layout.h"
-#include "tile.h"
 
 // A band has this many queries, and is cut into tiles of this many keys.
 enum { BAND_ROWS = 8 * TILE_ROWS, KEYS = MOST_COLUMNS };
@@ -31,7 +30,8 @@ enum {
 typedef struct {
     void *data;
     int type;
-    float factor;
+    Format format;
+    float factor;  // of a result, it comes after the rounding
     Layout layout;  // no axis of size 1 has a stride
 } Operand;
 
@@ -78,7 +78,7 @@ typedef struct {
     float hidden[MOST_STEPS];
 
     size_t stride, group;  // the floats in a row, and the rows that go through the steps together
-    float *memory, *slots[2], *key_panels[MOST_STEPS], *other_panels[MOST_RESULTS], *sums;
+    float *memory, *slots[2], *key_panels[MOST_STEPS], *other_panels[MOST_RESULTS], *sums, *words;
 } Band;
 
 static inline size_t whole_tiles(size_t columns) { return parts(columns, KEYS) * KEYS; }
@@ -90,7 +90,8 @@ static inline ptrdiff_t offset_of(const Operand *x, const Band *band, size_t row
 }
 
 static inline Matrix matrix_of(const Operand *x, const Band *band, size_t row, size_t column) {
-    return (Matrix){(float *)x->data + offset_of(x, band, row, column), x->layout.strides[1], x->layout.strides[0]};
+    void *data = element(x->data, x->format, offset_of(x, band, row, column));
+    return (Matrix){data, x->layout.strides[1], x->layout.strides[0], x->format};
 }
 
 // Fills in the band's bounds and spans. If it `hopes`, each softmax is taken to hide some tiles and to have no NaN.
@@ -102,5 +103,5 @@ int open_band(Band *band, const Attention *program);
 void pack_head(Band *band);
 // Writes the band's rows of the results that run along the keys, and adds to the `totals` of the others.
 void run_band(Band *band, float *const *totals);
-// From sums whose rows have whole_tiles(width) floats.
-void write_rows(const Result *result, const Band *band, const float *sums, size_t first_row, size_t rows);
+// From sums whose rows have whole_tiles(width) floats. It uses them up.
+void write_rows(const Result *result, const Band *band, float *sums, size_t first_row, size_t rows);

@@ -5,16 +5,18 @@
 // A convolution, its transpose and its weight gradient are all this matmul, with no unfolded copy of the image.
 #pragma once
 
-#include "kernel.h"
+#include "tile.h"
 
 typedef struct {
-    float *data;
+    void *data;
     ptrdiff_t *rows, *columns;
     ptrdiff_t group_step;
 } Gathered;
 
 typedef struct {
-    Gathered a, b, c;
+    Gathered a, b, c;  // the first two are the tile's words
+    Tile tile;
+    Format format;  // of c
     const float *bias;  // or NULL
     size_t groups, rows, depth, columns;
 } ImplicitGemm;

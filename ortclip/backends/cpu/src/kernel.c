@@ -20,17 +20,21 @@ static Status *copy_shape(const Value *value, Tensor *tensor) {
     return status;
 }
 
-Status *read_input(Context *context, size_t index, Tensor *tensor) {
-    const Value *value;
+static Status *read_value(const Value *value, Tensor *tensor) {
     const int64_t *dims = tensor->dims;
-    TRY(api.KernelContext_GetInput(context, index, &value));
-    if (!value) return invalid("ortclip: a kernel lacks an input");
+    if (!value) return invalid("ortclip: a kernel lacks an operand");
     if (!api.GetTensorElementTypeAndShapeDataReference) TRY(copy_shape(value, tensor));
     else TRY(api.GetTensorElementTypeAndShapeDataReference(value, &tensor->type, &dims, &tensor->rank));
     if (tensor->rank > MOST_AXES) return too_many_axes();
     tensor->size = 1;
     for (size_t axis = 0; axis < tensor->rank; axis++) tensor->size *= (size_t)(tensor->dims[axis] = dims[axis]);
     return api.GetTensorMutableData(value, &tensor->data);
+}
+
+Status *read_input(Context *context, size_t index, Tensor *tensor) {
+    const Value *value;
+    TRY(api.KernelContext_GetInput(context, index, &value));
+    return read_value(value, tensor);
 }
 
 Status *read_sizes(Context *context, size_t index, Tensor *shape) {
@@ -49,6 +53,12 @@ Status *make_output(Context *context, size_t index, Tensor *tensor) {
     TRY(api.KernelContext_GetOutput(context, index, tensor->dims, tensor->rank, &value));
     if (!value) return invalid("ortclip: a kernel lacks an output");
     return api.GetTensorMutableData(value, &tensor->data);
+}
+
+Status *make_typed_output(Context *context, size_t index, Tensor *tensor) {
+    Value *value;
+    TRY(api.KernelContext_GetOutput(context, index, tensor->dims, tensor->rank, &value));
+    return read_value(value, tensor);
 }
 
 Status *parallel_for(Context *context, void (*task)(void *, size_t), size_t count, size_t elements, void *work) {

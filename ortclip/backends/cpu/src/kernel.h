@@ -62,6 +62,8 @@ Status *read_input(Context *context, size_t index, Tensor *tensor);
 Status *read_sizes(Context *context, size_t index, Tensor *shape);
 // Allocates the output, unless the host has bound it, and sets the data of `tensor`, whose shape is given.
 Status *make_output(Context *context, size_t index, Tensor *tensor);
+// The same for a result that the graph may have declared as bfloat16. It sets the type too.
+Status *make_typed_output(Context *context, size_t index, Tensor *tensor);
 Status *invalid(const char *message);
 Status *out_of_memory(void);
 // Calls task(work, i) for each i below `count`, on the session's threads if `elements` is worth waking them.

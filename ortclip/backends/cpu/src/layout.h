@@ -9,7 +9,11 @@ typedef struct {
     ptrdiff_t strides[RANK];
 } Layout;
 
-// `places` says where each axis is stored, both counted from the last. matmul.py writes them.
+// As matmul.py writes it: what a tensor is rounded to, and where each axis is stored, both counted from the last.
+typedef struct {
+    int64_t rounding, places[RANK];
+} View;
+
 static inline int is_order(const int64_t *places, size_t rank) {
     unsigned seen = 0;
     for (size_t axis = 0; axis < RANK; axis++)

@@ -15,12 +15,12 @@
 
 // A chunk has about this many logits, but is deep enough for the weight's gradient to be added to seldom.
 enum { CHUNK_LOGITS = 1 << 22, FEWEST_ROWS = BLOCK_DEPTH, SUMMED_COLUMNS = 1024 };
-enum { ONNX_FLOAT16 = 10 };
 
-// As linear_loss.py writes it. All but `threads` and `rounding` are 0 or 1.
+// As linear_loss.py writes it. All but `threads` and the roundings are 0 or 1.
 typedef struct {
     int64_t threads, turns_weight, has_bias, has_right, turns_right, has_left, turns_left_matmul, has_sums, smooths;
     int64_t rounding, adds_bias_after;  // ONNX's number for the 16-bit type of the matmul's result and of its gradient
+    int64_t x_rounding, weight_rounding, right_rounding, left_rounding;
 } Settings;
 
 typedef struct {
@@ -39,16 +39,18 @@ typedef struct {
     int is_first;
 } Work;
 
-static Matrix dense(float *data, size_t columns) { return (Matrix){data, columns, 1}; }
+static Matrix dense(void *data, size_t columns, Format format) { return (Matrix){data, columns, 1, format}; }
 
 // Of a tensor whose leading axes are all rows.
-static Status *read_matrix(Context *context, size_t index, int is_turned, Matrix *m, size_t *rows, size_t *columns) {
+static Status *read_matrix(Context *context, size_t index, int is_turned, int64_t rounding, Matrix *m, size_t *rows,
+                           size_t *columns) {
     Tensor x;
     TRY(read_input(context, index, &x));
-    if (x.type != ELEMENT_FLOAT || !x.rank) return invalid("ortclip: a fused loss's operand is no matrix of floats");
+    if (!holds_floats(&x) || !x.rank) return invalid("ortclip: a fused loss's operand is no matrix of floats");
     size_t sizes[2] = {1, size_from_end(&x, 0)};
     for (size_t axis = 1; axis < x.rank; axis++) sizes[0] *= size_from_end(&x, axis);
-    *m = is_turned ? transposed(dense(x.data, sizes[1])) : dense(x.data, sizes[1]);
+    *m = dense(x.data, sizes[1], format_of(x.type, rounding));
+    if (is_turned) *m = transposed(*m);
     *rows = sizes[is_turned], *columns = sizes[!is_turned];
     return NULL;
 }
@@ -63,27 +65,27 @@ static Status *read_operands(Work *w) {
     if (table.size * sizeof(int64_t) != sizeof *s || *(const int64_t *)table.data < 1)
         return invalid("ortclip: a fused loss's settings are invalid");
     memcpy(&w->settings, table.data, sizeof *s);
-    TRY(read_matrix(context, 4, 0, &w->x, &x_rows, &w->depth));
-    TRY(read_matrix(context, 5, !!s->turns_weight, &w->weight, &rows, &columns));
+    TRY(read_matrix(context, 4, 0, s->x_rounding, &w->x, &x_rows, &w->depth));
+    TRY(read_matrix(context, 5, !!s->turns_weight, s->weight_rounding, &w->weight, &rows, &columns));
     TRY(read_input(context, 1, &l->logits));
     if (l->logits.rank) l->logits.dims[l->logits.rank - 1] = columns;
     TRY(read_labels(context, 1, l));
     TRY(read_input(context, 2, &counted));
     TRY(read_input(context, 3, &dy));
-    int fits = x_rows == l->rows && rows == w->depth && dy.size == l->labels.size;
+    int fits = x_rows == l->rows && rows == w->depth && dy.size == l->labels.size && dy.type == ELEMENT_FLOAT;
     if (counted.rank == l->labels.rank && !memcmp(counted.dims, l->labels.dims, counted.rank * sizeof *counted.dims))
         w->counted = counted.data;
     w->dy = dy.data;
     if (s->has_bias) {
-        TRY(read_matrix(context, next++, 0, &w->bias, &rows, &columns));
-        fits &= rows == 1 && columns == l->classes, w->bias.row_step = 0;
+        TRY(read_matrix(context, next++, 0, 0, &w->bias, &rows, &columns));
+        fits &= rows == 1 && columns == l->classes && w->bias.format == FLOAT32, w->bias.row_step = 0;
     }
     if (s->has_right) {
-        TRY(read_matrix(context, next++, !!s->turns_right, &w->right, &rows, &w->right_width));
+        TRY(read_matrix(context, next++, !!s->turns_right, s->right_rounding, &w->right, &rows, &w->right_width));
         fits &= rows == l->classes;
     }
     if (s->has_left) {
-        TRY(read_matrix(context, next++, 0, &w->left, &rows, &w->left_width));
+        TRY(read_matrix(context, next++, 0, s->left_rounding, &w->left, &rows, &w->left_width));
         fits &= rows == l->rows;
     }
     if (s->smooths) {
@@ -134,30 +136,21 @@ static int matters(const Work *w, size_t row) {
 
 static Matrix gather(const Work *w, Matrix m, size_t width) {
     if (w->count && w->rows[w->count - 1] - w->rows[0] == w->count - 1) return from(m, w->rows[0], 0);
+    Matrix gathered = dense(w->gathered, width, m.format);
     for (size_t i = 0; width && i < w->count; i++)
-        memcpy(w->gathered + i * width, from(m, w->rows[i], 0).data, width * sizeof(float));
-    return dense(w->gathered, width);
-}
-
-VECTORIZED static void round_row(void *work, size_t index) {
-    const Work *w = work;
-    size_t classes = w->labelled.classes;
-    float *x = w->logits + index * classes;
-    if (w->settings.rounding == ONNX_FLOAT16)
-        for (size_t i = 0; i < classes; i++) x[i] = rounded_to_float16(x[i]);
-    else if (w->settings.rounding)
-        for (size_t i = 0; i < classes; i++) x[i] = rounded_to_bfloat16(x[i]);
+        memcpy(from(gathered, i, 0).data, from(m, w->rows[i], 0).data, width * bytes_of(m.format));
+    return gathered;
 }
 
 VECTORIZED static void differentiate(void *work, size_t index) {
     const Work *w = work;
     size_t row = w->rows[index], classes = w->labelled.classes;
     float *x = w->logits + index * classes;
-    round_row(work, index);
-    if (w->bias.data && w->settings.adds_bias_after)
-        for (size_t i = 0; i < classes; i++) x[i] += w->bias.data[i];
+    const float *bias = w->settings.adds_bias_after ? w->bias.data : NULL;
+    for (size_t i = 0; bias && i < classes; i++) x[i] += bias[i];
     w->picked[row] = differentiate_row(&w->labelled, row, w->dy[row], x);
-    if (!w->settings.adds_bias_after) round_row(work, index);
+    // The matmuls round the gradient as they read it. The bias's gradient needs that only if it was part of the matmul.
+    if (w->settings.has_sums && !bias) store_floats(format_of(ELEMENT_FLOAT, w->settings.rounding), x, classes, x);
 }
 
 VECTORIZED static void add_columns(void *work, size_t index) {
@@ -172,16 +165,16 @@ VECTORIZED static void add_columns(void *work, size_t index) {
 
 static Status *run_chunk(Work *w) {
     size_t classes = w->labelled.classes, threads = w->settings.threads, elements = w->count * classes;
-    Matrix logits = dense(w->logits, classes), none = {0};
+    Matrix logits = dense(w->logits, classes, format_of(ELEMENT_FLOAT, w->settings.rounding)), none = {0};
     int is_late = !!w->settings.adds_bias_after;
     Block forward = {gather(w, w->x, w->depth), w->weight, is_late ? none : w->bias, logits, w->count, w->depth, classes, 1};
     TRY(matmul_whole(w->context, forward, threads));
     TRY(parallel_for(w->context, differentiate, w->count, elements, w));
     if (w->settings.has_sums) TRY(parallel_for(w->context, add_columns, parts(classes, SUMMED_COLUMNS), elements, w));
-    if (is_late) TRY(parallel_for(w->context, round_row, w->count, elements, w));
     if (w->settings.has_right) {
         size_t width = w->right_width;
-        TRY(matmul_whole(w->context, (Block){logits, w->right, none, dense(w->gathered, width), w->count, classes, width, 1}, threads));
+        Block b = {logits, w->right, none, dense(w->gathered, width, FLOAT32), w->count, classes, width, 1};
+        TRY(matmul_whole(w->context, b, threads));
         for (size_t i = 0; width && i < w->count; i++)
             memcpy(w->right_matmul + w->rows[i] * width, w->gathered + i * width, width * sizeof(float));
     }
@@ -189,7 +182,7 @@ static Status *run_chunk(Work *w) {
         Matrix left = gather(w, w->left, w->left_width);
         Block b = w->settings.turns_left_matmul ? (Block){transposed(left), logits, .rows = w->left_width, .columns = classes}
                                                 : (Block){transposed(logits), left, .rows = classes, .columns = w->left_width};
-        b.y = dense(w->left_matmul, b.columns), b.start = w->is_first ? none : b.y, b.depth = w->count, b.factor = 1;
+        b.y = dense(w->left_matmul, b.columns, FLOAT32), b.start = w->is_first ? none : b.y, b.depth = w->count, b.factor = 1;
         TRY(matmul_whole(w->context, b, threads));
     }
     return NULL;
@@ -213,4 +206,4 @@ static Status *linear_cross_entropy(Context *context) {
 }
 
 const Kernel LINEAR_CROSS_ENTROPY = {
-    "LinearCrossEntropy", linear_cross_entropy, {ELEMENT_INT64, ELEMENT_INT64, ELEMENT_BOOL, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};
+    "LinearCrossEntropy", linear_cross_entropy, {ELEMENT_INT64, ELEMENT_INT64, ELEMENT_BOOL, ELEMENT_ANY}, {ELEMENT_FLOAT}};

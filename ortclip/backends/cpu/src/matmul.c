@@ -1,4 +1,4 @@
-// Matmul with a fused epilogue: y = bias + factors * a b, and then perhaps Relu.
+// Matmul with a fused epilogue: y = bias + factors * a b, then perhaps Relu, and a rounding to 16 bits.
 //
 // Inputs: the settings, a, b, the scalar factors and an optional bias. Leading axes broadcast, as in MatMul.
 // Each of a, b and y may be stored with its axes in another order, so no transposed copy is made.
@@ -7,16 +7,16 @@
 #include <stdatomic.h>
 
 #include "layout.h"
-#include "tile.h"
 
 enum { MOST_THREADS = 256 };
 enum { A, B, Y, OPERANDS };
 // A thread must have this many multiplications to be worth waking, and a block this many rows to be worth packing for.
 enum { FEWEST_PARALLEL_TERMS = 1 << 20, FEWEST_ROWS = 40 * TILE_ROWS };
 
-// As matmul.py writes it. For each operand, where each of its axes is stored, both counted from the last.
+// As matmul.py writes it.
 typedef struct {
-    int64_t threads, factors, rectifies, places[OPERANDS][RANK];
+    int64_t threads, factors, rectifies;
+    View views[OPERANDS];
 } Settings;
 
 typedef struct {
@@ -36,8 +36,9 @@ static Block block_at(const Work *w, size_t index) {
     index /= w->down * w->across;
     for (size_t axis = 2; index; index /= w->of[Y].sizes[axis++]) {
         size_t at = index % w->of[Y].sizes[axis];
-        p.a.data += at * w->of[A].strides[axis], p.b.data += at * w->of[B].strides[axis];
-        p.y.data += at * w->of[Y].strides[axis];
+        Matrix *matrices[OPERANDS] = {&p.a, &p.b, &p.y};
+        for (size_t i = 0; i < OPERANDS; i++)
+            matrices[i]->data = element(matrices[i]->data, matrices[i]->format, at * w->of[i].strides[axis]);
     }
     return p;
 }
@@ -59,14 +60,17 @@ static void take_blocks(void *work, size_t thread) {
 
 // Each block packs its own part of b, so blocks are as large as the cache and an even load on the threads allow.
 static void cut_into_blocks(Work *w, size_t matrices, size_t threads) {
-    size_t rows = w->whole.rows, columns = w->whole.columns, width = widest_tile().width;
+    Tile tile = tile_for(w->whole.a.format, w->whole.b.format);
+    size_t rows = w->whole.rows, columns = w->whole.columns, width = tile.width;
+    size_t keeps = words_for(w->whole.depth, tile.in_pairs) <= BLOCK_DEPTH;
     size_t worthwhile = matrices * rows * columns * (w->whole.depth + 1) / FEWEST_PARALLEL_TERMS;
-    size_t down = 1, across = parts(columns, BLOCK_COLUMNS);
+    size_t down = !keeps && w->whole.y.format == BFLOAT16 ? parts(rows, MOST_WAITING_ROWS) : 1;
+    size_t across = parts(columns, BLOCK_COLUMNS);
     w->threads = threads = worthwhile > 1 ? smaller(smaller(threads, MOST_THREADS), worthwhile) : 1;
     while (matrices * down * across % threads && matrices * down * across < 8 * threads)
         ++*(rows / down > columns / across ? &down : &across);
     // One thread may be slower than another. Finer cuts are nearly free where a thread keeps its packed part.
-    size_t keeps = w->whole.depth <= BLOCK_DEPTH, wanted = threads > 1 ? threads * (keeps ? 12 : 2) : 1;
+    size_t wanted = threads > 1 ? threads * (keeps ? 12 : 2) : 1;
     while (matrices * down * across < wanted && rows >= 2 * down * (keeps ? FEWEST_ROWS / 6 : FEWEST_ROWS)) down *= 2;
     w->block_rows = parts(parts(rows, down), TILE_ROWS) * TILE_ROWS;
     w->block_columns = parts(parts(columns, across), width) * width;
@@ -75,12 +79,12 @@ static void cut_into_blocks(Work *w, size_t matrices, size_t threads) {
 }
 
 static Status *measure(const Settings *settings, const Tensor *a, const Tensor *b, Tensor *y, Layout *of) {
-    const int64_t *places = settings->places[Y];
+    const int64_t *places = settings->views[Y].places;
     y->rank = a->rank > b->rank ? a->rank : b->rank;
-    if (a->rank < 2 || b->rank < 2 || !is_order(settings->places[A], a->rank) ||
-        !is_order(settings->places[B], b->rank) || !is_order(places, y->rank) || (places[0] && places[1]))
+    if (a->rank < 2 || b->rank < 2 || !is_order(settings->views[A].places, a->rank) ||
+        !is_order(settings->views[B].places, b->rank) || !is_order(places, y->rank) || (places[0] && places[1]))
         return invalid("ortclip: a matmul's operands have the wrong rank");
-    of[A] = layout_of(a, settings->places[A]), of[B] = layout_of(b, settings->places[B]);
+    of[A] = layout_of(a, settings->views[A].places), of[B] = layout_of(b, settings->views[B].places);
     int fits = of[A].sizes[0] == of[B].sizes[1];
     for (size_t axis = 0; axis < y->rank; axis++) {
         size_t left = axis ? of[A].sizes[axis] : 1, right = axis != 1 ? of[B].sizes[axis] : 1;
@@ -124,7 +128,7 @@ static Status *matmul(Context *context) {
     TRY(read_input(context, 1, &a));
     TRY(read_input(context, 2, &b));
     const Settings *settings = table.data;
-    if (table.size * sizeof(int64_t) != sizeof *settings || settings->threads < 1)
+    if (table.size * sizeof(int64_t) != sizeof *settings || settings->threads < 1 || !holds_floats(&a) || !holds_floats(&b))
         return invalid("ortclip: a matmul's settings are invalid");
     TRY(measure(settings, &a, &b, &y, w.of));
     p->rectifies = !!settings->rectifies;
@@ -132,16 +136,17 @@ static Status *matmul(Context *context) {
     for (size_t i = 3; i < inputs; i++) {
         int is_bias = i >= 3 + (size_t)settings->factors;
         TRY(read_input(context, i, &other));
-        if (is_bias ? other.size != p->columns || settings->places[Y][0] : other.size != 1)
+        if (other.type != ELEMENT_FLOAT) return invalid("ortclip: a matmul's bias or factor is not float32");
+        if (is_bias ? other.size != p->columns || settings->views[Y].places[0] : other.size != 1)
             return invalid("ortclip: a matmul's bias or factor does not fit");
         if (is_bias) p->start = (Matrix){other.data, 0, 1};
         else p->factor *= *(const float *)other.data;
     }
-    TRY(make_output(context, 0, &y));
-    p->a = (Matrix){a.data, w.of[A].strides[1], w.of[A].strides[0]};
-    p->b = (Matrix){b.data, w.of[B].strides[1], w.of[B].strides[0]};
-    p->y = (Matrix){y.data, w.of[Y].strides[1], w.of[Y].strides[0]};
-    if (settings->places[Y][0]) {  // the transpose of a b is that of b times that of a
+    TRY(make_typed_output(context, 0, &y));
+    p->a = (Matrix){a.data, w.of[A].strides[1], w.of[A].strides[0], format_of(a.type, settings->views[A].rounding)};
+    p->b = (Matrix){b.data, w.of[B].strides[1], w.of[B].strides[0], format_of(b.type, settings->views[B].rounding)};
+    p->y = (Matrix){y.data, w.of[Y].strides[1], w.of[Y].strides[0], format_of(y.type, settings->views[Y].rounding)};
+    if (settings->views[Y].places[0]) {  // the transpose of a b is that of b times that of a
         Layout left = w.of[A];
         w.of[A] = w.of[B], w.of[B] = left;
         Block given = *p;
@@ -151,4 +156,4 @@ static Status *matmul(Context *context) {
     return run(context, &w, fold_into_rows(&w), settings->threads);
 }
 
-const Kernel FUSED_MATMUL = {"FusedMatMul", matmul, {ELEMENT_INT64, ELEMENT_FLOAT}, {ELEMENT_FLOAT}};
+const Kernel FUSED_MATMUL = {"FusedMatMul", matmul, {ELEMENT_INT64, ELEMENT_ANY}, {ELEMENT_ANY}};

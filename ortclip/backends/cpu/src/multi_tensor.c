@@ -10,11 +10,12 @@
 #include <stdlib.h>
 
 #include "adam.h"
+#include "formats.h"
 #include "operations.h"
 #include "scalars.h"
 #include "sums.h"
 
-enum { FIRST_SHARED = 3, CHUNK = 1 << 15, BLOCK = 256, GROUP = 32, LINE = 16 };
+enum { FIRST_SHARED = 3, CHUNK = 1 << 15, WIDENED = 1 << 12, BLOCK = 256, GROUP = 32, LINE = 16 };
 // A step names a call's tensors first, and from these places on the spare blocks and the numbers. As in sweeps.py.
 enum { SPARES = 32, NUMBERS = 64, END = 192, MOST_SUMS = 8, MOST_SWEEPS = 8 };
 enum { SUM = OPERATION_COUNT, SUM_OF_SQUARES, STEP_KINDS };
@@ -46,6 +47,9 @@ typedef struct {
 typedef struct {
     size_t size;
     float *tensors[SPARES];
+    // One input may be bfloat16, as a gradient is. This is it, or NULL, and its place.
+    const void *narrow;
+    size_t narrow_place;
     Number *numbers;
 } Call;
 
@@ -147,14 +151,32 @@ INLINE void run_chunk(const Work *work, Chunk *chunk) {
     }
 }
 
-#define DEFINE_SWEEP(lanes, attributes)                                                          \
-    attributes static void sweep_chunk_##lanes(void *given, size_t index) {                      \
-        const Work *work = given;                                                                \
-        Chunk *chunk = work->chunks + (work->backwards ? work->chunk_count - 1 - index : index); \
-        if (work->sweep->loop) run_chunk_in_a_loop(work->sweep, chunk);                          \
-        else run_chunk(work, chunk);                                                             \
+#define DEFINE_SWEEP(lanes, attributes)                                       \
+    attributes static void sweep_##lanes(const Work *work, Chunk *chunk) {    \
+        if (work->sweep->loop) run_chunk_in_a_loop(work->sweep, chunk);       \
+        else run_chunk(work, chunk);                                          \
     }
 FOR_EACH_WIDTH(DEFINE_SWEEP)
+
+static void sweep_widened(const Work *work, Chunk *chunk) {
+    _Alignas(64) float wide[WIDENED];
+    Call call = *chunk->of;
+    Chunk part = {&call};
+    for (size_t start = chunk->start, end = start + chunk->size; start < end; start += part.size) {
+        part.size = smaller(WIDENED, end - start);
+        for (size_t i = 0; i < work->header.inputs + work->header.outputs; i++)
+            call.tensors[i] = i == call.narrow_place ? wide : chunk->of->tensors[i] + start;
+        load_floats(BFLOAT16, element(call.narrow, BFLOAT16, start), part.size, wide);
+        WIDEST(sweep)(work, &part);
+    }
+    memcpy(chunk->sums, part.sums, sizeof part.sums);
+}
+
+static void sweep_chunk(void *given, size_t index) {
+    const Work *work = given;
+    Chunk *chunk = work->chunks + (work->backwards ? work->chunk_count - 1 - index : index);
+    (chunk->of->narrow ? sweep_widened : WIDEST(sweep))(work, chunk);
+}
 
 static Status *invalid_program(void) { return invalid("ortclip: the program of a function is invalid"); }
 
@@ -219,12 +241,14 @@ static Status *read_program(Context *context, Work *work) {
 static Status *read_call(Context *context, const Work *work, size_t index, Call *call) {
     Header h = work->header;
     Tensor first, other;
+    call->narrow = NULL;
     for (size_t i = 0; i < h.inputs; i++) {
         Tensor *x = i ? &other : &first;
         TRY(read_input(context, FIRST_SHARED + h.shared + index * h.inputs + i, x));
-        if (x->type != ELEMENT_FLOAT || x->size != first.size)
+        if (x->size != first.size || !(call->narrow ? x->type == ELEMENT_FLOAT : holds_floats(x)))
             return invalid("ortclip: a gradient or moment does not fit its weight");
         call->tensors[i] = x->data;
+        if (x->type == ELEMENT_BFLOAT16) call->narrow = x->data, call->narrow_place = i;
     }
     for (size_t i = 0; i < h.outputs; i++) {
         TRY(make_output(context, index * (h.outputs + h.results) + i, &first));
@@ -268,7 +292,7 @@ static Status *run_sweep(Context *context, Work *work, const Sweep *sweep) {
     }
     if (!sweep->step_count) return NULL;
     work->sweep = sweep;
-    TRY(parallel_for(context, WIDEST(sweep_chunk), work->chunk_count, work->elements, work));
+    TRY(parallel_for(context, sweep_chunk, work->chunk_count, work->elements, work));
     for (Chunk *chunk = work->chunks; chunk < work->chunks + work->chunk_count; chunk++)
         for (size_t i = 0; i < sweep->sum_count; i++) {
             chunk->of->numbers[sweep->known + i].real += chunk->sums[i];

@@ -21,11 +21,17 @@ INLINE void execute(int64_t operation, size_t size, const float *a, const float 
 INLINE void copy_run(const Operand *x, size_t offset, size_t size, float *restrict to) {
     const float *numbers = x->data;
     const uint8_t *truths = x->data;
+    const uint16_t *halves = x->data;
     if (!x->strides[0]) {
-        float repeated = x->is_bool ? truths[offset] != 0 : numbers[offset];
+        float repeated = x->type == ELEMENT_FLOAT  ? numbers[offset]
+                         : x->type == ELEMENT_BOOL ? truths[offset] != 0
+                                                   : widened(halves[offset]);
         for (size_t i = 0; i < size; i++) to[i] = repeated;
-    } else if (x->is_bool) {
+    } else if (x->type == ELEMENT_BOOL) {
         for (size_t i = 0; i < size; i++) to[i] = truths[offset + i] ? 1.f : 0.f;
+    } else if (x->type == ELEMENT_BFLOAT16) {
+        for (size_t i = 0; i < size; i += 32) __builtin_prefetch(halves + offset + 2 * AHEAD + i);
+        for (size_t i = 0; i < size; i++) to[i] = widened(halves[offset + i]);
     } else {
         memcpy(to, numbers + offset, size * sizeof *to);
     }
@@ -37,7 +43,7 @@ INLINE const float *fetch(const Operand *x, size_t start, size_t size, float *sp
     for (size_t axis = 0; axis < last; start /= x->extents[axis++])
         offset += (index[axis] = start % x->extents[axis]) * x->strides[axis];
     offset += (index[last] = start) * x->strides[last];
-    if (x->strides[0] && !x->is_bool && size % WHOLE == 0 && index[0] + size <= x->extents[0]) {
+    if (x->strides[0] && x->type == ELEMENT_FLOAT && size % WHOLE == 0 && index[0] + size <= x->extents[0]) {
         const float *values = (const float *)x->data + offset;
         if (!last && start + AHEAD + BLOCK <= x->extents[0])
             for (size_t i = 0; i < BLOCK; i += 16) __builtin_prefetch(values + AHEAD + i);
@@ -57,38 +63,41 @@ INLINE const float *fetch(const Operand *x, size_t start, size_t size, float *sp
     return spare;
 }
 
-INLINE void run(const Program *p, size_t first, size_t end, float *output, Consumer *consume, void *state) {
+INLINE void run(const Program *p, size_t first, size_t end, void *output, Consumer *consume, void *state) {
     _Alignas(64) float storage[MOST_VALUES][BLOCK];
     const float *values[MOST_VALUES];
+    Format format = format_of(p->result.type, 0);
     for (size_t start = first; start < end; start += BLOCK) {
         size_t size = smaller(BLOCK, end - start), next = 0, last = p->input_count + p->length - 1;
+        char *y = output ? element(output, format, start) : NULL;
         for (const Operand *x = p->inputs; next < p->input_count; next++, x++)
             if (start == first || x->rank > 1 || x->strides[0]) values[next] = fetch(x, start, size, storage[next]);
-        if (output && start + AHEAD + BLOCK <= end)
-            for (size_t i = 0; i < BLOCK; i += 16) __builtin_prefetch(output + start + AHEAD + i, 1);
+        if (y && start + AHEAD + BLOCK <= end)
+            for (size_t i = 0; i < BLOCK; i += 64 / bytes_of(format)) __builtin_prefetch(element(y, format, AHEAD + i), 1);
         for (const Instruction *now = p->instructions; next <= last; now++, next++) {
-            float *result = next == last && output && size % WHOLE == 0 ? output + start : storage[next];
-            execute(now->operation, size, values[now->a], values[now->b], values[now->c], result);
+            float *result = next == last && y && format == FLOAT32 && size % WHOLE == 0 ? (float *)y : storage[next];
+            if (next == last && format == BFLOAT16 && now->operation == TO_BFLOAT16) result = (float *)values[now->a];
+            else execute(now->operation, size, values[now->a], values[now->b], values[now->c], result);
             values[next] = result;
         }
-        if (!output) consume(state, start, size, values[last]);
-        else if (values[last] != output + start) memcpy(output + start, values[last], size * sizeof *output);
+        if (!y) consume(state, start, size, values[last]);
+        else if (values[last] != (float *)y) store_floats(format, values[last], size, y);
     }
 }
 
 #define DEFINE_RUN(lanes, attributes)                                                                         \
-    attributes static void run_##lanes(const Program *p, size_t first, size_t end, float *output,             \
+    attributes static void run_##lanes(const Program *p, size_t first, size_t end, void *output,              \
                                        Consumer *consume, void *state) {                                      \
         run(p, first, end, output, consume, state);                                                           \
     }
 FOR_EACH_WIDTH(DEFINE_RUN)
 
-void run_program(const Program *program, size_t first, size_t end, float *output, Consumer *consume, void *state) {
+void run_program(const Program *program, size_t first, size_t end, void *output, Consumer *consume, void *state) {
     WIDEST(run)(program, first, end, output, consume, state);
 }
 
 static Operand placed(const Tensor *x, const Tensor *result) {
-    Operand operand = {x->data, x->type == ELEMENT_BOOL, 0, {1}};
+    Operand operand = {x->data, x->type, 0, {1}};
     for (size_t axis = 0, stride = 1; axis < result->rank; stride *= size_from_end(x, axis++)) {
         size_t extent = size_from_end(result, axis), repeated = size_from_end(x, axis) == 1;
         if (extent == 1) continue;
@@ -111,7 +120,7 @@ static int is_valid(const Program *p) {
 }
 
 static Status *broadcast(const Tensor *inputs, size_t count, Tensor *result) {
-    result->size = 1, result->rank = 0;
+    result->type = ELEMENT_FLOAT, result->size = 1, result->rank = 0;
     for (size_t i = 0; i < count; i++)
         if (inputs[i].rank > result->rank) result->rank = inputs[i].rank;
     if (result->rank > RANK) return invalid("ortclip: an elementwise operand has too many axes");
@@ -137,7 +146,7 @@ Status *read_program(Context *context, size_t header, const int64_t **table, Pro
     if (numbers.size < header || !is_valid(p)) return invalid("ortclip: an elementwise program is invalid");
     for (size_t i = 0; i < p->input_count; i++) {
         TRY(read_input(context, 1 + i, inputs + i));
-        if (inputs[i].type != ELEMENT_FLOAT && inputs[i].type != ELEMENT_BOOL)
+        if (!holds_floats(inputs + i) && inputs[i].type != ELEMENT_BOOL)
             return invalid("ortclip: an elementwise operand is neither float nor bool");
     }
     TRY(broadcast(inputs, p->input_count, &p->result));

@@ -9,7 +9,6 @@
 #include "kernel.h"
 #include "operations.h"
 #include "sheet.h"
-#include "tile.h"
 
 // As in recurrent_cell.py.
 enum { MOST_STEPS = 160, MOST_STATES = 8 };
@@ -123,11 +122,12 @@ static void run_matmul(const Place *at, size_t index) {
     const Step *weights = at->program->steps + e.b;
     Sheet x = sheet_of(at, e.a, 0), start = sheet_of(at, e.c, 0), y = sheet_of(at, index, 0);
     Strip s = {.a = x.data, .a_row_step = x.row_step, .a_depth_step = 1, .depth = weights->depth, .factor = 1};
-    s.columns = widest_tile().width, s.start = ZEROS, s.y_step = y.row_step;
+    Tile tile = tile_for(FLOAT32, FLOAT32);
+    s.columns = tile.width, s.start = ZEROS, s.y_step = y.row_step;
     for (size_t column = 0; column < (size_t)e.width; column += s.columns) {
         s.panels = (const float *)weights->data + column * s.depth, s.y = y.data + column;
         if (e.c != e.a) s.start = start.data + column, s.start_step = start.row_step;
-        matmul_rows(s, at->rows);
+        matmul_rows(tile, s, at->rows);
     }
 }
 
@@ -223,7 +223,7 @@ static Status *connect(Context *context, Program *p, Step *s) {
     Matrix m = {x.data, x.dims[1], 1};
     s->depth = x.dims[!!e.b];
     if (!(s->data = new_floats(s->depth * stride_of(e.width)))) return out_of_memory();
-    pack_panels(e.b ? transposed(m) : m, s->depth, e.width, s->data);
+    pack_panels(tile_for(FLOAT32, FLOAT32), e.b ? transposed(m) : m, s->depth, e.width, s->data);
     return NULL;
 }
 

@@ -1,6 +1,7 @@
 #include "widths.h"
 
 #include "tile.h"
+#include "vector_math.h"
 
 INLINE void prefetch(Upcoming *next) {
     const char *run = next->run;
@@ -15,7 +16,7 @@ INLINE void prefetch(Upcoming *next) {
 #define FIRST_ROWS(DO) DO(0) DO(1) DO(2) DO(3)
 #define EACH_ROW(DO) FIRST_ROWS(DO) DO(4) DO(5)
 #define CLEAR_ROW(i) Vector left##i = {0}, right##i = {0};
-#define ADD_TO_ROW(i) left##i += row##i[at] * left, right##i += row##i[at] * right;
+#define ADD_TO_ROW(i) ADD_PRODUCT(left##i, row##i[at], left), ADD_PRODUCT(right##i, row##i[at], right);
 #define ADD_TO(ROWS)                                                                  \
     Vector left = ((const Vector *)panel)[0], right = ((const Vector *)panel)[1];     \
     ROWS(ADD_TO_ROW)                                                                  \
@@ -36,9 +37,9 @@ INLINE void prefetch(Upcoming *next) {
         start += start_step, y += y_step;                                             \
     }
 
-#define DEFINE_TILE(lanes, attributes)                                                                          \
-    attributes static void add_##lanes(const float *const *a, const ptrdiff_t *offsets, size_t depth,           \
-                                       const float *panel, float *sums, size_t stride) {                        \
+#define DEFINE_TILE(name, lanes, attributes, in_pairs)                                                          \
+    attributes static void name##_add(const float *const *a, const ptrdiff_t *offsets, size_t depth,            \
+                                      const float *panel, float *sums, size_t stride) {                         \
         typedef VECTOR_OF(lanes) Vector;                                                                        \
         enum { width = 2 * lanes };                                                                             \
         EACH_ROW(GATHER_ROW)                                                                                    \
@@ -50,7 +51,7 @@ INLINE void prefetch(Upcoming *next) {
         EACH_ROW(ADD_TO_SUMS)                                                                                   \
     }                                                                                                           \
                                                                                                                 \
-    attributes static void matmul_##lanes(const Strip *s) {                                                     \
+    attributes static void name##_matmul(const Strip *s) {                                                      \
         typedef VECTOR_OF(lanes) Vector;                                                                        \
         enum { width = 2 * lanes };                                                                             \
         EACH_ROW(FIND_ROW)                                                                                      \
@@ -78,15 +79,41 @@ INLINE void prefetch(Upcoming *next) {
         }                                                                                                       \
     }                                                                                                           \
                                                                                                                 \
-    static const Tile tile_##lanes = {add_##lanes, matmul_##lanes, 2 * lanes};
+    static const Tile name = {name##_add, name##_matmul, 2 * lanes, in_pairs};
 
-FOR_EACH_WIDTH(DEFINE_TILE)
+#define ADD_PRODUCT(sum, number, vector) sum += number * vector
+#define DEFINE_FLOAT_TILE(lanes, attributes) DEFINE_TILE(floats_##lanes, lanes, attributes, 0)
+FOR_EACH_WIDTH(DEFINE_FLOAT_TILE)
+#undef ADD_PRODUCT
 
-Tile widest_tile(void) { return WIDEST(tile); }
+#if defined(EMULATED_PAIRS)  // the tests set it, to run all that surrounds the instruction on any processor
+typedef uint32_t Words __attribute__((vector_size(PLAIN_LANES * sizeof(uint32_t))));
+#define ADD_PRODUCT(sum, word, vector)                                            \
+    sum += from_bits(bits_of(word) & 0xffff0000) * (Vector)((Words)vector >> 16 << 16), \
+        sum += from_bits(bits_of(word) << 16) * (Vector)((Words)vector << 16)
+DEFINE_TILE(pairs, PLAIN_LANES, , 1)
+int multiplies_bfloat16(void) { return 1; }
+#elif defined(__x86_64__) && !defined(PLAIN_LANES) && (defined(__clang__) || __GNUC__ >= 11)
+#include <immintrin.h>
+#define ADD_PRODUCT(sum, word, vector) sum = _mm512_dpbf16_ps(sum, (__m512bh)vector, (__m512bh)_mm512_set1_ps(word))
+DEFINE_TILE(pairs, 16, __attribute__((target("avx512bf16,avx512bw,fma"))), 1)
+int multiplies_bfloat16(void) { return !!__builtin_cpu_supports("avx512bf16"); }
+#else
+static const Tile pairs;
+int multiplies_bfloat16(void) { return 0; }
+#endif
 
-void matmul_rows(Strip s, size_t rows) {
+Tile tile_for(Format a, Format b) { return a >= AS_BFLOAT16 && b >= AS_BFLOAT16 && multiplies_bfloat16() ? pairs : WIDEST(floats); }
+
+Strip strip_of(Tile tile, Matrix a, size_t rows, size_t depth, float *spare) {
+    Matrix words = as_words(transposed(a), depth, rows, tile.in_pairs, spare);
+    Strip s = {.a = words.data, .a_row_step = words.column_step, .a_depth_step = words.row_step, .factor = 1};
+    s.depth = words_for(depth, tile.in_pairs);
+    return s;
+}
+
+void matmul_rows(Tile tile, Strip s, size_t rows) {
     Upcoming nothing[2] = {{0}};
-    Tile tile = widest_tile();
     for (s.upcoming = nothing; rows > TILE_ROWS; rows -= TILE_ROWS) {
         s.rows = TILE_ROWS, tile.matmul(&s);
         s.a += TILE_ROWS * s.a_row_step, s.start += TILE_ROWS * s.start_step, s.y += TILE_ROWS * s.y_step;

@@ -1,7 +1,7 @@
 // The innermost loops of every matmul here: a few rows times packed panels of columns.
 #pragma once
 
-#include <stddef.h>
+#include "formats.h"
 
 // A tile is TILE_ROWS by two vectors: twelve accumulators, which fit the registers of every processor.
 enum { TILE_ROWS = 6, MOST_COLUMNS = 32, CACHE_LINE = 64 };
@@ -12,7 +12,7 @@ typedef struct {
     size_t runs, length, step, done, pace;
 } Upcoming;
 
-// y[i][j] = start[i][j] + factor * (sum over k of a[i][k] * b[k][j]), for one row of tiles.
+// y[i][j] = start[i][j] + factor * (sum over k of a[i][k] * b[k][j]), for one row of tiles. `a` and b are words.
 typedef struct {
     const float *a, *panels, *start;
     float *y, *copy;  // if there is a `copy`, the six neighbouring rows of `a` are packed into it on the way
@@ -28,8 +28,14 @@ typedef struct {
                 size_t stride);
     void (*matmul)(const Strip *);
     size_t width;
+    int in_pairs;
 } Tile;
 
-Tile widest_tile(void);
+// Whether the processor multiplies bfloat16 itself. Elsewhere such operands are widened, which gives the same products.
+EXPORTED int multiplies_bfloat16(void);
+// All have the same width.
+Tile tile_for(Format a, Format b);
+// Begins a strip on these rows. They are copied to `spare`, unless they are plain floats.
+Strip strip_of(Tile tile, Matrix a, size_t rows, size_t depth, float *spare);
 // A strip with any number of rows, whose operands are in the cache already.
-void matmul_rows(Strip strip, size_t rows);
+void matmul_rows(Tile tile, Strip strip, size_t rows);

@@ -19,12 +19,14 @@ INLINE float from_bits(uint32_t bits) {
     return x;
 }
 
+INLINE float widened(uint16_t bfloat16) { return from_bits((uint32_t)bfloat16 << 16); }
+
 INLINE float power_of_two(uint32_t exponent) { return from_bits((exponent + 127) << 23); }
 
 // Both round to the nearest, and a tie to the even one.
 INLINE float rounded_to_bfloat16(float x) {
     uint32_t bits = bits_of(x);
-    return x != x ? x : from_bits((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+    return from_bits((x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
 }
 
 INLINE float rounded_to_float16(float x) {

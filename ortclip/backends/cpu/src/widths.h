@@ -21,9 +21,9 @@
 #define FOR_EACH_WIDTH(DEFINE)                                  \
     DEFINE(4, )                                                 \
     DEFINE(8, __attribute__((target("avx2,fma"))))              \
-    DEFINE(16, __attribute__((target("avx512f,avx2,fma"))))
+    DEFINE(16, __attribute__((target("avx512bw,avx2,fma"))))
 #define WIDEST(name)                                                               \
-    (__builtin_cpu_supports("avx512f")                                 ? name##_16 \
+    (__builtin_cpu_supports("avx512bw")                                ? name##_16 \
      : __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? name##_8  \
                                                                        : name##_4)
 #else
