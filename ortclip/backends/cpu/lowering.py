@@ -14,8 +14,8 @@ from ortclip.graph.replay import Inputs
 from ortclip.graph.tensor import BOOL, FLOAT, HALF_TYPES, Tensor
 from ortclip.graph.traits import ROUNDED
 
-# These only move the elements of their first input, whatever its type.
-MOVES = ("Reshape", "Transpose", "Slice", "Split", "Expand")
+# These only move the elements of their first input, and the runtime has them for bfloat16 too.
+MOVES = ("Reshape", "Transpose", "Slice", "Split")
 
 
 def _rounded(op: Builder, x: Tensor, *, to: int) -> Tensor:
@@ -32,7 +32,7 @@ def rounding_of(x: Tensor) -> ir.DataType | None:
 
 def exact_in(x: Tensor) -> ir.DataType | None:
     """The 16-bit type that is known to hold every element of `x`."""
-    while operator_of(x) in (*MOVES, "Relu", "MaxPool"):
+    while operator_of(x) in (*MOVES, "Expand", "Relu", "MaxPool"):
         x = operand(x)
     return rounding_of(x) or (None if unwidened(x) is x else unwidened(x).dtype)
 
@@ -48,7 +48,7 @@ class Lowering(Canonical):
         is_widening = self.op is not self.trace and node.op_type == "Cast" and node.outputs[0].dtype == FLOAT
         if is_widening and (x := inputs[0]) is not None:
             wide = _unrounded(x)
-            if wide is not None and wide.owner is self.op and wide.known_dims is not None:
+            if wide is not None and wide.known_dims is not None:
                 return [intrinsic(self.op, ROUNDED, [wide], FLOAT, x.dims, to=int(x.dtype))]
         return super().apply(node, inputs)
 
@@ -69,7 +69,7 @@ class Lowering(Canonical):
             return x
         link = next(links_before(self.trace, x), None)
         if link and (link.call.operator == "Expand" or stage_of(link.call.node) != "backward"):
-            if link.call.operator in MOVES:
+            if link.call.operator in (*MOVES, "Expand"):
                 early = self._round(link.source, dtype, factors)
                 return self.trace.emit(link.call.operator, [early, *link.call.inputs[1:]], link.call.attributes)[0]
             if link.factor is not None and operator_of(link.source) in MOVES:

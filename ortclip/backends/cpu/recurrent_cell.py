@@ -13,8 +13,8 @@ from ortclip.fusion.canonical.equalities import declared_as
 from ortclip.fusion.patterns.nodes import dims_of, is_a, is_float32, operands_of
 from ortclip.fusion.regions import Declined, Region, stage_of
 from ortclip.graph.replay import describe
-from ortclip.graph.tensor import BOOL, FLOAT, Call, Tensor
-from ortclip.graph.traits import constant_of
+from ortclip.graph.tensor import BOOL, FLOAT, Call, Tensor, qualified_name
+from ortclip.graph.traits import ROUNDED, constant_of
 
 # As in recurrent_cell.c.
 _MOST_STEPS, _MOST_STATES = 160, 8
@@ -69,7 +69,7 @@ class _Cell:
             scan.attributes.get_ints(f"scan_{side}_directions", [0] * _MOST_STEPS) for side in ("input", "output")
         ]
         for node in body:
-            if not is_a(node, "Constant"):
+            if not (is_a(node, "Constant") or self._rounds_a_weight(node)):
                 self._add(node)
                 for index, y in enumerate(body.outputs):  # at once, while it is in the cache
                     if y in node.outputs:
@@ -79,6 +79,11 @@ class _Cell:
                 self._store(index, y)
         if len(self.steps) > _MOST_STEPS:
             raise Declined(f"its body has more than {_MOST_STEPS} operations")
+
+    def _rounds_a_weight(self, node: ir.Node) -> bool:
+        """That is done once, as the weight is packed."""
+        is_weight = all(is_a(reader, "Gemm", "MatMul") and index == 1 for reader, index in node.outputs[0].uses())
+        return qualified_name(node) == ROUNDED and is_weight and operands_of(node)[0].graph is not self._body
 
     def _emit(self, operation: str, width: int, a: int, *others: int) -> int:
         self.steps.append([_CODES[operation], *(a, *others, a, a)[:3], width])
@@ -147,7 +152,10 @@ class _Cell:
         if not is_unscaled(node) or node.attributes.get_int("transA") or len(dims) != 2 or not is_float32(weights):
             raise Declined("a matmul in its body is no plain linear layer")
         width, rows = _wide(dims[1 - is_turned]), self._with_rows(x)
-        packed = self._emit("Weights", width, self._outer(weights), is_turned)
+        rounding = 0
+        if (maker := weights.producer()) is not None and maker.graph is self._body and self._rounds_a_weight(maker):
+            weights, rounding = operands_of(maker)[0], maker.attributes.get_int("to", 0)
+        packed = self._emit("Weights", width, self._outer(weights), is_turned, rounding)
         start = rows if addend is None else self._step_of(addend)
         if addend is None or (start != rows and self._width_of(start) == width):
             return self._emit("MatMul", width, rows, packed, start)

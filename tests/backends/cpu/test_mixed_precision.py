@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import ortclip
 from tests.backends.cpu.comparison import SPECIAL, declared, opened, operators, seeded
 from tests.backends.cpu.test_convolution import convolutions
-from tests.support import export_torch, normal, parse
+from tests.support import parse
 
 TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 PLAIN_SGD = {"optimizer": ortclip.SGD(1.0), "max_norm": None, "loss_scale": None}
@@ -49,7 +49,9 @@ def scored(inputs, body, **weights):
 @given(st.data(), precisions, st.booleans(), st.booleans(), st.booleans(), st.booleans())
 def test_matmuls_round_their_operands_and_their_result(data, precision, flips_a, flips_b, is_stored, rectifies):
     """The sizes reach odd depths, several layers of depth, and more rows than one block of waiting sums has."""
-    rows, depth, columns = (data.draw(st.sampled_from(x)) for x in ([1, 7, 50, 801], [1, 2, 33, 769, 1601], [1, 40, 401]))
+    rows, depth, columns = (
+        data.draw(st.sampled_from(x)) for x in ([1, 7, 50, 801], [1, 2, 33, 769, 1601], [1, 40, 401])
+    )
     to, large = int(TYPES[precision]), data.draw(st.booleans())
     a, b = whole(rows, depth, most=2500 if large else 2) / 64, whole(depth, columns, most=2 if large else 2500, seed=1)
     arrays = {"x": a.T.copy() if flips_a else a, "w": b.T.copy() if flips_b else b}
@@ -115,8 +117,16 @@ def test_attention_and_its_gradients(precision, queries, keys, depth):
 def test_activations_and_gradients_lie_in_16_bits():
     batch = {"x": whole(50, 24, most=2)}
     weights = {"u": whole(24, 40, most=1, seed=1), "v": whole(40, 24, most=1, seed=2)}
-    session = same_updates(scored(batch, "a = MatMul(x, u)  h = Relu(a)  y = MatMul(h, v)", **weights), batch, "bf16", "FusedMatMul")
-    wide = [y for node in session.model.graph if node.op_type == "FusedMatMul" for y in node.outputs if y.dtype == ir.DataType.FLOAT]
+    session = same_updates(
+        scored(batch, "a = MatMul(x, u)  h = Relu(a)  y = MatMul(h, v)", **weights), batch, "bf16", "FusedMatMul"
+    )
+    wide = [
+        y
+        for node in session.model.graph
+        if node.op_type == "FusedMatMul"
+        for y in node.outputs
+        if y.dtype == ir.DataType.FLOAT
+    ]
     assert operators(session).count("FusedMatMul") == 5 and len(wide) == 1  # which the runtime's Cast reads
 
 

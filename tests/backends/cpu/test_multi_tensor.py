@@ -180,8 +180,8 @@ def test_a_body_with_an_operator_that_the_kernel_lacks_runs_as_it_is():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lanes", [4, 16])
-def test_every_kernel_under_address_sanitizer_at_other_vector_widths(tmp_path, lanes):
+@pytest.mark.parametrize("variant", ["-DPLAIN_LANES=4", "-DPLAIN_LANES=16 -DEMULATED_PAIRS"])
+def test_every_kernel_under_address_sanitizer_at_other_vector_widths(tmp_path, variant):
     for name in ("ortclip", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
@@ -195,9 +195,7 @@ def test_every_kernel_under_address_sanitizer_at_other_vector_widths(tmp_path, l
         "-fno-sanitize-recover=all",
         "-ffp-contract=off",
     ]
-    subprocess.run(
-        ["cc", *flags, f"-DPLAIN_LANES={lanes}", "-o", built, *built.parent.glob("src/*.c"), "-lm"], check=True
-    )
+    subprocess.run(["cc", *flags, *variant.split(), "-o", built, *built.parent.glob("src/*.c"), "-lm"], check=True)
     preloaded = [
         subprocess.check_output(["cc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")

@@ -74,5 +74,7 @@ void pair_up(Format format, const void *first, const void *second, size_t count,
 }
 
 Matrix as_words(Matrix m, size_t depth, size_t columns, int in_pairs, float *spare) {
+    int has_pairs = in_pairs && m.format == BFLOAT16 && m.row_step == 1;
+    if (has_pairs && (depth | m.column_step | (uintptr_t)m.data / 2) % 2 == 0) return (Matrix){m.data, 1, m.column_step / 2};
     return m.format == FLOAT32 ? m : WIDEST(words)(m, depth, columns, in_pairs, spare);
 }

@@ -39,5 +39,5 @@ void store_floats(Format format, const float *source, size_t count, void *to);
 static inline size_t words_for(size_t depth, int in_pairs) { return in_pairs ? parts(depth, 2) : depth; }
 // With no `second`, zeros take its place.
 void pair_up(Format format, const void *first, const void *second, size_t count, float *words);
-// The matrix as a tile reads it, with neighbouring rows as pairs. It is copied to `spare`, unless it is plain floats.
+// The matrix as a tile reads it, with neighbouring rows as pairs. It is copied to `spare`, unless it lies so already.
 Matrix as_words(Matrix m, size_t depth, size_t columns, int in_pairs, float *spare);

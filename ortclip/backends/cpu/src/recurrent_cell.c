@@ -220,7 +220,7 @@ static Status *connect(Context *context, Program *p, Step *s) {
         return (e.operation == ROW ? is_row : x.size == (size_t)e.width) ? NULL : misfit();
     }
     if (x.rank != 2 || x.dims[!e.b] != e.width) return misfit();
-    Matrix m = {x.data, x.dims[1], 1};
+    Matrix m = {x.data, x.dims[1], 1, format_of(x.type, e.c)};
     s->depth = x.dims[!!e.b];
     if (!(s->data = new_floats(s->depth * stride_of(e.width)))) return out_of_memory();
     pack_panels(tile_for(FLOAT32, FLOAT32), e.b ? transposed(m) : m, s->depth, e.width, s->data);

@@ -16,7 +16,7 @@ INLINE void prefetch(Upcoming *next) {
 #define FIRST_ROWS(DO) DO(0) DO(1) DO(2) DO(3)
 #define EACH_ROW(DO) FIRST_ROWS(DO) DO(4) DO(5)
 #define CLEAR_ROW(i) Vector left##i = {0}, right##i = {0};
-#define ADD_TO_ROW(i) ADD_PRODUCT(left##i, row##i[at], left), ADD_PRODUCT(right##i, row##i[at], right);
+#define ADD_TO_ROW(i) ADD_PRODUCT(left##i, row##i[at], left); ADD_PRODUCT(right##i, row##i[at], right);
 #define ADD_TO(ROWS)                                                                  \
     Vector left = ((const Vector *)panel)[0], right = ((const Vector *)panel)[1];     \
     ROWS(ADD_TO_ROW)                                                                  \
@@ -95,7 +95,8 @@ DEFINE_TILE(pairs, PLAIN_LANES, , 1)
 int multiplies_bfloat16(void) { return 1; }
 #elif defined(__x86_64__) && !defined(PLAIN_LANES) && (defined(__clang__) || __GNUC__ >= 11)
 #include <immintrin.h>
-#define ADD_PRODUCT(sum, word, vector) sum = _mm512_dpbf16_ps(sum, (__m512bh)vector, (__m512bh)_mm512_set1_ps(word))
+// With the intrinsic, GCC moves each sum to another register and back.
+#define ADD_PRODUCT(sum, word, vector) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(vector), "v"(_mm512_set1_ps(word)))
 DEFINE_TILE(pairs, 16, __attribute__((target("avx512bf16,avx512bw,fma"))), 1)
 int multiplies_bfloat16(void) { return !!__builtin_cpu_supports("avx512bf16"); }
 #else

@@ -35,7 +35,7 @@ typedef struct {
 EXPORTED int multiplies_bfloat16(void);
 // All have the same width.
 Tile tile_for(Format a, Format b);
-// Begins a strip on these rows. They are copied to `spare`, unless they are plain floats.
+// Begins a strip on these rows. They are copied to `spare`, unless they are the tile's words already.
 Strip strip_of(Tile tile, Matrix a, size_t rows, size_t depth, float *spare);
 // A strip with any number of rows, whose operands are in the cache already.
 void matmul_rows(Tile tile, Strip strip, size_t rows);
