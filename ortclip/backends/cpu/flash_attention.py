@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ortclip.backends.cpu.elementwise import OPERATIONS, operation_of
 from ortclip.backends.cpu.library import MOST_AXES
+from ortclip.backends.cpu.lowering import rounding_of
 from ortclip.backends.cpu.matmul import NARROWEST, View
 from ortclip.fusion.canonical.intrinsics import UNIFORM
 from ortclip.fusion.canonical.trace import maker_of, operand, operator_of
@@ -133,8 +134,9 @@ class _Program:
             written = View.of_result(plan, y, scales_rounded=True)
             if side:  # the transpose of a b is that of b times that of a
                 other, written = other.transposed, written.transposed
-            step = self._step_of(operand(y, side))
-            self._results.append([step, scores.runs_along_keys(y), self._view(other), self._view(written, y.rank)])
+            step, rounding = self._weights(operand(y, side))
+            views = self._view(other), self._view(written, y.rank)
+            self._results.append([step, rounding, scores.runs_along_keys(y), *views])
             self._nodes.add(maker_of(y).node)
             self._outputs.append(written.stored.value)
 
@@ -168,6 +170,14 @@ class _Program:
 
     def _constant(self, number: float) -> int:
         return self._emit("Constant", int(np.float64(number).view(np.int64)))
+
+    def _weights(self, x: Tensor) -> tuple[int, int]:
+        """The step that a result's matmul reads, and the type that the matmul itself rounds it to."""
+        rounding = 0
+        while x in self._own and (operator_of(x) == "Transpose" or (rounding_of(x) and not rounding)):
+            self._nodes.add(maker_of(x).node)
+            x, rounding = operand(x), rounding or rounding_of(x) or 0
+        return self._step_of(x), rounding
 
     def _step_of(self, x: Tensor) -> int:
         if x not in self._known:

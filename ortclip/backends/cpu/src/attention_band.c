@@ -54,9 +54,7 @@ int open_band(Band *band, const Attention *program) {
 
 static Tile tile_of_scores(const Step *s) { return tile_for(s->x.format, s->y.format); }
 
-static Tile tile_of_result(const Attention *p, const Result *r) {
-    return tile_for(p->steps[r->step].operation == TO_BFLOAT16 ? AS_BFLOAT16 : FLOAT32, r->other.format);
-}
+static Tile tile_of_result(const Result *r) { return tile_for(r->format, r->other.format); }
 
 static Bounds pack(Tile tile, Matrix m, size_t depth, size_t columns, float *panels) {
     size_t numbers = (words_for(depth, tile.in_pairs) << tile.in_pairs) * parts(columns, tile.width) * tile.width;
@@ -76,7 +74,7 @@ void pack_head(Band *band) {
         const Result *r = p->results + index;
         if (r->along_keys)
             band->of_others[index] =
-                pack(tile_of_result(p, r), matrix_of(&r->other, band, 0, 0), p->keys, r->width, band->other_panels[index]);
+                pack(tile_of_result(r), matrix_of(&r->other, band, 0, 0), p->keys, r->width, band->other_panels[index]);
     }
 }
 
@@ -221,10 +219,10 @@ void write_rows(const Result *r, const Band *band, float *sums, size_t first_row
 static void add_result(const Band *band, size_t index, float *total) {
     const Attention *p = band->program;
     const Result *r = p->results + index;
-    Tile tile = tile_of_result(p, r);
+    Tile tile = tile_of_result(r);
     size_t first = band->summed[index].first * KEYS, end = smaller(band->summed[index].end * KEYS, p->keys);
     size_t stride = whole_tiles(r->width), columns = parts(r->width, tile.width) * tile.width;
-    Matrix weights = {sheet_of(band, r->step, 0).data, band->stride, 1, tile.in_pairs ? AS_BFLOAT16 : FLOAT32};
+    Matrix weights = {sheet_of(band, r->step, 0).data, band->stride, 1, r->format};
     if (r->along_keys) memset(band->sums, 0, band->rows * stride * sizeof(float));
     for (size_t key = first; key < end; key += KEYS_DEEP) {
         size_t keys = smaller(KEYS_DEEP, end - key);
@@ -249,7 +247,7 @@ void run_band(Band *band, float *const *totals) {
     for (size_t index = 0; index < p->result_count; index++) {
         const Result *r = p->results + index;
         if (!r->along_keys)
-            band->of_others[index] = pack(tile_of_result(p, r), matrix_of(&r->other, band, band->first_row, 0), band->rows,
+            band->of_others[index] = pack(tile_of_result(r), matrix_of(&r->other, band, band->first_row, 0), band->rows,
                                           r->width, band->other_panels[index]);
     }
     if (!try_band(band, 1)) try_band(band, 0);

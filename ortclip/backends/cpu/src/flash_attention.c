@@ -27,7 +27,7 @@ typedef struct {
 } StepEntry;
 
 typedef struct {
-    int64_t step, along_keys, other, y;
+    int64_t step, rounding, along_keys, other, y;
 } ResultEntry;
 
 typedef struct {
@@ -174,7 +174,7 @@ static Status *read_result(const Reader *r, ResultEntry e, Attention *p) {
     Result *result = p->results + p->result_count;
     if ((uint64_t)e.step >= p->step_count) return bad_program();
     Step *s = p->steps + e.step;
-    *result = (Result){.step = e.step, .along_keys = !!e.along_keys};
+    *result = (Result){.step = e.step, .along_keys = !!e.along_keys, .format = format_of(ELEMENT_FLOAT, e.rounding)};
     s->is_wide = s->is_whole = 1;
     TRY(read_view(r, e.other, ELEMENT_FLOAT, &result->other));
     TRY(read_factors(r, e.y, &result->y.factor));

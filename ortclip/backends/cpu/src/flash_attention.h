@@ -50,6 +50,7 @@ typedef struct {
 typedef struct {
     size_t step, width;
     int along_keys;
+    Format format;  // in which the step is read
     Operand other, y;
 } Result;
 

@@ -5,7 +5,6 @@
 #include "vector_math.h"
 
 typedef uint16_t __attribute__((may_alias)) Half;
-typedef uint32_t __attribute__((may_alias)) Word;
 
 #define EACH(statement) _Pragma("omp simd") for (size_t i = 0; i < count; i++) statement
 
@@ -20,61 +19,77 @@ INLINE void load(Format format, const void *source, size_t count, float *to) {
     else if (count && to != source) memcpy(to, source, count * sizeof *to);
 }
 
-INLINE void store(Format format, const float *source, size_t count, void *to) {
-    if (format == BFLOAT16) EACH(((Half *)to)[i] = narrowed(source[i]));
-    else load(format, source, count, to);
-}
-
-INLINE void pair(Format format, const void *first, const void *second, size_t count, Word *to) {
-    const float *x = first, *y = second;
-    const Half *low = first, *high = second;
-    if (!second) EACH(to[i] = format == BFLOAT16 ? low[i] : narrowed(x[i]));
-    else if (format == BFLOAT16) EACH(to[i] = low[i] | (uint32_t)high[i] << 16);
-    else EACH(to[i] = narrowed(x[i]) | narrowed(y[i]) << 16);
-}
-
-// The copy lies as the matrix does: by rows or by columns.
-INLINE Matrix copy_as_words(Matrix m, size_t depth, size_t columns, int in_pairs, float *to) {
-    size_t words = words_for(depth, in_pairs);
-    if (m.row_step != 1 && (m.column_step == 1 || columns == 1)) {
-        for (size_t k = 0; k < words; k++) {
-            if (!in_pairs) load(m.format, from(m, k, 0).data, columns, to + k * columns);
-            else pair(m.format, from(m, 2 * k, 0).data, 2 * k + 1 < depth ? from(m, 2 * k + 1, 0).data : NULL, columns,
-                      (Word *)to + k * columns);
-        }
-        return (Matrix){to, columns, 1};
-    }
-    for (size_t j = 0; words && j < columns; j++) {
-        float *line = to + j * words;
-        if (depth % 2) line[words - 1] = 0;
-        if (!in_pairs) load(m.format, from(m, 0, j).data, depth, line);
-        else if (m.format == BFLOAT16) memcpy(line, from(m, 0, j).data, depth * sizeof(Half));
-        else store(BFLOAT16, from(m, 0, j).data, depth, line);
-    }
-    return (Matrix){to, 1, words};
-}
-
-#define DEFINE_CONVERSIONS(lanes, attributes)                                                                       \
-    attributes static void load_##lanes(Format f, const void *x, size_t n, float *y) { load(f, x, n, y); }          \
-    attributes static void store_##lanes(Format f, const float *x, size_t n, void *y) { store(f, x, n, y); }        \
-    attributes static void pair_##lanes(Format f, const void *x, const void *other, size_t n, Word *y) {            \
-        pair(f, x, other, n, y);                                                                                    \
-    }                                                                                                               \
-    attributes static Matrix words_##lanes(Matrix m, size_t depth, size_t columns, int in_pairs, float *to) {       \
-        return copy_as_words(m, depth, columns, in_pairs, to);                                                      \
-    }
+#define DEFINE_CONVERSIONS(lanes, attributes)                                                               \
+    attributes static void load_##lanes(Format f, const void *x, size_t n, float *y) { load(f, x, n, y); }  \
+    attributes static void narrow_##lanes(const float *x, size_t count, Half *y) { EACH(y[i] = narrowed(x[i])); }
 FOR_EACH_WIDTH(DEFINE_CONVERSIONS)
 
 void load_floats(Format format, const void *source, size_t count, float *to) { WIDEST(load)(format, source, count, to); }
 
-void store_floats(Format format, const float *source, size_t count, void *to) { WIDEST(store)(format, source, count, to); }
-
-void pair_up(Format format, const void *first, const void *second, size_t count, float *words) {
-    WIDEST(pair)(format, first, second, count, (Word *)words);
+void store_floats(Format format, const float *source, size_t count, void *to) {
+    if (format == BFLOAT16) WIDEST(narrow)(source, count, to);
+    else load_floats(format, source, count, to);
 }
 
+// Pairs are made only for the tile that takes them: on its processor, or where the tests emulate it.
+#ifdef WITH_BFLOAT16
+#include <immintrin.h>
+
+// Up to 16 numbers as bfloat16, and then zeros. Subnormal ones become zero, as they would in the tile.
+WITH_BFLOAT16 INLINE __m256i sixteen(Format format, const void *x, size_t first, size_t count) {
+    __mmask16 mask = first >= count ? 0 : count - first < 16 ? (1u << (count - first)) - 1 : 0xffff;
+    if (format == BFLOAT16) return _mm256_maskz_loadu_epi16(mask, (const Half *)x + first);
+    return (__m256i)_mm512_cvtneps_pbh(_mm512_maskz_loadu_ps(mask, (const float *)x + first));
+}
+
+WITH_BFLOAT16 INLINE void pair_two_runs(Format format, const void *first, const void *second, size_t count, float *to) {
+    for (size_t i = 0; i < count; i += 16) {
+        __m512i low = _mm512_cvtepu16_epi32(sixteen(format, first, i, count));
+        __m512i high = _mm512_cvtepu16_epi32(sixteen(format, second ? second : first, i, second ? count : 0));
+        _mm512_mask_storeu_epi32(to + i, count - i < 16 ? (1u << (count - i)) - 1 : 0xffff, low | _mm512_slli_epi32(high, 16));
+    }
+}
+
+WITH_BFLOAT16 INLINE void pair_neighbours(Format format, const void *x, size_t count, float *to) {
+    for (size_t i = 0; i < count; i += 16)
+        _mm256_mask_storeu_epi32(to + i / 2, count - i < 16 ? (1u << parts(count - i, 2)) - 1 : 0xff, sixteen(format, x, i, count));
+}
+#else
+#define WITH_BFLOAT16
+
+INLINE uint32_t half_at(Format format, const void *x, size_t i) {
+    return format == BFLOAT16 ? ((const Half *)x)[i] : narrowed(((const float *)x)[i]);
+}
+
+INLINE void pair_two_runs(Format format, const void *first, const void *second, size_t count, float *to) {
+    for (size_t i = 0; i < count; i++) to[i] = from_bits(half_at(format, first, i) | (second ? half_at(format, second, i) << 16 : 0));
+}
+
+INLINE void pair_neighbours(Format format, const void *x, size_t count, float *to) {
+    for (size_t i = 0; i < count; i += 2)
+        pair_two_runs(format, element(x, format, i), i + 1 < count ? element(x, format, i + 1) : NULL, 1, to + i / 2);
+}
+#endif
+
+WITH_BFLOAT16 void pair_up(Format format, const void *first, const void *second, size_t count, float *words) {
+    pair_two_runs(format, first, second, count, words);
+}
+
+WITH_BFLOAT16 static void pair_rows(Matrix m, size_t depth, size_t columns, int by_rows, float *to) {
+    for (size_t k = 0; by_rows && k < depth; k += 2, to += columns)
+        pair_two_runs(m.format, from(m, k, 0).data, k + 1 < depth ? from(m, k + 1, 0).data : NULL, columns, to);
+    for (size_t j = 0; !by_rows && j < columns; j++, to += parts(depth, 2)) pair_neighbours(m.format, from(m, 0, j).data, depth, to);
+}
+
+// The copy lies as the matrix does: by rows or by columns.
 Matrix as_words(Matrix m, size_t depth, size_t columns, int in_pairs, float *spare) {
-    int has_pairs = in_pairs && m.format == BFLOAT16 && m.row_step == 1;
-    if (has_pairs && (depth | m.column_step | (uintptr_t)m.data / 2) % 2 == 0) return (Matrix){m.data, 1, m.column_step / 2};
-    return m.format == FLOAT32 ? m : WIDEST(words)(m, depth, columns, in_pairs, spare);
+    if (m.format == FLOAT32) return m;
+    int is_even = (depth | m.column_step | (uintptr_t)m.data / 2) % 2 == 0;
+    if (in_pairs && m.format == BFLOAT16 && m.row_step == 1 && is_even) return (Matrix){m.data, 1, m.column_step / 2};
+    int by_rows = m.row_step != 1 && (m.column_step == 1 || columns == 1);
+    size_t lines = by_rows ? depth : columns, length = by_rows ? columns : depth;
+    if (in_pairs) pair_rows(m, depth, columns, by_rows, spare);
+    for (size_t i = 0; !in_pairs && i < lines; i++)
+        load_floats(m.format, from(by_rows ? m : transposed(m), i, 0).data, length, spare + i * length);
+    return by_rows ? (Matrix){spare, columns, 1} : (Matrix){spare, 1, words_for(depth, in_pairs)};
 }

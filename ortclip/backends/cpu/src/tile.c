@@ -93,11 +93,11 @@ typedef uint32_t Words __attribute__((vector_size(PLAIN_LANES * sizeof(uint32_t)
         sum += from_bits(bits_of(word) << 16) * (Vector)((Words)vector << 16)
 DEFINE_TILE(pairs, PLAIN_LANES, , 1)
 int multiplies_bfloat16(void) { return 1; }
-#elif defined(__x86_64__) && !defined(PLAIN_LANES) && (defined(__clang__) || __GNUC__ >= 11)
+#elif defined(WITH_BFLOAT16)
 #include <immintrin.h>
 // With the intrinsic, GCC moves each sum to another register and back.
 #define ADD_PRODUCT(sum, word, vector) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(vector), "v"(_mm512_set1_ps(word)))
-DEFINE_TILE(pairs, 16, __attribute__((target("avx512bf16,avx512bw,fma"))), 1)
+DEFINE_TILE(pairs, 16, WITH_BFLOAT16, 1)
 int multiplies_bfloat16(void) { return !!__builtin_cpu_supports("avx512bf16"); }
 #else
 static const Tile pairs;

@@ -31,4 +31,9 @@
 #define WIDEST(name) name##_4
 #endif
 
+// Defined where the compiler knows AVX-512 BF16. It marks a function that uses those instructions.
+#if defined(__x86_64__) && !defined(PLAIN_LANES) && (defined(__clang__) || __GNUC__ >= 11)
+#define WITH_BFLOAT16 __attribute__((target("avx512bf16,avx512bw,avx512vl,fma")))
+#endif
+
 #define VECTOR_OF(lanes) float __attribute__((vector_size((lanes) * sizeof(float)), aligned(4), may_alias))
