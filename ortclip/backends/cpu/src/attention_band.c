@@ -228,16 +228,13 @@ static void add_result(const Band *band, size_t index, float *total) {
         size_t keys = smaller(KEYS_DEEP, end - key);
         Strip s = r->along_keys ? strip_of(tile, from(weights, 0, key), band->rows, keys, band->words)
                                 : strip_of(tile, transposed(from(weights, 0, key)), keys, band->rows, band->words);
-        s.start_step = s.y_step = stride;
-        if (!r->along_keys) {
-            s.panels = band->other_panels[index], s.columns = columns, s.start = s.y = total + key * stride;
-            matmul_rows(tile, s, keys);
+        s.panels = band->other_panels[index], s.columns = columns, s.start_step = s.y_step = stride;
+        s.start = s.y = r->along_keys ? band->sums : total + key * stride;
+        if (r->along_keys) {
+            s.panels += words_for(key, tile.in_pairs) * tile.width;
+            s.gap = (words_for(p->keys, tile.in_pairs) - s.depth) * tile.width;
         }
-        for (size_t column = 0; r->along_keys && column < columns; column += tile.width) {
-            s.panels = band->other_panels[index] + column * words_for(p->keys, tile.in_pairs) + (key >> tile.in_pairs) * tile.width;
-            s.columns = tile.width, s.start = s.y = band->sums + column;
-            matmul_rows(tile, s, band->rows);
-        }
+        matmul_rows(tile, s, r->along_keys ? band->rows : keys);
     }
     if (r->along_keys) write_rows(r, band, band->sums, band->first_row, band->rows);
 }

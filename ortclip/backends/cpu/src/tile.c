@@ -56,7 +56,7 @@ INLINE void prefetch(Upcoming *next) {
         enum { width = 2 * lanes };                                                                             \
         EACH_ROW(FIND_ROW)                                                                                      \
         const float *panel = s->panels;                                                                         \
-        for (size_t column = 0; column < s->columns; column += width) {                                         \
+        for (size_t column = 0; column < s->columns; column += width, panel += s->gap) {                        \
             prefetch(s->upcoming), prefetch(s->upcoming + 1);                                                   \
             for (size_t i = 0; i < s->rows; i++) PREFETCH_ROW(s->y + i * s->y_step + column)                    \
             if (s->start_step && s->start != s->y)                                                              \
@@ -87,21 +87,50 @@ FOR_EACH_WIDTH(DEFINE_FLOAT_TILE)
 #undef ADD_PRODUCT
 
 #if defined(EMULATED_PAIRS)  // the tests set it, to run all that surrounds the instruction on any processor
-typedef uint32_t Words __attribute__((vector_size(PLAIN_LANES * sizeof(uint32_t))));
-#define ADD_PRODUCT(sum, word, vector)                                            \
+#define WITH_BFLOAT16
+typedef uint32_t Words __attribute__((vector_size(64)));
+#define ADD_PRODUCT(sum, word, vector)                                                  \
     sum += from_bits(bits_of(word) & 0xffff0000) * (Vector)((Words)vector >> 16 << 16), \
         sum += from_bits(bits_of(word) << 16) * (Vector)((Words)vector << 16)
-DEFINE_TILE(pairs, PLAIN_LANES, , 1)
 int multiplies_bfloat16(void) { return 1; }
 #elif defined(WITH_BFLOAT16)
 #include <immintrin.h>
 // With the intrinsic, GCC moves each sum to another register and back.
 #define ADD_PRODUCT(sum, word, vector) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(vector), "v"(_mm512_set1_ps(word)))
-DEFINE_TILE(pairs, 16, WITH_BFLOAT16, 1)
 int multiplies_bfloat16(void) { return !!__builtin_cpu_supports("avx512bf16"); }
 #else
-static const Tile pairs;
 int multiplies_bfloat16(void) { return 0; }
+static const Tile pairs;
+#endif
+
+#ifdef WITH_BFLOAT16
+DEFINE_TILE(one_panel, 16, WITH_BFLOAT16, 1)
+
+#define EACH_SUM _Pragma("GCC unroll 6") for (size_t i = 0; i < TILE_ROWS; i++) _Pragma("GCC unroll 4") for (size_t j = 0; j < 4; j++)
+
+// The instruction takes so long that twelve sums only just keep it busy. Twice as many are a seventh faster.
+WITH_BFLOAT16 static void two_panels_matmul(const Strip *given) {
+    typedef VECTOR_OF(16) Vector;
+    enum { width = 32 };
+    Strip s = *given;
+    for (; s.rows > 4 && !s.copy && s.columns >= 2 * width; s.columns -= 2 * width) {
+        Vector sums[TILE_ROWS][4] = {0};
+        const float *rows[TILE_ROWS], *left = s.panels, *right = left + s.depth * width + s.gap;
+        for (size_t i = 0; i < 4; i++) prefetch(s.upcoming + i % 2);
+        for (size_t i = 0; i < TILE_ROWS; i++) rows[i] = s.a + (i < s.rows ? i : 0) * s.a_row_step;
+        EACH_SUM if (i < s.rows) __builtin_prefetch((Vector *)(s.y + i * s.y_step) + j);
+        for (ptrdiff_t at = 0, k = s.depth; k--; at += s.a_depth_step, left += width, right += width) {
+            Vector b[] = {((Vector *)left)[0], ((Vector *)left)[1], ((Vector *)right)[0], ((Vector *)right)[1]};
+            EACH_SUM ADD_PRODUCT(sums[i][j], rows[i][at], b[j]);
+        }
+        EACH_SUM if (i < s.rows)
+            ((Vector *)(s.y + i * s.y_step))[j] = ((Vector *)(s.start + i * s.start_step))[j] + s.factor * sums[i][j];
+        s.panels = right + s.gap, s.start += 2 * width, s.y += 2 * width;
+    }
+    one_panel.matmul(&s);
+}
+
+static const Tile pairs = {one_panel_add, two_panels_matmul, 32, 1};
 #endif
 
 Tile tile_for(Format a, Format b) { return a >= AS_BFLOAT16 && b >= AS_BFLOAT16 && multiplies_bfloat16() ? pairs : WIDEST(floats); }

@@ -17,6 +17,7 @@ typedef struct {
     const float *a, *panels, *start;
     float *y, *copy;  // if there is a `copy`, the six neighbouring rows of `a` are packed into it on the way
     size_t rows, depth, columns;  // whole panels only
+    size_t gap;                   // the words between them, if they are deeper than the strip
     ptrdiff_t a_row_step, a_depth_step, start_step, y_step;
     float factor;
     Upcoming *upcoming;  // two of them
