@@ -85,7 +85,8 @@ def train(
     run |= _default_names(trainer, run) if caller.names_outputs else {}
     if not (isinstance(trainer, Trainer) or run.get("output") or run.get("adapter")):
         raise Error("train needs output, the name of the tuned model, unless it is given a Trainer to keep the result.")
-    job, chosen = Job(data, RunOptions(**run), DataOptions(**reading)), RuntimeOptions(**runtime)
+    chosen = RuntimeOptions(**runtime)
+    job = Job(data, RunOptions(**run), DataOptions(**reading), chosen)
     model = find_model(trainer, job.plan.model_file) if isinstance(trainer, str | os.PathLike) else trainer
     job.plan.reads = [path for path in (model, job.plan.state, *caller.reads) if isinstance(path, Path)]
     step = job.step_for(model.live.step if isinstance(model, Trainer) else model, _for_transform(options))

@@ -7,6 +7,7 @@ The texts are Rotten Tomatoes reviews, fresh or rotten, from Pang and Lee (ACL 2
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
@@ -24,7 +25,7 @@ ONNX_MODEL, TORCH_MODEL = "Xenova/all-MiniLM-L6-v2", "sentence-transformers/all-
 ROWS = 1600
 
 
-def run_trainer(table: str, rate: float, seed: int, output: str) -> None:
+def run_trainer(table: str, rate: float, seed: int, output: str, precision: str) -> None:
     """The same job: a tenth held out and validated in each epoch, batches of like length, warm-up and decay."""
     import datasets
     import transformers as tf
@@ -49,6 +50,8 @@ def run_trainer(table: str, rate: float, seed: int, output: str) -> None:
         eval_strategy="epoch",
         save_strategy="no",
         seed=seed,
+        bf16=precision == "bf16",
+        use_cpu=True,
     )
     trainer = tf.Trainer(
         model, arguments, train_dataset=parts["train"], eval_dataset=parts["test"], processing_class=tokenizer
@@ -97,6 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("wheel")
     parser.add_argument("--rates", type=float, nargs="*", default=[1e-4], help="The Trainer's learning rates.")
+    parser.add_argument("--precisions", nargs="*", default=["fp32", "bf16"], help="The Trainer's.")
     parser.add_argument("--seed", type=int, default=0, help="Of the validation rows and of the order.")
     parser.add_argument("--trainer-only", action="store_true")
     given = parser.parse_args()
@@ -112,13 +116,14 @@ def main() -> None:
             columns = ("--text", "review", "--label", "mood", "--validation", 0.1, "--seed", given.seed)
             seconds = timed("-m", "ortclip", "train", ONNX_MODEL, "--data", table, *columns, "-o", tuned)
             print(f"ortclip: {score_onnx(tuned, held):.2%} in {seconds:.1f} s", flush=True)
-        for rate in given.rates:
-            seconds = timed(__file__, "--as-trainer", table, rate, given.seed, output := Path(folder, str(rate)))
-            print(f"Trainer at {rate:g}: {score_torch(output, held):.2%} in {seconds:.1f} s", flush=True)
+        for rate, precision in itertools.product(given.rates, given.precisions):
+            output = Path(folder, f"{rate}-{precision}")
+            seconds = timed(__file__, "--as-trainer", table, rate, given.seed, output, precision)
+            print(f"Trainer at {rate:g} in {precision}: {score_torch(output, held):.2%} in {seconds:.1f} s", flush=True)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--as-trainer"]:
-        run_trainer(sys.argv[2], float(sys.argv[3]), int(sys.argv[4]), sys.argv[5])
+        run_trainer(sys.argv[2], float(sys.argv[3]), int(sys.argv[4]), sys.argv[5], sys.argv[6])
     else:
         main()

@@ -123,6 +123,10 @@ class Backend:
         """Which regions of a step would run as which kernel, and why others would not. This needs no device."""
         return []
 
+    def has_fast_bfloat16(self, fused: bool | None) -> bool:
+        """Whether its device multiplies bfloat16 itself. Raises Error if there is no device."""
+        return False
+
     def session_options(self, fused: Fused) -> Mapping[str, object]:
         """Attributes of the runtime's SessionOptions, an enumeration by its member's name."""
         return {}

@@ -19,6 +19,7 @@ from pathlib import Path
 from ortclip.errors import Error
 from ortclip.graph.gc_pause import without_collecting
 
+_CUDA_DRIVER, _MAJOR_VERSION = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1", 75
 _NON_BLOCKING, _UNTIMED, _THREAD_LOCAL = 1, 2, 1
 
 
@@ -150,7 +151,7 @@ class _CudaStream(Stream):
     def _return_to(self, device_id: int) -> None:
         """Since CUDA 12, selecting a device opens a context there. If the caller's had none, it stays so."""
         flags, is_open = ctypes.c_uint(), ctypes.c_int()
-        driver = _library("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = _library(_CUDA_DRIVER)
         driver.cuDevicePrimaryCtxGetState(device_id, ctypes.byref(flags), ctypes.byref(is_open))
         if is_open:
             super()._return_to(device_id)
@@ -163,6 +164,14 @@ def cuda_stream(device_id: int, toolkit: str) -> Stream:
     major = toolkit.partition(".")[0] or "12"  # the wheels that do not tell are for CUDA 12
     name = f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}"
     return _CudaStream(_library(name), "cuda", device_id)
+
+
+def compute_capability(device_id: int) -> int:
+    """The major number of an NVIDIA GPU's. Asking opens no context on it."""
+    driver, major = _library(_CUDA_DRIVER), ctypes.c_int()
+    if status := driver.cuInit(0) or driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR_VERSION, device_id):
+        raise Error(f"GPU {device_id} did not answer, with error {status}.")
+    return major.value
 
 
 @functools.cache

@@ -25,7 +25,7 @@ from ortclip.fit.learning_rates import LENGTH
 from ortclip.fit.model_spec import COLUMNS, record, spec_of_model, spec_of_step
 from ortclip.fit.padding import settle_padding
 from ortclip.fit.run_options import RunOptions
-from ortclip.fit.trainer import Trainer
+from ortclip.fit.trainer import RuntimeOptions, Trainer
 from ortclip.format.signature import METADATA_KEY, PREFIX, entries_of
 from ortclip.graph.io import ModelLike, load_model
 from ortclip.losses import Loss
@@ -41,8 +41,8 @@ if TYPE_CHECKING:
 class Job:
     """Reads the data for the model, and then makes the step for the data: its loss, its head and its rates."""
 
-    def __init__(self, data: Data, plan: RunOptions, reading: DataOptions) -> None:
-        self.data, self.plan, self._reading = data, plan, reading
+    def __init__(self, data: Data, plan: RunOptions, reading: DataOptions, runtime: RuntimeOptions) -> None:
+        self.data, self.plan, self._reading, self._runtime = data, plan, reading, runtime
         self._reads = needs_reading(data, reading)
         # The choices that were made about the data and the run. The step has its own.
         self.notes: list[str] = []
@@ -125,6 +125,9 @@ class Job:
             options["loss"] = self._pooled_as_served(options["loss"], spec, self.data)
         source, settings = prepare(model, options)
         pace = None
+        # Features and amounts may need more than the three digits of bfloat16.
+        if self._reads and not (self._names[COLUMNS] or (task and task.is_amount) or options.get("precision")):
+            settings = recipe.with_precision(source, settings, self._runtime)
         if task is not None and self._names[COLUMNS] and isinstance(self.data, Examples):
             self.plan.standardized = standardize(source, settings, self.data, self.plan)
         if task is not None and task.is_amount and isinstance(self.data, Examples):

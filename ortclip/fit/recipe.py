@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from ortclip.errors import Error
+from ortclip.fit.trainer import RuntimeOptions
 from ortclip.frontends.source import Source
 from ortclip.optim.groups import Group
 from ortclip.optim.optimizers import Adam, AdamW, Muon
+from ortclip.runtime.providers import candidates
 from ortclip.transforms.settings import Settings
 
 SCHEDULE = {"decay": "linear", "warmup": 0.1}
@@ -30,6 +34,21 @@ def with_schedule(options: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(schedule, Mapping):
         schedule = SCHEDULE | dict(schedule)
     return {"no_decay": True, **options, "schedule": schedule}
+
+
+def with_precision(source: Source, settings: Settings, runtime: RuntimeOptions) -> Settings:
+    """Bfloat16 for a float32 model, if the device that will train it is faster so. It needs no loss scale."""
+    if settings.precision != "fp32" or settings.target is not None:
+        return settings
+    for backend in candidates(runtime.provider, runtime.device_id, runtime.capture):
+        with suppress(Error):  # the trainer will pass over this one too, and say why
+            if not backend.has_fast_bfloat16(runtime.fused):
+                break
+            source.notes.append(
+                f"Recipe: bfloat16, since {backend.name} has instructions for it. --precision fp32 turns it off."
+            )
+            return replace(settings, precision="bf16")
+    return settings
 
 
 class Pace(NamedTuple):

@@ -30,8 +30,8 @@ from ortclip.transforms.step import Step
 
 IR_VERSION = 10
 _BARE_CPU = (
-    "The step has real 16-bit operators, as a GPU wants. Trainer adapts it to the CPU by itself; "
-    "to run it there without ortclip, transform with the target cpu."
+    "The step has real 16-bit operators, which ortclip runs on any provider. "
+    "To run it on a CPU without ortclip, transform with the target cpu."
 )
 
 

@@ -51,6 +51,9 @@ class Cpu(Backend):
         fused = self._fused(model, 1, True)
         return [*(region.decision() for region in fused.regions), *fused.refusals]
 
+    def has_fast_bfloat16(self, fused: bool | None) -> bool:
+        return fused is not False and (library := cpu_library()) is not None and bool(library.multiplies_bfloat16())
+
     def _fused(self, model: ir.Model, threads: int, carries_state: bool) -> Result:
         values = (x for node in model.graph.all_nodes() for x in (*node.inputs, *node.outputs) if x is not None)
         if any(domain != DOMAIN for domain, *_ in model.functions) or any(x.dtype in HALF_TYPES for x in values):

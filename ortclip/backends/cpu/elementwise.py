@@ -111,7 +111,12 @@ def _extent(call: Call) -> tuple[int | None, ...] | None:
 
 
 def _is_fusible(call: Call) -> bool:
-    if stage_of(call.node) not in _STAGES or (dims := _extent(call)) is None or len(dims) > MOST_AXES:
+    is_accumulation = stage_of(call.node) == "accumulate" and call.operator in ("Mul", "Add")
+    if (
+        not (is_accumulation or stage_of(call.node) in _STAGES)
+        or (dims := _extent(call)) is None
+        or len(dims) > MOST_AXES
+    ):
         return False
     if not (None in dims and len(dims) > 1) and math.prod(size or 1 for size in dims) < _FEWEST_ELEMENTS:
         return False

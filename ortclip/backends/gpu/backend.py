@@ -12,7 +12,7 @@ from ortclip.backends.gpu.fuse import fuse, planned
 from ortclip.backends.rewrites import capture, forms, operators, pooling
 from ortclip.backends.rewrites.adapt import apply_rewrites
 from ortclip.backends.rewrites.rounding import round_explicitly
-from ortclip.backends.stream import Stream, cuda_stream, hip_stream
+from ortclip.backends.stream import Stream, compute_capability, cuda_stream, hip_stream
 from ortclip.files import Array
 from ortclip.format.signature import decode_metadata
 from ortclip.fusion.regions import Decision
@@ -25,6 +25,7 @@ _REWRITES = (
 )
 # The first runtime whose kernels were watched under capture. In older ones, Concat copies from the host.
 _CAPTURES_SAFELY = (1, 32)
+_AMPERE = 8
 
 
 class _Gpu(Backend):
@@ -69,6 +70,9 @@ class Cuda(_Gpu):
     def stream(self, toolkit: str) -> Stream | None:
         return cuda_stream(self.device_id, toolkit)
 
+    def has_fast_bfloat16(self, fused: bool | None) -> bool:
+        return compute_capability(self.device_id) >= _AMPERE
+
     def provider_options(self, model: ir.Model) -> dict[str, str]:
         # TF32 is on by default, and rounds the operands of every float32 matmul to 10 bits. But without it,
         # a convolution may use no tensor cores, whatever its type.
@@ -100,6 +104,9 @@ class InterpretedCuda(Cuda):
     queues, arena = False, None
 
     def captures_unasked(self, model: ir.Model, runtime_version: tuple[int, ...]) -> bool:
+        return False
+
+    def has_fast_bfloat16(self, fused: bool | None) -> bool:
         return False
 
     def stream(self, toolkit: str) -> None:

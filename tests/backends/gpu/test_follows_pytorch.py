@@ -48,10 +48,10 @@ def in_pytorch(module, batches, half=None, path=()):
     return np.array(curve), moments, module, own_path
 
 
-def on_cuda(model, batches, precision, path=()):
+def in_ortclip(model, batches, precision, path=(), provider="cuda"):
     optimizer = ortclip.AdamW(lr=1e-3, weight_decay=0.01)
     step = ortclip.transform(model, loss="cross_entropy", optimizer=optimizer, precision=precision, loss_scale=SCALE)
-    trainer = ortclip.Trainer(step, "cuda", fused=True)
+    trainer = ortclip.Trainer(step, provider, fused=True)
     reports = []
     for (inputs, labels), weights in itertools.zip_longest(batches, path):
         trainer.set_weights({name: x.numpy() for name, x in (weights or {}).items()})
@@ -69,7 +69,7 @@ def joined(moments):
 def test_float32_is_within_1e_4(name):
     module, model = small(name)
     batches = list(batches_for(name, module))
-    (curve, moments, state), expected = on_cuda(model, batches, "fp32"), in_pytorch(module, batches)
+    (curve, moments, state), expected = in_ortclip(model, batches, "fp32"), in_pytorch(module, batches)
     np.testing.assert_allclose(curve, expected[0], rtol=1e-4)
     assert relative_error(joined(moments), joined(expected[1])) < 1e-4
     kept = {key: x.numpy() for key, x in expected[2].state_dict().items() if key in state}
@@ -86,7 +86,7 @@ def errors(name, precision):
     module, model = small(name)
     batches = list(batches_for(name, module))
     _, exact, _, path = in_pytorch(module, batches)
-    ours = joined(on_cuda(model, batches, precision, path)[1])
+    ours = joined(in_ortclip(model, batches, precision, path)[1])
     exact, theirs = joined(exact), joined(in_pytorch(module, batches, HALVES[precision], path)[1])
     return relative_error(ours, exact), relative_error(ours, theirs), relative_error(theirs, exact)
 
