@@ -5,7 +5,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ortclip.autodiff.rules.convolution import Window
-from ortclip.fusion.patterns.nodes import dims_of, integers_of, made_by, order_of, source_of
+from ortclip.fusion.patterns.nodes import dims_of, integers_of, order_of, source_of
 from ortclip.fusion.regions import stage_of
 
 
@@ -18,15 +18,15 @@ class ConvWeightGrad(NamedTuple):
 
 def conv_weight_grad_ending_in(last: ir.Node) -> ConvWeightGrad | None:
     """The exact inverse of `conv_weight_grad` in autodiff."""
-    crop = source_of(last, "Slice") if _swaps_first_axis(last) and stage_of(last) == "backward" else None
-    conv = crop and source_of(crop, "Conv")
+    crop = _source(last, "Slice") if _swaps_first_axis(last) and stage_of(last) == "backward" else None
+    conv = crop and _source(crop, "Conv")
     if not (crop and conv and len(conv.inputs) == 2 and "auto_pad" not in conv.attributes):
         return None
-    turned, first = source_of(conv, "Transpose", 1), made_by(conv.inputs[0], "Transpose")
+    turned, first = _source(conv, "Transpose", 1), _source(conv, "Transpose")
     if (group := conv.attributes.get_int("group", 1)) > 1:
-        merged = source_of(conv, "Reshape")
-        middle = merged and source_of(merged, "Transpose")
-        first = source_of(middle, "Reshape") if middle and _swaps_first_axis(middle, 2) else None
+        merged = _source(conv, "Reshape")
+        middle = merged and _source(merged, "Transpose")
+        first = _source(middle, "Reshape") if middle and _swaps_first_axis(middle, 2) else None
     elif not _swaps_first_axis(first):
         return None
     x, dy = (node.inputs[0] if node else None for node in (first, turned))
@@ -40,6 +40,13 @@ def conv_weight_grad_ending_in(last: ir.Node) -> ConvWeightGrad | None:
             window = Window.of(kernel, *map(conv.attributes.get_ints, ("dilations", "strides", "pads")))
             return ConvWeightGrad(x, dy, window, group) if min(kernel) > 0 else None
     return None
+
+
+def _source(node: ir.Node, op_type: str, index: int = 0) -> ir.Node | None:
+    """Where 16 bits are imitated, each node's result is cast there and back. The last one's is all that matters."""
+    widening = source_of(node, "Cast", index)
+    narrowing = widening and source_of(widening, "Cast")
+    return source_of(narrowing, op_type) if narrowing else source_of(node, op_type, index)
 
 
 def _swaps_first_axis(node: ir.Node | None, other: int = 1) -> bool:

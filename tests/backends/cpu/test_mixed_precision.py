@@ -76,8 +76,7 @@ def test_matmuls_round_their_operands_and_their_result(data, precision, flips_a,
 @pytest.mark.parametrize("precision", TYPES)
 def test_inf_and_nan_pass_through_a_matmul(precision):
     to, signalling = int(TYPES[precision]), np.uint32([0x7F800001, 0xFFFFFFFF]).view(np.float32)
-    x = np.concatenate([SPECIAL[np.abs(SPECIAL) != np.float32(1e-40)], signalling])[:, None] * np.float32([1, 0, 0])
-    x[-2:, 0] = signalling
+    x = np.pad(np.concatenate([SPECIAL[np.abs(SPECIAL) != np.float32(1e-40)], signalling])[:, None], [(0, 0), (0, 2)])
     arrays = {"x": x, "w": np.float32([[1, 0, -2], [0, 0, 0], [1, 1, 1]])}
     body = f"a = Cast<to={to}>(x)  b = Cast<to={to}>(w)  c = MatMul(a, b)  y = Cast<to=1>(c)"
     dtype = getattr(torch, TYPES[precision].name.lower())
@@ -94,6 +93,23 @@ def test_convolutions_and_their_gradients(case, precision):
     batch = {"image": whole(*shapes["x"], most=300 if precision == "bf16" else 3)}
     model = scored(batch, f"x = Add(image, shift)  y = {node}", shift=whole(*shapes["x"], most=1), **weights)
     same_updates(model, batch, precision, "Convolution")
+
+
+@pytest.mark.parametrize(("precision", "opset"), [("fp16", 20), ("bf16", 20), ("bf16", 22)])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_weight_gradient_is_one_kernel(precision, opset, groups):
+    graph = f"g (float[n, 4, 9, 9] x) => (float[n, 20, 7, 7] y) {{ y = Conv<group={groups}>(x, w) }}"
+    step = ortclip.transform(parse(graph, opset, w=normal(20, 4 // groups, 3, 3)), loss="mse", precision=precision)
+    ran = operators(ortclip.Trainer(step, "cpu", fused=True)._bound.session)
+    assert ran.count("Convolution") == 2 and not {"Slice", "Transpose"} & set(ran)
+
+
+@pytest.mark.parametrize("move", ["Slice(c, one, last, one)", "Transpose<perm=[1, 0]>(c)", "Expand(c, pair)"])
+def test_the_runtime_moves_16_bit_values_between_kernels(move):
+    body = f"""one = Constant<value_ints=[1]>()  last = Constant<value_ints=[99]>()  pair = Constant<value_ints=[2, 1, 1]>()
+        h = MatMul(x, u)  a, b = Split<axis=1, num_outputs=2>(h)  c = MatMul(a, v)  m = {move}  y = Neg(m)"""
+    batch, weights = {"x": whole(20, 24, most=2)}, {"u": whole(24, 40, most=1), "v": whole(20, 20, most=1, seed=2)}
+    assert narrow_values(same_updates(scored(batch, body, **weights), batch, "bf16", "FusedMatMul")) > 3
 
 
 @pytest.mark.parametrize("precision", TYPES)
