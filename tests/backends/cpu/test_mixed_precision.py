@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import ortclip
 from tests.backends.cpu.comparison import SPECIAL, declared, opened, operators, seeded
 from tests.backends.cpu.test_convolution import convolutions
-from tests.support import parse
+from tests.support import normal, parse
 
 TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 PLAIN_SGD = {"optimizer": ortclip.SGD(1.0), "max_norm": None, "loss_scale": None}
@@ -106,8 +106,9 @@ def test_a_weight_gradient_is_one_kernel(precision, opset, groups):
 
 @pytest.mark.parametrize("move", ["Slice(c, one, last, one)", "Transpose<perm=[1, 0]>(c)", "Expand(c, pair)"])
 def test_the_runtime_moves_16_bit_values_between_kernels(move):
-    body = f"""one = Constant<value_ints=[1]>()  last = Constant<value_ints=[99]>()  pair = Constant<value_ints=[2, 1, 1]>()
-        h = MatMul(x, u)  a, b = Split<axis=1, num_outputs=2>(h)  c = MatMul(a, v)  m = {move}  y = Neg(m)"""
+    body = f"""one = Constant<value_ints=[1]>()  last = Constant<value_ints=[99]>()
+        pair = Constant<value_ints=[2, 1, 1]>()  h = MatMul(x, u)  a, b = Split<axis=1, num_outputs=2>(h)
+        c = MatMul(a, v)  m = {move}  y = Neg(m)"""
     batch, weights = {"x": whole(20, 24, most=2)}, {"u": whole(24, 40, most=1), "v": whole(20, 20, most=1, seed=2)}
     assert narrow_values(same_updates(scored(batch, body, **weights), batch, "bf16", "FusedMatMul")) > 3
 
