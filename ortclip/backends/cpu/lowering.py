@@ -39,17 +39,16 @@ def exact_in(x: Tensor) -> ir.DataType | None:
 
 def _unrounded(x: Tensor) -> Tensor | None:
     """The float32 tensor of which `x` is the 16-bit copy."""
-    return operand(x) if x.dtype in HALF_TYPES and operator_of(x) == "Cast" and operand(x).dtype == FLOAT else None
+    wide = operand(x) if x.dtype in HALF_TYPES and operator_of(x) == "Cast" else None
+    return wide if wide is not None and wide.dtype == FLOAT and wide.known_dims is not None else None
 
 
 class Lowering(Canonical):
     def apply(self, node: ir.Node, inputs: Inputs) -> Sequence[Tensor]:
-        """A loop's body is copied as it is, but for its roundings."""
+        """A branch or a loop's body is copied as it is, but for its roundings."""
         is_widening = self.op is not self.trace and node.op_type == "Cast" and node.outputs[0].dtype == FLOAT
-        if is_widening and (x := inputs[0]) is not None:
-            wide = _unrounded(x)
-            if wide is not None and wide.known_dims is not None:
-                return [intrinsic(self.op, ROUNDED, [wide], FLOAT, x.dims, to=int(x.dtype))]
+        if is_widening and (x := inputs[0]) is not None and (wide := _unrounded(x)) is not None:
+            return [intrinsic(self.op, ROUNDED, [wide], FLOAT, x.dims, to=int(x.dtype))]
         return super().apply(node, inputs)
 
     def Cast(self, node: ir.Node, x: Tensor) -> Results:

@@ -70,6 +70,6 @@ def formula_of(node: ir.Node) -> Callable[..., Tensor] | None:
 
 
 def spell_out(model: ir.Model) -> None:
-    for node in list(model.graph):
+    for node in list(model.graph.all_nodes()):
         if (formula := formula_of(node)) is not None:
             splice(node, formula, model.opset_imports[""])

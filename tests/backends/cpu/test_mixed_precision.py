@@ -156,3 +156,11 @@ def test_a_recurrent_cell_and_its_gradients(precision):
     model = scored({}, f"last, y = Scan<num_scan_inputs=1, body={cell}>(first, x)", w=whole(9, 9, most=1, seed=1))
     model.graph.input.extend(parse("g (float[n, 9] first, float[t, n, 9] x) => () {}").graph.input)
     same_updates(model, {"first": whole(5, 9, most=1), "x": whole(4, 5, 9, most=1, seed=2)}, precision, "RecurrentCell")
+
+
+def test_a_rounding_that_no_kernel_takes_runs_as_casts_in_a_branch():
+    branch = "{0} () => (float[2, 3] {0}_y) {{ {0}_y = MatMul(x, {1}) }}"
+    body = f"y = If<then_branch={branch.format('a', 'u')}, else_branch={branch.format('b', 'v')}>(flag)"
+    model = scored({}, body, u=whole(3, 3, most=2), v=whole(3, 3, most=2, seed=1))
+    model.graph.input.extend(parse("g (float[2, 3] x, bool flag) => () {}").graph.input)
+    same_updates(model, {"x": whole(2, 3, most=300), "flag": np.array(True)}, "bf16", "If")
