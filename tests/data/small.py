@@ -108,11 +108,11 @@ def model_for(tokenizer, folder, decoder=True):
 
 
 def watched(model, data, **options):
-    """A run of two steps, unshuffled, with the batches that it fed and the loss of the untrained model."""
+    """A run of two steps in float32, unshuffled, with the batches that it fed and the loss of the untrained model."""
     batches, records, step = [], [], ortclip.Trainer.step
-    options = {"steps": 2, "shuffle": False, "threads": 1, "output": model.with_name("tuned.onnx")} | options
+    usual = {"steps": 2, "shuffle": False, "threads": 1, "precision": "fp32", "output": model.with_name("tuned.onnx")}
     with mock.patch.object(ortclip.Trainer, "step", lambda self, batch: batches.append(batch) or step(self, batch)):
-        run = ortclip.train(model, data, on_record=records.append, **options)
+        run = ortclip.train(model, data, on_record=records.append, **usual | options)
     return SimpleNamespace(batches=batches, loss=records[0]["loss"], notes=" ".join(run.notes))
 
 
