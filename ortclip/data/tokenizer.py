@@ -29,6 +29,11 @@ def load_tokenizer(model: ModelSpec, reading: DataOptions) -> Any:
     # Without its vocabulary, transformers makes a tokenizer that knows no word.
     if tokenizer is None or (tokenizer.vocab_files_names and len(tokenizer) < len(tokenizer.added_tokens_decoder) + 3):
         raise Error("needs a tokenizer, and no tokenizer.json lies beside the model. Name its folder with --tokenizer.")
+    if model.beside.settings("sentence_bert_config.json").get("do_lower_case") and tokenizer.is_fast:
+        from tokenizers import normalizers
+
+        backend = tokenizer.backend_tokenizer
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     return tokenizer
 
 

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import ortclip
 from tests.data.small import (
+    GOOD,
     TEMPLATE,
     WORDS,
     bigrams,
@@ -220,3 +221,13 @@ def test_no_code_beside_the_model_runs(tmp_path):
     with pytest.raises(ortclip.Error, match="does not load"):
         read(model, {"text": ["good"]})
     assert not ran.exists()
+
+
+@pytest.mark.parametrize("lowers", [False, True])
+def test_sentence_transformers_may_lower_a_text_before_its_tokenizer_sees_it(tmp_path, lowers):
+    model, path = encoder(tmp_path), tmp_path / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"normalizer": None}))
+    (tmp_path / "sentence_bert_config.json").write_text(json.dumps({"do_lower_case": lowers}))
+    rows = json_lines(tmp_path / "rows.jsonl", {"text": GOOD[0], "label": "a"}, {"text": GOOD[0].upper(), "label": "b"})
+    small, capital = read(model, rows, text="text", label="label")[0]["input_ids"]
+    assert np.array_equal(small, capital) == lowers
