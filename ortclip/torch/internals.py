@@ -17,8 +17,6 @@ from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.utils import get_metrics_context
 from torch._guards import TracingContext
 from torch._guards import detect_fake_mode as detect_fake_mode
-from torch._meta_registrations import pooling_output_shape as pooling_output_shape
-from torch._ops import OperatorBase as OperatorBase
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
@@ -41,11 +39,10 @@ GLOBAL_HOOKS = [
 ]
 
 # The ONNX exporter, whose public entry would trace again, and prepare every translation first.
-IR_VERSION, FUNCTION_DOMAIN = _constants.ONNX_IR_VERSION, _constants.LOCAL_FUNCTION_DOMAIN
+FUNCTION_DOMAIN = _constants.LOCAL_FUNCTION_DOMAIN
 translate_graph, add_opset_imports = _core._translate_fx_graph, _ir_passes.add_opset_imports
 SymbolicTensor, own_translations = _tensors.SymbolicTensor, _torchlib_registry.get_torchlib_ops
 
-storage_of: Callable[[torch.Tensor], int] = _C._storage_id
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 retains_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 without_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
@@ -167,7 +164,7 @@ def composite_kernels(kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[Non
 
     Only Python's dispatcher reads these kernels, and only the tracing thread uses that.
     """
-    composite, autograd = _C.DispatchKey.CompositeImplicitAutograd, _C.DispatchKey.Autograd
+    composite, autograd = torch.DispatchKey.CompositeImplicitAutograd, torch.DispatchKey.Autograd
 
     saved = {operator: dict(operator.py_kernels) for operator in kernels}
     for operator, own in saved.items():
@@ -226,6 +223,6 @@ def active_transform() -> str | None:
         return "torch.func"
     if torch.autograd.forward_ad._current_level >= 0:
         return "forward-mode differentiation"
-    if _C._is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
+    if torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
         return "a tracer"
     return "a mode that watches each operator" if _C._len_torch_dispatch_stack() else None

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ortclip import validate
 from ortclip.errors import Error
@@ -75,31 +74,13 @@ class GraphOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._losses.clear()
-        if not set_to_none:
-            super().zero_grad(False)
-            return
-        for group in self.param_groups:  # the base's marks for the profiler would take three times as long
-            for parameter in group["params"]:
-                parameter.grad = None
+        super().zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient. If any gradient is not finite, only the loss scale moves."""
         loss = None if closure is None else torch.enable_grad()(closure)()
         self._step()
         return loss
-
-    @staticmethod
-    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """The base's mark for the profiler takes a sixth of a small update, so it is set only if someone watches."""
-        marked = torch.optim.Optimizer.profile_hook_step(func)
-
-        @functools.wraps(func)
-        def step(self: GraphOptimizer, *args: Any, **kwargs: Any) -> Any:
-            hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-            hooks = hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-            return (marked if hooks or torch._C._autograd._profiler_enabled() else func)(self, *args, **kwargs)
-
-        return step
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):

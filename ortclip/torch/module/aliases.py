@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from ortclip.torch.internals import base_of, storage_of
+from ortclip.torch.internals import base_of
 from ortclip.torch.module.sizes import Values, formula_of
 
 
 def overlapping(inputs: Sequence[Any], changed: Sequence[int]) -> Sequence[int]:
     """The places of a `changed` tensor and of another that may have elements in common, if there are any."""
-    storages = {index: storage_of(x) for index, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+    storages = {index: x.untyped_storage() for index, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
     if len(set(storages.values())) < len(storages):
         for first, second in itertools.product(changed, storages):
             if first != second and storages[first] == storages[second]:
@@ -56,10 +56,10 @@ def hidden_bases(tensors: Sequence[Any]) -> list[torch.Tensor]:
 def views_among(tensors: Sequence[Any], inputs: int) -> dict[int, View]:
     """The views among traced tensors, of which the first are the `inputs`."""
     foreseen = {i: x for i, x in enumerate(tensors) if isinstance(x, torch.Tensor) and not has_free_unbacked_symbols(x)}
-    bases = {storage_of(x.elem): i for i, x in reversed(foreseen.items()) if base_of(x) is None}  # type: ignore[attr-defined]
+    bases = {x.untyped_storage(): i for i, x in reversed(foreseen.items()) if base_of(x) is None}
     views = {}
     for index, y in foreseen.items():
-        base = bases.get(storage_of(y.elem), index)  # type: ignore[attr-defined]
+        base = bases.get(y.untyped_storage(), index)
         if index >= inputs and base != index and y.dtype == tensors[base].dtype and not y.is_complex():
             sizes, strides = (tuple(map(formula_of, numbers)) for numbers in (y.shape, y.stride()))
             views[index] = View(base, sizes, strides, formula_of(y.storage_offset()))

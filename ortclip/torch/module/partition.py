@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ortclip.iterables import reachable
 from ortclip.torch.internals import pytree
 from ortclip.torch.module.random_draws import Draw
 
@@ -33,15 +34,12 @@ def mark_gradients(graph: fx.Graph) -> None:
 
 def sources_of(outputs: Iterable[fx.Node]) -> set[fx.Node]:
     """The nodes that autograd would give a gradient from these, if only one of zeros."""
-    found = {node for node in outputs if node.meta.get(VARIES)}
-    pending = list(found)
-    while pending:
-        node = pending.pop()
-        only_counts = node.target is aten.linalg_vector_norm.default and node.args[1:2] == (0,)
-        new = {x for x in node.all_input_nodes if x.meta.get(VARIES) and not only_counts} - found
-        found |= new
-        pending += new
-    return found
+    return set(reachable((node for node in outputs if node.meta.get(VARIES)), _varying_inputs))
+
+
+def _varying_inputs(node: fx.Node) -> list[fx.Node]:
+    only_counts = node.target is aten.linalg_vector_norm.default and node.args[1:2] == (0,)
+    return [] if only_counts else [x for x in node.all_input_nodes if x.meta.get(VARIES)]
 
 
 def partitioned(

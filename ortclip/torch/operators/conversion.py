@@ -15,6 +15,7 @@ from ortclip.torch import internals
 from ortclip.torch.operators.expansion import EXPANSION, FAULT_COUNTS, HELD
 from ortclip.torch.operators.float64 import keep_float64_numbers
 from ortclip.torch.operators.translations import registry
+from ortclip.transforms.assembly import IR_VERSION
 
 # The metadata by which an ONNX node names the operator that it came from.
 FX_NODE = "pkg.torch.onnx.fx_node"
@@ -23,7 +24,7 @@ FX_NODE = "pkg.torch.onnx.fx_node"
 def to_onnx(graph: fx.Graph) -> ir.Model:
     """A graph that could meet values which PyTorch refuses has their count as a last output."""
     empty = ir.Graph([], [], nodes=[], name="main_graph")
-    model = ir.Model(empty, ir_version=internals.IR_VERSION, producer_name="pytorch")
+    model = ir.Model(empty, ir_version=IR_VERSION, producer_name="pytorch")
     try:
         _translate(_expanded(graph, counts_faults=True), model, model.graph)
         internals.add_opset_imports(model)

@@ -4,6 +4,7 @@ A formula must give the operator's gradient as well as its value, at ties and bo
 NotImplemented, which leaves the node to the operator's translation.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,9 +20,11 @@ class Untranslatable(Exception):
     """The node stays in PyTorch, for this reason."""
 
 
-def formula(*operators: Any) -> Callable[[_F], _F]:
+def formula(*operators: Any, takes_operator: bool = False) -> Callable[[_F], _F]:
+    """With `takes_operator`, the function's first argument is the operator that it stands for."""
+
     def register(function: _F) -> _F:
-        FORMULAS.update(dict.fromkeys(operators, function))
+        FORMULAS.update({x: functools.partial(function, x) if takes_operator else function for x in operators})
         return function
 
     return register

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortclip.torch.internals import decomposition_table, pooling_output_shape
+from ortclip.torch.internals import decomposition_table
 from ortclip.torch.operators.elementwise import softplus
 from ortclip.torch.operators.formulas import Untranslatable, fixed, formula, reduced, standardized
 
@@ -89,37 +89,31 @@ class _Hinged(torch.overrides.TorchFunctionMode):
         return args[0].relu() if is_hinge else func(*args, **(kwargs or {}))
 
 
-for _margin in (aten.multi_margin_loss.default, aten.multilabel_margin_loss_forward.default):
-
-    @formula(_margin)
-    def margin_loss(*args: Any, _parts: Any = decomposition_table[_margin], **kwargs: Any) -> Any:
-        with _Hinged():
-            return _parts(*args, **kwargs)
+@formula(aten.multi_margin_loss.default, aten.multilabel_margin_loss_forward.default, takes_operator=True)
+def margin_loss(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    with _Hinged():
+        return decomposition_table[operator](*args, **kwargs)
 
 
-def _average_pooling(operator: Any, rank: int) -> None:
-    @formula(operator)
-    def pool(
-        x: Tensor,
-        window: Sequence[int],
-        stride: Sequence[int] = (),
-        padding: Sequence[int] = (0,),
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor: int | None = None,
-    ) -> Any:
-        if divisor is None:
-            return NotImplemented
-        window, stride, padding = (list(y) * (rank // len(y)) for y in (window, stride or window, padding))
-        pads: list[Any] = []
-        for size, k, s, p in zip(x.shape[-rank:], window, stride, padding, strict=True):
-            count = pooling_output_shape(size, k, p, s, 1, ceil_mode)  # type: ignore[no-untyped-call]
-            pads = [p, (count - 1) * s + k - size - p, *pads]
-        return operator(aten.constant_pad_nd(x, pads), window, stride, [0] * rank) * (math.prod(window) / divisor)
-
-
-_average_pooling(aten.avg_pool2d.default, 2)
-_average_pooling(aten.avg_pool3d.default, 3)
+@formula(aten.avg_pool2d.default, aten.avg_pool3d.default, takes_operator=True)
+def average_pool(
+    operator: Any,
+    x: Tensor,
+    window: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Any:
+    if divisor is None:
+        return NotImplemented
+    rank = 2 if operator is aten.avg_pool2d.default else 3
+    window, stride, padding = (list(y) * (rank // len(y)) for y in (window, stride or window, padding))
+    counts, pads = operator(x, window, stride, padding, ceil_mode).shape[-rank:], list[Any]()
+    for size, count, k, s, p in zip(x.shape[-rank:], counts, window, stride, padding, strict=True):
+        pads = [p, (count - 1) * s + k - size - p, *pads]
+    return operator(aten.constant_pad_nd(x, pads), window, stride, [0] * rank) * (math.prod(window) / divisor)
 
 
 @formula(aten._adaptive_avg_pool3d.default)

@@ -15,32 +15,19 @@ aten = torch.ops.aten
 _LARGEST_DETERMINANT = 32
 
 
-@formula(aten.max.dim)
-def largest(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+@formula(aten.max.dim, aten.min.dim, takes_operator=True)
+def extreme(operator: Any, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """Unlike amax, it gives all of the gradient to the first of tied elements."""
-    return _picked(x, x.argmax(dim, keepdim=True), dim, keepdim)
-
-
-@formula(aten.min.dim)
-def smallest(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    return _picked(x, x.argmin(dim, keepdim=True), dim, keepdim)
-
-
-def _picked(x: Tensor, index: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    index = (x.argmax if operator is aten.max.dim else x.argmin)(dim, keepdim=True)
     values = x.gather(dim, index) if x.ndim else x.clone()
     return (values, index) if keepdim or not x.ndim else (values.squeeze(dim), index.squeeze(dim))
 
 
-def _over_named_axes(operator: Any) -> None:
-    @formula(operator)
-    def reduce(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
-        if not x.ndim:
-            return x.clone()
-        return NotImplemented if dim else operator(x, list(range(x.ndim)), keepdim)
-
-
-_over_named_axes(aten.amax.default)
-_over_named_axes(aten.amin.default)
+@formula(aten.amax.default, aten.amin.default, takes_operator=True)
+def over_named_axes(operator: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
+    if not x.ndim:
+        return x.clone()
+    return NotImplemented if dim else operator(x, list(range(x.ndim)), keepdim)
 
 
 @formula(aten.mean.dim)
@@ -225,18 +212,12 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, *,
     return torch.where(tied, fixed(x), start).scatter_reduce(dim, index, new, how)
 
 
-def _with_a_larger_source(operator: Any) -> None:
-    @formula(operator)
-    def scatter(x: Tensor, dim: int, index: Tensor, new: Tensor) -> Any:
-        if not x.ndim:
-            return operator(x.reshape(1), 0, index.reshape(-1), new.reshape(-1)).reshape(())
-        return (
-            NotImplemented if new.shape == index.shape or not new.ndim else operator(x, dim, index, _cut_to(new, index))
-        )
-
-
-_with_a_larger_source(aten.scatter.src)
-_with_a_larger_source(aten.scatter_add.default)
+@formula(aten.scatter.src, aten.scatter_add.default, takes_operator=True)
+def scatter(operator: Any, x: Tensor, dim: int, index: Tensor, new: Tensor) -> Any:
+    """The source may be larger than the index."""
+    if not x.ndim:
+        return operator(x.reshape(1), 0, index.reshape(-1), new.reshape(-1)).reshape(())
+    return NotImplemented if new.shape == index.shape or not new.ndim else operator(x, dim, index, _cut_to(new, index))
 
 
 def _cut_to(x: Tensor, like: Tensor) -> Tensor:

@@ -31,8 +31,10 @@ def _scaled(x: Tensor, scales: Sequence[float], shortcuts: Sequence[int]) -> lis
     return sizes
 
 
-def _nearest(x: Tensor, size: Any, scales: Any, *, offset: float) -> Any:
+@formula(*NEAREST, *CENTRED, takes_operator=True)
+def _nearest(operator: Any, x: Tensor, size: Any, scales: Any) -> Any:
     """PyTorch multiplies by a rounded ratio where ONNX divides. Only for a power of two is that the same."""
+    offset = 0.5 if operator in CENTRED else 0.0
     axes = list(zip(x.shape[2:], size or _scaled(x, scales, (1, 2)), strict=True))
     if not offset and all(any(statically_known_true(new == n * old) for n in _POWERS_OF_TWO) for old, new in axes):
         return NotImplemented
@@ -44,6 +46,7 @@ def _nearest(x: Tensor, size: Any, scales: Any, *, offset: float) -> Any:
     return x
 
 
+@formula(*BLENDING, takes_operator=True)
 def _blended(operator: Any, x: Tensor, size: Any, align_corners: bool, scales: Any) -> Any:
     """Resize works out its size from a float32 scale. For any other, the operator's own parts take over."""
     _require_floats(x)
@@ -66,9 +69,3 @@ def antialiased(x: Tensor, size: Sequence[int], align_corners: bool, *scales: fl
         raise Untranslatable("ONNX places its samples differently, with aligned corners or a scale that rounds")
     _require_floats(x)
     return NotImplemented
-
-
-formula(*NEAREST)(functools.partial(_nearest, offset=0.0))
-formula(*CENTRED)(functools.partial(_nearest, offset=0.5))
-for _operator in BLENDING:
-    formula(_operator)(functools.partial(_blended, _operator))

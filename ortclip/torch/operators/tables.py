@@ -1,6 +1,5 @@
 """Evenly spaced numbers. In float32, the translations find other last bits than PyTorch, or another count."""
 
-import functools
 import math
 from typing import Any
 
@@ -14,6 +13,7 @@ from ortclip.torch.operators.formulas import Untranslatable, formula
 aten = torch.ops.aten
 
 
+@formula(aten.arange.default, aten.arange.start, aten.arange.start_step, aten.linspace.default, takes_operator=True)
 def _tabulated(operator: Any, *args: Any, **options: Any) -> Any:
     """PyTorch's own result as a constant, where the trace has fixed every argument."""
     args = tuple(int(x) if isinstance(x, torch.SymInt) and is_concrete_int(x) else x for x in args)
@@ -42,7 +42,3 @@ def _between_tensors(*args: Any, dtype: torch.dtype | None = None, **options: An
     if dtype is not None and not dtype.is_floating_point:
         raise Untranslatable("ONNX would round its steps to other integers")
     return decomposition_table[aten.linspace.Tensor_Tensor](*args, dtype=dtype, **options)
-
-
-for _operator in (aten.arange.default, aten.arange.start, aten.arange.start_step, aten.linspace.default):
-    formula(_operator)(functools.partial(_tabulated, _operator))

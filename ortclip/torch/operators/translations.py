@@ -123,8 +123,7 @@ class _Registry:
             found.insert(0, SimpleNamespace(onnx_function=TRANSLATIONS[target], is_complex=False))
         if target is aten.sym_size.int:  # the tracer counts axes from the front, so a pair's own does not matter
             found.append(SimpleNamespace(onnx_function=ops.core.aten_sym_size, is_complex=True))
-        is_operator = isinstance(target, internals.OperatorBase)
-        name = target.name() if is_operator else f"{target.__module__}::{target.__name__}"
+        name = target.name() if hasattr(target, "namespace") else f"{target.__module__}::{target.__name__}"
         if name in default_registry:
             found += [SimpleNamespace(onnx_function=f, is_complex=False) for f in default_registry[name].overloads]
             found += [SimpleNamespace(onnx_function=f, is_complex=True) for f in default_registry[name].complex]

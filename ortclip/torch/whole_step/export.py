@@ -13,6 +13,7 @@ import torch
 from torch.export import Dim
 
 from ortclip.errors import Error, first_line
+from ortclip.iterables import reachable
 from ortclip.torch.internals import composite_kernels
 from ortclip.torch.module.composites import SIZING_KERNELS
 from ortclip.torch.module.gradient_stops import refuse
@@ -122,14 +123,10 @@ class _Refusals(torch.overrides.TorchFunctionMode):
 
 def _refuse_custom_gradients(results: Iterable[torch.Tensor]) -> None:
     """torch.export keeps only the forward pass of an autograd Function, and drops backward hooks."""
-    pending, seen = [y.grad_fn for y in results], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                name = type(node).__name__.removesuffix("Backward")
-                raise Error(f"It calls the autograd.Function {name!r}, which needs Python. Use ORTModule.")
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
+    for node in reachable((y.grad_fn for y in results), lambda x: [y for y, _ in x.next_functions] if x else ()):
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            name = type(node).__name__.removesuffix("Backward")
+            raise Error(f"It calls the autograd.Function {name!r}, which needs Python. Use ORTModule.")
 
 
 def _named_tensors(value: Any) -> dict[str, torch.Tensor]:
