@@ -2,9 +2,11 @@
 
 import functools
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._decomp import decomposition_table as decomposition_table
@@ -14,10 +16,13 @@ from torch._dynamo import exc
 from torch._dynamo.callback import callback_handler
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_metrics_context
+from torch._dynamo.variables import RandomVariable, UserDefinedObjectVariable
 from torch._guards import TracingContext
 from torch._guards import detect_fake_mode as detect_fake_mode
 from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export._trace import _ignore_backend_decomps
@@ -88,12 +93,36 @@ def recompile_reason() -> str | None:
     return re.sub(r"^\S+: |\s+#.*", "", reason.partition("\n")[0]) if reason else None
 
 
-def guard_sources(fingerprint: Callable[[Any], object]) -> None:
-    """Guards the graph that is being compiled on the fingerprint of each value that Dynamo matches, if it has one."""
+@contextmanager
+def breaking_at_python_random() -> Iterator[None]:
+    """Dynamo would replay the first state of a generator for ever: see test_pythons_random_numbers_are_drawn_anew."""
+    with (
+        mock.patch.object(RandomVariable, "is_supported_random_obj", return_value=False),
+        mock.patch.object(UserDefinedObjectVariable, "is_supported_random", return_value=False),
+    ):
+        yield
+
+
+def objects_assigned_to() -> list[object] | None:
+    """The objects whose attributes the frame that is being compiled assigns. None if it has any other side effect."""
+    effects = InstructionTranslator.current_tx().output.side_effects
+    changed = [x for x in effects._get_modified_vars() if "New" not in type(x.mutation_type).__name__]
+    objects = [x.value for x in changed if isinstance(x, UserDefinedObjectVariable)]
+    plain = [x for x in objects if hasattr(x, "__dict__") and not isinstance(x, dict | list | set | deque)]
+    return plain if len(plain) == len(changed) and not effects.tensor_hooks else None
+
+
+def traced_code() -> set[object]:
+    """Of the functions that the present compilation has gone through."""
+    return set(TracingContext.get().traced_code)
+
+
+def guard_sources(check_for: Callable[[Any], Callable[[Any], bool] | None]) -> None:
+    """Guards the graph that is being compiled by a check of each value that Dynamo matches, if it is given one."""
 
     def create(builder: Any, guard: Any) -> None:
-        if (seen := fingerprint(builder.get(guard))) is not None:
-            _add_check(builder, f"holds({builder.arg_ref(guard)})", lambda x: fingerprint(x) == seen)
+        if holds := check_for(builder.get(guard)):
+            _add_check(builder, f"holds({builder.arg_ref(guard)})", holds)
 
     guards = TracingContext.get().guards_context.dynamo_guards
     matched = (
@@ -103,9 +132,8 @@ def guard_sources(fingerprint: Callable[[Any], object]) -> None:
         guards.add(source.make_guard(create))
 
 
-def guard_state(read: Callable[[], object]) -> None:
-    seen = read()
-    guard = GlobalStateSource().make_guard(lambda builder, _: _add_check(builder, "holds()", lambda: read() == seen))
+def guard_state(holds: Callable[[], bool]) -> None:
+    guard = GlobalStateSource().make_guard(lambda builder, _: _add_check(builder, "holds()", holds))
     TracingContext.get().guards_context.dynamo_guards.add(guard)
 
 
@@ -209,6 +237,11 @@ def in_autograd_function() -> bool:
 
 def saved_tensors_hooks_in_force() -> object:
     return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def has_backward_hooks(owner: torch.Tensor | torch.nn.Module) -> bool:
+    names = "_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_hooks"
+    return any(getattr(owner, name, None) for name in names)
 
 
 def overrides_operators(kind: type[torch.Tensor]) -> bool:

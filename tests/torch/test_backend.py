@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import ortclip
 from ortclip.torch import DebugOptions, ORTModule, backend, versions
 from ortclip.torch.module import gradient_stops, markers
+from ortclip.torch.operators import translations
 from tests.torch.twins import Function, Twins, gradients, node_names, rows
 
 LOGGER = logging.getLogger(__name__)
@@ -121,7 +122,7 @@ def test_an_unknown_option_is_refused():
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_self_check_sees_a_lost_gradient(monkeypatch, compiled):
-    """The fault is in the lowering, so only the module's own calls can show it."""
+    """The fault is in the lowering, so the lowered graph cannot show it."""
     dispatch = gradient_stops.GradientStops.__torch_dispatch__
 
     def faulty(self, func, types, args=(), kwargs=None):
@@ -134,6 +135,54 @@ def test_the_self_check_sees_a_lost_gradient(monkeypatch, compiled):
     twins = compiled_twins(module) if compiled else Twins(module, DebugOptions(), fallback=True)
     with pytest.warns(UserWarning, match="'layer.bias' gets no gradient"):
         twins.agree(rows(3, 4))
+
+
+def reverses_an_early_view(self, x):
+    """Dynamo believes that the view still needs no gradient, and so keeps only the Function's forward pass."""
+    view = (whole := torch.zeros(3, 4))[:2]
+    whole.add_(self.layer(x))
+    return Reversed.apply(view)
+
+
+def loses_a_weight_when_compiled(self, x):
+    self.calls += 1
+    return self.norm(x) @ (self.layer.weight.detach() if torch.compiler.is_compiling() else self.layer.weight)
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [(reverses_an_early_view, "autograd Function"), (loses_a_weight_when_compiled, "gradient of 'layer.weight'")],
+)
+def test_the_self_check_sees_what_dynamo_loses(forward, message):
+    twins = Twins(Function(forward, calls=0, norm=nn.BatchNorm1d(4)), DebugOptions(), fallback=True)
+    with pytest.warns(UserWarning, match=f"recording of it loses .*{message}"):
+        for _ in range(2):
+            twins.agree(rows(3, 4))
+    assert twins.ours.calls == twins.plain.calls
+    ours = ORTModule(twins.plain, fallback=False)
+    for _ in range(2):
+        with pytest.raises(ortclip.Error, match=message):
+            ours(rows(3, 4))
+
+
+def test_the_self_check_sees_a_small_gradient_that_is_lost(monkeypatch):
+    monkeypatch.setitem(translations.TRANSLATIONS, torch.ops.aten.abs.default, translations.detach)
+    module = Function(lambda self, x: self.layer(x) + 1e-3 * self.gain.abs(), gain=nn.Parameter(torch.ones(4)))
+    with pytest.warns(UserWarning, match="aten.abs"):
+        Twins(module, DebugOptions(), fallback=True).agree(rows(3, 4))
+
+
+def test_the_modules_own_run_in_the_self_check_is_undone():
+    def forward(self, x):
+        self.calls, self.last = self.calls + 1, getattr(self, "last", 0) + x.mul_(2).sum()
+        return F.dropout(self.norm(self.layer(x))) * self.calls
+
+    found = []
+    for module in Twins(Function(forward, calls=1, norm=nn.BatchNorm1d(4)), DebugOptions()):
+        torch.manual_seed(0)
+        y = module(x := rows(3, 4))
+        found.append((y, x, module.calls, module.last, module.state_dict(), torch.rand(1)))
+    torch.testing.assert_close(*found)
 
 
 def test_ties_in_a_sort_are_no_disagreement():

@@ -6,6 +6,7 @@ import contextvars
 import functools
 import itertools
 import multiprocessing
+import random
 import types
 import weakref
 
@@ -38,6 +39,18 @@ def attribute_of_a_function():
     return read, functools.partial(setattr, read, "gain")
 
 
+def method_of_a_class():
+    class Base:
+        def read(self):
+            return 1.0
+
+    class Derived(Base):
+        pass
+
+    x = Derived()
+    return lambda: x.read(), lambda gain: setattr(Base if gain == 2 else Derived, "read", lambda self: gain)
+
+
 def through(make, read, write):
     def case():
         x = make()
@@ -61,6 +74,7 @@ def first(x, gain):
 SEEN = {
     "default_argument": default_argument,
     "attribute_of_a_function": attribute_of_a_function,
+    "method_of_a_class": method_of_a_class,
     "attribute_of_a_dict": through(Settings, lambda x: x.gain, lambda x, gain: setattr(x, "gain", gain)),
     "key": through(lambda: {1.0: True}, lambda x: next(iter(x)), lambda x, gain: x.update({gain: x.popitem()[1]})),
     "order": through(
@@ -107,6 +121,25 @@ def test_a_context_variable():
     """Dynamo traces it from PyTorch 2.14 on."""
     gain = contextvars.ContextVar("gain", default=1.0)
     follow(lambda: (lambda: gain.get(), gain.set), fallback=True)
+
+
+DRAWS = {
+    "own_generator": lambda self: self.generator.uniform(1, 2),
+    "sample": lambda self: random.sample(range(100), 1)[0],
+    "numpy": lambda self: torch.from_numpy(np.random.rand(4)),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_pythons_random_numbers_are_drawn_anew(name):
+    module = Function(lambda self, x: self.layer(x) * DRAWS[name](self), generator=random.Random(0))
+    found = []
+    with pytest.warns(UserWarning, match="graph breaks"):
+        for twin in Twins(module, fallback=True):
+            random.seed(0)
+            np.random.seed(0)
+            found.append([twin(rows(3, 4)) for _ in range(3)])
+    torch.testing.assert_close(*found)
 
 
 def test_an_iterator_that_forward_leaves_alone_does_no_harm():

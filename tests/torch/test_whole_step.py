@@ -1,4 +1,5 @@
 import copy
+import functools
 import random
 import subprocess
 import sys
@@ -206,6 +207,69 @@ class Reversed(torch.autograd.Function):
 def test_what_a_step_would_lose_is_refused(function, message):
     with pytest.raises(ortclip.Error, match=message):
         ortclip.torch.transform(Function(lambda self, x: function(self.layer(x))), rows(3, 4), loss="mse")
+
+
+def counts(self, x):
+    self.steps += 1
+    return self.layer(x) * self.steps
+
+
+def averages(self, x):
+    self.mean = (self.mean + x.mean(0)) / 2
+    return self.layer(x - self.mean)
+
+
+def freezes(self, x):
+    y = self.layer.requires_grad_(False)(x)
+    return self.layer.requires_grad_(True)(y)
+
+
+def after(prepare, forward=lambda self, x: self.layer(x)):
+    prepare(module := Function(forward))
+    return module
+
+
+LOST_STATE = {
+    "counter": (lambda: Function(counts, steps=0), "assigns to 'steps'"),
+    "buffer": (lambda: Function(averages, mean=nn.Buffer(rows(4))), "assigns to 'mean'"),
+    "attribute": (lambda: Function(averages, mean=rows(4)), "assigns to 'mean'"),
+    "freezing": (lambda: Function(freezes), "freezes"),
+    "generator": (lambda: Function(lambda self, x: self.layer(x) * self.own.random(), own=random.Random()), "random"),
+    "parameter_hook": (lambda: after(lambda m: m.layer.bias.register_hook(torch.neg)), "hook on 'layer.bias'"),
+    "module_hook": (lambda: after(lambda m: m.layer.register_backward_hook(print)), "hook on 'layer'"),
+    "view_of_a_weight": (
+        lambda: after(lambda m: setattr(m, "view", m.layer.weight.detach().T), lambda m, x: m.layer(x) @ m.view),
+        "'view', a constant that shares",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOST_STATE)
+def test_state_that_a_step_would_lose_is_refused(name):
+    make, message = LOST_STATE[name]
+    with pytest.raises(ortclip.Error, match=message):
+        ortclip.torch.transform(make(), rows(3, 4), loss="mse")
+
+
+def test_a_functions_cache_keeps_nothing_of_the_export():
+    noise = functools.cache(torch.randn)
+    module, x = Function(lambda self, x: (self.layer(x) * noise(4)).square().mean()), rows(3, 4)
+    with pytest.raises(ortclip.Error, match="Call the module once"):
+        ortclip.torch.transform(module, x)
+    expected = module(x).item()
+    report = ortclip.Trainer(ortclip.torch.transform(module, x)).step({"input_0": x.numpy()})
+    assert report.loss == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_parameter_that_comes_from_a_list_or_a_closure_trains():
+    module = Function(lambda self, x: (x @ self.held[0] + bias).square().mean())
+    module.held, bias, x = [module.layer.weight], module.layer.bias, rows(3, 4)
+    step = ortclip.torch.transform(module, x, optimizer=ortclip.SGD(lr=0.1), max_norm=None)
+    (trainer := ortclip.Trainer(step)).step({"input_0": x.numpy()})
+    module(x).backward()
+    torch.optim.SGD(module.parameters(), lr=0.1).step()
+    ortclip.torch.copy_weights(trainer, trained := Function(None))
+    torch.testing.assert_close(trained.state_dict(), module.state_dict())
 
 
 def with_batch_norm():

@@ -1,11 +1,11 @@
-"""The self-check: holds each new graph to the module's own calls in PyTorch, on the values of its first call.
+"""The self-check: holds each new graph to Dynamo's recording in PyTorch, on the values of its first call.
 
 The tests go through PyTorch's table of operators. This catches an argument or a size that they have not met.
 """
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,6 +23,8 @@ aten = torch.ops.aten
 # Rounding stays far below these shares of the norm, and a wrong formula seldom does.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-2, 0.25
 _NEGLIGIBLE = 1e-4
+# Below these shares of the whole gradient, one tensor's may be nothing but rounding.
+_ROUNDING, _ROUNDING_IN_16_BITS = 1e-6, 1e-3
 
 # While it is set, a failure of the runtime is a disagreement, and not a call to hand over to PyTorch.
 COMPARING = ContextVar("comparing", default=False)
@@ -52,8 +54,8 @@ def compare(
     sources = {i: x for i, x in enumerate(leaves) if getattr(x, "requires_grad", False)}
     sorts = any(node.target in (aten.sort.default, aten.topk.default) for node in graph.nodes)
     with _StableSorts() if sorts else contextlib.nullcontext():  # type: ignore[no-untyped-call]
-        expected = _run_aside(theirs, leaves, changed)
-    results = [(a, b) for a, b in zip(_run_aside(ours, leaves, changed), expected, strict=True) if torch.is_tensor(b)]
+        expected = run_aside(theirs, leaves, changed)
+    results = [(a, b) for a, b in zip(run_aside(ours, leaves, changed), expected, strict=True) if torch.is_tensor(b)]
     for actual, wanted in results:
         if (actual.shape, actual.dtype) != (wanted.shape, wanted.dtype):
             _refuse(f"its result is {actual.dtype}{list(actual.shape)}, not {wanted.dtype}{list(wanted.shape)}")
@@ -74,6 +76,13 @@ def compare(
         if a is not None and b is not None:
             gradients[f"the gradient of {names[index]!r}"] = a.to_dense(), b.to_dense()
     _compare(gradients, tolerance)
+    # A small gradient that is lost would vanish in the norm of all.
+    rounding = (_ROUNDING_IN_16_BITS if narrow else _ROUNDING) * math.hypot(
+        1, *(_norm(b) for _, b in gradients.values())
+    )
+    for name, (a, b) in gradients.items():
+        if numbers and not a.any() and _norm(b) > rounding:
+            _refuse(f"{name} is all zeros, unlike in PyTorch")
 
 
 class _StableSorts(DispatchMode):  # type: ignore[no-untyped-call]
@@ -107,16 +116,23 @@ def _copy(x: torch.Tensor) -> torch.Tensor:
     return x.clone() if 0 in x.stride() else x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
-def _run_aside(function: Function, leaves: Sequence[Any], changed: Sequence[int]) -> list[Any]:
-    """Leaves the inputs and the random numbers as they were, and saves nothing that a checkpoint around us counts."""
-    devices = [device] if (device := device_of(leaves)).type == "cuda" else []
+@contextlib.contextmanager
+def aside(inputs: Sequence[Any]) -> Iterator[None]:
+    """Leaves the random numbers as they were, and saves nothing that a checkpoint around us counts."""
+    devices = [device] if (device := device_of(inputs)).type == "cuda" else []
     outer = COMPARING.set(True)
     try:
         with torch.random.fork_rng(devices), saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
-            given = [_copy(x) if index in changed else x for index, x in enumerate(leaves)]
-            return [*function(*given), *(given[index] for index in changed)]
+            yield
     finally:
         COMPARING.reset(outer)
+
+
+def run_aside(function: Function, inputs: Sequence[Any], changed: Sequence[int]) -> list[Any]:
+    """The results, then the new values of the `changed` inputs, which stay as they were."""
+    with aside(inputs):
+        given = [_copy(x) if index in changed else x for index, x in enumerate(inputs)]
+        return [*function(*given), *(given[index] for index in changed)]
 
 
 def _gradients(outputs: Sequence[Any], leaves: Sequence[Any], seeds: Sequence[Any]) -> Sequence[torch.Tensor | None]:

@@ -19,9 +19,12 @@ from ortclip.errors import first_line
 from ortclip.torch import internals
 from ortclip.torch.internals import dynamo_config
 from ortclip.torch.module.backend import Notes, compile_graph
+from ortclip.torch.module.comparison import COMPARING
 from ortclip.torch.module.composites import SIZING_KERNELS
 from ortclip.torch.module.debug import DebugOptions
 from ortclip.torch.module.diversion import diverted, undiverted
+from ortclip.torch.module.program import Program
+from ortclip.torch.module.recording_check import checked
 from ortclip.torch.versions import why_unsupported
 
 # Beyond these, compiling would cost more than it gains: graphs of one function, and calls in a row that each made one.
@@ -32,6 +35,7 @@ _SETTINGS = {
     "rewrite_assert_with_torch_assert": False,  # or `assert` would raise a RuntimeError
     "specialize_float": True,  # or each would be an input, and no fusion would know its value
     "allow_unspec_int_on_nn_module": True,  # a counter of steps needs no graph for each
+    "use_numpy_random_stream": True,  # or NumPy's seed would count for nothing
     "allow_rnn": True,
     "capture_dynamic_output_shape_ops": True,
     "optimize_ddp": False,  # it would cut the graph at each bucket
@@ -39,7 +43,8 @@ _SETTINGS = {
 }
 _LOG_LEVELS = ("debug", "info", "warning", "info_once", "warning_once")  # transformers adds the last two
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
-_IN_OUR_COMPILE = ContextVar("in_our_compile", default=False)
+# The module, arguments and keyword arguments of the compiled call in progress.
+_CALL = ContextVar[tuple[Any, ...]]("call", default=())
 # Dynamo compiles one frame at a time.
 _WHILE_COMPILING = ExitStack()
 _SERIALS = itertools.count()
@@ -81,6 +86,8 @@ class Engine:
 
     def _call(self, module: torch.nn.Module, hooks: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         eager, name = functools.partial(module if hooks else module.forward, *args, **kwargs), type(module).__name__
+        if COMPARING.get():  # an outer ORTModule wants PyTorch's answer
+            return eager()
         if transform := internals.active_transform():
             self.notes.tell(f"some calls of {name}: it is called under {transform}")
             return eager()
@@ -131,7 +138,7 @@ class _Compiled:
         settings = _SETTINGS | {"ignore_logging_functions": logs}
         # After a graph break, part of the call has happened, so a failure of Dynamo's must not end it.
         self._strict, self._lenient = (dynamo_config.patch(settings | {"suppress_errors": x}) for x in (False, True))
-        self._whole = _compile(hooks, functools.partial(compile_graph, notes, _give_up), fullgraph=True)
+        self._whole = _compile(hooks, functools.partial(_compile_whole, notes, hooks), fullgraph=True)
         self._piecewise = _compile(hooks, functools.partial(compile_graph, notes, notes.tell), fullgraph=False)
 
     def as_one_graph(self, *call: Any) -> Any:
@@ -148,21 +155,29 @@ class _Compiled:
         return _under(self._lenient, self._piecewise, call)
 
 
+def _compile_whole(notes: Notes, hooks: bool, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    program = compile_graph(notes, _give_up, graph, inputs)
+    if not (isinstance(program, Program) and notes.options.compare and torch.is_grad_enabled()):
+        return program
+    module, args, kwargs = _CALL.get()
+    return checked(program, module, functools.partial(module if hooks else module.forward, *args, **kwargs), _give_up)
+
+
 def _under(settings: Any, compiled: Callable[..., Any], call: tuple[Any, ...]) -> Any:
-    outer, fast_path = _IN_OUR_COMPILE.set(True), torch.backends.mha.get_fastpath_enabled()
+    outer, fast_path = _CALL.set(call), torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # in inference, it would hide a whole transformer layer from us
     try:
         with settings:
             return compiled(*call)
     finally:
-        _IN_OUR_COMPILE.reset(outer)
+        _CALL.reset(outer)
         if fast_path:  # or else another thread's call may be the one to restore it
             torch.backends.mha.set_fastpath_enabled(True)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_in_our_compile() -> bool:
-    return _IN_OUR_COMPILE.get()
+    return bool(_CALL.get())
 
 
 def _with_hooks(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -183,7 +198,8 @@ def _compile(hooks: bool, backend: Any, *, fullgraph: bool) -> Any:
 
 
 def _start_compiling(_: object) -> None:
-    if _IN_OUR_COMPILE.get():
+    if _CALL.get():
+        _WHILE_COMPILING.enter_context(internals.breaking_at_python_random())
         _WHILE_COMPILING.enter_context(internals.composite_kernels(SIZING_KERNELS))
 
 

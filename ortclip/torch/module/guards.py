@@ -5,6 +5,8 @@ Each has its case in tests/torch/test_hidden_state.py.
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from ortclip.torch import internals
@@ -13,8 +15,32 @@ _PLAIN = (int, float, str)
 
 
 def add_missing_guards() -> None:
-    internals.guard_sources(_fingerprint)
-    internals.guard_state(lambda: list(map(tuple, internals.GLOBAL_HOOKS)))
+    traced, hooks = internals.traced_code(), _global_hooks()
+    classes, methods = set[type](), dict[tuple[type, str], object]()
+
+    def check_for(x: Any) -> Callable[[Any], bool] | None:
+        for kind in set(type(x).__mro__) - classes:
+            classes.add(kind)
+            methods.update(_traced_methods(kind, traced))
+        seen = _fingerprint(x)
+        return None if seen is None else lambda x: _fingerprint(x) == seen
+
+    def holds() -> bool:
+        return _global_hooks() == hooks and all(getattr(*place, None) is old for place, old in methods.items())
+
+    internals.guard_sources(check_for)
+    internals.guard_state(holds)
+
+
+def _global_hooks() -> object:
+    return list(map(tuple, internals.GLOBAL_HOOKS))
+
+
+def _traced_methods(kind: type, traced: set[object]) -> dict[tuple[type, str], object]:
+    """Dynamo takes it that nobody replaces a method in its class."""
+    own = (item for base in kind.__mro__ for item in vars(base).items())
+    names = [name for name, x in own if isinstance(x, FunctionType) and x.__code__ in traced]
+    return {(kind, name): x for name in names if isinstance(x := getattr(kind, name), FunctionType)}
 
 
 def _fingerprint(x: Any) -> object:

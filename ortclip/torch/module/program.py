@@ -29,7 +29,7 @@ class Program:
     """Raises Error if the graph cannot be lowered. It is built at its first call, whose values the self-check needs."""
 
     def __init__(self, source: fx.GraphModule, inputs: Sequence[Any], context: Context) -> None:
-        self._source, self._context = source, context
+        self.recording, self._context = source, context
         placeholders = source.graph.find_nodes(op="placeholder")
         self._names = list(map(_name_of_input, placeholders))
         examples = [node.meta["example_value"] for node in placeholders]
@@ -37,7 +37,7 @@ class Program:
         self._symbols = Symbols(examples)
         self._lowered = lowered = lower(Replay(source).run, examples)
 
-        graph = lowered.module.graph
+        graph, self.changed = lowered.module.graph, lowered.changed
         for node, name, x in zip(graph.find_nodes(op="placeholder"), self._names, examples, strict=True):
             node.meta |= {NAME: name, VARIES: getattr(x, "requires_grad", False)}
         self._is_random = any(map(is_random, graph.nodes))
@@ -58,19 +58,19 @@ class Program:
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if transform := internals.active_transform():
             self._context.tell(f"some calls: it is called under {transform}")
-            return self._source(*inputs)  # type: ignore[no-any-return]
-        if self._lowered.changed and (pair := overlapping(inputs, self._lowered.changed)):
+            return self.recording(*inputs)  # type: ignore[no-any-return]
+        if self.changed and (pair := overlapping(inputs, self.changed)):
             first, second = (self._names[index] for index in pair)
             self._context.tell(f"some calls: it changes {first!r} in place, which shares memory with {second!r}")
-            return self._source(*inputs)  # type: ignore[no-any-return]
+            return self.recording(*inputs)  # type: ignore[no-any-return]
         if self._run is None:
             with self._building:
                 self._run = self._run or self._built(inputs)
         return self._run(*inputs)
 
     def _built(self, inputs: Sequence[Any]) -> Function:
-        """Only if the whole disagrees with the module's own calls does each segment look for the operators at fault."""
-        graph, changed = self._lowered.module.graph, self._lowered.changed
+        """Only if the whole disagrees with the recording does each segment look for the operators at fault."""
+        graph, changed = self._lowered.module.graph, self.changed
         for searching in (False, True):
             segments = split(self._lowered.module, graph, self._outside, replace(self._context, compares=searching))
             run = functools.partial(self._serve, segments)
@@ -78,12 +78,12 @@ class Program:
                 if self._context.compares:
                     # Our masks need not be PyTorch's. Then only the segments can compare numbers, on the same noise.
                     numbers = not (searching and self._is_random)
-                    compare(graph, run, self._source, inputs, changed=changed, numbers=numbers)
+                    compare(graph, run, self.recording, inputs, changed=changed, numbers=numbers)
                 return run
             except Error as error:
                 difference = error
         self._context.tell(f"a graph of its forward pass: {difference}")
-        return self._source
+        return self.recording
 
     def _serve(self, segments: Function, *inputs: Any) -> Sequence[Any]:
         """Changes the inputs only once nothing can raise any more."""

@@ -1,25 +1,22 @@
-"""Has torch.export trace a module, and refuses what that would lose without a word."""
+"""Has torch.export trace a module, and lowers its graph."""
 
 import copy
 import inspect
-import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
-from types import ModuleType
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import Dim
 
-from ortclip.errors import Error, first_line
-from ortclip.iterables import reachable
+from ortclip.errors import Error, first_line, listing
 from ortclip.torch.internals import composite_kernels
 from ortclip.torch.module.composites import SIZING_KERNELS
-from ortclip.torch.module.gradient_stops import refuse
 from ortclip.torch.module.lowering import Lowered, lower, tracing
-from ortclip.torch.module.replay import REFUSED, Replay
+from ortclip.torch.module.replay import Replay
 from ortclip.torch.operators.exact import REWRITES
+from ortclip.torch.tensors import named_tensors
+from ortclip.torch.whole_step import refusals
 
 
 @dataclass(frozen=True)
@@ -35,18 +32,36 @@ class Exported:
 def export(module: torch.nn.Module, example: Any) -> Exported:
     args = () if isinstance(example, Mapping) else example if isinstance(example, tuple | list) else (example,)
     kwargs = dict(example) if isinstance(example, Mapping) else {}
-    arguments, results = _named_tensors(_by_name(module, args) | kwargs), dict[str, torch.Tensor]()
+    arguments, results = named_tensors(_by_name(module, args) | kwargs), dict[str, torch.Tensor]()
+    parameters, assigned = dict(module.named_parameters()), dict[str, Any]()
 
     def forward(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         stand_ins = dict(zip(map(id, arguments.values()), tensors, strict=True))
         own_args, own_kwargs = copy.deepcopy((args, kwargs), stand_ins)
-        with _Refusals():
-            results.update(_named_tensors(module(*own_args, **own_kwargs)))
-        _refuse_custom_gradients(results.values())
+        before = refusals.state_of(module)
+        with refusals.Watching({id(x): module.get_parameter(name) for name, x in parameters.items()}):
+            results.update(named_tensors(module(*own_args, **own_kwargs)))
+        assigned.update(
+            {name: before[name] for name, x in refusals.state_of(module).items() if _differs(before, name, x)}
+        )
+        refusals.refuse_custom_gradients(results.values())
         return tuple(results.values())
 
-    program = _traced(_Flat(module, forward), arguments.values())
-    return Exported(*_lowered(program, module, list(arguments.values())), list(arguments), list(results))
+    refusals.refuse_hooks(module)
+    with refusals.refusing_python_state(module):
+        program = _traced(_Flat(module, forward), arguments.values())
+    lowered, tensors = _lowered(program, module, list(arguments.values()))
+    inputs = lowered.module.graph.find_nodes(op="placeholder")
+    read = {name: x for (name, x), node in zip(tensors.items(), inputs, strict=False) if node.users}
+    refusals.refuse_stale_constants(read, (x for x in parameters.values() if x.requires_grad))
+    if carried := [name for name, old in assigned.items() if name in read or type(old) in (int, float)]:
+        raise Error(f"It assigns to {listing(carried)}, and a step carries no such state. Use ORTModule.")
+    return Exported(lowered, tensors, list(arguments), list(results))
+
+
+def _differs(before: Mapping[str, Any], name: str, x: Any) -> bool:
+    old = before.get(name, x)
+    return old is not x and not (type(x) in (int, float) and type(old) is type(x) and old == x)
 
 
 def _by_name(module: torch.nn.Module, args: Sequence[Any]) -> dict[str, Any]:
@@ -83,23 +98,16 @@ def _like(fake: Any, real: torch.Tensor, mode: Any) -> torch.Tensor:
 
 def _traced(flat: torch.nn.Module, arguments: Iterable[torch.Tensor]) -> torch.export.ExportedProgram:
     tensors = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in arguments)
-    sizes, generators = tuple((Dim.AUTO,) * x.ndim for x in tensors), _python_generators()
+    sizes = tuple((Dim.AUTO,) * x.ndim for x in tensors)
     try:
         with tracing(), composite_kernels(SIZING_KERNELS):
-            program = torch.export.export(flat, tensors, dynamic_shapes=(sizes,) if sizes else None, strict=False)
+            return torch.export.export(flat, tensors, dynamic_shapes=(sizes,) if sizes else None, strict=False)
     except Error:
         raise
     except Exception as error:  # the module's own code ran, and may raise anything
         if "DataDependent" in type(error).__name__:
             raise Error("Its Python code depends on the values in a tensor. Use torch.where.") from error
         raise Error(f"torch.export fails. {type(error).__name__}: {first_line(error)}") from error
-    if _python_generators() != generators:
-        refuse("draws from Python's or NumPy's random numbers")
-    return program
-
-
-def _python_generators() -> object:
-    return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
 
 
 class _Flat(torch.nn.Module):
@@ -108,49 +116,3 @@ class _Flat(torch.nn.Module):
     def __init__(self, module: torch.nn.Module, function: Callable[..., tuple[torch.Tensor, ...]]) -> None:
         super().__init__()
         self.module, self.forward = module, function
-
-
-class _Refusals(torch.overrides.TorchFunctionMode):
-    """Refuses what would alter gradients, and reads `.data`, which torch.export cannot follow, as `detach`."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) in REFUSED:
-            refuse(REFUSED[name])
-        if name in ("__get__", "__set__") and getattr(func.__self__, "__name__", "") == "data":
-            return args[0].detach() if name == "__get__" else refuse("assigns to a tensor's .data")
-        return func(*args, **(kwargs or {}))
-
-
-def _refuse_custom_gradients(results: Iterable[torch.Tensor]) -> None:
-    """torch.export keeps only the forward pass of an autograd Function, and drops backward hooks."""
-    for node in reachable((y.grad_fn for y in results), lambda x: [y for y, _ in x.next_functions] if x else ()):
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            name = type(node).__name__.removesuffix("Backward")
-            raise Error(f"It calls the autograd.Function {name!r}, which needs Python. Use ORTModule.")
-
-
-def _named_tensors(value: Any) -> dict[str, torch.Tensor]:
-    """Each distinct tensor in containers and objects, by the path to it."""
-    found, seen = {}, {}
-
-    def visit(x: Any, path: str) -> None:
-        if id(x) in seen or callable(x) or isinstance(x, ModuleType):
-            return
-        seen[id(x)] = x
-        if isinstance(x, torch.Tensor):
-            found[path] = x
-            return
-        for key, part in _parts(x):
-            visit(part, f"{path}.{key}" if path else str(key))
-
-    visit(value, "")
-    return found
-
-
-def _parts(x: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(x, Mapping):
-        return x.items()
-    if isinstance(x, tuple | list):
-        return enumerate(x)
-    names = [field.name for field in fields(x)] if is_dataclass(x) else getattr(x, "__dict__", ())
-    return [(name, getattr(x, name)) for name in names]
