@@ -329,3 +329,19 @@ def test_a_module_that_is_dropped_is_freed():
 def test_fallback_false_refuses_a_graph_break():
     with pytest.raises(ortclip.Error, match=r"fallback=False.*test_backend.py:\d+"):
         ORTModule(Function(lambda self, x: x if self.layer(x).sum() > 0 else -x), fallback=False)(rows(3, 4))
+
+
+@pytest.mark.filterwarnings("ignore:ORTModule leaves")
+def test_a_function_that_is_kept_from_dynamo_sees_a_change_between_the_passes():
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, dy: dy * scale)
+
+    apply = torch.compiler.disable(lambda x: Scaled.apply(x))
+    twins = Twins(Function(lambda self, x: apply(self.layer(x))), fallback=True)
+    for module in twins:
+        scale = 1
+        loss = module(rows(3, 4)).sum()
+        scale = 2
+        loss.backward()
+    torch.testing.assert_close(gradients(twins.ours), gradients(twins.plain))

@@ -48,21 +48,13 @@ def expm1(x: Tensor) -> Tensor:
     return torch.where(small, 2 * t / (1 - t), x.exp() - 1)
 
 
-def softplus(x: Tensor) -> Tensor:
-    """Its gradient is the sigmoid everywhere, 0 included."""
-    positive = x > 0
-    return torch.where(positive, x, 0.0) + _log1p(torch.where(positive, -x, x).exp())
-
-
 @formula(aten.softplus.default)
-def scaled_softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    """Its gradient is the sigmoid everywhere, 0 included."""
     scaled = x if beta == 1 else x * beta
-    return torch.where(scaled > threshold, x, softplus(scaled) if beta == 1 else softplus(scaled) / beta)
-
-
-@formula(aten.log_sigmoid_forward.default)
-def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
-    return -softplus(-x), torch.zeros_like(x)
+    positive = scaled > 0
+    y = torch.where(positive, scaled, 0.0) + _log1p(torch.where(positive, -scaled, scaled).exp())
+    return torch.where(scaled > threshold, x, y if beta == 1 else y / beta)
 
 
 @formula(aten.logaddexp.default)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from ortclip.torch.internals import OpOverload, pytree, schema_of
-from ortclip.torch.operators.formulas import formula, standardized
+from ortclip.torch.operators.formulas import formula
 
 aten = torch.ops.aten
 
@@ -52,8 +52,10 @@ def layer_norm_with_statistics(x: Tensor, shape: Any, weight: Any, bias: Any, ep
     """ONNX's statistics are float32."""
     if x.dtype != torch.float64:
         return NotImplemented
-    y, mean, factor = standardized(x, list(range(-len(shape), 0)), eps)
-    y = y if weight is None else y * weight
+    axes = list(range(-len(shape), 0))
+    centred = x - (mean := x.mean(axes, keepdim=True))
+    factor = ((centred * centred).mean(axes, keepdim=True) + eps).rsqrt()
+    y = centred * factor if weight is None else centred * factor * weight
     return y if bias is None else y + bias, mean, factor
 
 

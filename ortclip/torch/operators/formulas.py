@@ -37,15 +37,3 @@ def fixed(x: Tensor) -> Tensor:
 
 def floating(x: Tensor) -> Tensor:
     return x if x.is_floating_point() or x.is_complex() else x.to(torch.get_default_dtype())
-
-
-def standardized(x: Tensor, axes: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """With the mean and the inverse deviation, which keep their axes."""
-    centred = x - (mean := x.mean(axes, keepdim=True))
-    factor = ((centred * centred).mean(axes, keepdim=True) + eps).rsqrt()
-    return centred * factor, mean, factor
-
-
-def reduced(losses: Tensor, reduction: int) -> Tensor:
-    """ATen numbers the reductions none, mean and sum."""
-    return losses.mean() if reduction == 1 else losses.sum() if reduction == 2 else losses

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ortclip.torch.internals import decomposition_table
-from ortclip.torch.operators.elementwise import softplus
-from ortclip.torch.operators.formulas import Untranslatable, fixed, formula, reduced, standardized
+from ortclip.torch.operators.formulas import Untranslatable, fixed, formula
 
 aten = torch.ops.aten
 
@@ -33,16 +32,9 @@ def batch_norm(
     return y.to(x.dtype), *rest
 
 
-@formula(aten._native_batch_norm_legit.no_stats)
-def batch_norm_without_statistics(
-    x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float
-) -> Any:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    axes, along = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
-    y, mean, factor = standardized(wide, axes, eps)
-    y = y if weight is None else y * weight.reshape(along)
-    y = y if bias is None else y + bias.reshape(along)
-    return y.to(x.dtype), mean.flatten(), factor.flatten()
+@formula(aten._native_batch_norm_legit.no_stats, takes_operator=True)
+def batch_norm_without_statistics(operator: Any, *args: Any) -> Any:
+    return decomposition_table[operator](*args)
 
 
 @formula(aten.addbmm.default)
@@ -61,15 +53,6 @@ def embedding(weight: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool
     return torch.where((ids == padding).unsqueeze(-1), fixed(rows), rows)
 
 
-@formula(aten.binary_cross_entropy_with_logits.default)
-def binary_cross_entropy_with_logits(
-    x: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, reduction: int = 1
-) -> Tensor:
-    emphasis = 1 if pos_weight is None else (pos_weight - 1) * target + 1
-    losses = (1 - target) * x + emphasis * softplus(-x)
-    return reduced(losses if weight is None else losses * weight, reduction)
-
-
 @formula(aten.binary_cross_entropy.default)
 def binary_cross_entropy(p: Tensor, target: Tensor, weight: Any = None, reduction: int = 1) -> Tensor:
     """PyTorch bounds the logarithms, and the gradient in another way."""
@@ -78,7 +61,8 @@ def binary_cross_entropy(p: Tensor, target: Tensor, weight: Any = None, reductio
     losses = (
         (target - 1) * (-known).log1p().clamp_min(-100) - target * known.log().clamp_min(-100) + slope * (p - known)
     )
-    return reduced(losses if weight is None else losses * weight, reduction)
+    losses = losses if weight is None else losses * weight
+    return losses.mean() if reduction == 1 else losses.sum() if reduction == 2 else losses  # as ATen numbers them
 
 
 class _Hinged(torch.overrides.TorchFunctionMode):

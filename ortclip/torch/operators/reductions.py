@@ -47,22 +47,6 @@ def total(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = Non
     return x if keepdim else x.squeeze(axes)
 
 
-@formula(aten.aminmax.default)
-def extremes(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    axes = [] if dim is None else [dim]
-    return x.amin(axes, keepdim), x.amax(axes, keepdim)
-
-
-@formula(aten.var_mean.correction)
-def variance_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    return aten.var.correction(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
-
-
-@formula(aten.std_mean.correction)
-def deviation_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    return aten.std.correction(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
-
-
 @formula(aten._is_all_true.default)
 def is_all_true(x: Tensor) -> Tensor:
     return x.all()
