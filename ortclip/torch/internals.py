@@ -18,7 +18,8 @@ from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_metrics_context
-from torch._dynamo.variables import RandomVariable, UserDefinedObjectVariable
+from torch._dynamo.variables.misc import RandomVariable
+from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch._guards import TracingContext
 from torch._guards import detect_fake_mode as detect_fake_mode
 from torch._ops import OpOverload as OpOverload
@@ -256,6 +257,6 @@ def active_transform() -> str | None:
         return "torch.func"
     if torch.autograd.forward_ad._current_level >= 0:
         return "forward-mode differentiation"
-    if torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
+    if torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return "a tracer"
     return "a mode that watches each operator" if _C._len_torch_dispatch_stack() else None
