@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 BOTH = ("portable", "fused")
 UPDATE, STAGES, NORM = "optim/update.py", "optim/stages.py", "optim/grad_norm.py"
-ADAM, SUMS, MANY = (f"backends/cpu/src/{name}.c" for name in ("adam", "sums", "many_tensors"))
+ADAM, SUMS, MANY = (f"backends/cpu/src/{name}.c" for name in ("adam", "sums", "multi_tensor"))
 HALF = "op.Cast(op.Cast({}, to=10), to=1)"
 NEXT_V = 'p.scalar("beta2") * p.slot("v") + second * gradient * gradient'
 DESCENT = 'p.weight - p.scalar("lr") * direction'
@@ -31,7 +31,7 @@ MUTATIONS = [
         "(_Float16)(k->beta2 * v + k->v_gain * g * g)",
     ),
     ("covers_every_tensor", BOTH, UPDATE, "list(squares.values())", "list(squares.values())[-1:]"),
-    ("has_its_epsilon", BOTH, UPDATE, "CLIP_EPSILON = 1e-6", "CLIP_EPSILON = 0.0"),
+    ("has_its_epsilon", BOTH, UPDATE, "clip_eps: float = option(1e-6,", "clip_eps: float = option(0.0,"),
     ("max_norm_is_an_option", BOTH, UPDATE, '"max_norm", settings.max_norm', '"max_norm", 1.0'),
     (
         "norm_of_the_master",
