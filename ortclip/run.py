@@ -95,7 +95,7 @@ def train(
     with ExitStack() as stack:
         trainer = model if isinstance(model, Trainer) else _trainer_for(step, chosen, caller, stack)
         del step  # the trainer has its own copy of the state
-        notes += (later := job.settle_padding(trainer))
+        notes += (later := job.settle_padding(trainer.live.inputs, trainer.live.inference))
         caller.prepared(later, None)
         loop = stack.enter_context(TrainingLoop(trainer, job.data, job.plan, steered=caller.on_record is not None))
         with caller.running(loop) as observer:

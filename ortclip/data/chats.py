@@ -11,6 +11,7 @@ import numpy as np
 from ortclip.data.messages import Message, as_message, chats_in
 from ortclip.data.tables import Table
 from ortclip.data.templates import render
+from ortclip.data.texts import whole
 from ortclip.data.tokens import Encoded
 from ortclip.errors import Error, listing
 from ortclip.format.signature import IGNORED_LABEL
@@ -22,7 +23,9 @@ _MARKED_TURN = {"role": "assistant", "content": _MARKER}
 _SAID = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 
 
-def encoded_chats(table: Table, names: Sequence[str], tokenizer: Any, limit: int) -> Iterator[list[Encoded]]:
+def encoded_chats(
+    table: Table, names: Sequence[str], tokenizer: Any, limit: int, as_prompts: bool
+) -> Iterator[list[Encoded]]:
     if not (tokenizer.chat_template and tokenizer.is_fast):
         raise Error(
             "holds chats, which need a tokenizer.json and a chat template. Put a chat_template.jinja beside it."
@@ -33,11 +36,11 @@ def encoded_chats(table: Table, names: Sequence[str], tokenizer: Any, limit: int
         for index, (messages, tools) in enumerate(chats):
             try:
                 chat = Chat(list(map(as_message, messages)), tools, tokenizer)
-                rows.append(chat.encoded(limit))
+                rows.append(chat.prompt(limit) if as_prompts else chat.encoded(limit))
             except Error as error:
                 raise column.refusal(index, str(error)) from error
             keys.update(*chat.messages)
-        yield rows
+        yield whole(column, rows, limit) if as_prompts else rows
     if unread := sorted(key for key in keys - set(_SAID) if key not in str(tokenizer.chat_template)):
         table.notes.append(f"The chat template does not read the keys {listing(unread)} of the messages.")
 
@@ -49,15 +52,27 @@ class Chat:
         if messages[:1] == messages[1:2] != [] and messages[0]["role"] == "system":  # in its column, and in the chat
             del messages[0]
         self._learnt = [index for index, message in enumerate(messages) if message.pop("weight")]
-        if not self._learnt:
-            raise Error("It has no turn of the assistant with a weight of 1, so there is nothing to learn.")
-        if any(messages[index]["role"] != "assistant" for index in self._learnt):
-            raise Error('Only the turns of the assistant are learnt, so no other can have a "weight" of 1.')
         self.messages, self._tools, self._tokenizer = messages, tools, tokenizer
-        self._text = self._render(messages, tools)
+
+    def prompt(self, limit: int) -> Encoded:
+        """Up to where the assistant answers. An answer that the chat ends in is left out."""
+        while self.messages and self.messages[-1]["role"] == "assistant":
+            self.messages.pop()
+        if not self.messages:
+            raise Error("It has no turn to answer.")
+        self._text = self._render(self.messages, self._tools)
         self._refuse_what_is_dropped()
+        text = self._render(self.messages, self._tools, add_generation_prompt=True)
+        ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return Encoded(ids, cut=len(ids) > limit)
 
     def encoded(self, limit: int) -> Encoded:
+        if not self._learnt:
+            raise Error("It has no turn of the assistant with a weight of 1, so there is nothing to learn.")
+        if any(self.messages[index]["role"] != "assistant" for index in self._learnt):
+            raise Error('Only the turns of the assistant are learnt, so no other can have a "weight" of 1.')
+        self._text = self._render(self.messages, self._tools)
+        self._refuse_what_is_dropped()
         tokens = self._tokenizer(self._text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, (starts, ends) = np.array(tokens["input_ids"]), np.array(tokens["offset_mapping"]).reshape(-1, 2).T
         is_mark = np.isin(ids, list(self._tokenizer.added_tokens_decoder))

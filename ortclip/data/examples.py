@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
+import msgspec
 import numpy as np
 
 from ortclip.data.model_files import ModelFiles
@@ -16,6 +17,18 @@ from ortclip.files import Array
 from ortclip.runtime.batch import Input, as_array
 
 Batch: TypeAlias = dict[str, Array]
+
+DECODER_INPUT = "decoder_input_ids"
+
+
+class Tuning(msgspec.Struct, omit_defaults=True):
+    """What a tuned model records, so that its data is read as it was in training."""
+
+    kind: str | None = None
+    loss: str | None = None
+    loss_settings: dict[str, Any] = {}
+    # Some of the `DataOptions`.
+    reading: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,25 @@ class ModelSpec:
     takes_head: bool = True
     # Whether it continues a text.
     is_decoder: bool = False
+    # How many values it gives for each token or frame, unless those are hidden units.
+    token_width: int | None = None
+    # What it does as it is: one of the kinds of `Task`.
+    kind: str = "amounts"
+    tuning: Tuning = field(default_factory=Tuning)
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether it is an encoder with its decoder."""
+        return DECODER_INPUT in self.inputs
+
+    @property
+    def takes_images(self) -> bool:
+        return any(len(x.dims or ()) == 4 for x in self.inputs.values())
+
+    @property
+    def takes_sound(self) -> bool:
+        has_rate = "sampling_rate" in self.beside.settings("preprocessor_config.json")
+        return has_rate or not self.inputs.keys().isdisjoint(("input_values", "input_features"))
 
 
 class Examples(ABC):

@@ -11,12 +11,12 @@ from ortclip.data.array_files import holds_arrays, npy_files
 from ortclip.data.options import DataOptions
 from ortclip.errors import Error
 
-_TABLE_SUFFIX = re.compile(r"\.(csv|tsv|tab|txt|jsonl?|ndjson|parquet|pq|xlsx?|ods)", re.IGNORECASE)
+_TABLE_SUFFIX = re.compile(r"\.(csv|tsv|tab|txt|jsonl?|ndjson|parquet|pq|xlsx?|ods|conll\w*|iob2?|bio)", re.IGNORECASE)
 _SPLITS = {"train": "train(ing)?", "validation": "val(id(ation)?)?|dev|eval(uation)?", "test": "test(ing)?|holdout"}
 
 
 def needs_reading(data: Any, reading: DataOptions) -> bool:
-    """Whether it is a table or a folder of images, rather than arrays or batches."""
+    """Whether it is a table or a folder of images or clips, rather than arrays or batches."""
     if isinstance(data, str | os.PathLike):
         path = Path(data)
         if os.path.isdir(path):

@@ -2,15 +2,17 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
 from ortclip.data.examples import ModelSpec
 from ortclip.data.numbers import PATTERNS
+from ortclip.data.sentence_transformers import pooling_of
 from ortclip.data.tables import Column, folded
 from ortclip.errors import Error, listing
 from ortclip.files import Array
@@ -25,10 +27,8 @@ _WHOLE = re.compile(r"([-+]?\d{1,20})(?:[.,]0{1,2})?", re.ASCII)
 _NUMBER = re.compile("|".join(PATTERNS.values()), re.ASCII)
 _PLACEHOLDERS = ("n/a", "#n/a", "na", "nan", "null", "<na>", "?", "-", "#div/0!", "#value!", "#ref!")
 _CLASS_LOSSES = ("cross_entropy", "bce_with_logits")
-SEVERAL_CLASSES = (
-    "For several classes in a row, write a list of 0 or 1 for each class, and give --loss bce_with_logits "
-    "and --head with their number."
-)
+_USUAL_LOSSES = {"multi_label": "bce_with_logits", "amounts": "mse", "embeddings": "contrastive", "ctc": "ctc"}
+_SEVERAL_CLASSES = "For several classes in a row, write a list, or give --loss bce_with_logits."
 _NAME_THEM = "If that is a class of its own, name each class with --class."
 
 
@@ -43,10 +43,13 @@ class Task:
     notes: Sequence[str] = ()
     # Whether each label is one number, in units of its own.
     is_amount: bool = False
-    # Whether each token has a label.
-    is_per_token: bool = False
-    # Whether the labels are the numbers of the model's own outputs, whatever their names.
+    # Whether a label may be the number of an output, whatever its name.
     is_numbered: bool = False
+    # classes, multi_label, amounts, tags, embeddings, text (which is generated) or ctc.
+    kind: str = "amounts"
+    loss_settings: Mapping[str, Any] = field(default_factory=dict)
+    # The tokens that an encoder's decoder starts from.
+    prefix: Sequence[int] = ()
 
     def indices(self, column: Column) -> Array:
         """The class of each row."""
@@ -55,14 +58,16 @@ class Task:
         found = [
             known[x] if x in known else known.get(_key(x), -1) for x in map(str.strip, encoded.dictionary.to_pylist())
         ]
-        indices: Array = np.array(found)[np.asarray(encoded.indices)]
+        indices: Array = np.array(found, np.int64)[np.asarray(encoded.indices)]
         column.require(indices != -1, f"That is none of the classes {listing(self.classes)}.")
         return indices
 
     @cached_property
     def _indices(self) -> dict[str, int]:
         """By name, and by key where that tells the classes apart."""
-        exact = {str(index) if self.is_numbered else name: index for index, name in enumerate(self.classes)}
+        exact = {name: index for index, name in enumerate(self.classes)}
+        if self.is_numbered and not any(map(_WHOLE.fullmatch, exact)):
+            exact |= {str(index): index for index in range(len(self.classes))}
         keys = Counter(map(_key, exact))
         loose = {_key(name): index for name, index in exact.items() if keys[_key(name)] == 1}
         return ({str(IGNORED_LABEL): IGNORED_LABEL} if self.loss == "cross_entropy" else {}) | loose | exact
@@ -107,7 +112,7 @@ def find_task(pieces: _Pieces, model: ModelSpec, named: Sequence[str], *, in_ord
         return _regression(model)
     elif model.width and _are_indices(keys, model):
         names = model.classes or [str(index) for index in range(model.width)]
-        return Task("cross_entropy", names, is_numbered=True)
+        return Task("cross_entropy", names, is_numbered=True, kind="classes")
     elif negatives == ["-1"] and "0" in keys and ("2" in keys or len(keys) - 1 == model.width):
         text = next(text for text in spellings if _key(text) == "-1")
         spellings.refuse(text, f"-1 often marks a missing label: remove the row, or write -100. {_NAME_THEM}")
@@ -118,11 +123,30 @@ def find_task(pieces: _Pieces, model: ModelSpec, named: Sequence[str], *, in_ord
 def task_of_tokens(largest: int, model: ModelSpec, named: Sequence[str]) -> Task:
     """For a label on each token, of which `largest` is the highest."""
     if model.is_decoder and not (named or model.gives_features):
-        return Task("causal_lm")
+        return Task("causal_lm", kind="text")
     if (named and model.classes and list(map(_key, named)) != list(map(_key, model.classes))) or model.gives_features:
         names = named or [str(index) for index in range(max(largest + 1, 2))]
-        return Task("cross_entropy", names, _head(model, len(names), f"{len(names):,} classes"), is_per_token=True)
-    return Task(None, named, is_per_token=True)
+        return Task("cross_entropy", names, _head(model, len(names), f"{len(names):,} classes"), kind="tags")
+    return Task(None, named, kind="tags")
+
+
+def served_task(model: ModelSpec, named: Sequence[str]) -> Task:
+    """What the model does as it is. `named` are the user's names for its outputs."""
+    kind, width = model.kind, model.width or model.token_width or 0
+    if kind == "amounts" and (named or model.loss == "bce_with_logits"):
+        kind = "classes"
+    kind = "multi_label" if kind == "classes" and width > 1 and model.loss == "bce_with_logits" else kind
+    usual = "causal_lm" if model.is_decoder else "bce_with_logits" if width == 1 else "cross_entropy"
+    loss = model.loss or model.tuning.loss or _USUAL_LOSSES.get(kind, usual)
+    settings = model.tuning.loss_settings if loss == model.tuning.loss else {}
+    if kind == "embeddings" and not (model.is_pooled or "pooling" in settings):
+        settings = {"pooling": pooling_of(model.beside) or "mean", **settings}
+    if kind not in ("classes", "multi_label", "tags"):
+        return Task(loss, kind=kind, loss_settings=settings)
+    numbers = [str(index) for index in range(max(width, 2))]
+    if named and len(named) != len(numbers):
+        raise Error(f"classes: {len(named):,} are named, but the model has {len(numbers):,}.")
+    return Task(loss, named or model.classes or numbers, is_numbered=True, kind=kind, loss_settings=settings)
 
 
 def _key(text: str) -> str:
@@ -140,7 +164,7 @@ def _check_words(spellings: _Spellings, words: Sequence[str], *, wants_a_number:
         if folded(word) in _PLACEHOLDERS:
             spellings.refuse(word, f"That looks like a missing label: remove the row. {_NAME_THEM}")
         if len(parts := re.split(r"[,;|]", word)) > 1 and keys & set(map(_key, filter(str.strip, parts))):
-            spellings.refuse(word, f"{SEVERAL_CLASSES} {_NAME_THEM}")
+            spellings.refuse(word, f"{_SEVERAL_CLASSES} {_NAME_THEM}")
     has_units = all(re.search(r"\d", word) for word in words) and len(spellings) > 2
     if has_units and (wants_a_number or any(re.search(r"[$€£¥%]", word) for word in words)):
         spellings.refuse(words[0], f"If that is an amount, write the number alone. {_NAME_THEM}")
@@ -194,12 +218,13 @@ def _classification(names: Sequence[str], model: ModelSpec, notes: Sequence[str]
         raise Error(f"has only the class {listing(names)}, and there is nothing to learn from one.")
     if len(names) == 2 and (model.loss == "bce_with_logits" or (model.width == 1 and model.loss is None)):
         note = f"The model's one output is the score of {names[1]!r} against {names[0]!r}."
-        return Task("bce_with_logits", names, _head(model, 1, "two classes"), [*notes, note])
+        return Task("bce_with_logits", names, _head(model, 1, "two classes"), [*notes, note], kind="classes")
     if model.loss not in (None, "cross_entropy"):
         raise Error(f"has {len(names):,} classes, which the loss {model.loss!r} cannot take. Use cross_entropy.")
     has_others = bool(model.classes) and list(map(_key, model.classes)) != list(map(_key, names)) and model.takes_head
     head = len(names) if has_others else _head(model, len(names), f"the {len(names):,} classes {listing(names)}")
-    return Task("cross_entropy", names, head, [*notes, f"The {len(names):,} classes, in order: {listing(names)}."])
+    note = f"The {len(names):,} classes, in order: {listing(names)}."
+    return Task("cross_entropy", names, head, [*notes, note], kind="classes")
 
 
 def _regression(model: ModelSpec) -> Task:

@@ -20,7 +20,8 @@ _WEIGHTS = ("weight", "train", "training", "loss", "loss_mask", "loss_weight")
 def chats_in(table: Table, names: Sequence[str]) -> Iterator[tuple[Column, list[tuple[list[Any], Any]]]]:
     """Pieces of (messages, tools). `names` is the column of messages, or those of a prompt and its completion."""
     system, tools = table.find("system") or table.find("system_prompt"), table.find("tools")
-    roles = [*(["system"] if system else []), *(("user", "assistant") if len(names) > 1 else (None,))]
+    roles = [*(["system"] if system else []), *(("user", "assistant") if names[0] == "prompt" else (None,))]
+    roles = roles[: bool(system) + len(names)]
     for piece in table.read(list(filter(None, (system, *names, tools)))):
         offered = piece.pop().objects() if tools else [None] * len(piece[0].rows)
         chats = [[turn for part in row for turn in part] for row in zip(*map(_turns, piece, roles), strict=True)]

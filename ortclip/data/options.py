@@ -12,7 +12,10 @@ from ortclip.files import PathLike, as_path
 from ortclip.options import Options, option
 
 # The columns that are found without an option.
-USUAL_COLUMNS = {"label", "labels", "text", "messages", "conversations", "prompt", "input_ids"}
+USUAL_COLUMNS = {"label", "labels", "text", "messages", "conversations", "prompt", "input_ids", "audio"}
+# The options that name what a model reads, and those that only images have.
+COLUMN_OPTIONS = ("text", "messages", "audio", "image")
+IMAGE_OPTIONS = ("image_size", "image_mean", "image_std")
 # The names under which other trainers are told what counts in the loss.
 LOSS_MASK = re.compile(r"(loss|labels?|completion|response|assistant(_tokens)?)_masks?|(loss|sample)_weights?")
 
@@ -20,8 +23,10 @@ LOSS_MASK = re.compile(r"(loss|labels?|completion|response|assistant(_tokens)?)_
 @dataclass
 class DataOptions(Options):
     label: str | None = option(None, "The column to predict. Default: label or labels.", section="Tables and texts")
-    text: Sequence[str] = option((), "The column of text. Give two for pairs.")
+    text: Sequence[str] = option((), "The column of text or of words. Give two for pairs, three for triplets.")
     messages: str | None = option(None, "The column of chats. Default: messages or conversations.")
+    audio: str | None = option(None, "The column of clips: their paths or bytes. Default: audio.")
+    image: str | None = option(None, "The column of images, likewise. Default: image.")
     features: Sequence[str] = option((), "A column of numbers. Default: all but the label.", flag="feature")
     classes: Sequence[str] = option((), "Each class, in order. Default: the labels, sorted.", flag="class")
     separator: str | None = option(None, "Between cells: a character, or tab. Default: detected.")
@@ -29,6 +34,7 @@ class DataOptions(Options):
     encoding: str | None = option(None, "Default: UTF-8.")
     tokenizer: PathLike | None = option(None, "Its folder or hub name. Default: beside the model.")
     max_length: int | None = option(None, "In tokens. Default: the model's limit, up to 1024.", least=1)
+    language: str | None = option(None, "Of Whisper's transcripts, such as de. Default: English.")
     image_size: int | None = option(None, "The side. Default: the model's own, or 224.", section="Images", least=1)
     image_mean: Sequence[float] | None = option(None, "R,G,B or one number. Default: the model's own, or ImageNet's.")
     image_std: Sequence[float] | None = option(None, "Likewise.")
@@ -36,15 +42,15 @@ class DataOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.tokenizer = self.tokenizer and as_path(self.tokenizer)
-        if len(self.text) > 2:
-            raise Error(f"text takes one column or a pair, not {len(self.text)}. Join the others to one of them.")
-        if sum(map(bool, (self.text, self.messages, self.features))) > 1:
-            raise Error("Give only one of text, messages and features: each says what the model reads.")
+        if sum(bool(getattr(self, name)) for name in (*COLUMN_OPTIONS, "features")) > 1:
+            raise Error("Give only one of text, messages, audio, image and features: each says what the model reads.")
 
     @property
     def columns(self) -> list[str]:
         """Those that the user named."""
-        return [name for name in (*self.text, self.messages, *self.features, self.label) if name]
+        return [
+            name for name in (*self.text, self.messages, self.audio, self.image, *self.features, self.label) if name
+        ]
 
 
 @contextmanager

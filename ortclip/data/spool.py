@@ -81,9 +81,9 @@ class EvenRows(_Spool):
 class RaggedRows(_Spool):
     """Sequences of any length."""
 
-    def __init__(self, dtype: DTypeLike) -> None:
+    def __init__(self, dtype: DTypeLike, padding: int = IGNORED_LABEL) -> None:
         super().__init__(dtype)
-        self._bounds = array("q", [0])
+        self._bounds, self._padding = array("q", [0]), padding
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -95,11 +95,15 @@ class RaggedRows(_Spool):
     def lengths(self) -> Array:
         return np.diff(np.frombuffer(self._bounds, np.int64)).astype(np.int32)
 
-    def take(self, rows: Array, mask: Array | None = None, padding: int = IGNORED_LABEL) -> Array:
+    def row(self, row: int) -> Array:
+        bounds = np.array(self._bounds[row : row + 2])
+        return self._read(bounds[:1], np.diff(bounds))
+
+    def take(self, rows: Array, mask: Array | None = None, padding: int | None = None) -> Array:
         """The rows fill the places that `mask` marks. Without one, they are padded at their end."""
         bounds = np.frombuffer(self._bounds, np.int64)
         lengths = bounds[rows + 1] - bounds[rows]
         mask = np.arange(max(lengths.max(), 1)) < lengths[:, None] if mask is None else mask
-        padded = np.full(mask.shape, padding, self._dtype)
+        padded = np.full(mask.shape, self._padding if padding is None else padding, self._dtype)
         padded[mask] = self._read(bounds[rows], lengths)
         return padded

@@ -1,4 +1,4 @@
-"""CSV, TSV, text, JSON and Parquet files. The cells of a separated file stay text until their use is known."""
+"""CSV, TSV, text, CoNLL, JSON and Parquet files. The cells of a separated file stay text until their use is known."""
 
 import bz2
 import functools
@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from ortclip.data import conll
 from ortclip.data.kinds import split_of
 from ortclip.data.options import USUAL_COLUMNS, DataOptions
 from ortclip.data.spool import writing
@@ -53,6 +54,8 @@ def open_table(path: Path, reading: DataOptions) -> Table:
         return Records(_json_objects(text()), [path])
     # The header is the first line that has the columns which the user named, or else one of a usual name.
     top, named = list(itertools.islice(text(), _LINES_TO_HEADER)), set(map(folded, reading.columns))
+    if conll.is_conll(suffix, top):
+        return Records(lambda: conll.sentences(text(), suffix), [path])
     cells = [{folded(x).strip('"') for x in re.split(f"[,;|\t{re.escape(reading.separator or '')}]", x)} for x in top]
     headers = [
         n for n, own in enumerate(cells) if (named <= own if named else own & USUAL_COLUMNS and n < _TITLE_LINES)

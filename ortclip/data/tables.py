@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import unicodedata
 from abc import ABC, abstractmethod
@@ -133,7 +134,7 @@ class Table(ABC):
         for rows, cells in self._pieces([self._names.index(name) for name in names]):
             if len(rows):
                 count += len(rows)
-                yield [self._column(name, column, rows) for name, column in zip(names, cells, strict=True)]
+                yield [self.checked(name, column, rows) for name, column in zip(names, cells, strict=True)]
         if not count:
             raise Error("has no rows.")
 
@@ -148,7 +149,8 @@ class Table(ABC):
             if isinstance(names, list) and self.classes.setdefault(name.strip(), names) != names:
                 raise Error(f"has parts that number the classes of {name!r} differently. Save them as one data set.")
 
-    def _column(self, name: str, cells: pa.Array, rows: Array) -> Column:
+    def checked(self, name: str, cells: pa.Array, rows: Array) -> Column:
+        """With the names of numbered classes, and null for blank texts."""
         cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
         cells = cells.cast(pa.large_string()) if pa.types.is_string_view(cells.type) else cells
         column = Column(name, cells, rows)
@@ -213,7 +215,9 @@ class Records(Table):
 
 def _cells(given: Iterable[Any]) -> pa.Array:
     """Python's values as a column. Arrow alone would give all dicts the same keys, and their numbers one type."""
-    values = [x.tolist() if hasattr(x, "tolist") else x for x in given]
+    values = [x.tolist() if hasattr(x, "tolist") else os.fspath(x) if isinstance(x, Path) else x for x in given]
+    if any(isinstance(x, dict) and isinstance(x.get("bytes"), bytes) for x in values):  # JSON has no bytes
+        return pa.array(values, pa.struct({"bytes": pa.large_binary(), "path": pa.large_string()}), from_pandas=True)
     kind = None
     if any(isinstance(x, list | tuple | dict) for x in values):
         texts = [None if x is None or x != x else json.dumps(x, ensure_ascii=False, default=_for_json) for x in values]

@@ -29,7 +29,7 @@ def encoded_texts(
 def encoded_apart(
     table: Table, names: Sequence[str], tokenizer: Any, limit: int, prompts: Sequence[str]
 ) -> Iterator[list[Encoded]]:
-    """Each text of a pair as a sequence of its own."""
+    """Each text of a row as a sequence of its own."""
     for piece in table.read(names):
         sides = [_encoded([column], tokenizer, limit, prompt) for column, prompt in zip(piece, prompts, strict=True)]
         yield [encoded for pair in zip(*sides, strict=True) for encoded in pair]
@@ -45,6 +45,16 @@ def continued_texts(table: Table, name: str, tokenizer: Any, limit: int) -> Iter
             ids = [*row.ids, end] if is_open and len(row.ids) < limit else row.ids
             rows.append(Encoded(ids, labels=ids, cut=row.cut))
         yield rows
+
+
+def prompts(table: Table, name: str, tokenizer: Any, limit: int) -> Iterator[list[Encoded]]:
+    """For a language model to continue."""
+    return (whole(column, _encoded([column], tokenizer, limit), limit) for column in table.column(name))
+
+
+def whole(column: Column, prompts: list[Encoded], limit: int) -> list[Encoded]:
+    column.require([not row.cut for row in prompts], f"That is more than {limit:,} tokens. Raise --max-length.")
+    return prompts
 
 
 def ready_tokens(
@@ -75,15 +85,15 @@ def ready_tokens(
         ]
 
 
-def _strings(column: Column) -> list[str]:
+def strings(column: Column) -> list[str]:
     column.require_filled()
-    strings: list[str] = column.cells.to_pylist() if column.is_nested else column.texts().to_pylist()
-    column.require([not CHAT.match(str(text)) for text in strings], "That is a chat. Name its column with --messages.")
-    return column.texts().to_pylist() if column.is_nested else strings
+    cells: list[str] = column.cells.to_pylist() if column.is_nested else column.texts().to_pylist()
+    column.require([not CHAT.match(str(text)) for text in cells], "That is a chat. Name its column with --messages.")
+    return column.texts().to_pylist() if column.is_nested else cells
 
 
 def _encoded(columns: Sequence[Column], tokenizer: Any, limit: int, prompt: str = "") -> list[Encoded]:
-    first, *second = map(_strings, columns)
+    first, *second = map(strings, columns)
     sides, results = [[prompt + text for text in first], *second], []
     bos_id = tokenizer.bos_token_id
     count = 1 + _CHARACTERS_AT_ONCE // sum(max(map(len, side)) for side in sides)

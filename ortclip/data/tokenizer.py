@@ -4,23 +4,29 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ortclip.data.examples import ModelSpec
+from ortclip.data.examples import DECODER_INPUT, ModelSpec
 from ortclip.data.model_files import find_settings
 from ortclip.data.options import DataOptions, transformers
 from ortclip.errors import Error, first_line
 
 # A model may allow far more, but a step's memory grows with the square of the length.
 USUAL_LENGTH = 1024
-_LENGTH_SETTINGS = ("model_max_length", "max_position_embeddings", "n_positions", "context_length")
+_LENGTH_SETTINGS = (
+    "model_max_length",
+    "max_position_embeddings",
+    "n_positions",
+    "context_length",
+    "max_target_positions",
+)
 # The model types that count positions from after the id of their padding token.
 _LIKE_ROBERTA = re.compile("roberta|camembert|data2vec-text|esm|ibert|layoutlmv3|lilt|longformer|luke|mpnet|xmod")
 
 
-def load_tokenizer(model: ModelSpec, reading: DataOptions) -> Any:
+def load_tokenizer(model: ModelSpec, reading: DataOptions, **settings: Any) -> Any:
     files = model.beside if reading.tokenizer is None else find_settings(reading.tokenizer)
     path, loader = files.file("tokenizer.json") or files.file("tokenizer_config.json"), transformers().AutoTokenizer
     try:
-        options = {"trust_remote_code": False, "local_files_only": True}
+        options = {"trust_remote_code": False, "local_files_only": True, **settings}
         tokenizer = None if path is None else loader.from_pretrained(path.parent, **options)
     except Exception as error:  # it raises many kinds
         if files.file("tokenizer.json"):
@@ -39,7 +45,7 @@ def load_tokenizer(model: ModelSpec, reading: DataOptions) -> Any:
 
 def token_input(model: ModelSpec) -> str | None:
     whole = [name for name, x in model.inputs.items() if x.dtype.kind in "iu" and len(x.dims or (0, 0)) > 1]
-    others = [name for name in whole if name not in ("attention_mask", "token_type_ids", "position_ids")]
+    others = [name for name in whole if name not in ("attention_mask", "token_type_ids", "position_ids", DECODER_INPUT)]
     return "input_ids" if "input_ids" in whole else others[0] if others else None
 
 

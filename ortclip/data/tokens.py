@@ -26,6 +26,8 @@ class Encoded:
     # A label for each token.
     labels: Sequence[int] | Array | None = None
     positions: Sequence[int] | Array | None = None
+    # Which tokens begin a word that is tagged.
+    starts: Array | None = None
     cut: bool = False
 
 
@@ -35,21 +37,22 @@ class Padding(NamedTuple):
 
 
 class Tokens(Examples):
-    """With `paired`, every two sequences are one row, and its arrays are [rows, 2, length]."""
+    """With several `members`, that many sequences are one row, and its arrays are [rows, members, length]."""
 
     def __init__(
-        self, pieces: Iterable[Sequence[Encoded]], model: ModelSpec, tokenizer: Any, limit: int, *, paired: bool = False
+        self, pieces: Iterable[Sequence[Encoded]], model: ModelSpec, tokenizer: Any, limit: int, *, members: int = 1
     ) -> None:
         super().__init__()
-        self._model, self._name, self.paired = model, token_input(model) or "input_ids", paired
+        self._model, self._name, self.members = model, token_input(model) or "input_ids", members
+        self.paired = paired = members > 1
         self.width, config = fixed_length(model), model.beside.settings("config.json")
         self._first_position = first_position(config)
         self._spools = {name: RaggedRows(np.int32) for name in ("ids", "labels", "positions")}
-        self._spools["types"] = RaggedRows(np.int8)
+        self._spools |= {name: RaggedRows(np.int8) for name in ("types", "starts")}
         cut = unlabelled = largest = self.largest_label = 0
         for piece in pieces:
             if not len(self._spools["ids"]):
-                self.notes += [_example(row, tokenizer) for row in piece[: 1 + paired]]
+                self.notes += [_example(row, tokenizer) for row in piece[:members]]
             for field, spool in self._spools.items():
                 if getattr(piece[0], field) is not None:
                     spool.extend([getattr(row, field) for row in piece])
@@ -83,20 +86,20 @@ class Tokens(Examples):
             raise Error(f"has no token to learn from within the first {limit:,} of any row. Raise --max-length.")
 
     def __len__(self) -> int:
-        return len(self.token_counts) // (2 if self.paired else 1)
+        return len(self.token_counts) // self.members
 
     def inputs(self, rows: Array) -> Batch:
-        rows = (2 * rows[:, None] + np.arange(2)).ravel() if self.paired else rows
+        rows = (self.members * rows[:, None] + np.arange(self.members)).ravel()
         batch = self.collate(rows, self.padding, self.width or self.token_counts[rows].max())
-        return {name: x.reshape(-1, 2, x.shape[-1]) for name, x in batch.items()} if self.paired else batch
+        return {name: x.reshape(-1, self.members, x.shape[-1]) for name, x in batch.items()} if self.paired else batch
 
     def collate(self, sequences: Array, padding: Padding, width: int) -> Batch:
         mask = (np.arange(width) < self.token_counts[sequences, None])[:, :: -1 if padding.side == "left" else 1]
-        fills = {"ids": padding.token, "types": 0, "positions": 0, "labels": IGNORED_LABEL}
+        fills = {"ids": padding.token, "types": 0, "positions": 0, "starts": 0, "labels": IGNORED_LABEL}
         taken = {name: spool.take(sequences, mask, fills[name]) for name, spool in self._spools.items() if len(spool)}
         is_shifted = self._model.loss == "causal_lm" or (self._model.is_decoder and not self._model.gives_features)
-        if "labels" in taken and is_shifted:  # padding on the left must not predict the first token
-            taken["labels"][:, 1:][~mask[:, :-1]] = IGNORED_LABEL
+        if "labels" in taken and is_shifted and "starts" not in taken:
+            taken["labels"][:, 1:][~mask[:, :-1]] = IGNORED_LABEL  # padding must not predict the first token
         positions = np.where(mask, mask.cumsum(1) - 1 + self._first_position, max(self._first_position - 1, 0))
         batch = {
             self._name: taken["ids"],
@@ -104,6 +107,7 @@ class Tokens(Examples):
             "token_type_ids": taken.get("types", np.zeros_like(taken["ids"])),
             "position_ids": taken.get("positions", positions),
         }
+        batch |= {"word_starts": taken["starts"] != 0} if "starts" in taken else {}
         return batch | ({self._model.labels: taken["labels"]} if "labels" in taken else {})
 
 

@@ -23,6 +23,8 @@ from ortclip.options import Options, option
 
 # The key of a model's metadata that maps each output's number to its class, in JSON, as in transformers' config.
 CLASS_NAMES = "id2label"
+# The key of what a tuned model does, and of how its data is read, in JSON.
+TASK = "ortclip_task"
 _AFTER_CLASSIFIER = ("Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast", "Reshape", "Flatten", "Squeeze")
 _MOST_WEIGHTS = 2**31
 
@@ -91,7 +93,8 @@ def add_head(source: Source, head: Head | None) -> None:
     graph.outputs.clear()
     op.output("logits", logits, like=ir.val(None, FLOAT, shape))
 
-    source.model.metadata_props.pop(CLASS_NAMES, None)  # those of the old head
+    for key in (CLASS_NAMES, TASK):  # of the old head
+        source.model.metadata_props.pop(key, None)
     source.added += [weight.name or "", bias.name or ""]
     pooled = "" if pooling == "none" else f", pooling {pooling}" + (f" where {mask.name!r} is set" if mask else "")
     result = "one number" if head.classes == 1 else f"{head.classes} classes"

@@ -1,52 +1,68 @@
 """From a model and the user's data to a run that is ready to start."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 import onnx_ir as ir
 
 from ortclip.data.epochs import Data
-from ortclip.data.examples import Examples, Items, ModelSpec
+from ortclip.data.examples import Examples, Items, ModelSpec, Tuning
 from ortclip.data.kinds import is_dataset, needs_reading
 from ortclip.data.model_files import ModelFiles, beside
-from ortclip.data.options import DataOptions, data_extra
+from ortclip.data.options import COLUMN_OPTIONS, IMAGE_OPTIONS, DataOptions, data_extra
 from ortclip.data.sentence_transformers import pooling_of
 from ortclip.data.tokens import Tokens
 from ortclip.errors import Error, listing
 from ortclip.files import MODEL, Claim, as_path, check_writable
-from ortclip.finetune.head import CLASS_NAMES, Head
+from ortclip.finetune.head import CLASS_NAMES, TASK, Head
 from ortclip.fit import recipe
 from ortclip.fit.calibration import calibrate, standardize
+from ortclip.fit.evaluation import Inference
 from ortclip.fit.learning_rates import LENGTH
 from ortclip.fit.model_spec import COLUMNS, record, spec_of_model, spec_of_step
 from ortclip.fit.padding import settle_padding
 from ortclip.fit.run_options import RunOptions
-from ortclip.fit.trainer import RuntimeOptions, Trainer
+from ortclip.fit.trainer import RuntimeOptions
 from ortclip.format.signature import METADATA_KEY, PREFIX, entries_of
+from ortclip.frontends.source import Source
 from ortclip.graph.io import ModelLike, load_model
 from ortclip.losses import Loss
+from ortclip.losses.base import BUILT_IN
 from ortclip.options import as_table, declared, layered
+from ortclip.runtime.batch import Input
 from ortclip.transforms.pipeline import build_step, prepare, transform
 from ortclip.transforms.settings import CUSTOM, Settings, from_json, parse_options
 from ortclip.transforms.step import Step
 
 if TYPE_CHECKING:
     from ortclip.data.labels import Task
+    from ortclip.data.reader import Reader
+    from ortclip.data.request import Purpose
+
+# The options and the settings of a loss that predicting and evaluating must share with training.
+_RECORDED_OPTIONS = (*COLUMN_OPTIONS, "label", "max_length", "language", *IMAGE_OPTIONS)
+_RECORDED_SETTINGS = ("output", "pooling", "temperature")
 
 
 class Job:
     """Reads the data for the model, and then makes the step for the data: its loss, its head and its rates."""
 
-    def __init__(self, data: Data, plan: RunOptions, reading: DataOptions, runtime: RuntimeOptions) -> None:
+    def __init__(
+        self, data: Data, plan: RunOptions, reading: DataOptions, runtime: RuntimeOptions, purpose: "Purpose" = "train"
+    ) -> None:
         self.data, self.plan, self._reading, self._runtime = data, plan, reading, runtime
         self._reads = needs_reading(data, reading)
         # The choices that were made about the data and the run. The step has its own.
         self.notes: list[str] = []
         self.transformed = False
+        # The reader is None for arrays.
+        self._purpose = purpose
+        self.reader: Reader | None = None
         self._names: dict[str, Mapping[Any, Any]] = {}
         if not self._reads and (unused := [name for name, value in vars(reading).items() if value]):
             raise Error(f"The data is arrays or batches, so {listing(unused)} cannot apply. They are for tables.")
@@ -100,6 +116,10 @@ class Job:
     def _has_examples(self) -> bool:
         return self._reads or is_dataset(self.data)
 
+    @property
+    def _task(self) -> "Task | None":
+        return self.reader.task if self.reader else None
+
     def _spec_of(self, model: ir.Model, settings: ModelFiles, options: Mapping[str, Any]) -> ModelSpec:
         head: Any = options.get("head")
         is_open = isinstance(head, Mapping) and "classes" not in head
@@ -110,19 +130,32 @@ class Job:
         width = None if is_open else parsed.head.classes
         return replace(spec, width=width, classes=(), takes_head=is_open, gives_features=is_open)
 
-    def _tuning_step(self, model: ModelLike, spec: ModelSpec, given: Mapping[str, Any]) -> Step:
-        task, options = self._read(spec), recipe.with_schedule(given)
+    def source_for(self, model: ModelLike, options: Mapping[str, Any]) -> tuple[Source, Settings]:
+        """The model with the loss and the head that the data asks for, and nothing else of training."""
+        if self._has_examples:
+            files = beside(model) if isinstance(model, Path) else ModelFiles()
+            options = self._fitted_to_data(self._spec_of(load_model(model), files, options), options)
+        return prepare(model, options)
+
+    def _fitted_to_data(self, spec: ModelSpec, given: Mapping[str, Any]) -> dict[str, Any]:
+        task, options = self._read(spec), dict(given)
         head = options.get("head")
-        if task is not None and spec.loss is None and task.loss is not None:
-            options["loss"] = _named(options.get("loss"), task.loss)
+        if task is not None and task.loss is not None and (spec.loss is None or task.loss_settings):
+            options["loss"] = _named(options.get("loss"), task)
         if task is not None and (task.head or (head is not None and (task.classes or task.loss == "mse"))):
             table = vars(head) if isinstance(head, Head) else head if isinstance(head, Mapping) else {"classes": head}
             served = next((x for x in ("first", "last") if x == pooling_of(spec.beside)), None)
-            usual = {"pooling": "none" if task.is_per_token else served or ("last" if spec.is_decoder else "mean")}
+            usual = {"pooling": "none" if task.kind == "tags" else served or ("last" if spec.is_decoder else "mean")}
+            usual |= {"mask": "none"} if spec.takes_sound else {}  # its mask is of samples, not of frames
             chosen = {name: value for name, value in table.items() if value is not None}
             options["head"] = usual | chosen | ({"classes": task.head} if task.head else {})
-        if spec.loss == "contrastive" and isinstance(self.data, Examples):
+        embeds = task.kind == "embeddings" if task else spec.loss in ("contrastive", "cosent")
+        if embeds and isinstance(self.data, Examples):
             options["loss"] = self._pooled_as_served(options["loss"], spec, self.data)
+        return options
+
+    def _tuning_step(self, model: ModelLike, spec: ModelSpec, given: Mapping[str, Any]) -> Step:
+        options, task = self._fitted_to_data(spec, recipe.with_schedule(given)), self._task
         source, settings = prepare(model, options)
         pace = None
         # Features and amounts may need more than the three digits of bfloat16.
@@ -133,8 +166,8 @@ class Job:
         if task is not None and task.is_amount and isinstance(self.data, Examples):
             pace = calibrate(source, settings, self.data, self.plan)
         step = build_step(source, recipe.with_rates(source, settings, options, pace))
-        if task is not None and task.is_amount:
-            record(step, CLASS_NAMES, {})  # its one output may have stood for two classes
+        if task is not None and (task.is_amount or task.kind == "embeddings"):
+            record(step, CLASS_NAMES, {})  # its output may have stood for classes
         self._describe_in(step)
         self._choose_length(step)
         return step
@@ -154,10 +187,10 @@ class Job:
         examples.checksum += 1  # a run that pooled by the mean must not go on unawares
         return {**given, "pooling": pooling}
 
-    def settle_padding(self, trainer: Trainer) -> list[str]:
+    def settle_padding(self, inputs: Mapping[str, Input], inference: Callable[[], Inference]) -> list[str]:
         """Returns notes."""
         tokens = [data for data in (self.data, self.plan.validation) if isinstance(data, Tokens)]
-        return settle_padding(trainer, tokens, self.plan) if tokens else []
+        return settle_padding(inputs, inference, tokens, self.plan) if tokens else []
 
     def _read(self, spec: ModelSpec) -> "Task | None":
         if not self._reads:
@@ -166,7 +199,7 @@ class Job:
         with data_extra():
             from ortclip.data.reader import Reader
         plan = self.plan
-        reader = Reader(spec, self._reading, plan.arrays)
+        self.reader = reader = Reader(spec, self._reading, plan.arrays, self._purpose)
         self.data = examples = reader.read(self.data)
         self.notes += [*examples.notes, *(reader.task.notes if reader.task else ())]
         if not isinstance(plan.validation, int | float | None) and needs_reading(plan.validation, self._reading):
@@ -184,6 +217,12 @@ class Job:
         for key, names in self._names.items():
             if names:
                 record(step, key, names)
+        if task := self._task:
+            loss: Mapping[str, Any] = next(iter(step.signature.evaluation.losses), {})
+            settings = {name: loss[name] for name in _RECORDED_SETTINGS if loss.get(name)}
+            reading = {name: value for name in _RECORDED_OPTIONS if (value := getattr(self._reading, name))}
+            tuning = Tuning(task.kind, loss["name"] if loss.get("name") in BUILT_IN else None, settings, reading)
+            record(step, TASK, msgspec.to_builtins(tuning))
 
     def _choose_length(self, step: Step) -> None:
         if self.plan.epochs or self.plan.steps or not isinstance(self.data, Examples):
@@ -208,9 +247,10 @@ def _rate_alone(options: Mapping[str, Any]) -> dict[str, float]:
     return rate
 
 
-def _named(loss: Any, name: str) -> Any:
-    """The user's settings of a loss, with the name that they left open."""
+def _named(loss: Any, task: "Task") -> Any:
+    """The user's settings of a loss, with the task's for those that they left open."""
     loss = as_table(declared(Settings)["loss"][0], loss)
     if isinstance(loss, Loss):
-        return loss.changed(name=name)
-    return {**(loss or {}), "name": name} if isinstance(loss, Mapping | None) else loss
+        return loss.changed(name=task.loss, **{**task.loss_settings, **loss.settings})
+    given = {} if isinstance(loss, str | None) else loss
+    return {**task.loss_settings, **given, "name": task.loss} if isinstance(given, Mapping) else loss

@@ -12,10 +12,10 @@ import msgspec
 import onnx
 import onnx_ir as ir
 
-from ortclip.data.examples import ModelSpec
+from ortclip.data.examples import ModelSpec, Tuning
 from ortclip.data.model_files import ModelFiles
 from ortclip.errors import Error, first_line
-from ortclip.finetune.head import CLASS_NAMES, traced
+from ortclip.finetune.head import CLASS_NAMES, TASK, traced
 from ortclip.format.signature import ORIGINAL_KEY
 from ortclip.graph.tensor import FLOAT_TYPES
 from ortclip.graph.traits import behind
@@ -34,7 +34,7 @@ _MAKING_FEATURES = ("Tanh", "LayerNormalization", "LpNormalization", "Gelu")
 def spec_of_model(model: ir.Model, beside: ModelFiles, loss: Loss) -> ModelSpec:
     given = [value for value in model.graph.inputs if not value.is_initializer() and value.name != loss.labels]
     batch = [value for value in given if not (value.name or "").startswith(_CACHE_INPUTS)]
-    spec = ModelSpec(describe_inputs(batch, {}), loss.labels, beside, loss.name and loss.title)
+    spec = ModelSpec(describe_inputs(batch, {}), loss.labels, beside, loss.name and loss.title, tuning=_tuning(model))
     outputs = [value for value in model.graph.outputs if value.dtype in FLOAT_TYPES]
     if loss.name is None and (scalar := next((value for value in outputs if value.shape == ()), None)):
         return replace(spec, loss=scalar.name, takes_head=False)
@@ -43,12 +43,30 @@ def spec_of_model(model: ir.Model, beside: ModelFiles, loss: Loss) -> ModelSpec:
     last = output.shape[-1] if output is not None and output.shape else None
     count = width or (last if isinstance(last, int) else None)
     classes = _names(model.metadata_props.get(CLASS_NAMES), count) or _names(config.get(CLASS_NAMES), count)
-    continues = width is None and (len(batch) < len(given) or _is_decoder(model, output, spec, config))
+    may_continue = width is None and not spec.has_encoder and spec.tuning.kind not in ("tags", "embeddings")
+    continues = may_continue and (len(batch) < len(given) or _is_decoder(model, output, spec, config))
     is_pooled = width is not None or any(value.name == "sentence_embedding" for value in outputs)
     spec = replace(spec, columns=_columns(model), is_decoder=continues, is_pooled=is_pooled)
     if output is not None and width != 1 and CLASS_NAMES not in model.metadata_props and _gives_features(output):
-        return replace(spec, gives_features=True)
-    return replace(spec, width=width, classes=classes)
+        spec = replace(spec, gives_features=True)
+    else:
+        spec = replace(spec, width=width, classes=classes, token_width=None if width else count)
+    return replace(spec, kind=_kind(spec, config))
+
+
+def _kind(spec: ModelSpec, config: Mapping[str, Any]) -> str:
+    if spec.loss in ("contrastive", "cosent") or (spec.gives_features and not spec.tuning.kind):
+        return "embeddings"
+    if spec.tuning.kind:
+        return spec.tuning.kind
+    if spec.has_encoder or spec.is_decoder:
+        return "text"
+    if spec.width is None:
+        return "ctc" if spec.takes_sound else "tags" if "input_ids" in spec.inputs else "amounts"
+    if config.get("problem_type") == "multi_label_classification":
+        return "multi_label"
+    has_classes = spec.classes or (spec.width > 1 and spec.loss not in ("mse", "l1", "huber"))
+    return "classes" if has_classes and config.get("problem_type") != "regression" else "amounts"
 
 
 def _gives_features(output: ir.Value) -> bool:
@@ -66,7 +84,9 @@ def spec_of_step(step: Step, beside: ModelFiles) -> ModelSpec:
     original = ir.serde.deserialize_model(_original(step))
     width = step.signature.classes.get(labels) or _declared_width(_scored(original, loss.get("output")))
     classes = _names(original.metadata_props.get(CLASS_NAMES), width)
-    return replace(spec, width=width, classes=classes, columns=_columns(original), is_decoder=name == "causal_lm")
+    spec = replace(spec, width=width, classes=classes, columns=_columns(original), is_decoder=name == "causal_lm")
+    spec = replace(spec, tuning=_tuning(original))
+    return replace(spec, kind=_kind(spec, {}))
 
 
 def record(step: Step, key: str, value: Mapping[Any, Any]) -> None:
@@ -82,6 +102,13 @@ def _columns(model: ir.Model) -> dict[str, list[str]]:
         return msgspec.json.decode(model.metadata_props.get(COLUMNS, "{}"), type=dict[str, list[str]])
     except msgspec.DecodeError:  # another program's entry of that name
         return {}
+
+
+def _tuning(model: ir.Model) -> Tuning:
+    try:
+        return msgspec.json.decode(model.metadata_props.get(TASK, "{}"), type=Tuning)
+    except msgspec.DecodeError as error:
+        raise Error(f"The model's metadata {TASK!r} is damaged ({first_line(error)}).") from error
 
 
 def _original(step: Step) -> onnx.ModelProto:

@@ -1,15 +1,16 @@
 """Chooses a padding under which a row gives what it gives alone, as the model is served."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ortclip.data.tokens import Padding, Tokens
 from ortclip.errors import Error
 from ortclip.files import Array
+from ortclip.fit.evaluation import Inference
 from ortclip.fit.run_options import RunOptions
-from ortclip.fit.trainer import Trainer
+from ortclip.runtime.batch import Input
 
 # Of an output's spread. Rounding stays below it, also in a GPU's TF32.
 _TOLERANCE = 2e-3
@@ -17,17 +18,19 @@ _ROWS_LOOKED_AT, _MOST_PADDING = 256, 16
 _CAUSE = "Padding changes this model's results, with any pad_token on either side"
 
 
-def settle_padding(trainer: Trainer, data: Sequence[Tokens], plan: RunOptions) -> list[str]:
+def settle_padding(
+    inputs: Mapping[str, Input], inference: Callable[[], Inference], data: Sequence[Tokens], plan: RunOptions
+) -> list[str]:
     """Sets the padding of the training data, which comes first, and of the rest. Returns notes."""
-    tokens, inputs = data[0], trainer.live.inputs.values()
-    fixed = next((size for x in inputs if x.dims and x.has_rows and isinstance(size := x.dims[x.row_axis], int)), None)
+    tokens, sizes = data[0], (x.dims[x.row_axis] for x in inputs.values() if x.dims and x.has_rows)
+    fixed = next((size for size in sizes if isinstance(size, int)), None)
     if tokens.width is not None:  # it is served with padding too
         tokens.checksum += tokens.padding.side == "left"
         return []
     is_alone = (fixed or plan.batch_size) == 1 and not tokens.paired
     if is_alone or not np.ptp(np.concatenate([own.token_counts for own in data])):
         return []
-    trial = PaddingTrial(trainer, tokens, fixed or 1)
+    trial = PaddingTrial(inputs, inference(), tokens, fixed or 1)
     padding = next(filter(trial.passes, tokens.paddings), None)
     if padding is None and (tokens.paired or fixed or not plan.shuffle):
         remedy = "" if tokens.paired or fixed else ", give --batch-size 1, or let the rows be shuffled"
@@ -45,8 +48,8 @@ def settle_padding(trainer: Trainer, data: Sequence[Tokens], plan: RunOptions) -
 class PaddingTrial:
     """Runs the shortest of the first rows alone, and with padding."""
 
-    def __init__(self, trainer: Trainer, tokens: Tokens, batch_size: int) -> None:
-        self._tokens, self._inputs, self._inference = tokens, trainer.live.inputs, trainer.live.inference()
+    def __init__(self, inputs: Mapping[str, Input], inference: Inference, tokens: Tokens, batch_size: int) -> None:
+        self._tokens, self._inputs, self._inference = tokens, inputs, inference
         counts = tokens.token_counts
         row = int((counts[:_ROWS_LOOKED_AT] if np.ptp(counts[:_ROWS_LOOKED_AT]) else counts).argmin())
         self._rows, self._length = np.full(batch_size, row), int(counts[row])
@@ -75,7 +78,8 @@ class PaddingTrial:
 
     def _results(self, padding: Padding, width: int) -> dict[str, Array]:
         """Without the keys and values for a cache."""
-        batch = self._tokens.collate(self._rows, padding, width) | self._tokens.labels(self._rows)
+        tokens = self._tokens
+        batch = tokens.collate(self._rows, padding, width) | tokens.labels(self._rows // tokens.members)
         fed = {name: np.moveaxis(batch[name], 0, x.row_axis) for name, x in self._inputs.items() if name in batch}
         outputs = {name: x for name, x in self._inference.predict(fed).items() if isinstance(x, np.ndarray) and x.size}
         return {name: x for name, x in outputs.items() if x.dtype.kind == "f" and not name.startswith("present")}

@@ -171,7 +171,7 @@ def trace_objective(
         except Unsupported as reason:
             notes.append(f"Warning: every batch must have one row, as the model does: {reason}. Use accumulate.")
             forward = (model := _Model(modern, trainable)).traced()
-    if any(loss.name == "contrastive" and loss.labels not in forward.outputs for loss in losses):
+    if any(loss.name in ("contrastive", "cosent") and loss.labels not in forward.outputs for loss in losses):
         forward = in_groups(forward)
     op, batch, axes, outputs = forward.op, forward.batch, forward.axes, forward.outputs
     note_rows(batch, axes)

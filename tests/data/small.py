@@ -157,8 +157,8 @@ def reviews(count, seed=0):
     return rows
 
 
-def reader_for(model, loss=None, **options):
-    return Reader(spec_of_model(load_model(model), beside(model), Loss(loss)), DataOptions(**options), {})
+def reader_for(model, loss=None, purpose="train", **options):
+    return Reader(spec_of_model(load_model(model), beside(model), Loss(loss)), DataOptions(**options), {}, purpose)
 
 
 def read(model, data, loss=None, **options):

@@ -78,6 +78,19 @@ def test_what_cannot_be_read_is_refused_before_training(tmp_path):
         read(model, tmp_path / "all")
 
 
+def test_a_column_of_paths_or_bytes(tmp_path):
+    model, photos = convolutional(tmp_path / "m.onnx"), folder(tmp_path, b=PICTURE.convert("L"))
+    (listed := photos / "list.csv").write_text("file,label\nb/1.png,dog\na\\1.png,cat\n")
+    stored = {"image": [(photos / name / "1.png").read_bytes() for name in "ba"], "label": ["dog", "cat"]}
+    expected = read(model, photos)[0]["pixels"][::-1]
+    for batch, task, _ in (read(model, listed, image="file"), read(model, stored)):
+        assert_allclose(batch["pixels"], expected)
+        assert (task.classes, batch["labels"].tolist()) == (["cat", "dog"], [1, 0])
+    (photos / "a/1.png").write_text("damaged")
+    with pytest.raises(ortclip.Error, match=r"list.csv: row 2 of the column 'file' .* is not a whole image"):
+        read(model, listed, image="file")
+
+
 SMALL = {"size": {"shortest_edge": 10}, "crop_size": {"height": 8, "width": 8}}
 
 

@@ -196,7 +196,7 @@ def test_a_model_keeps_its_head_and_its_order_for_classes_that_it_knows(tmp_path
         (["yes", "no", "N/A"], "row 3 .* missing label"),
         (["yes", "YES"], "only the class 'yes'"),
         ([f"name {n}" for n in range(50)], "too many for classes"),
-        (['["a", "b"]', '["b"]'], "row 1 .* several classes in a row"),
+        (["b", '["a", "b"]', "b"], "row 2 .* several classes in a row"),
         (["$5", "$7.50", "$9"], "row 1 .* write the number alone"),
     ],
 )

@@ -231,3 +231,21 @@ def test_sentence_transformers_may_lower_a_text_before_its_tokenizer_sees_it(tmp
     rows = json_lines(tmp_path / "rows.jsonl", {"text": GOOD[0], "label": "a"}, {"text": GOOD[0].upper(), "label": "b"})
     small, capital = read(model, rows, text="text", label="label")[0]["input_ids"]
     assert np.array_equal(small, capital) == lowers
+
+
+def test_triplets_and_scored_pairs_embed_each_text_alone(tmp_path):
+    model = encoder(tmp_path)
+    rows = {"anchor": ["good", "bad"], "positive": ["fine film", "dull"], "negative": ["awful", "great"]}
+    run = watched(model, rows)
+    assert [WORDS[x] for x in run.batches[0]["input_ids"][:, :, 1].ravel()] == [
+        "good",
+        "fine",
+        "awful",
+        "bad",
+        "dull",
+        "great",
+    ]
+    assert "Loss: contrastive" in run.notes
+    del rows["negative"]
+    run = watched(model, {**rows, "score": [4.5, 1]}, text=["anchor", "positive"], label="score", loss="cosent")
+    assert (run.batches[0]["input_ids"].shape, run.batches[0]["labels"].tolist()) == ((2, 2, 4), [4.5, 1])

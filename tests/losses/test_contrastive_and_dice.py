@@ -41,6 +41,18 @@ def test_contrastive_equals_pytorch(pooling, members, rows):
     assert (report.loss, report.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
 
 
+@pytest.mark.parametrize("scores", [[4.5, 0, 2, 2], [1, 1, 1, 1]])
+def test_cosent_equals_pytorch(scores):
+    table, scores = torch.tensor(TABLE).double().requires_grad_(), np.float32(scores)
+    cosines = F.cosine_similarity(*(table[IDS[:, :2]] * torch.tensor(MASK[:, :2, :, None])).sum(2).unbind(1))
+    gaps = [20 * (cosines[i] - cosines[j]) for i in range(4) for j in range(4) if scores[i] < scores[j]]
+    loss = torch.stack([0 * cosines[0], *gaps]).logsumexp(0)
+    trainer = ortclip.Trainer(ortclip.transform(encoder(), loss="cosent"))
+    report = trainer.step({"input_ids": IDS[:, :2], "attention_mask": MASK[:, :2], "labels": scores})
+    norm = torch.autograd.grad(loss, table)[0].norm()
+    assert (report.loss, report.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+
+
 def test_contrastive_needs_pairs_to_train_but_not_to_predict():
     trainer = ortclip.Trainer(ortclip.transform(encoder(), loss="contrastive"))
     single = {"input_ids": IDS[:, 0], "attention_mask": MASK[:, 0]}
