@@ -70,7 +70,8 @@ def test_a_byte_level_tokenizer_gets_a_space_before_each_word(tmp_path):
 
 def test_a_tagger_keeps_its_head_and_tags_plain_text(model, tmp_path):
     watched(model, {"tokens": TOKENS, "tags": TAGS}, classes=NAMES)
-    assert class_names(tuned := model.with_name("tuned.onnx")) == NAMES
+    tuned = model.with_name("tuned.onnx")
+    assert class_names(tuned) == NAMES
     batch, task, _ = read(tuned, {"tokens": [["film"]], "tags": [["I-PER"]]})
     assert (task.head, batch["labels"].tolist()) == (None, [[X, 2, X]])
     batch, task, _ = read(tuned, {"text": ["good, film"]}, purpose="predict")
