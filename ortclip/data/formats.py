@@ -19,7 +19,7 @@ from ortclip.data.options import IMAGE_OPTIONS, data_extra
 from ortclip.data.request import Request
 from ortclip.data.sentence_transformers import prompts_of
 from ortclip.data.tables import Table
-from ortclip.data.tokenizer import length_limit, load_tokenizer, token_input
+from ortclip.data.tokenizer import length_limit, token_input
 from ortclip.data.tokens import Encoded, Tokens
 from ortclip.errors import Error, listing
 
@@ -175,9 +175,6 @@ class TaggedWords(OfTexts):
         if label is not None:
             pieces = partial(tags.flattened, table, label, None)
             request.task = request.task or tags.task_of_tags(pieces, self.model, self.reading, table.classes.get(label))
-        # A word in the middle of a text has a space before it, which byte-level tokenizers keep.
-        request.tokenizer = load_tokenizer(self.model, self.reading, add_prefix_space=True)
-        request.used |= {"tokenizer", "max_length"}
         return self.tokens(tags.encoded_words(table, self.names[0], label, request))
 
 

@@ -28,7 +28,7 @@ _NUMBER = re.compile("|".join(PATTERNS.values()), re.ASCII)
 _PLACEHOLDERS = ("n/a", "#n/a", "na", "nan", "null", "<na>", "?", "-", "#div/0!", "#value!", "#ref!")
 _CLASS_LOSSES = ("cross_entropy", "bce_with_logits")
 _USUAL_LOSSES = {"multi_label": "bce_with_logits", "amounts": "mse", "embeddings": "contrastive", "ctc": "ctc"}
-_SEVERAL_CLASSES = "For several classes in a row, write a list, or give --loss bce_with_logits."
+_SEVERAL_CLASSES = "For several classes in a row, write a list in each row, or give --loss bce_with_logits."
 _NAME_THEM = "If that is a class of its own, name each class with --class."
 
 
@@ -163,7 +163,8 @@ def _check_words(spellings: _Spellings, words: Sequence[str], *, wants_a_number:
     for word in words:
         if folded(word) in _PLACEHOLDERS:
             spellings.refuse(word, f"That looks like a missing label: remove the row. {_NAME_THEM}")
-        if len(parts := re.split(r"[,;|]", word)) > 1 and keys & set(map(_key, filter(str.strip, parts))):
+        parts = re.split(r"[,;|]", word)
+        if word.startswith(('["', "['")) or (parts[1:] and keys & set(map(_key, filter(str.strip, parts)))):
             spellings.refuse(word, f"{_SEVERAL_CLASSES} {_NAME_THEM}")
     has_units = all(re.search(r"\d", word) for word in words) and len(spellings) > 2
     if has_units and (wants_a_number or any(re.search(r"[$€£¥%]", word) for word in words)):

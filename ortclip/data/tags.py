@@ -81,8 +81,11 @@ def encoded_words(table: Table, name: str, label: str | None, request: Request) 
     tokenizer, limit, task = request.tokenizer, request.limit, request.task
     if not tokenizer.is_fast:
         raise Error("has words to tag, which needs a tokenizer.json to align them.")
+    # A byte-level tokenizer needs the space before each word, which others add themselves.
+    joined = tokenizer.decode(tokenizer(["a", "b"], is_split_into_words=True, add_special_tokens=False)["input_ids"])
+    space = " " if joined == "ab" else ""
     for column, *tagged in table.read([name, *filter(None, [label])]):
-        texts = [list(map(str, row)) for row in _items(column, None)]
+        texts = [[f"{space}{word}" for word in row] for row in _items(column, None)]
         column.require(list(map(bool, texts)), "That has no words.")
         classes = [np.zeros(len(words), int) for words in texts]
         if tagged and task:

@@ -22,11 +22,11 @@ _LENGTH_SETTINGS = (
 _LIKE_ROBERTA = re.compile("roberta|camembert|data2vec-text|esm|ibert|layoutlmv3|lilt|longformer|luke|mpnet|xmod")
 
 
-def load_tokenizer(model: ModelSpec, reading: DataOptions, **settings: Any) -> Any:
+def load_tokenizer(model: ModelSpec, reading: DataOptions) -> Any:
     files = model.beside if reading.tokenizer is None else find_settings(reading.tokenizer)
     path, loader = files.file("tokenizer.json") or files.file("tokenizer_config.json"), transformers().AutoTokenizer
     try:
-        options = {"trust_remote_code": False, "local_files_only": True, **settings}
+        options = {"trust_remote_code": False, "local_files_only": True}
         tokenizer = None if path is None else loader.from_pretrained(path.parent, **options)
     except Exception as error:  # it raises many kinds
         if files.file("tokenizer.json"):

@@ -27,8 +27,6 @@ class LossOperands(NamedTuple):
     output: Tensor
     labels: Tensor
     class_axis: int | None
-    # For ctc, how many of each row's frames count.
-    frames: Tensor | None = None
 
 
 @dataclass

@@ -295,8 +295,8 @@ def test_lists_of_a_schemas_classes_are_no_amounts(tmp_path):
 
     data = datasets.Dataset.from_dict({"x": [0.0] * 2, "label": [[2], [0]]})
     data = data.cast_column("label", datasets.Sequence(datasets.ClassLabel(names=["joy", "fear", "awe"])))
-    with pytest.raises(ortclip.Error, match="lists of classes in its column 'label'"):
-        read(regressor(tmp_path / "m.onnx", 1, 1), data)
+    batch, task, _ = read(regressor(tmp_path / "m.onnx", 1, 1), data)
+    assert (task.loss, task.head, batch["labels"].tolist()) == ("bce_with_logits", 3, [[0, 0, 1], [1, 0, 0]])
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_a_byte_level_tokenizer_gets_a_space_before_each_word(tmp_path):
 
 
 def test_a_tagger_keeps_its_head_and_tags_plain_text(model, tmp_path):
-    watched(model, {"tokens": TOKENS, "tags": TAGS}, classes=NAMES)
+    watched(model, {"tokens": TOKENS, "tags": TAGS}, label="tags", classes=NAMES)
     tuned = model.with_name("tuned.onnx")
     assert class_names(tuned) == NAMES
     batch, task, _ = read(tuned, {"tokens": [["film"]], "tags": [["I-PER"]]})
@@ -113,6 +113,6 @@ def test_lists_without_commas_and_lines_without_tags_are_refused(model, tmp_path
 )
 def test_several_classes_in_a_row(labels, loss, model):
     rows = {"text": ["a", "bad film", "bad"], "label": labels}
-    assert watched(model, rows, loss=loss).batches[0]["labels"].tolist() == [[0, 0], [1, 1], [0, 1]]
+    assert watched(model, rows, label="label", loss=loss).batches[0]["labels"].tolist() == [[0, 0], [1, 1], [0, 1]]
     batch, task, _ = read(model.with_name("tuned.onnx"), {"text": ["a"], "label": ["billing"]}, purpose="evaluate")
     assert (task.kind, task.classes, batch["labels"].tolist()) == ("multi_label", ["billing", "bug"], [[1, 0]])

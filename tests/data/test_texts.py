@@ -172,7 +172,7 @@ def test_a_long_row_and_a_missing_tokenizer_are_refused(tmp_path):
         read(model, data)
     (tmp_path / "tokenizer.json").unlink()
     with pytest.raises(ortclip.Error, match=r"no tokenizer.json .* --tokenizer"):
-        read(model, data)
+        read(model, data | {"text": ["good", "bad"]})
 
 
 def test_a_text_file_has_a_text_in_each_line(tmp_path):
@@ -236,7 +236,7 @@ def test_sentence_transformers_may_lower_a_text_before_its_tokenizer_sees_it(tmp
 def test_triplets_and_scored_pairs_embed_each_text_alone(tmp_path):
     model = encoder(tmp_path)
     rows = {"anchor": ["good", "bad"], "positive": ["fine film", "dull"], "negative": ["awful", "great"]}
-    run = watched(model, rows)
+    run = watched(model, rows, text=list(rows))
     assert [WORDS[x] for x in run.batches[0]["input_ids"][:, :, 1].ravel()] == [
         "good",
         "fine",
