@@ -68,12 +68,16 @@ class Clips(Media):
                     raise Error(f"lasts {seconds:,.3f} s, and the model takes {_LEAST_SECONDS} to {most:g} s.")
                 if file.frames * file.channels > _MOST_SAMPLES:
                     raise Error(f"has more than {_MOST_SAMPLES:,} samples. Save it at a lower rate, or in one channel.")
-                samples = file.read(dtype="float32", always_2d=True).mean(axis=1)
+                samples: Array = file.read(dtype="float32", always_2d=True).mean(axis=1)
         except soundfile.LibsndfileError as error:
             raise Error(f"is no whole WAV, FLAC, MP3 or Ogg ({error.error_string}). Convert or remove it.") from error
         if len(samples) < 0.9 * file.frames or not np.isfinite(samples).all():  # an MP3's length may be an estimate
             raise Error("is cut off, or holds samples that are no numbers. Remove it.")
-        return samples if file.samplerate == self._rate else soxr.resample(samples, file.samplerate, self._rate)
+        return (
+            samples
+            if file.samplerate == self._rate
+            else np.asarray(soxr.resample(samples, file.samplerate, self._rate))
+        )
 
 
 def _feature_extractor(model: ModelSpec) -> Any:

@@ -17,7 +17,7 @@ from ortclip.data.numbers import holds_lists
 from ortclip.data.options import DataOptions
 from ortclip.data.request import Request
 from ortclip.data.spool import EvenRows
-from ortclip.data.tables import Column, Table
+from ortclip.data.tables import LETTER, Column, Table
 from ortclip.data.tokens import Encoded
 from ortclip.errors import Error
 from ortclip.format.signature import IGNORED_LABEL
@@ -28,9 +28,16 @@ _SEPARATORS = "[,;|]"
 
 
 def holds_names(column: Column) -> bool:
-    """Whether its first cell that is not empty is a list of texts."""
-    first = next((x for x in column.cells.to_pylist() if x and x != "[]"), "")
-    return bool(_NAMES.fullmatch(str(first)))
+    return bool(_NAMES.fullmatch(_first(column)))
+
+
+def holds_numbers(column: Column) -> bool:
+    """In lists. A class may be written [like this]."""
+    return (first := _first(column)).lstrip()[:1] == "[" and not (_NAMES.fullmatch(first) or LETTER.search(first))
+
+
+def _first(column: Column) -> str:
+    return str(next((x for x in column.cells.to_pylist() if x and x != "[]"), ""))
 
 
 def _items(column: Column, separators: str | None) -> list[list[Any]]:

@@ -11,10 +11,10 @@ from ortclip.data.examples import DECODER_INPUT, Examples
 from ortclip.data.features import numbers_of
 from ortclip.data.labels import Task, find_task
 from ortclip.data.media import Folder
-from ortclip.data.numbers import Numbers, holds_lists, lists
+from ortclip.data.numbers import Numbers, lists
 from ortclip.data.request import Request
 from ortclip.data.spool import EvenRows, RaggedRows
-from ortclip.data.tables import LETTER, Column, Table
+from ortclip.data.tables import Column, Table
 from ortclip.data.texts import strings
 from ortclip.errors import Error, first_line, listing
 from ortclip.runtime.batch import Input
@@ -33,8 +33,8 @@ def labelled(examples: Examples, request: Request, table: Table, name: str | Non
         return _with_target_texts(examples, request, table, name)
     if name is None:
         return examples
-    pieces, first = partial(table.column, name), next(table.column(name))
-    are_numbers = _holds_numbers_in_lists(first) and name not in table.classes
+    pieces = partial(table.column, name)
+    are_numbers = tags.holds_numbers(next(table.column(name))) and name not in table.classes
     if not are_numbers and tags.are_several(table, name, request):
         return examples.with_labels(model.labels, tags.multi_hot(table, name, request))
     if are_numbers and not classes:
@@ -58,11 +58,6 @@ def labelled(examples: Examples, request: Request, table: Table, name: str | Non
         anything = Input(model.labels, np.dtype(np.float32), None, holds_labels=False, classes=None)
         labels = numbers_of(table, [name], anything, numbers or Numbers(table, [name], request.reading.decimal))
     return examples.with_labels(model.labels, labels)
-
-
-def _holds_numbers_in_lists(column: Column) -> bool:
-    """A class may be written [like this]."""
-    return holds_lists(column) and not (tags.holds_names(column) or LETTER.search(str(column.cells.drop_null()[0])))
 
 
 def _with_target_texts(examples: Examples, request: Request, table: Table, name: str | None) -> Examples:
