@@ -16,13 +16,15 @@ from ortclip.data.options import data_extra
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import PathLike, as_path, existing_file
 from ortclip.frontends import ort_training
+from ortclip.frontends.encoder_decoder import PART_NAMES, parts_in
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext", ".json", ".safetensors")
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
 _SETTINGS = (
     *("*config.json", "*.jinja", "modules.json", "config_sentence_transformers.json", "special_tokens_map.json"),
-    *("tokenizer.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt"),
+    *("tokenizer.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt", "normalizer.json"),
+    *("*.spm", "spiece.model", "sentencepiece*.model", "spm.model", "tokenizer.model", "chat_template.json"),
 )
 
 
@@ -59,7 +61,10 @@ def is_hub_name(given: PathLike) -> bool:
 
 
 def find_model(given: PathLike, file: str | None = None) -> Path:
-    """`file` chooses among the models of a folder or a repository. onnxruntime-training's folders stay as they are."""
+    """`file` chooses among the models of a folder or a repository.
+
+    The result is a folder if several files are one model: an encoder and its decoder, or onnxruntime-training's.
+    """
     if is_hub_name(given):
         return _download(os.fspath(given), file)
     path = as_path(given)
@@ -67,9 +72,11 @@ def find_model(given: PathLike, file: str | None = None) -> Path:
         if file is not None:
             raise Error(f"{path}: is no folder, so model_file does not apply.")
         return existing_file(path)
-    if file is None and _holds_training_artifacts(path):
+    if file is None and holds_training_artifacts(path):
         return path
     found = [model.relative_to(path).as_posix() for place in (path, path / "onnx") for model in place.glob("*.onnx")]
+    if file is None and parts_in(path) and not any(name in found for name in _USUAL_NAMES):
+        return path
     return existing_file(path / (file or _chosen(path, found)))
 
 
@@ -81,7 +88,7 @@ def find_settings(given: PathLike) -> ModelFiles:
     return beside(path if os.path.isdir(path) else existing_file(path))
 
 
-def _holds_training_artifacts(folder: Path) -> bool:
+def holds_training_artifacts(folder: Path) -> bool:
     try:
         return ort_training.model_in(folder) != folder
     except Error:
@@ -100,9 +107,11 @@ def _chosen(place: object, models: list[str]) -> str:
 def _download(name: str, file: str | None) -> Path:
     """A model that is in the cache under a usual name opens without the network."""
     wanted = [file] if file else _USUAL_NAMES
-    folder = _snapshot(name, [*_SETTINGS, *(pattern for model in wanted for pattern in _with_data(model))])
+    folder = _snapshot(name, [*_SETTINGS, *_with_data(*wanted)])
     if found := next((folder / model for model in wanted if (folder / model).is_file()), None):
         return found
+    if file is None and parts_in(_snapshot(name, _with_data(*PART_NAMES, *(f"onnx/{part}" for part in PART_NAMES)))):
+        return folder
     with _hub(name) as hub:
         models = [path for path in hub.list_repo_files(name) if path.endswith(".onnx")]
     if file is not None:
@@ -111,8 +120,8 @@ def _download(name: str, file: str | None) -> Path:
     return existing_file(_snapshot(name, _with_data(chosen)) / chosen)
 
 
-def _with_data(model: str) -> list[str]:
-    return [glob.escape(model) + ending for ending in ("", ".data", "_data", "_data_*")]
+def _with_data(*models: str) -> list[str]:
+    return [glob.escape(model) + ending for model in models for ending in ("", ".data", "_data", "_data_*")]
 
 
 def _snapshot(name: str, patterns: list[str]) -> Path:

@@ -15,7 +15,7 @@ _CACHE = re.compile(r"past(_key_values|_key|_value|_conv)?(_self|_cross)?[._]\d+
 _OF_THE_ENCODER = re.compile(r"\.encoder\.|_cross_")
 # What a recurrent layer keeps. It has no length, and starts as zeros.
 _STATE = re.compile(r"_conv|_state$")
-_SWITCH = "use_cache_branch"
+SWITCH = "use_cache_branch"
 _LOGITS_KEPT = ("logits_to_keep", "num_logits_to_keep")
 
 
@@ -38,7 +38,7 @@ def empty_caches(model: ir.Model, fed: Collection[str] = ()) -> list[str]:
         return []
     if not all(_length_axes(value) or _STATE.search(value.name or "") for value in caches):
         return []
-    if _SWITCH not in inputs and (crossing := [v.name for v in caches if _OF_THE_ENCODER.search(v.name or "")]):
+    if SWITCH not in inputs and (crossing := [v.name for v in caches if _OF_THE_ENCODER.search(v.name or "")]):
         raise Error(
             f"The model can only continue a sequence: it takes the encoder's keys ready made, in {listing(crossing)}. "
             "Train the merged decoder instead, or the one without a cache."
@@ -47,7 +47,7 @@ def empty_caches(model: ir.Model, fed: Collection[str] = ()) -> list[str]:
     with edit.before(graph[0], "cache"):
         rows, length = edit.Shape(tokens, end=1), edit.Shape(tokens, start=1, end=2)
         made = {value: _empty(edit, value, rows) for value in caches}
-        for value in (inputs[name] for name in (_SWITCH, *_LOGITS_KEPT) if name in inputs):
+        for value in (inputs[name] for name in (SWITCH, *_LOGITS_KEPT) if name in inputs):
             made[value] = edit.constant(np.zeros([1] * len(value.shape or ()), _type(value)))
         if (places := inputs.get("cache_position")) is not None:
             made[places] = edit.Cast(edit.Range(0, edit.Squeeze(length), 1), to=int(places.dtype or 0))

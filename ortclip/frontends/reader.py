@@ -7,12 +7,13 @@ from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.format.signature import METADATA_KEY
 from ortclip.frontends import ort_training
+from ortclip.frontends.encoder_decoder import load_whole, parts_in
 from ortclip.frontends.given_gradients import find_gradients
 from ortclip.frontends.parameters import find_constants, float_initializers
 from ortclip.frontends.repair.passes import needs_repaired_names, repair
 from ortclip.frontends.source import Source
 from ortclip.frontends.weights import Weights, bind_weights, read_arrays
-from ortclip.graph.io import ModelLike, load_model
+from ortclip.graph.io import ModelLike
 from ortclip.options import Options, option
 
 
@@ -31,7 +32,7 @@ class SourceSettings(Options):
 
 
 def read_source(given: ModelLike, settings: SourceSettings) -> Source:
-    model = load_model(given := ort_training.model_in(given))
+    model = load_whole(given := given if parts_in(given) else ort_training.model_in(given))
     if METADATA_KEY in model.metadata_props:
         raise Error("The model is already a training step. Transform the original, or `ortclip export` this one first.")
     if source := ort_training.read(model, given, settings.checkpoint, settings.weights, settings.keep_backward):
