@@ -29,6 +29,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Array: TypeAlias = NDArray[Any]
 
 MODEL, STATE, LOG = "an ONNX model", "a safetensors file", "a log"
+FOLDER = "a model's folder"
+# In a folder that ortclip wrote: the name and the fingerprint of each of its files.
+MANIFEST = ".ortclip.json"
 # What a name promises. A file of one kind is not written under the name of another.
 _PROMISES = {
     **dict.fromkeys((".onnx", ".onnxtxt", ".onnxtext"), MODEL),
@@ -76,6 +79,11 @@ def as_path(path: object) -> Path:
     return Path(path)
 
 
+def model_kind(output: PathLike) -> str:
+    """A folder if the name ends in a slash, which a `Path` drops, or if it is one already."""
+    return FOLDER if os.path.isdir(as_path(output)) or os.fspath(output).endswith(("/", os.sep)) else MODEL
+
+
 def existing_file(path: object) -> Path:
     found = as_path(path)
     if not os.path.isfile(found):
@@ -98,10 +106,10 @@ def staged(path: PathLike, *inputs: PathLike, claim: Claim = _NAMED) -> Iterator
     None does if any would replace one of `inputs`, or a file that `claim` does not cover.
     """
     output = _checked_name(path, inputs, claim.kind)
-    with _writing(output), ExitStack() as folders:
+    with writing(output), ExitStack() as folders:
 
         def stand_in_for(file: Path) -> Path:
-            place, prefix = _followed(file).parent, _staging_prefix(output)
+            place, prefix = followed(file).parent, staging_prefix(output)
             return Path(folders.enter_context(tempfile.TemporaryDirectory(dir=place, prefix=prefix)), file.name)
 
         stand_in = stand_in_for(output)
@@ -111,9 +119,9 @@ def staged(path: PathLike, *inputs: PathLike, claim: Claim = _NAMED) -> Iterator
             old = _checked_name(output.with_name(new.name), inputs, None)
             if old.exists() and not _may_replace(old, new, output, claim):
                 raise claim.refusal(old)
-            if _followed(old).parent != _followed(output).parent:  # a link may lead to another disk
+            if followed(old).parent != followed(output).parent:  # a link may lead to another disk
                 new = Path(shutil.move(new, stand_in_for(old)))
-            _flush(new)
+            flush(new)
             moves.append((new, old))
         for new, old in moves:
             move_into_place(new, old)
@@ -121,15 +129,15 @@ def staged(path: PathLike, *inputs: PathLike, claim: Claim = _NAMED) -> Iterator
 
 def move_into_place(new: Path, output: Path) -> None:
     """Follows a link, and keeps the permissions of the file that it replaces. `new` is flushed, and on its disk."""
-    with _writing(output):
-        if (target := _followed(output)).exists():
+    with writing(output):
+        if (target := followed(output)).exists():
             if os.name == "posix":
                 with suppress(PermissionError):  # only a member of the group may
                     os.chown(new, target.stat().st_uid if os.geteuid() == 0 else -1, target.stat().st_gid)
             shutil.copymode(target, new)
         new.replace(target)
         if os.name == "posix":
-            _flush(target.parent)
+            flush(target.parent)
 
 
 @contextmanager
@@ -139,13 +147,13 @@ def reserved(path: Path) -> Iterator[None]:
 
     marker = beside(path, "lock")
     lock = filelock.FileLock(marker, blocking=False, thread_local=False)
-    with _writing(path):
+    with writing(path):
         try:
             lock.acquire()
         except filelock.Timeout as error:
             raise Error(f"{path}: is in use by another run. Wait for that one, or choose another name.") from error
     try:
-        for folder in marker.parent.glob(f"{_staging_prefix(path)}*"):
+        for folder in marker.parent.glob(f"{staging_prefix(path)}*"):
             shutil.rmtree(folder, ignore_errors=True)
         yield
     finally:
@@ -156,15 +164,15 @@ def reserved(path: Path) -> Iterator[None]:
 
 def beside(path: Path, purpose: str) -> Path:
     """A hidden name on the disk of `path`, which is the same through any link to it."""
-    target = _followed(path)
+    target = followed(path)
     return target.with_name(f".ortclip.{zlib.crc32(os.fsencode(target.name)):08x}.{purpose}")
 
 
 def fingerprint(path: Path) -> str:
-    """The size and the CRC-32 of a file. Empty if it cannot be read."""
+    """The size and the CRC-32 of a file, or of a folder's manifest. Empty if it cannot be read."""
     crc = 0
     try:
-        with path.open("rb") as file:
+        with (path / MANIFEST if path.is_dir() else path).open("rb") as file:
             while chunk := file.read(_CHUNK_BYTES):
                 crc = zlib.crc32(chunk, crc)
             return f"{file.tell()}-{crc:08x}"
@@ -174,14 +182,16 @@ def fingerprint(path: Path) -> str:
 
 def _checked_name(path: PathLike, inputs: tuple[PathLike, ...], kind: str | None) -> Path:
     output = as_path(path)
-    if os.path.exists(output) and not os.path.isfile(output):
+    if kind == FOLDER and os.path.exists(output) and not os.path.isdir(output):
+        raise Error(f"{output}: is a file, so it cannot be a folder. Move it away, or choose another name.")
+    if kind != FOLDER and os.path.exists(output) and not os.path.isfile(output):
         raise Error(f"{output}: is a {'folder' if os.path.isdir(output) else 'device or a pipe'}. Give a file name.")
-    for folder in (output.parent, _followed(output).parent):
+    for folder in (output.parent, followed(output).parent):
         if not os.path.isdir(folder):
             raise Error(f"{output}: the folder {folder} does not exist.")
     if os.path.exists(output) and any(os.path.exists(source) and output.samefile(source) for source in inputs):
         raise Error(f"{output}: is also an input and would be overwritten. Choose another name.")
-    if kind and (promised := _PROMISES.get(output.suffix.lower(), kind)) != kind:
+    if kind not in (None, FOLDER) and (promised := _PROMISES.get(output.suffix.lower(), kind)) != kind:
         raise Error(f"{output}: is a name for {promised}, and this is {kind}. Choose another suffix.")
     return output
 
@@ -201,23 +211,23 @@ def _mentions(model: Path, name: str) -> bool:
         return False
 
 
-def _followed(path: Path) -> Path:
+def followed(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
 @contextmanager
-def _writing(output: Path) -> Iterator[None]:
+def writing(output: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, safetensors.SafetensorError) as error:
         raise Error(f"{output}: cannot be written: {getattr(error, 'strerror', None) or first_line(error)}.") from error
 
 
-def _staging_prefix(output: Path) -> str:
+def staging_prefix(output: Path) -> str:
     return f".ortclip-{zlib.crc32(os.fsencode(output.name)):08x}-"
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)

@@ -1,6 +1,7 @@
 """Reads a TOML file of options."""
 
 import codecs
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ def read_config(path: Path | None, *kinds: type) -> dict[str, Any]:
 def _resolve_paths(table: Any, kind: type, folder: Path) -> None:
     for name, (details, _) in declared(kind).items() if isinstance(table, dict) else ():
         if details.path and isinstance(table.get(name), str):
-            table[name] = folder / table[name]
+            table[name] = os.path.join(folder, table[name])  # which keeps a last slash
         for inner in details.kinds.values():
             _resolve_paths(table.get(name), inner, folder)
 

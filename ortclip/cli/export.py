@@ -10,6 +10,10 @@ from ortclip.cli.output import Json, show
 
 StepPath = Annotated[Path, typer.Argument(help="A step that `ortclip transform` wrote.")]
 Checkpoint = Annotated[Path | None, typer.Option("--checkpoint", "--state", help="Default: the step's own state file.")]
+Output = Annotated[str | None, typer.Option("--output", "-o", help="A file, or FOLDER/. Default: MODEL.tuned.onnx.")]
+Original = Annotated[
+    str | None, typer.Option(help="For FOLDER/: the step's model, its folder or hub name. Default: beside the step.")
+]
 Adapter = Annotated[
     Path | None,
     typer.Option(help="Write the adapters alone, unless -o is given: as a PEFT folder, or as NAME.onnx_adapter."),
@@ -19,23 +23,25 @@ Adapter = Annotated[
 def export(
     step: StepPath,
     checkpoint: Checkpoint = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: MODEL.tuned.onnx.")] = None,
+    output: Output = None,
     adapter: Adapter = None,
+    model: Original = None,
     as_json: Json = False,
 ) -> None:
     """Write the original model with the weights of a checkpoint. It needs no runtime."""
-    from ortclip.data.model_files import tuned_path
+    from ortclip.data.model_files import find_model, is_hub_name, tuned_path
     from ortclip.files import MODEL, Claim
     from ortclip.transforms.adapter_export import check_adapter_path, write_adapter
-    from ortclip.transforms.step import write_export
+    from ortclip.transforms.export import write_export
 
     claim = Claim(MODEL, named=output is not None, remedy="Give -o with a new name, or with this one to replace it.")
     loaded, written = ortclip.Step.load(step, checkpoint), {}
     if adapter is not None:
         check_adapter_path(loaded, adapter)
     if output is not None or adapter is None:
-        written["model"] = output or tuned_path(step)
-        write_export(loaded, loaded.state, written["model"], claim)
+        written["model"] = Path(output or tuned_path(step))
+        original = None if model is None else find_model(model) if is_hub_name(model) else Path(model)
+        write_export(loaded, loaded.state, output or written["model"], claim, original)
     if adapter is not None:
         written |= dict(zip(("adapter", "base"), write_adapter(loaded, loaded.state, adapter), strict=False))
     lines = [f"Wrote {path}." for path in written.values()]

@@ -187,6 +187,7 @@ def _share_or_path(text: str) -> float | Path:
 
 _OWN_SYNTAX: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "group": (list[str], lambda texts: list(map(_group, texts))),
+    "output": (str, str),  # a Path would drop the slash of FOLDER/
     "shape": (list[str], lambda texts: dict(map(_shape, texts))),
     "validation": (str, _share_or_path),
 }

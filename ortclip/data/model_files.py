@@ -1,56 +1,39 @@
-"""Finds a model by path, folder or hub name, and reads the settings that lie beside it. None of them is code."""
+"""Finds a model by path, folder or hub name, with the settings that lie beside it. None of them is code."""
 
 import glob
-import json
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from ortclip.data.options import data_extra
 from ortclip.errors import Error, first_line, listing
 from ortclip.files import PathLike, as_path, existing_file
 from ortclip.frontends import ort_training
 from ortclip.frontends.encoder_decoder import PART_NAMES, parts_in
+from ortclip.frontends.layout import MODULES, RESULTS, SETTINGS, files_in
+from ortclip.frontends.layout import ModelFiles as ModelFiles
+from ortclip.frontends.layout import beside as beside
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext", ".json", ".safetensors")
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
-_SETTINGS = (
-    *("*config.json", "*.jinja", "modules.json", "config_sentence_transformers.json", "special_tokens_map.json"),
-    *("tokenizer.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt", "normalizer.json"),
-    *("*.spm", "spiece.model", "sentencepiece*.model", "spm.model", "tokenizer.model", "chat_template.json"),
-)
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    """The folders in which a model's settings are looked for. There are none for a model in memory."""
-
-    folders: tuple[Path, ...] = ()
-
-    def file(self, name: str) -> Path | None:
-        return next((folder / name for folder in self.folders if (folder / name).is_file()), None)
-
-    def settings(self, name: str, kind: type = dict) -> Any:
-        """A JSON file's object, or its list. Empty if there is no such file."""
-        if (path := self.file(name)) is None:
-            return kind()
-        try:
-            return msgspec.convert(json.loads(path.read_bytes() or b"{}"), kind)
-        except (OSError, ValueError, msgspec.ValidationError, RecursionError) as error:
-            raise Error(f"{path}: cannot be read as JSON ({first_line(error)}).") from error
-
-
-def beside(model: Path) -> ModelFiles:
-    """Hub repositories keep their ONNX files in a folder `onnx`, below the settings."""
-    folder = model.absolute() if model.is_dir() else model.absolute().parent
-    return ModelFiles((folder, folder.parent) if folder.name == "onnx" else (folder,))
+# Optimum's name for the task of each kind of architecture. It cannot tell that of a local folder by itself.
+_EXPORT_TASKS = {
+    "WhisperForConditionalGeneration": "automatic-speech-recognition-with-past",
+    "ForConditionalGeneration": "text2text-generation-with-past",
+    "CausalLM|LMHeadModel": "text-generation-with-past",
+    "ForCTC": "automatic-speech-recognition",
+    "(Wav2Vec2|Hubert|WavLM)ForSequenceClassification|ForAudioClassification": "audio-classification",
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForImageClassification": "image-classification",
+    "VisionEncoderDecoder": "image-to-text-with-past",
+    ".": "feature-extraction",
+}
 
 
 def is_hub_name(given: PathLike) -> bool:
@@ -74,16 +57,16 @@ def find_model(given: PathLike, file: str | None = None) -> Path:
         return existing_file(path)
     if file is None and holds_training_artifacts(path):
         return path
-    found = [model.relative_to(path).as_posix() for place in (path, path / "onnx") for model in place.glob("*.onnx")]
+    found = list(files_in(path, ["*.onnx"]) or files_in(path, ["*.ort"]))
     if file is None and parts_in(path) and not any(name in found for name in _USUAL_NAMES):
         return path
-    return existing_file(path / (file or _chosen(path, found)))
+    return existing_file(path / (file or _chosen(path, found, beside(path))))
 
 
 def find_settings(given: PathLike) -> ModelFiles:
     """Of a folder, a file in it, or a hub name."""
     if is_hub_name(given):
-        return ModelFiles((_snapshot(os.fspath(given), list(_SETTINGS)),))
+        return ModelFiles((_snapshot(os.fspath(given), list(SETTINGS)),))
     path = as_path(given)
     return beside(path if os.path.isdir(path) else existing_file(path))
 
@@ -95,19 +78,32 @@ def holds_training_artifacts(folder: Path) -> bool:
         return False
 
 
-def _chosen(place: object, models: list[str]) -> str:
-    own = [name for name in models if not name.endswith((".train.onnx", ".tuned.onnx"))]
+def _chosen(place: object, models: list[str], files: ModelFiles) -> str:
+    own = [name for name in models if not name.endswith(RESULTS)]
     if name := next((name for name in _USUAL_NAMES if name in own), own[0] if len(own) == 1 else None):
         return name
     if not models:
-        raise Error(f"{place}: has no .onnx file. Export the model to ONNX first, or choose one that is published so.")
+        raise Error(f"{place}: has no .onnx file. {_how_to_export(str(place), files.settings('config.json'))}")
     raise Error(f"{place}: has several models: {listing(sorted(models))}. Choose one with --model-file.")
+
+
+def _how_to_export(model: str, config: dict[str, Any]) -> str:
+    if not config:
+        return "Export the model to ONNX first, or choose one that is published so."
+    architecture = str(config.get("architectures") or "")
+    task = next((["--task", task] for kind, task in _EXPORT_TASKS.items() if re.search(kind, architecture)), [])
+    folder = f"{Path(os.path.abspath(model)).name}-onnx"
+    return (
+        f"Export it, and then give the folder {folder!r}. Optimum needs its own versions, so use a new environment:\n"
+        '    pip install "optimum-onnx[onnxruntime]"\n'
+        f"    {shlex.join(['optimum-cli', 'export', 'onnx', '--model', model, *task, f'./{folder}'])}"
+    )
 
 
 def _download(name: str, file: str | None) -> Path:
     """A model that is in the cache under a usual name opens without the network."""
     wanted = [file] if file else _USUAL_NAMES
-    folder = _snapshot(name, [*_SETTINGS, *_with_data(*wanted)])
+    folder = _snapshot(name, [*SETTINGS, *MODULES, *_with_data(*wanted)])
     if found := next((folder / model for model in wanted if (folder / model).is_file()), None):
         return found
     if file is None and parts_in(_snapshot(name, _with_data(*PART_NAMES, *(f"onnx/{part}" for part in PART_NAMES)))):
@@ -116,7 +112,7 @@ def _download(name: str, file: str | None) -> Path:
         models = [path for path in hub.list_repo_files(name) if path.endswith(".onnx")]
     if file is not None:
         raise Error(f"{name}: has no file {file!r}. It has {listing(sorted(models))}.")
-    chosen = _chosen(name, models)
+    chosen = _chosen(name, models, beside(folder))
     return existing_file(_snapshot(name, _with_data(chosen)) / chosen)
 
 

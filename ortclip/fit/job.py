@@ -18,7 +18,7 @@ from ortclip.data.options import COLUMN_OPTIONS, IMAGE_OPTIONS, DataOptions, dat
 from ortclip.data.sentence_transformers import pooling_of
 from ortclip.data.tokens import Tokens
 from ortclip.errors import Error, listing
-from ortclip.files import MODEL, Claim, as_path, check_writable
+from ortclip.files import as_path
 from ortclip.finetune.head import CLASS_NAMES, TASK, Head
 from ortclip.fit import recipe
 from ortclip.fit.calibration import calibrate, standardize
@@ -29,8 +29,9 @@ from ortclip.fit.padding import settle_padding
 from ortclip.fit.run_options import RunOptions
 from ortclip.fit.trainer import RuntimeOptions
 from ortclip.format.signature import METADATA_KEY, PREFIX, entries_of
+from ortclip.frontends.encoder_decoder import load_whole, parts_in
 from ortclip.frontends.source import Source
-from ortclip.graph.io import ModelLike, load_model
+from ortclip.graph.io import ModelLike
 from ortclip.losses import Loss
 from ortclip.losses.base import BUILT_IN
 from ortclip.options import as_table, declared, layered
@@ -66,14 +67,13 @@ class Job:
         self._names: dict[str, Mapping[Any, Any]] = {}
         if not self._reads and (unused := [name for name, value in vars(reading).items() if value]):
             raise Error(f"The data is arrays or batches, so {listing(unused)} cannot apply. They are for tables.")
-        if self.plan.output is not None:
-            check_writable(self.plan.output, claim=Claim(MODEL))
+        plan.tokenizer = reading.tokenizer
 
     def step_for(self, model: Step | ModelLike, options: Mapping[str, Any]) -> Step:
         """`options` are those of `transform`, of which a step takes only the rate. A path is one of `find_model`."""
         files = beside(model) if isinstance(model, Path) else ModelFiles()
-        is_folder = isinstance(model, Path) and model.is_dir()
-        loaded = None if isinstance(model, Step) or is_folder else load_model(model)
+        is_folder = isinstance(model, Path) and model.is_dir() and not parts_in(model)
+        loaded = None if isinstance(model, Step) or is_folder else load_whole(model)
         if isinstance(model, Step) or (loaded is not None and METADATA_KEY in loaded.metadata_props):
             self.plan.hyperparameters = _rate_alone(options)
             return self._read_for(model if isinstance(model, Step) else Step.load(as_path(model)), files)
@@ -134,7 +134,7 @@ class Job:
         """The model with the loss and the head that the data asks for, and nothing else of training."""
         if self._has_examples:
             files = beside(model) if isinstance(model, Path) else ModelFiles()
-            options = self._fitted_to_data(self._spec_of(load_model(model), files, options), options)
+            options = self._fitted_to_data(self._spec_of(load_whole(model), files, options), options)
         return prepare(model, options)
 
     def _fitted_to_data(self, spec: ModelSpec, given: Mapping[str, Any]) -> dict[str, Any]:

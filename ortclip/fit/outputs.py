@@ -5,10 +5,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ortclip.data.model_files import find_settings
 from ortclip.errors import Error
 from ortclip.files import (
+    FOLDER,
     LOG,
-    MODEL,
     STATE,
     Array,
     Claim,
@@ -25,7 +26,9 @@ from ortclip.format.migrations import ANY_MODEL
 from ortclip.format.position import position_in
 from ortclip.format.signature import entries_of
 from ortclip.transforms.adapter_export import base_path, check_adapter_path, write_adapter
-from ortclip.transforms.step import Step, inputs_of, staged_export
+from ortclip.transforms.export import staged_export
+from ortclip.transforms.folder_export import FolderExport
+from ortclip.transforms.step import Step, inputs_of
 
 
 class Outputs:
@@ -38,13 +41,20 @@ class Outputs:
         self._step, self._plan = step, plan
         self._earlier: Mapping[str, Any] = {}
         self._held = ExitStack()
+        self._folder: FolderExport | None = None
 
     def reserve(self, reads: Sequence[Path]) -> None:
         """Refuses the run unless all outputs are its to write. They then stay so until `release`."""
         plan = self._plan
         if plan.adapter is not None:
             check_adapter_path(self._step, plan.adapter)
-        kinds = {plan.checkpoint: STATE, plan.output: MODEL, plan.best: STATE, plan.log: LOG, plan.plot: None}
+        kinds = {
+            plan.checkpoint: STATE,
+            plan.output: plan.output_kind,
+            plan.best: STATE,
+            plan.log: LOG,
+            plan.plot: None,
+        }
         paths = [path for path in (plan.checkpoint, plan.output, plan.best, plan.log, plan.plot) if path is not None]
         adapter_paths = [] if plan.adapter is None else [plan.adapter, *self._adapter_files()]
         for index, path in enumerate(paths):
@@ -52,6 +62,10 @@ class Outputs:
                 raise Error(f"{path}: is the name of two outputs. Choose another for one.")
         for path in paths:
             check_writable(path, *reads, *inputs_of(self._step, path), claim=Claim(kinds[path]))
+        if plan.output is not None and plan.output_kind == FOLDER:
+            tokenizer = None if plan.tokenizer is None else find_settings(plan.tokenizer).folders[-1]
+            self._folder = FolderExport(self._step, plan.output, tokenizer=tokenizer)
+            self._folder.check(reads)
         for path in (*paths, *adapter_paths[:1]):
             self._held.enter_context(reserved(path))
         if plan.checkpoint is None:
@@ -95,7 +109,8 @@ class Outputs:
         if plan.output is None:
             yield fingerprint(self._adapter_files()[0])
             return
-        with staged_export(self._step, weights, plan.output, self._claims()[plan.output]) as written:
+        claim, folder = self._claims()[plan.output], self._folder
+        with folder.staged(weights) if folder else staged_export(self._step, weights, plan.output, claim) as written:
             yield fingerprint(written)
 
     def _adapter_files(self) -> list[Path]:
@@ -121,7 +136,7 @@ class Outputs:
 
         claims = {
             plan.output: Claim(
-                MODEL,
+                plan.output_kind,
                 plan.output not in plan.default_names,
                 lambda file: plan.resume and file == plan.output and is_its_model(file),
                 "Give -o with a new name, or with this one to replace it.",

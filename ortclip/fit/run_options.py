@@ -7,7 +7,7 @@ from pathlib import Path
 from ortclip import validate
 from ortclip.data.epochs import Data
 from ortclip.errors import Error
-from ortclip.files import as_path
+from ortclip.files import MODEL, Claim, PathLike, as_path, check_writable, model_kind
 from ortclip.fit.log import check_plot
 from ortclip.format.position import best_path
 from ortclip.options import Options, declared, option
@@ -17,7 +17,9 @@ _NEEDS = {"validation": ("validate_every", "keep_best", "patience"), "checkpoint
 
 @dataclass
 class RunOptions(Options):
-    output: Path | None = option(None, "The tuned model. Default: MODEL.tuned.onnx.", section="Run", path=True)
+    output: Path | None = option(
+        None, "The tuned model: a file, or FOLDER/. Default: MODEL.tuned.onnx.", section="Run", path=True
+    )
     adapter: Path | None = option(None, "Write the adapters alone: PEFT's folder, or NAME.onnx_adapter.", path=True)
     model_file: str | None = option(None, "Which of a folder's or a repository's models.")
     epochs: int | None = option(None, "Default: the recipe's, and 1 for arrays.", least=1)
@@ -48,8 +50,13 @@ class RunOptions(Options):
     # The outputs that the user did not name, and the other files that the run reads.
     default_names: Collection[Path] = ()
     reads: Sequence[Path] = ()
+    # Whether the output is a file or a folder, and the tokenizer that a folder gets in place of the model's.
+    output_kind: str = MODEL
+    tokenizer: PathLike | None = None
 
     def __post_init__(self) -> None:
+        if self.output is not None and self.output not in self.default_names and self.output_kind == MODEL:
+            self.output_kind = model_kind(self.output)
         super().__post_init__()
         for name in (name for name, (_, types) in declared(RunOptions).items() if Path in types):
             setattr(self, name, None if (path := getattr(self, name)) is None else as_path(path))
@@ -58,6 +65,8 @@ class RunOptions(Options):
         for needed, names in _NEEDS.items():
             for name in (name for name in names if getattr(self, name) and getattr(self, needed) is None):
                 raise Error(f"{name} needs {needed}.")
+        if self.output is not None:
+            check_writable(self.output, claim=Claim(self.output_kind))
         if self.plot is not None:
             check_plot(self.plot)
 

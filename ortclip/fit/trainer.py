@@ -32,7 +32,8 @@ from ortclip.runtime.device import bind
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.report import Report
 from ortclip.transforms.adapter_export import write_adapter
-from ortclip.transforms.step import Step, read_state, write_export
+from ortclip.transforms.export import write_export
+from ortclip.transforms.step import Step, read_state
 
 # How many updates in a row may be skipped with no smaller loss scale left to try.
 PATIENCE = 100

@@ -37,6 +37,17 @@ def is_origin(file: Path, step: ir.Model, step_file: Path) -> bool:
     return bool(names) and fingerprint(file) in {origin[name] for name in names}
 
 
+def find_origin(step: ir.Model, step_file: Path, given: Path | None) -> list[Path]:
+    """The model's files, in the folder of `given`, or else beside the step or in the folder that it is named after."""
+    models = {name: mark for name, mark in origin_of(step).items() if name.endswith((".onnx", ".onnxtxt", ".onnxtext"))}
+    usual = step_file.parent, step_file.with_name(step_file.stem.removesuffix(".train"))
+    for folder in usual if given is None else [given if given.is_dir() else given.parent]:
+        for place in (folder.absolute(), folder.absolute() / "onnx"):
+            if all(fingerprint(place / Path(name).name) == mark for name, mark in models.items()):
+                return [place / Path(name).name for name in models]
+    return []
+
+
 def _leads_to(file: Path, other: Path) -> bool:
     try:
         return file.samefile(other)

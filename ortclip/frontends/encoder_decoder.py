@@ -71,7 +71,7 @@ def load_whole(given: ModelLike) -> ir.Model:
 
 def digest(array: Array) -> tuple[object, ...]:
     """What the copies of a weight have in common, whatever their names."""
-    return array.dtype, array.shape, hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).digest()
+    return array.dtype, array.shape, hashlib.sha256(np.ascontiguousarray(array).ravel().view(np.uint8).data).digest()
 
 
 def _members(graph: ir.Graph) -> list[ir.Node | ir.Value]:
@@ -149,15 +149,13 @@ def _connect(encoder: ir.Graph, decoder: ir.Graph, path: Path) -> None:
     """Moves the encoder into the decoder's graph."""
     first, states = list(encoder.inputs), encoder.outputs[0]
     states = next((value for value in encoder.outputs if value.meta[HOME][1] == "last_hidden_state"), states)
-    inputs = {value.name: value for value in decoder.inputs}
+    inputs = {value.name or "": value for value in decoder.inputs}
     if lacking := {"decoder_input_ids", "encoder_hidden_states"} - inputs.keys():
-        name = min(lacking).removeprefix("decoder_")
-        raise Error(
-            f"{path}: has no input {name!r}, so it cannot be joined to its encoder. Choose it with --model-file."
-        )
-    given = {value.name: value for value in first}
-    given |= {"encoder_hidden_states": states, "encoder_attention_mask": given.get("attention_mask")}  # type: ignore[dict-item]
-    for name in [name for name in inputs if given.get(name) is not None]:
+        problem = f"has no input {min(lacking).removeprefix('decoder_')!r}, so it cannot be joined to its encoder"
+        raise Error(f"{path}: {problem}. Choose one file with --model-file.")
+    given = {value.name or "": value for value in first}
+    given |= {f"encoder_{name}": value for name, value in given.items()} | {"encoder_hidden_states": states}
+    for name in inputs.keys() & given.keys():
         inputs.pop(name).replace_all_uses_with(given[name])
     encoder.inputs.clear()
     encoder.outputs.clear()

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -22,6 +23,8 @@ _Piece: TypeAlias = bytes | ir.TensorProtocol
 
 # The key of `model.meta` that lists the files a model came from.
 FILES = "ortclip.files"
+# And that which names the file of its weights, if they are not inside.
+DATA_NAME = "ortclip.data_name"
 
 # Protocol buffers end at 2 GiB; this leaves room for the graph itself.
 _MOST_INLINE_BYTES = 1800 * 2**20
@@ -30,6 +33,16 @@ _LEAST_STREAMED_BYTES = 64 * 2**20
 _MOST_SMALL_BYTES = 1024
 _LEAST_WEIGHT_BYTES = 2**16
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+# Files that are taken for ONNX models, by how they begin.
+_OTHER_FORMATS = {
+    rb".{4}ORTM": "is in ONNX Runtime's own format, .ort, which cannot train. Give the .onnx file that it was "
+    "converted from, and convert the tuned one with python -m onnxruntime.tools.convert_onnx_models_to_ort",
+    rb".{4}TFL3": "is a TensorFlow Lite model. Convert it to ONNX with tf2onnx",
+    rb"GGUF": "is a GGUF file. Give the model's name on the Hugging Face hub, or its export to ONNX",
+    rb'.{4}\0{4}\{"': "is a safetensors file, which has weights and no graph. Give the model's folder or its ONNX file",
+    rb"PK\x03\x04": "is a zip archive, such as a checkpoint of PyTorch or Keras. Export the model to ONNX",
+    rb"version https://git-lfs": "is only a pointer of Git LFS. Fetch the file with git lfs pull",
+}
 
 
 def load_model(source: ModelLike) -> ir.Model:
@@ -70,6 +83,10 @@ def files_of(model: ir.Model) -> list[Path]:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
+    with path.open("rb") as file:
+        start = file.read(32)
+    if problem := next((text for mark, text in _OTHER_FORMATS.items() if re.match(mark, start, re.DOTALL)), None):
+        raise Error(f"{path}: {problem}.")
     limits.check_file_size(path.stat().st_size)
     if path.suffix in _TEXT_SUFFIXES:
         limits.check_text(text := path.read_text(encoding="utf-8-sig"))
@@ -105,7 +122,7 @@ def _open_tensors(model: ir.Model, path: Path | None) -> None:
         for value in graph.initializers.values():
             data = _checked_data(value)
             if isinstance(data, ir.ExternalTensor):
-                value.const_value = files.tensor(data)
+                value.const_value, model.meta[DATA_NAME] = files.tensor(data), Path(data.location).name
             elif path is None and data.dtype != ir.DataType.STRING:
                 value.const_value = aliased(data)
             elif detaches:
@@ -148,10 +165,10 @@ def _weight_bytes(model: ir.Model) -> int:
     return sum(data.nbytes for data in tensors if data and data.dtype != ir.DataType.STRING)
 
 
-def write_model(model: ir.Model, path: Path) -> None:
-    """Writes one file, or `path` and `path.data` if the weights are too large for one."""
-    if is_large(model):
-        data = f"{path.name}.data"
+def write_model(model: ir.Model, path: Path, data: str | None = None) -> None:
+    """Writes one file, or `path` and `path.data` if the weights are too large for one, or `data` names their file."""
+    if data or is_large(model):
+        data = data if data and data.startswith(path.name) else f"{path.name}.data"
         ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=_MOST_SMALL_BYTES)
     elif path.suffix in _TEXT_SUFFIXES:
         onnx.save(with_maps(to_proto(model)), path, format="onnxtxt")

@@ -1,8 +1,7 @@
 """A training step and its two files."""
 
 import base64
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,6 @@ from ortclip.graph.modes import switch_to_inference
 from ortclip.optim.ema import served, served_key
 
 _MOST_EMBEDDED_BYTES = 1024
-_NAMED_MODEL = Claim(MODEL)
 
 
 def state_path(step: PathLike) -> Path:
@@ -87,7 +85,9 @@ class Step:
         return step
 
     def export(self, path: PathLike) -> None:
-        """Writes the original model, in inference mode, with this step's weights."""
+        """Writes the original model, in inference mode, with this step's weights. FOLDER/ keeps its layout."""
+        from ortclip.transforms.export import write_export  # which builds on this module
+
         write_export(self, self.state, path)
 
     def export_adapter(self, path: PathLike) -> None:
@@ -247,16 +247,3 @@ def _in_own_type(name: str, master: Array, dtype: ir.DataType) -> ir.TensorProto
     if dtype.bitwidth < 32 and (np.isfinite(converted) != np.isfinite(master)).any():
         raise Error(f"{name!r} has outgrown the model's type, {dtype.name.lower()}. Its master is in the checkpoint.")
     return ir.Tensor(converted, dtype, name=name)
-
-
-def write_export(step: Step, state: Mapping[str, Array], path: PathLike, claim: Claim = _NAMED_MODEL) -> None:
-    with staged_export(step, state, path, claim):
-        pass
-
-
-@contextmanager
-def staged_export(step: Step, state: Mapping[str, Array], path: PathLike, claim: Claim) -> Iterator[Path]:
-    """Yields the written model, before it moves into place."""
-    with staged(path, *inputs_of(step, path), claim=claim) as stand_in:
-        write_model(exported_model(step, state), stand_in)
-        yield stand_in

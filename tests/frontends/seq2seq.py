@@ -28,14 +28,19 @@ def tiny_whisper(words=WORDS, width=16, bins=4, frames=12, **settings):
     return hf.WhisperForConditionalGeneration(config).eval()
 
 
-class Decoder(torch.nn.Module):
-    """It has the model's own children, so that weights and nodes get the names that Optimum gives them."""
+class Encoder(torch.nn.Module):
+    """It has the module's own children, so that weights and nodes get the names that Optimum gives them."""
 
-    def __init__(self, model, names):
+    def __init__(self, module, names):
         super().__init__()
-        self._modules.update(model._modules)
-        self.whole, self.names = [model], names
+        self._modules.update(module._modules)
+        self.whole, self.names = [module], list(names)
 
+    def forward(self, *tensors):
+        return self.whole[0].forward(**dict(zip(self.names, tensors, strict=True)))[0]
+
+
+class Decoder(Encoder):
     def forward(self, *tensors):
         given = dict(zip(self.names, tensors, strict=True))
         past = [x for name, x in given.items() if name.startswith("past")]
@@ -68,7 +73,7 @@ def write_seq2seq(model, folder, decoders=ALL_DECODERS, under=""):
     mask = {"encoder_attention_mask": tokens} if "attention_mask" in source else {}
     first = {**mask, "input_ids": tokens[:, :3], "encoder_hidden_states": model.get_encoder()(**source)[0].detach()}
     with torch.no_grad():
-        _, *cache = Decoder(model, list(first))(*first.values())
+        _, *cache = Decoder(model, first)(*first.values())
     layers = range(len(cache) // 4)
     kept = [f"{layer}.{half}.{x}" for layer in layers for half in ("decoder", "encoder") for x in ("key", "value")]
     later = {
@@ -78,10 +83,10 @@ def write_seq2seq(model, folder, decoders=ALL_DECODERS, under=""):
     }
     presents = [f"present.{name}" for name in kept]
     files = {
-        "encoder_model": _exported(model.get_encoder(), source, ["last_hidden_state"], "encoder"),
-        "decoder_model": _exported(Decoder(model, list(first)), first, ["logits", *presents]),
+        "encoder_model": _exported(Encoder(model.get_encoder(), source), source, ["last_hidden_state"], "encoder"),
+        "decoder_model": _exported(Decoder(model, first), first, ["logits", *presents]),
         "decoder_with_past_model": _exported(
-            Decoder(model, list(later)), later, ["logits", *(name for name in presents if ".decoder." in name)]
+            Decoder(model, later), later, ["logits", *(name for name in presents if ".decoder." in name)]
         ),
     }
     files["decoder_model_merged"] = _merged(files["decoder_model"], files["decoder_with_past_model"])

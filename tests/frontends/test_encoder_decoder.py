@@ -40,7 +40,9 @@ def assert_first_step_agrees(model, folder, batch, tolerance):
 @pytest.mark.parametrize(
     ("build", "decoder", "under", "name"),
     [
-        (tiny_t5, "decoder_model", "", "encoder.block.1.layer.0.SelfAttention.q.weight"),
+        pytest.param(
+            tiny_t5, "decoder_model", "", "encoder.block.1.layer.0.SelfAttention.q.weight", marks=pytest.mark.slow
+        ),
         (tiny_whisper, "decoder_model_merged", "onnx", "model.encoder.layers.1.self_attn.q_proj.weight"),
     ],
 )
