@@ -31,7 +31,7 @@ def encoded_chats(
             "holds chats, which need a tokenizer.json and a chat template. Put a chat_template.jinja beside it."
         )
     keys: set[str] = set()
-    for column, chats in chats_in(table, names):
+    for column, chats in chats_in(table, names, as_prompts):
         rows = []
         for index, (messages, tools) in enumerate(chats):
             try:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ortclip.errors import Error
 
 _SUFFIX = re.compile(r"\.(conll\w*|iob2?|bio)")
-_TAGGED = re.compile(r"\S+([ \t]+\S+)*[ \t]+(O|[BIESLU]-\S+)\s*")
+ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
 # The start of a document, and a comment. CoNLL-U has more: any comment, and the lines of ranges and of empty nodes.
 _SKIPPED, _SKIPPED_IN_U = re.compile(r"-DOCSTART-|# ?[\w.]+ ?= "), re.compile(r"#|\d+[-.]\d+\t")
 _COLUMNS_OF_U = ("id", "tokens", "lemmas", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -16,10 +16,9 @@ _COLUMNS_OF_2003 = ("tokens", "pos_tags", "chunk_tags", "ner_tags")
 
 def is_conll(suffix: str, top: Sequence[str]) -> bool:
     """By its suffix, or as a .txt or .tsv whose first lines all end in tags such as O and B-PER."""
-    lines = [line for line in top if line.strip() and not _SKIPPED.match(line)]
-    return bool(
-        _SUFFIX.fullmatch(suffix) or (suffix in (".txt", ".tsv") and lines and all(map(_TAGGED.fullmatch, lines)))
-    )
+    lines = [line.split() for line in top if line.strip() and not _SKIPPED.match(line)]
+    is_tagged = bool(lines) and all(len(fields) > 1 and ENTITY_TAG.fullmatch(fields[-1]) for fields in lines)
+    return bool(_SUFFIX.fullmatch(suffix)) or (suffix in (".txt", ".tsv") and is_tagged)
 
 
 def sentences(lines: Iterable[str], suffix: str) -> Iterator[dict[str, tuple[str, ...]]]:

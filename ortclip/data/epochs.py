@@ -97,7 +97,7 @@ class Rows:
             raise Error(f"validation: {len(self._rows)} rows are too few to hold out {share:g} of them.")
         np.random.default_rng(self._batching.seed).shuffle(self._rows)
         held = copy.copy(self)
-        held._batching = replace(self._batching, shuffle=False)
+        held._examples, held._batching = self._examples.held_out(), replace(self._batching, shuffle=False)
         held._rows, self._rows = self._rows[:count], self._rows[count:]
         held._rows.sort()
         self._rows.sort()

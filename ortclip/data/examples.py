@@ -108,6 +108,10 @@ class Examples(ABC):
     def labels(self, rows: Array) -> Batch:
         return {name: labels.take(rows) for name, labels in self._labels.items()}
 
+    def held_out(self) -> Self:
+        """The same rows, as they are batched to be measured."""
+        return self
+
     def with_labels(self, name: str, labels: EvenRows | RaggedRows) -> Self:
         self._labels[name], both = labels, (self.checksum, self.earlier_checksum)
         self.checksum, self.earlier_checksum = (zlib.crc32(repr((x, labels.checksum)).encode()) for x in both)

@@ -67,8 +67,7 @@ class Sound(Format):
         with data_extra():
             from ortclip.data.sound import Clips
         clips = Clips(self.table, self.reading.audio or "audio", self.model)
-        if self.request.purpose != "train" and clips.lengths is not None:
-            clips.is_unpadded = True  # padding would change the results
+        clips = clips if self.request.task is None else clips.held_out()
         is_open = not (self.request.task or self.model.loss or self.reading.classes or isinstance(self.table, Folder))
         is_ctc = "ctc" in (self.model.loss, self.request.task and self.request.task.kind)
         if is_ctc or (is_open and self.model.kind == "ctc" and self.model.takes_head):
@@ -136,7 +135,7 @@ class Chats(Format):
         usual = (["messages"], ["conversations"], ["prompt"] if self.predicts else ["prompt", "completion"])
         found = (names for names in usual if not self.reading.text and all(map(self.table.find, names)))
         self.names = [self.reading.messages] if self.reading.messages else next(found, [])
-        return bool(self.names)
+        return bool(self.names) and (self.request.task or _GENERATION).kind == "text"
 
     def read(self) -> Examples:
         request = self.request
@@ -162,16 +161,19 @@ class OfTexts(Format):
 
 class TaggedWords(OfTexts):
     def fits(self) -> bool:
+        self.tags = self.label or self.table.find("ner_tags") or self.table.find("tags")
         if task := self.request.task:
             return task.kind == "tags"
-        return len(self.names) == 1 and tags.holds_names(next(self.table.column(self.names[0])))
+        if len(self.names) > 1 or self.model.has_encoder:
+            return False
+        has_entities = self.tags is not None and tags.holds_entities(next(self.table.column(self.tags)))
+        return has_entities or tags.holds_names(next(self.table.column(self.names[0])))
 
     def read(self) -> Examples:
         request, table = self.request, self.table
         if len(self.names) > 1:
             raise Error("has several texts, but the model tags the words of one.")
-        self.label = self.label or table.find("ner_tags") or table.find("tags")
-        label = None if self.predicts else self.needed_label()
+        label = None if self.predicts else self.tags or self.needed_label()
         if label is not None:
             pieces = partial(tags.flattened, table, label, None)
             request.task = request.task or tags.task_of_tags(pieces, self.model, self.reading, table.classes.get(label))

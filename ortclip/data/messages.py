@@ -17,11 +17,13 @@ _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", 
 _WEIGHTS = ("weight", "train", "training", "loss", "loss_mask", "loss_weight")
 
 
-def chats_in(table: Table, names: Sequence[str]) -> Iterator[tuple[Column, list[tuple[list[Any], Any]]]]:
+def chats_in(
+    table: Table, names: Sequence[str], as_prompts: bool
+) -> Iterator[tuple[Column, list[tuple[list[Any], Any]]]]:
     """Pieces of (messages, tools). `names` is the column of messages, or those of a prompt and its completion."""
     system, tools = table.find("system") or table.find("system_prompt"), table.find("tools")
-    roles = [*(["system"] if system else []), *(("user", "assistant") if names[0] == "prompt" else (None,))]
-    roles = roles[: bool(system) + len(names)]
+    said = ("user", "assistant") if len(names) > 1 else ("user" if as_prompts else None,)
+    roles = [*(["system"] if system else []), *said]
     for piece in table.read(list(filter(None, (system, *names, tools)))):
         offered = piece.pop().objects() if tools else [None] * len(piece[0].rows)
         chats = [[turn for part in row for turn in part] for row in zip(*map(_turns, piece, roles), strict=True)]

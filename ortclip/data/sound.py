@@ -1,7 +1,10 @@
 """Clips as the model takes them. libsndfile decodes, soxr resamples, and transformers extracts the features."""
 
+import copy
+import io
 import re
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import soundfile
@@ -19,7 +22,8 @@ _LEAST_SECONDS, _MOST_SECONDS = 0.025, 60
 # Over all channels, before resampling.
 _MOST_SAMPLES = 2**26
 # libsndfile reads what is there of a file that was cut off, and only logs it. A stream's header has a made-up size.
-_CUT_OFF = re.compile(r"(data|SSND) : \d{1,9} \(should be|lacks an end-of-stream")
+_SIZES = re.compile(r"(?:data|SSND) : (\d{1,9}) \(should be (\d+)")
+_MP3_TAGS = (b"TAG", b"APE", b"LYRICS", b"\0")
 
 
 class Clips(Media):
@@ -46,7 +50,13 @@ class Clips(Media):
         self.frames = _frames(samples, model.beside.settings("config.json"))
         self.counts_frames = self.frames is not None and "attention_mask" in model.inputs
         if self.lengths is not None and "attention_mask" not in model.inputs:
-            self.notes.append("The model has no attention_mask, so it hears the silence that pads a batch.")
+            self.notes.append("The model has no attention_mask, so it hears the silence that pads a batch in training.")
+
+    def held_out(self) -> Self:
+        """Without padding, as a clip is served."""
+        held = copy.copy(self)
+        held.is_unpadded = True
+        return held
 
     def inputs(self, rows: Array) -> Batch:
         clips = (self.again(row, self._samples) for row in rows)
@@ -61,23 +71,33 @@ class Clips(Media):
     def _samples(self, source: Source) -> Array:
         most = self._longest / self._rate if self._longest else _MOST_SECONDS
         try:
-            with soundfile.SoundFile(source) as file:
-                if _CUT_OFF.search(file.extra_info):
-                    raise Error("is cut off before its end. Copy it again, or remove it.")
+            with source.open("rb") if isinstance(source, Path) else source as raw, soundfile.SoundFile(raw) as file:
                 if not _LEAST_SECONDS <= (seconds := file.frames / file.samplerate) <= most:
                     raise Error(f"lasts {seconds:,.3f} s, and the model takes {_LEAST_SECONDS} to {most:g} s.")
                 if file.frames * file.channels > _MOST_SAMPLES:
                     raise Error(f"has more than {_MOST_SAMPLES:,} samples. Save it at a lower rate, or in one channel.")
                 samples: Array = file.read(dtype="float32", always_2d=True).mean(axis=1)
+                if not _is_whole(file, raw, len(samples)):
+                    raise Error("is cut off, or states another length than it has. Convert it to WAV, or remove it.")
+        except OSError as error:
+            raise Error(f"cannot be read: {error.strerror}.") from error
         except soundfile.LibsndfileError as error:
             raise Error(f"is no whole WAV, FLAC, MP3 or Ogg ({error.error_string}). Convert or remove it.") from error
-        if len(samples) < 0.9 * file.frames or not np.isfinite(samples).all():  # an MP3's length may be an estimate
-            raise Error("is cut off, or holds samples that are no numbers. Remove it.")
+        if not np.isfinite(samples).all():
+            raise Error("holds samples that are no numbers. Remove it.")
         return (
             samples
             if file.samplerate == self._rate
             else np.asarray(soxr.resample(samples, file.samplerate, self._rate))
         )
+
+
+def _is_whole(file: Any, raw: io.BufferedIOBase, frames: int) -> bool:
+    """The length of an MP3 without a header is an estimate, and libsndfile stops there."""
+    used, rest = raw.tell(), raw.read() if file.format == "MP3" else b""
+    goes_on = not rest.startswith(_MP3_TAGS) and len(rest) * frames / used > 0.15 * file.samplerate
+    is_short = any(int(found) < 0.99 * int(stated) for stated, found in _SIZES.findall(file.extra_info))
+    return not (goes_on or is_short or frames < 0.9 * file.frames or "lacks an end-of-stream" in file.extra_info)
 
 
 def _feature_extractor(model: ModelSpec) -> Any:

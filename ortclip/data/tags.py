@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ortclip.data.conll import ENTITY_TAG
 from ortclip.data.examples import ModelSpec
 from ortclip.data.labels import Task, find_task
 from ortclip.data.numbers import holds_lists
@@ -22,7 +23,7 @@ from ortclip.data.tokens import Encoded
 from ortclip.errors import Error
 from ortclip.format.signature import IGNORED_LABEL
 
-_NAMES = re.compile(r"""\s*\[\s*(["'].*["']\s*)\]\s*""", re.DOTALL)
+_NAMES = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
 _LIST = re.compile(r"""\s*\[\s*(["'].*["']|[-\d,\s]*)\s*\]\s*""", re.DOTALL)
 _SEPARATORS = "[,;|]"
 
@@ -34,6 +35,12 @@ def holds_names(column: Column) -> bool:
 def holds_numbers(column: Column) -> bool:
     """In lists. A class may be written [like this]."""
     return (first := _first(column)).lstrip()[:1] == "[" and not (_NAMES.fullmatch(first) or LETTER.search(first))
+
+
+def holds_entities(column: Column) -> bool:
+    """Such tags show that a plain text is words, and that they are no classes of the whole row."""
+    rows = [re.findall(r"[^\s,'\"[\]]+", str(cell)) for cell in column.cells.drop_null().to_pylist()]
+    return all(ENTITY_TAG.fullmatch(x) for row in rows for x in row) and any("O" in row and row[1:] for row in rows)
 
 
 def _first(column: Column) -> str:

@@ -16,6 +16,7 @@ from ortclip.data.request import Request
 from ortclip.data.spool import EvenRows, RaggedRows
 from ortclip.data.tables import Column, Table
 from ortclip.data.texts import strings
+from ortclip.data.tokens import Tokens
 from ortclip.errors import Error, first_line, listing
 from ortclip.runtime.batch import Input
 
@@ -67,23 +68,26 @@ def _with_target_texts(examples: Examples, request: Request, table: Table, name:
     start = configs.get("decoder_start_token_id")
     if start is None or getattr(tokenizer, "tgt_lang", True) is None:
         raise Error("needs decoder_start_token_id in config.json, and any tgt_lang in tokenizer_config.json.")
-    is_whisper = hasattr(tokenizer, "prefix_tokens") and hasattr(tokenizer, "set_prefix_tokens")
+    is_whisper = type(tokenizer).__name__.startswith("Whisper")
     prefix, notes = _whisper_prefix(request) if is_whisper else ([start], [])
     request.task = Task("cross_entropy", notes=notes, kind="text", prefix=tuple(prefix))
     if name is None:
         return examples
-    labels, read, unknown = RaggedRows(np.int64), RaggedRows(np.int64, tokenizer.pad_token_id or 0), 0
+    labels, read = RaggedRows(np.int64), RaggedRows(np.int64, tokenizer.pad_token_id or 0)
+    limit, unknown, cut = request.limit, 0, 0
     for column in table.column(name):
-        rows = tokenizer(text_target=strings(column), verbose=False)["input_ids"]
+        rows = tokenizer(text_target=(targets := strings(column)), verbose=False)["input_ids"]
+        fits = [len(row) <= limit for row in rows]
+        if not (isinstance(examples, Tokens) and request.purpose == "train"):  # all of it was said, or is compared
+            column.require(fits, f"That is more than {limit:,} tokens. Split the row, or raise --max-length.")
+        rows = rows if all(fits) else tokenizer(text_target=targets, truncation=True, max_length=limit)["input_ids"]
         rows = [row[1:] for row in rows] if is_whisper else rows  # its tokenizer writes the start token too
-        problem = f"That is more than {request.limit:,} tokens. Split the row, or raise --max-length."
-        column.require([len(row) <= request.limit for row in rows], problem)
-        unknown += sum(tokenizer.unk_token_id in row[:-1] for row in rows)
+        unknown, cut = unknown + sum(tokenizer.unk_token_id in row[:-1] for row in rows), cut + fits.count(False)
         labels.extend(rows)
         read.extend([[start, *row[:-1]] for row in rows])
     examples.notes.append(f"It learns to write {tokenizer.decode(labels.row(0))[:_SHOWN]!r}.")
-    if unknown:
-        examples.notes.append(f"{unknown:,} targets have characters that the tokenizer does not know.")
+    losses = {f"were cut short at {limit:,} tokens": cut, "have characters that the tokenizer does not know": unknown}
+    examples.notes += [f"{count:,} of the targets {what}." for what, count in losses.items() if count]
     return examples.with_labels(request.model.labels, labels).with_labels(DECODER_INPUT, read)
 
 
@@ -111,6 +115,7 @@ def transcribed(clips: "Clips", request: Request, table: Table, name: str | None
     request.task = Task("ctc", notes=notes, kind="ctc", loss_settings={"blank": tokenizer.pad_token_id, **counts})
     if name is None:
         return clips
+    clips.is_unpadded |= clips.frames is None  # the loss could not tell which frames are padding
     labels, spelling = RaggedRows(np.int64), _Spelling(tokenizer)
     for column in table.column(name):
         rows = [spelling.tokens(column, index, text) for index, text in enumerate(strings(column))]

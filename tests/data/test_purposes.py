@@ -35,7 +35,7 @@ def test_a_tuned_model_knows_its_columns_classes_and_length(classifier):
     assert (task.kind, task.classes, task.head) == ("classes", ["negative", "positive"], None)
     assert [WORDS[x] for x in batch["input_ids"][0]] == ["[CLS]", "a", "good", "plot", "[SEP]"]
     assert "labels" not in batch
-    assert read(classifier, {"other": ["bad"]}, purpose="predict")[0]["input_ids"].shape == (1, 3)
+    assert read(classifier, {"prompt": ["bad"]}, purpose="predict")[0]["input_ids"].shape == (1, 3)
 
 
 def test_evaluation_keeps_the_order_of_the_model_and_refuses_other_classes(classifier):

@@ -129,6 +129,27 @@ def test_a_file_that_is_cut_off_is_refused(suffix, model, tmp_path):
         read(model, table(tmp_path, (file.name, "A")))
 
 
+def test_an_mp3_is_not_cut_at_a_wrong_estimate_of_its_length(model, tmp_path):
+    samples = np.append(normal(16000, scale=0.2), np.zeros(64000))
+    soundfile.write(file := tmp_path / "a.mp3", samples, 16000, bitrate_mode="VARIABLE", compression_level=0.3)
+    whole, rows = file.read_bytes(), table(tmp_path, (file.name, "A"))
+    file.write_bytes(whole + b"TAG" + b" " * 125)
+    assert read(model, rows)[0]["input_values"].shape == (1, 80000)
+    for content in (whole[whole.index(whole[:2], 4) :], whole * 2):  # without its header, and two in one
+        file.write_bytes(content)
+        with pytest.raises(ortclip.Error, match="states another length"):
+            read(model, rows)
+
+
+def test_held_out_clips_are_measured_without_padding(model, tmp_path):
+    for name, seconds in (("a.wav", 0.9), ("b.wav", 0.1)):
+        soundfile.write(tmp_path / name, tone(seconds), 16000)
+    rows, still = [("a.wav", "A"), ("b.wav", "B")], {"steps": 1, "lr": 1e-12, "output": tmp_path / "tuned.onnx"}
+    alone = [watched(model, table(tmp_path, row)).loss for row in rows]
+    run = ortclip.train(model, table(tmp_path, *rows), validation=table(tmp_path, *rows), **still)
+    assert run.validation.loss == pytest.approx(np.mean(alone), rel=1e-4)
+
+
 @pytest.mark.parametrize(("kind", "settings", "most"), [("Whisper", {"chunk_length": 1}, "1"), ("AST", {}, "10.24")])
 @pytest.mark.filterwarnings("ignore:At least one mel filter")
 def test_what_an_extractor_would_cut_is_refused(kind, settings, most, tmp_path):

@@ -28,6 +28,8 @@ def conll(line, top=""):
 FILES = {
     "a.jsonl": "".join(json.dumps({"tokens": x, "ner_tags": y}) + "\n" for x, y in zip(TOKENS, TAGS, strict=True)),
     "python.csv": pd.DataFrame({"tokens": TOKENS, "ner_tags": TAGS}).to_csv(),
+    "spaces.csv": "tokens,ner_tags\n"
+    + "".join(f'"{" ".join(x)}",{" ".join(y)}\n' for x, y in zip(TOKENS, TAGS, strict=True)),
     "a.conll": conll("{} NN I-NP {}\n", "-DOCSTART- -X- -X- O\n\n"),
     "a.txt": conll("{}\t{}\r\n", "# id = 1\n") + "\n\n",
 }
