@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ortclip.runtime.report import Report as Report
     from ortclip.transforms.pipeline import gradients as gradients, transform as transform
     from ortclip.transforms.step import Step as Step
+    from ortclip.use import evaluate as evaluate, predict as predict
     # isort: on
 
 __version__ = "0.1.0"
@@ -48,6 +49,7 @@ _HOMES = {
     "transforms.pipeline": ["gradients", "transform"],
     "fit.evaluation": ["Evaluation"],
     "run": ["train"],
+    "use": ["evaluate", "predict"],
     "fit.loop": ["Run"],
     "runtime.report": ["Report"],
     "fit.trainer": ["Trainer"],

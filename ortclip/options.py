@@ -108,6 +108,11 @@ def refuse_unknown(owner: str, given: Collection[str], known: Collection[str]) -
         raise Error(f"{owner} has no option {name!r}. {suggestion(name, known)}")
 
 
+def taken(options: dict[str, Any], kind: type) -> dict[str, Any]:
+    """Takes out the options of a class. None stands for the default."""
+    return {name: value for name in declared(kind) if (value := options.pop(name, None)) is not None}
+
+
 def built(owner: str, kind: type[_T], given: Any) -> _T:
     """From an object of that class, or a table of its options."""
     if isinstance(given, kind):

@@ -23,7 +23,8 @@ from ortclip.fit.run_options import RunOptions
 from ortclip.fit.trainer import RuntimeOptions, Trainer
 from ortclip.graph.io import ModelLike
 from ortclip.optim.optimizers import as_optimizer
-from ortclip.options import Table, as_table, declared, refuse_unknown
+from ortclip.options import Table, as_table, declared, refuse_unknown, taken
+from ortclip.serving.decoding import transcriber
 from ortclip.transforms.settings import OPTION_NAMES, Settings
 from ortclip.transforms.step import Step
 
@@ -79,7 +80,7 @@ def train(
     refuse_unknown(
         "train", options, [*(name for kind in RUN_OPTIONS for name in declared(kind)), *OPTION_NAMES, *ALIASES, "lr"]
     )
-    run, reading, runtime = (_taken(options, kind) for kind in RUN_OPTIONS)
+    run, reading, runtime = (taken(options, kind) for kind in RUN_OPTIONS)
     if isinstance(trainer, Trainer) and runtime:
         raise Error(f"{listing(runtime)} cannot apply to a Trainer that is made already. Give them to Trainer.")
     run |= _default_names(trainer, run) if caller.names_outputs else {}
@@ -97,7 +98,8 @@ def train(
         del step  # the trainer has its own copy of the state
         notes += (later := job.settle_padding(trainer.live.inputs, trainer.live.inference))
         caller.prepared(later, None)
-        loop = stack.enter_context(TrainingLoop(trainer, job.data, job.plan, steered=caller.on_record is not None))
+        steered, speech = caller.on_record is not None, transcriber(job.reader)
+        loop = stack.enter_context(TrainingLoop(trainer, job.data, job.plan, steered=steered, speech=speech))
         with caller.running(loop) as observer:
             result = loop.run(observer)
     if loop.signal is not None:
@@ -108,11 +110,6 @@ def train(
 def is_under_torchrun() -> bool:
     """Other launchers leave one or another of these in the environment of single processes too."""
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
-
-
-def _taken(options: dict[str, Any], kind: type) -> dict[str, Any]:
-    """None stands for the default."""
-    return {name: value for name in declared(kind) if (value := options.pop(name, None)) is not None}
 
 
 def _default_names(model: Any, run: Table) -> dict[str, Any]:

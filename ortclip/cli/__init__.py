@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 import ortclip
-from ortclip.cli import check, diff, export, inspect, train, transform
+from ortclip.cli import check, diff, export, inspect, train, transform, use
 from ortclip.cli.doctor import doctor
 from ortclip.cli.output import tell
 
@@ -54,6 +54,11 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
     from ortclip.cli.flags import flags_of, with_flags
     from ortclip.transforms.settings import Settings
 
+    if command in (use.predict, use.evaluate):
+        from ortclip.use import EVALUATE_OPTIONS, PREDICT_OPTIONS
+
+        own = PREDICT_OPTIONS if command is use.predict else EVALUATE_OPTIONS
+        return with_flags(command, (flag for kind in own for flag in flags_of(kind) if flag.option in own[kind]))
     if command is not train.train:
         return with_flags(command, flags_of(Settings))
     from ortclip.run import RUN_OPTIONS
@@ -65,7 +70,8 @@ def main() -> None:
     """Exit codes: 0 done, 1 a difference or a failed check, 2 bad usage or input."""
     app = typer.Typer(cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_options)
-    for command in (transform.transform, train.train, export.export, diff.diff, inspect.inspect, check.check, doctor):
+    on_data = train.train, use.predict, use.evaluate
+    for command in (*on_data, transform.transform, export.export, diff.diff, inspect.inspect, check.check, doctor):
         app.command(command.__name__, cls=_Command, help=command.__doc__)(_with_options(command))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from ortclip.cli.output import show, tell
+from ortclip.cli.output import describe_scores, show, tell
 from ortclip.cli.transform import describe_stages, describe_step
 from ortclip.fit.loop import Observer, Run, TrainingLoop
 from ortclip.format.signature import UPDATES
@@ -66,7 +66,9 @@ class Terminal(Caller):
         *others, last = (files := {kind: str(path) for kind, path in written.items() if path}).values()
         lines = [f"{run.steps:,} steps, {run.skipped:,} skipped, loss {run.loss:.4g} over the last epoch.{early}"]
         if run.validation is not None:
-            lines.append(f"Validation on {run.validation.rows:,} rows: {_describe_scores(asdict(run.validation))}.")
+            lines.append(f"Validation on {run.validation.rows:,} rows: {describe_scores(run.validation.measures())}.")
+        if run.untuned is not None:
+            lines.append(f"Untuned, before training: {describe_scores(run.untuned.measures())}.")
         if self._speaks:
             summary = files | {"provider": self._loop.trainer.provider, **asdict(run), "notes": self._notes}
             show(summary, [*lines, f"Wrote {', '.join(others)} and {last}."], as_json=as_json)
@@ -74,11 +76,6 @@ class Terminal(Caller):
     def _say(self, *lines: str) -> None:
         for line in lines if self._speaks else ():
             tell(line)
-
-
-def _describe_scores(scores: Mapping[str, Any]) -> str:
-    forms = {"loss": "loss {:.4g}", "accuracy": "accuracy {:.2%}", "f1": "F1 {:.3f}", "perplexity": "perplexity {:.4g}"}
-    return ", ".join(form.format(scores[name]) for name, form in forms.items() if scores.get(name) is not None)
 
 
 @contextmanager
@@ -93,7 +90,9 @@ def _progress(total: int | None, done: int, skips: int, *, silent: bool) -> Iter
         nonlocal skips, shown
         if "validation_loss" in record:
             scores = {name.removeprefix("validation_"): value for name, value in record.items()}
-            tell(f"Step {record['step']:,}: validation {_describe_scores(scores)}.")
+            if untuned := {name.removeprefix("untuned_"): x for name, x in record.items() if "untuned_" in name}:
+                tell(f"Untuned: validation {describe_scores(untuned)}.")
+            tell(f"Step {record['step']:,}: validation {describe_scores(scores)}.")
             return
         skips += record["skipped"]
         wait = _SECONDS_IN_FILE if bar.disable else _SECONDS_IN_TERMINAL

@@ -11,12 +11,20 @@ from ortclip.cli.output import Json
 if TYPE_CHECKING:
     from ortclip.cli.flags import Given
 
+Model = Annotated[
+    str, typer.Argument(help="A model, its folder, or its name on the Hugging Face hub; to train, a step too.")
+]
+DataPath = Annotated[
+    Path,
+    typer.Option(
+        help="CSV, TSV, JSON Lines, Parquet or CoNLL; a folder of images or clips; .npz, safetensors or .npy."
+    ),
+]
+
 
 def train(
-    model: Annotated[str, typer.Argument(help="A model, its folder, its name on the Hugging Face hub, or a step.")],
-    data: Annotated[
-        Path, typer.Option(help="CSV, TSV, JSON Lines or Parquet; a folder of images; .npz, safetensors or .npy.")
-    ],
+    model: Model,
+    data: DataPath,
     config: Annotated[Path | None, typer.Option(help="A TOML file of options. Flags win over it.")] = None,
     as_json: Json = False,
     *,

@@ -34,7 +34,7 @@ class LiveState:
 
     def inference(self) -> Inference:
         """A new one. Its sessions have a copy of the frozen weights."""
-        return Inference(self.step, self._bound)
+        return Inference.of_step(self.step, self._bound)
 
     def view(self, key: str) -> Array:
         return self._bound.read(key)

@@ -51,6 +51,8 @@ class Log:
 
         series: dict[str, array[float]] = defaultdict(lambda: array("d"))
         for _, record in self._records():
+            if isinstance(record.get("untuned_loss"), float) and "validation_loss" not in series:
+                series["validation_loss"].extend((0, record["untuned_loss"]))
             ended = record.get("updated") or record.get("skipped")
             for key in ("loss", "validation_loss", "loss_scale", "skipped", *(["grad_norm"] if ended else [])):
                 if isinstance(record.get(key), int | float):

@@ -34,6 +34,7 @@ from ortclip.format.migrations import why_data_differs, with_every_setting
 from ortclip.format.position import Position, saved_position
 from ortclip.format.signature import PREFIX, REPORTS, entries_of, typed
 from ortclip.runtime.report import Report
+from ortclip.serving.decoding import GreedySearch
 from ortclip.transforms.step import read_state
 
 # Between checkpoints, unless `checkpoint_every` gives a number of steps.
@@ -59,17 +60,28 @@ class Run:
     stopped_early: bool
     # The choices that were made about the data, and about the step if the run made it.
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    # The validation before the first step.
+    untuned: Evaluation | None = None
 
 
 class TrainingLoop:
     """Making one checks the data. Entering it reserves the outputs, and resumes.
 
     It is `steered` if the caller's code runs between steps, and so may change the learning rate.
+    With `speech`, validation transcribes its rows too.
     """
 
-    def __init__(self, trainer: Trainer, data: Data, plan: RunOptions, *, steered: bool = False) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        data: Data,
+        plan: RunOptions,
+        *,
+        steered: bool = False,
+        speech: GreedySearch | None = None,
+    ) -> None:
         plan = plan if plan.steps or plan.epochs else replace(plan, epochs=1)
-        self.trainer, self.plan, self._ranks = trainer, plan, trainer.live.ranks
+        self.trainer, self.plan, self._ranks, self._speech = trainer, plan, trainer.live.ranks, speech
         batching = Batching(trainer.live.inputs, plan.arrays, self._ranks, plan.batch_size, plan.seed, plan.shuffle)
         self._data = open_data(data, batching)
         self._validation = self._open_validation(replace(batching, shuffle=False))
@@ -108,6 +120,11 @@ class TrainingLoop:
         """The number of steps in all, if it is known."""
         return min(filter(None, (self.plan.steps, (self.plan.epochs or 0) * len(self._data))), default=None)
 
+    @property
+    def untuned(self) -> Evaluation | None:
+        stored: Any = self.position.untuned
+        return stored and typed({"loss": math.nan, "accuracy": None} | stored, Evaluation, "The checkpoint")
+
     def run(self, observer: Observer | None = None) -> Run:
         plan, at = self.plan, self.position
         self._observers, self._rates, at.finished = [], Rates(self.trainer), False
@@ -119,6 +136,9 @@ class TrainingLoop:
                 self._observers.append(files.enter_context(closing(Board(plan.tensorboard, at.step))).write)
             self._observers += [] if observer is None else [observer]
             with self._catching_signals():
+                if self._validation is not None and not at.step:
+                    measured = asdict(self._evaluate())
+                    at.untuned = {name: x for name, x in measured.items() if x is not None and math.isfinite(x)}
                 while not self._done() and self._epoch():
                     pass
                 if self._done():
@@ -134,7 +154,7 @@ class TrainingLoop:
                     raise Error(f"{reason} No model was written.")
                 warnings.warn(reason, stacklevel=3)
         loss = at.loss_sum / at.loss_count if at.loss_count else math.nan
-        return Run(at.step, at.epoch, at.skipped, loss, self._latest, self._out_of_patience())
+        return Run(at.step, at.epoch, at.skipped, loss, self._latest, self._out_of_patience(), untuned=self.untuned)
 
     def _epoch(self) -> bool:
         """Goes on with the current epoch. Returns whether the run may go on with the next."""
@@ -226,8 +246,9 @@ class TrainingLoop:
         if self._validation is None or at.validated == at.step:
             return
         self._latest = result = self._evaluate()
-        scores = {f"validation_{name}": x for name in ("f1", "perplexity") if (x := getattr(result, name)) is not None}
-        self._record({"validation_loss": result.loss, "validation_accuracy": result.accuracy, **scores})
+        # The untuned model has no record of its own, since programs count on one validation for each epoch.
+        shown = {"validation": result, "untuned": None if at.validated else self.untuned}
+        self._record({f"{kind}_{name}": x for kind, own in shown.items() if own for name, x in own.measures().items()})
         at.validated, at.stale = at.step, at.stale + 1
         if math.isfinite(result.loss) and (not at.best_step or result.loss < at.best_loss):
             at.best_step, at.best_loss, at.stale = at.step, result.loss, 0
@@ -240,7 +261,8 @@ class TrainingLoop:
                 self._best_state = self.trainer.state()
 
     def _evaluate(self) -> Evaluation:
-        return self.trainer.evaluate(filter(None, () if self._validation is None else self._validation.epoch(0)))
+        batches = filter(None, () if self._validation is None else self._validation.epoch(0))
+        return self.trainer.evaluate(batches, speech=self._speech)
 
     def _ends_with_best(self) -> bool:
         return self.plan.keep_best and self.position.best_step > 0
@@ -338,7 +360,7 @@ class TrainingLoop:
         kept = self.plan.best is not None and at.best_kept
         kept = kept and self._ranks.on_first(lambda: self._outputs.best_file(at.best_checksum) is not None)
         if at.yardstick not in (yardstick, None):
-            at.stale = at.validated = 0
+            at.stale, at.validated, at.untuned = 0, 0, None
         if kept and at.yardstick != yardstick:
             self._measure_best_again()
         elif not kept and (self.plan.keep_best or at.yardstick not in (yardstick, None)):

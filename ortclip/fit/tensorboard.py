@@ -33,7 +33,7 @@ class Board:
 
     def write(self, record: Mapping[str, Any]) -> None:
         scalars = {name: x for name, x in record.items() if name not in ("step", "epoch") and x is not None}
-        tags = (x.replace("_", "/", 1) if x.startswith("validation_") else f"train/{x}" for x in scalars)
+        tags = (x.replace("_", "/", 1) if x.startswith(("validation_", "untuned_")) else f"train/{x}" for x in scalars)
         values = [{"tag": tag, "simple_value": float(x)} for tag, x in zip(tags, scalars.values(), strict=True)]
         self._add(step=record["step"], summary={"value": values})
 

@@ -5,14 +5,15 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from ortclip import validate
+from ortclip.backends.backend import Backend
 from ortclip.errors import Error, first_line, suggestion
 from ortclip.files import Array, PathLike
 from ortclip.fit.accumulation import closed_window
@@ -31,6 +32,8 @@ from ortclip.runtime.batch import check_finite, conformed, describe_inputs
 from ortclip.runtime.device import bind
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.report import Report
+from ortclip.runtime.session import Session
+from ortclip.serving.decoding import GreedySearch
 from ortclip.transforms.adapter_export import write_adapter
 from ortclip.transforms.export import write_export
 from ortclip.transforms.step import Step, read_state
@@ -39,6 +42,7 @@ from ortclip.transforms.step import Step, read_state
 PATIENCE = 100
 
 _log = logging.getLogger("ortclip")
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,20 @@ class RuntimeOptions(Options):
     threads: int | None = option(None, "Default: one per core, shared among the ranks.", least=1)
     fused: bool | None = option(None, "Use the compiled kernels. Default: where they exist.")
     capture: bool | None = option(None, "Replay the step as one CUDA graph. Default: where it can be.")
+
+    def session(self, model: ir.Model) -> Session:
+        """For a model that does not train."""
+        start = functools.partial(Session, model, threads=self.threads, fused=self.fused)
+        return _on_first_that_starts(candidates(self.provider, self.device_id, capture=False), start)
+
+
+def _on_first_that_starts(backends: list[Backend], start: Callable[[Backend], _T]) -> _T:
+    for backend in backends[:-1]:
+        try:
+            return start(backend)
+        except Error as error:
+            warnings.warn(f"{error} Trying the next provider.", stacklevel=4)
+    return start(backends[-1])
 
 
 class Trainer:
@@ -65,17 +83,11 @@ class Trainer:
             raise Error(
                 f"Trainer takes the result of ortclip.transform, or a step's path, not a {type(step).__name__}."
             )
-        *preferred, last = candidates(provider, chosen.device_id, chosen.capture)
+        backends = candidates(provider, chosen.device_id, chosen.capture)
         step = step if isinstance(step, Step) else Step.load(step)
         model = self._model_to_bind(step)
-        for candidate in (*preferred, last):
-            try:
-                self._bound = bind(model, step.state, candidate, threads=chosen.threads, fused=chosen.fused)
-                break
-            except Error as error:
-                if candidate is last:
-                    raise
-                warnings.warn(f"{error} Trying the next provider.", stacklevel=3)
+        start = functools.partial(bind, model, step.state, threads=chosen.threads, fused=chosen.fused)
+        self._bound = _on_first_that_starts(backends, start)
         self.live = LiveState(step, self._bound)
         self.lock, self._step, self._keys, self._inputs = (
             self.live.lock,
@@ -126,12 +138,13 @@ class Trainer:
         return self._inference.predict(batch)
 
     @locked
-    def evaluate(self, batches: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> Evaluation:
-        """The step's loss, and the accuracy, over one batch or several, in inference mode. It changes nothing."""
+    def evaluate(
+        self, batches: Mapping[str, Any] | Iterable[Mapping[str, Any]], *, speech: GreedySearch | None = None
+    ) -> Evaluation:
+        """The step's loss and the task's measures, over one batch or several, in inference mode. It changes nothing."""
         if not isinstance(batches, Iterable) or isinstance(batches, str):
             raise Error(f"evaluate takes a batch or an iterable of batches, not a {type(batches).__name__}.")
-        sums = self._inference.sums([batches] if isinstance(batches, Mapping) else batches)
-        return self._inference.evaluation(self.live.ranks.total(sums.tolist()))
+        return self._inference.evaluate([batches] if isinstance(batches, Mapping) else batches, self.live.ranks, speech)
 
     @locked
     def weights(self) -> dict[str, Array]:

@@ -41,6 +41,8 @@ class Position:
     stale: _Count = 0
     # A mark of the data and the loss that `best_loss` was measured with.
     yardstick: int | None = None
+    # The validation before the first step, by the fields of an Evaluation. It lacks what was not finite.
+    untuned: dict[str, int | float] | None = None
     # Whether the best state was written to its file, and that file's checksum.
     best_kept: bool = False
     best_checksum: int | None = None

@@ -31,7 +31,7 @@ _USUAL, _GROSS = 0.05, 0.25
 def in_readings(step: Step, batch: Mapping[str, Array]) -> Iterator[str]:
     """An output that is not what its loss takes it for."""
     if not step.signature.own_gradients:
-        inference = Inference(step, bind(step.model, step.state, Cpu(), threads=None, fused=False))
+        inference = Inference.of_step(step, bind(step.model, step.state, Cpu(), threads=None, fused=False))
         yield from inference.misreadings(batch, only_in_doubt=False)
 
 
