@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.data.examples import DECODER_INPUT
+from ortclip.data.model_files import ModelFiles
 from ortclip.errors import Error, listing
 from ortclip.files import Array
-from ortclip.finetune.head import CLASS_NAMES
 from ortclip.fit.indices import ComputedIndices
 from ortclip.fit.metrics import Metric, WordErrorRate, metrics_for
-from ortclip.fit.model_spec import _names as class_names
-from ortclip.fit.transcription import DECODER_TOKENS, Transcription
+from ortclip.fit.model_spec import spec_of_step
+from ortclip.fit.transcription import Transcription
 from ortclip.format.signature import IGNORED_LABEL, PREFIX
 from ortclip.frontends.source import Source
 from ortclip.graph.dataflow import ancestors, is_read, reads
@@ -78,7 +79,7 @@ class Inference:
         objective = trace_objective(Source(model), fed, Settings(loss=settings.loss, shapes=settings.shapes), batch)
         op, attached = objective.op, objective.attached
         first = next(iter(attached.compared), None)
-        writes_text = first is not None and (first.loss.name == "causal_lm" or DECODER_TOKENS in objective.batch)
+        writes_text = first is not None and (first.loss.name == "causal_lm" or DECODER_INPUT in objective.batch)
         with op.scope("evaluation"):
             results = {_OUTPUT + name: tensor for name, tensor in attached.outputs.items()}
             self._terms = [(term.mean, term.count) for term in (objective.terms if settings.loss else ())]
@@ -118,8 +119,7 @@ class Inference:
         places = {name: served_key(key, state) for name, key in signature.initializers.items() if key in keys}
         weights = {name: functools.partial(bound.feed, key) for name, key in places.items()}
         settings = Settings(loss=losses, shapes=shapes_as_in(step.model, model))
-        width = next(iter(signature.classes.values()), None)
-        classes = class_names(model.metadata_props.get(CLASS_NAMES), width)
+        classes = spec_of_step(step, ModelFiles()).classes
         return cls(model, settings, bound.session.beside, weights, signature.batch, classes)
 
     def predict(self, batch: Mapping[str, Any]) -> dict[str, Array]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from ortclip.data.examples import DECODER_INPUT
 from ortclip.files import Array
 from ortclip.format.signature import PREFIX
 from ortclip.graph import shapes
@@ -14,7 +15,6 @@ from ortclip.losses.attached import LossOperands
 from ortclip.losses.ctc import Ctc
 from ortclip.serving.decoding import GreedySearch, ctc_text, transcript
 
-DECODER_TOKENS = "decoder_input_ids"
 _PATH, _NEXT = PREFIX + "ctc_path", PREFIX + "next_logits"
 # Takes the names of outputs, the feeds, and the names of the inner values among those.
 _Run = Callable[[tuple[str, ...], Mapping[str, Array], tuple[str, ...]], list[Array]]
@@ -33,7 +33,7 @@ class Transcription:
                 is_real = shapes.positions(op, shapes.size(op, path, 1)) < op.Reshape(compared.frames, [-1, 1])
                 path = op.Where(is_real, path, self._blank)
             self.outputs[_PATH] = path
-        elif DECODER_TOKENS in inputs:
+        elif DECODER_INPUT in inputs:
             self.outputs[_NEXT] = op.Gather(logits, -1, axis=1)
         self.with_loss = self.outputs.keys() & {_PATH}
 
@@ -48,7 +48,7 @@ class Transcription:
         feeds = {**batch, **dict(zip(names, run(names, batch, ()), strict=True))}
 
         def next_logits(tokens: Array) -> Array:
-            own = {DECODER_TOKENS: tokens, "decoder_attention_mask": np.ones_like(tokens)}
+            own = {DECODER_INPUT: tokens, "decoder_attention_mask": np.ones_like(tokens)}
             return run(
                 (_NEXT,), feeds | {name: x.astype(batch[name].dtype) for name, x in own.items() if name in batch}, names
             )[0]

@@ -27,6 +27,8 @@ class LossOperands(NamedTuple):
     output: Tensor
     labels: Tensor
     class_axis: int | None
+    # For CTC, how many frames of each row are no padding.
+    frames: Tensor | None = None
 
 
 @dataclass

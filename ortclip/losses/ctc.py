@@ -14,7 +14,7 @@ from ortclip.graph import loops, shapes
 from ortclip.graph.builder import Builder
 from ortclip.graph.dims import Dim, symbol
 from ortclip.graph.tensor import INT64, Tensor
-from ortclip.losses.attached import LossContext
+from ortclip.losses.attached import LossContext, LossOperands
 from ortclip.losses.base import OverClasses
 from ortclip.losses.labels import labels_input
 from ortclip.losses.terms import Total
@@ -57,6 +57,7 @@ class Ctc(OverClasses, name="ctc"):
             labels = op.Where((counts < 0) | (counts > width), blank, labels)  # which no label may be
         lengths = None if self.lengths is None else _lengths(model, self.lengths, rows, logits)
         self.note(model, name, f", with frames along axis {order[1]}, classes along {order[2]}, and the blank {blank}")
+        model.compared.append(LossOperands(self, logits, labels, 2, lengths))
         return _ctc(op, logits, labels, lengths, blank, zero_infinity=self.zero_infinity)
 
     def _rows_frames_classes(self, model: LossContext, output: Tensor) -> list[int]:
