@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from ortclip.data.epochs import Arrays, Batching, Data, open_data
-from ortclip.data.examples import DECODER_INPUT, Examples
+from ortclip.data.examples import DECODER_INPUT, ModelSpec
 from ortclip.data.kinds import naming, needs_reading
 from ortclip.data.model_files import ModelFiles, beside, find_model
 from ortclip.data.options import DataOptions, data_extra
@@ -28,6 +28,7 @@ from ortclip.fit.run_options import RunOptions
 from ortclip.fit.trainer import RuntimeOptions
 from ortclip.format.signature import METADATA_KEY
 from ortclip.frontends.encoder_decoder import load_whole
+from ortclip.frontends.feeding import Feeding
 from ortclip.graph.io import ModelLike, files_of
 from ortclip.losses import Loss
 from ortclip.options import Options, declared, option, refuse_unknown, taken
@@ -90,16 +91,8 @@ def predictions(
     if METADATA_KEY in whole.metadata_props:
         raise Error("The model is a training step. Predict with the model that `ortclip export` makes of it.")
     spec = spec_of_model(whole, beside(model) if isinstance(model, Path) else ModelFiles(), Loss())
-    reader, inputs = (
-        Reader(spec, reading, plan.arrays, "predict"),
-        {n: x for n, x in spec.inputs.items() if n != DECODER_INPUT},
-    )
-    examples: Examples
-    if needs_reading(data, reading):
-        examples = reader.read(data)
-    else:
-        with naming(data):
-            examples = Arrays(data, Batching(inputs, plan.arrays, Ranks(), None, 0, shuffle=False))
+    reader = Reader(spec, reading, plan.arrays, "predict")
+    examples = reader.read(data) if needs_reading(data, reading) else _arrays(data, spec, plan)
     for note in examples.notes:
         on_note(note)
     with ExitStack() as stack:
@@ -110,7 +103,7 @@ def predictions(
         size = 1 if any(part.mixes_rows for part in parts) else plan.batch_size or examples.batch_size
         rows = (examples.inputs(np.array([row])) for row in range(len(examples)))
         fed = (row | {name: row[key] for name, key in plan.arrays.items() if key in row} for row in rows)
-        for answer in in_order(fed, answering(parts, reader, own.max_new_tokens), inputs, size):
+        for answer in in_order(fed, answering(parts, reader, own.max_new_tokens), spec.inputs, size):
             if file:
                 file.write(json_line(answer))
             yield answer
@@ -121,6 +114,15 @@ def json_line(answer: dict[str, Any]) -> bytes:
     line = msgspec.json.encode(answer).decode()
     characters = line if line.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in line)
     return f"{characters}\n".encode()
+
+
+def _arrays(data: Any, spec: ModelSpec, plan: RunOptions) -> Arrays:
+    """Generating makes a decoder's mask and positions."""
+    made = {"attention_mask", "position_ids"} & spec.inputs.keys() if spec.is_decoder else ()
+    inputs = {name: wanted for name, wanted in spec.inputs.items() if name != DECODER_INPUT}
+    inputs |= {name: replace(inputs[name], feeding=Feeding(default="ones")) for name in made}
+    with naming(data):
+        return Arrays(data, Batching(inputs, plan.arrays, Ranks(), None, 0, shuffle=False))
 
 
 def _found(model: ModelLike, plan: RunOptions) -> ModelLike:

@@ -102,7 +102,7 @@ class Inference:
         self.inputs = describe_inputs((x.value for x in objective.batch.values()), objective.classes, ignored)
         self._indices = ComputedIndices(self._model, self.inputs)
         self._needs = {name: _inputs_behind(self._model, name) & self.inputs.keys() for name in results}
-        self._batch = batch
+        self._batch = batch or self.inputs
         self._session = functools.cache(
             lambda outputs, given: open_session(part(self._model, inputs=given, outputs=outputs))
         )

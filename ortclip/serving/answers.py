@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 
@@ -44,6 +44,8 @@ def answering(
 
 def _generated(parts: Sequence[Served], search: GreedySearch, batch: Batch) -> list[Answer]:
     if len(parts) == 1:
+        if not np.all(batch.get("attention_mask", True)):
+            raise Error("A prompt is padded, so it cannot be continued. Give texts, and a model of a dynamic length.")
         return [{"text": text} for text in search.texts(CachedDecoder(parts, {}), batch["input_ids"])]
     encoder, *decoders = parts
     [states] = encoder.run(batch, encoder.outputs[:1]).values()
@@ -65,7 +67,7 @@ class OutputReader:
 
     def __call__(self, batch: Batch) -> Iterator[Answer]:
         answer = getattr(self, f"_{self._task.kind}")
-        if np.ndim(batch.get("input_ids")) == 3 and self._task.kind == "embeddings":
+        if np.ndim(batch.get("input_ids", 0)) == 3 and self._task.kind == "embeddings":
             raise Error("An embedding is of one text, and the data has several in each row. Name one with --text.")
         axes = {name: x.row_axis for name, x in self._served.inputs.items() if x.row_axis and name in batch}
         fed = batch | {name: np.moveaxis(batch[name], 0, axis) for name, axis in axes.items()}
@@ -80,15 +82,15 @@ class OutputReader:
     def _classes(self, output: Array, _: _Marks) -> Answer:
         shares = self._probabilities(output.ravel(), are_exclusive=output.size > 1)
         shares = shares if output.size > 1 else np.array([1 - shares[0], shares[0]])
-        return {"label": self._task.classes[shares.argmax()], "score": shares.max().item()}
+        return {"label": self._name(shares.argmax()), "score": shares.max().item()}
 
     def _multi_label(self, output: Array, _: _Marks) -> Answer:
         shares = self._probabilities(output.ravel(), are_exclusive=False)
         chosen = np.flatnonzero(shares > 0.5)
-        return {"label": [self._task.classes[index] for index in chosen], "score": shares[chosen].tolist()}
+        return {"label": list(map(self._name, chosen)), "score": shares[chosen].tolist()}
 
     def _tags(self, output: Array, marks: _Marks) -> Answer:
-        return {"label": [self._task.classes[index] for index in output[marks].argmax(-1)]}
+        return {"label": list(map(self._name, output[marks].argmax(-1)))}
 
     def _amounts(self, output: Array, _: _Marks) -> Answer:
         return {"value": output.item() if output.size == 1 else output.tolist()}
@@ -104,6 +106,10 @@ class OutputReader:
         elif output.ndim > 2:  # an image's channels
             output = output.reshape(len(output), -1).mean(1)
         return {"embedding": (output / max(np.linalg.norm(output), 1e-12) if self._normalizes else output).tolist()}
+
+    def _name(self, index: SupportsInt) -> str:
+        """A graph may not tell how many classes it has."""
+        return self._task.classes[int(index)] if int(index) < len(self._task.classes) else str(index)
 
     def _probabilities(self, output: Array, *, are_exclusive: bool) -> Array:
         if self._holds == LOGITS:

@@ -63,17 +63,26 @@ def test_amounts_of_a_quantized_model_do_not_depend_on_the_batch():
     assert ortclip.predict(model, {"x": x}) == [{"value": infer(model, x=row[None])["y"].item()} for row in x]
 
 
-def test_several_labels_and_tags(tmp_path):
-    model = small.encoder(tmp_path)
-    words = [text.split() for text in TEXTS]
+def test_tags(tmp_path):
+    model, words = small.encoder(tmp_path), [text.split() for text in TEXTS]
     kinds = {"B-GOOD": small.GOOD, "B-BAD": small.BAD, "O": small.OTHER}
-    tags = [[next(tag for tag in kinds if word in kinds[tag]) for word in row] for row in words]
-    topics = [sorted({"film", "plot"} & set(row)) for row in words]
-    options = {"label": "y", "text": "x", "output": (tuned := model.with_name("t.onnx")), "lr": 0.1, "epochs": 40}
-    for x, y, measure in ((words, tags, "entity_f1"), (TEXTS, topics, "micro_f1")):
-        ortclip.train(model, {"x": x, "y": y}, **options)
-        assert [row["label"] for row in ortclip.predict(tuned, {"x": x}, text="x")] == y
-        assert ortclip.evaluate(tuned, {"x": x, "y": y}, text="x", label="y").measures()[measure] == 1
+    data = {"words": words, "tags": [[next(tag for tag in kinds if x in kinds[tag]) for x in row] for row in words]}
+    ortclip.train(
+        model, data, text="words", label="tags", lr=0.1, epochs=9, output=(tuned := model.with_name("t.onnx"))
+    )
+    assert ortclip.predict(tuned, data, text="words") == [{"label": tags} for tags in data["tags"]]
+    assert ortclip.evaluate(tuned, data, text="words", label="tags").entity_f1 == 1
+
+
+def test_several_labels(tmp_path):
+    model, names = small.encoder(tmp_path), np.array(["film", "plot"])
+    data = {"text": TEXTS, "topics": [[name for name in names.tolist() if name in text] for text in TEXTS]}
+    ortclip.train(model, data, label="topics", lr=0.1, epochs=9, output=(tuned := model.with_name("t.onnx")))
+    shares = scipy.special.expit(list(alone(tuned, TEXTS)))
+    expected = [{"label": names[x > 0.5].tolist(), "score": pytest.approx(x[x > 0.5], abs=1e-5)} for x in shares]
+    assert ortclip.predict(tuned, data, text="text") == expected and {len(x["label"]) for x in expected} == {0, 1, 2}
+    f1 = sklearn.metrics.f1_score([np.isin(names, own) for own in data["topics"]], shares > 0.5, average="micro")
+    assert ortclip.evaluate(tuned, data, label="topics").micro_f1 == pytest.approx(f1)
 
 
 def test_recall_and_rank_correlation_are_of_the_embeddings(tmp_path):
