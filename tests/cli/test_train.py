@@ -57,7 +57,8 @@ def test_texts(run, hub, tmp_path):
     assert code == 0, told
     assert "Validation on 20 rows" in out and "F1" in out
     assert all(part in told for part in ("were cut short", "A new head", "Recipe", "linear schedule (warmup 0.1"))
-    assert all(name.endswith((".json", ".jinja", ".txt", ".spm", ".model")) or ".onnx" in name for name in hub)
+    settings = (".json", ".jinja", ".txt", ".spm", ".model")
+    assert all(name.endswith(settings) or ".onnx" in name or name.startswith("[0-9]_*/") for name in hub)
     held = pd.DataFrame(reviews(100, seed=1))
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "cache")
     tokens = tokenizer(list(held.review), padding=True, return_tensors="np", return_token_type_ids=True)
