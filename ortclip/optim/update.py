@@ -202,7 +202,7 @@ def _scalars(
 
     @functools.cache
     def scalar(name: str) -> Tensor:
-        if name in shared:
+        if name in shared and not (name == "t" and name in values):  # an optimizer may count for itself
             return op.cast(shared[name], DOUBLE)
         if name not in values:
             raise Error(f"A stage reads the unknown scalar {name!r}. {suggestion(name, [*values, 't'])}")

@@ -11,6 +11,7 @@ import torch
 from ortclip import validate
 from ortclip.errors import Error
 from ortclip.format.signature import LOSS_SCALE, PREFIX
+from ortclip.optim import optimizers
 from ortclip.optim.loss_scaling import SMALLEST_SCALE, DynamicLossScale
 from ortclip.optim.optimizers import Optimizer
 from ortclip.runtime.report import Report
@@ -26,7 +27,7 @@ _PLAIN = frozenset({float, int, bool, str})
 
 
 class GraphOptimizer(torch.optim.Optimizer):
-    _RECIPE: ClassVar[Callable[..., Optimizer]]
+    _RECIPE: ClassVar[Any]
     _report: Report | None = None
     # The last update, until its outcome has been read, with what undoes its counts if it was skipped.
     _queued: tuple[update.Update, list[Callable[[], None]]] | None = None
@@ -118,7 +119,7 @@ class GraphOptimizer(torch.optim.Optimizer):
 
     def _recipe(self, group: dict[str, Any]) -> Optimizer:
         settings = {"eps": group["eps"], "weight_decay": group["weight_decay"], "amsgrad": group["amsgrad"]}
-        return recipe_of(type(self)._RECIPE, group["lr"], group["betas"], **settings)
+        return recipe_of(self._RECIPE, group["lr"], group["betas"], **settings)
 
     def _step(self) -> None:
         queue = self._prepared()  # while a GPU still works on the last step
@@ -180,29 +181,25 @@ class GraphOptimizer(torch.optim.Optimizer):
         return found
 
 
-def recipe_of(kind: Callable[..., Optimizer], lr: Any, betas: Any, **settings: Any) -> Optimizer:
+def recipe_of(kind: type[Optimizer], lr: Any, betas: Any, **settings: Any) -> Optimizer:
     """Checking the settings anew would take a tenth of a small model's update."""
     lr = lr.item() if isinstance(lr, torch.Tensor) else lr
     betas = betas if type(betas) is tuple else tuple(validate.pair("betas", betas))
     is_plain = _PLAIN.issuperset(map(type, (lr, *betas, *settings.values())))
-    return (_remembered if is_plain else operator.call)(kind, lr=lr, betas=betas, **settings)
+    return (_remembered if is_plain else operator.call)(update.with_own_count(kind), lr=lr, betas=betas, **settings)
 
 
 _remembered = functools.lru_cache(64, typed=True)(operator.call)
 
 
-class Adam(GraphOptimizer):
-    """torch.optim.Adam, after clipping to `max_norm`. `foreach` and `fused` are accepted and change nothing."""
-
-    _RECIPE = update.Adam
-
+class _Adaptive(GraphOptimizer):
     def __init__(
         self,
         params: Parameters,
         lr: float | torch.Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
+        eps: float | None = None,
+        weight_decay: float | None = None,
         amsgrad: bool = False,
         *,
         maximize: bool = False,
@@ -211,51 +208,26 @@ class Adam(GraphOptimizer):
         max_norm: float | None = None,
         loss_scale: Scale = None,
     ) -> None:
+        """None stands for the usual `eps` and `weight_decay`. `foreach` and `fused` are accepted and change nothing."""
+        eps = self._RECIPE.eps if eps is None else eps
+        weight_decay = self._RECIPE.weight_decay if weight_decay is None else weight_decay
         settings = {"betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
         super().__init__(params, max_norm, loss_scale, lr=lr, maximize=maximize, **settings)
 
 
-class AdamW(GraphOptimizer):
-    """torch.optim.AdamW, after clipping to `max_norm`. `foreach` and `fused` are accepted and change nothing."""
+class Adam(_Adaptive):
+    """torch.optim.Adam, after clipping to `max_norm`."""
 
-    _RECIPE = update.AdamW
-
-    def __init__(
-        self,
-        params: Parameters,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.01,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        max_norm: float | None = None,
-        loss_scale: Scale = None,
-    ) -> None:
-        settings = {"betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
-        super().__init__(params, max_norm, loss_scale, lr=lr, maximize=maximize, **settings)
+    _RECIPE = optimizers.Adam
 
 
-class Lamb(GraphOptimizer):
+class AdamW(_Adaptive):
+    """torch.optim.AdamW, after clipping to `max_norm`."""
+
+    _RECIPE = optimizers.AdamW
+
+
+class Lamb(_Adaptive):
     """LAMB as in its paper: AdamW whose update is scaled, for each tensor, by the weight's norm over its own."""
 
-    _RECIPE = update.Lamb
-
-    def __init__(
-        self,
-        params: Parameters,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-6,
-        weight_decay: float = 0.01,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        max_norm: float | None = None,
-        loss_scale: Scale = None,
-    ) -> None:
-        settings = {"betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
-        super().__init__(params, max_norm, loss_scale, lr=lr, maximize=maximize, **settings)
+    _RECIPE = optimizers.Lamb

@@ -1,10 +1,11 @@
 """ortclip's unscale, norm, clip and update graph, run on PyTorch's tensors in place."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
-from typing import Any, cast
+from dataclasses import fields, make_dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +13,11 @@ import torch
 from ortclip.errors import Error
 from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT, PREFIX, REPORTS, slot_key
-from ortclip.graph.builder import Builder
 from ortclip.graph.gc_pause import without_collecting
-from ortclip.graph.tensor import Tensor
 from ortclip.graph.traits import COPIES, behind, constant_of
-from ortclip.optim import optimizers
 from ortclip.optim.groups import Group
 from ortclip.optim.loss_scaling import LossScale
-from ortclip.optim.parameter import Formula, Parameter, Stage
+from ortclip.optim.optimizers import Optimizer
 from ortclip.runtime.in_place import updatable_in_place
 from ortclip.runtime.memory import Scalars
 from ortclip.runtime.providers import runtime_version
@@ -35,54 +33,10 @@ _NO_LOSS = {"loss": np.array(math.nan)}
 _REPEATS_BEFORE_CAPTURE, _MOST_GRAPHS = 3, 2
 
 
-class _OwnCount:
-    """A parameter whose stages read the hyperparameter `step` where they ask for t.
-
-    A step has one count of updates, but PyTorch keeps one for each parameter, which lags while that has no gradient.
-    """
-
-    def __init__(self, parameter: Parameter) -> None:
-        self._parameter = parameter
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._parameter, name)
-
-    def scalar(self, name: str, formula: Formula | None = None) -> Tensor:
-        def counted(op: Builder, scalar: Callable[[str], Tensor]) -> Tensor:
-            def renamed(key: str) -> Tensor:
-                return scalar("step" if key == "t" else key)
-
-            return formula(op, renamed) if formula else renamed(name)
-
-        return self._parameter.scalar(name, counted)
-
-
-def _counting(stage: Stage) -> Stage:
-    return lambda op, parameter, value: stage(op, cast(Parameter, _OwnCount(parameter)), value)
-
-
-@dataclass(frozen=True)
-class Adam(optimizers.Adam):
-    step: float = 1.0
-
-    def stages(self) -> Iterator[Stage]:
-        return map(_counting, super().stages())
-
-
-@dataclass(frozen=True)
-class AdamW(optimizers.AdamW):
-    step: float = 1.0
-
-    def stages(self) -> Iterator[Stage]:
-        return map(_counting, super().stages())
-
-
-@dataclass(frozen=True)
-class Lamb(optimizers.Lamb):
-    step: float = 1.0
-
-    def stages(self) -> Iterator[Stage]:
-        return map(_counting, super().stages())
+@functools.cache
+def with_own_count(kind: type[Optimizer]) -> type[Optimizer]:
+    """A step has one count of updates, but PyTorch keeps one for each parameter, which lags without a gradient."""
+    return make_dataclass(kind.__name__, [("t", float, 1.0)], bases=(kind,), frozen=True)
 
 
 class Update:
@@ -90,26 +44,18 @@ class Update:
 
     @without_collecting()
     def __init__(
-        self,
-        tensor_groups: Sequence[TensorGroup],
-        settings: Sequence[optimizers.Optimizer],
-        clips: bool,
-        loss_scale: LossScale,
+        self, tensor_groups: Sequence[TensorGroup], settings: Sequence[Optimizer], clips: bool, loss_scale: LossScale
     ) -> None:
         weights, groups = dict[str, Array](), []
         # In the order of the groups' tensors.
         self._keys: list[str] = []
         for index, (tensor_group, recipe) in enumerate(zip(tensor_groups, settings, strict=True)):
             names = [f"{index}.{i}" for i in range(len(tensor_group.shapes))]
-            weights |= {
-                n: np.broadcast_to(np.float32(0), shape) for n, shape in zip(names, tensor_group.shapes, strict=True)
-            }
+            for name, shape in zip(names, tensor_group.shapes, strict=True):
+                weights[name] = np.broadcast_to(np.float32(0), shape)
             groups.append(Group(names, **{f.name: getattr(recipe, f.name) for f in fields(recipe)}))
-            self._keys += (
-                *(f"{n}.grad" for n in names),
-                *names,
-                *(slot_key(s, n) for s in tensor_group.slots for n in names),
-            )
+            slots = [slot_key(slot, name) for slot in tensor_group.slots for name in names]
+            self._keys += [f"{name}.grad" for name in names] + names + slots
         options: dict[str, Any] = {"max_norm": 1.0 if clips else None, "loss_scale": loss_scale, "groups": groups}
         step = update_step(weights, optimizer=settings[0], **options)
         self._device = tensor_groups[0].device
@@ -145,13 +91,13 @@ class Update:
         # By the addresses of the tensors that they were captured with.
         self._graphs: dict[tuple[int, ...], Binding] = {}
         # What stays in force from one run to the next.
-        self._settings: list[optimizers.Optimizer | None] = [None] * len(tensor_groups)
+        self._settings: list[Optimizer | None] = [None] * len(tensor_groups)
         self._bind_anew()
 
     def run(
         self,
         tensor_groups: Sequence[TensorGroup],
-        settings: Sequence[optimizers.Optimizer],
+        settings: Sequence[Optimizer],
         max_norm: float | None,
         loss: float | None,
         scaling: Mapping[str, float],
@@ -161,14 +107,12 @@ class Update:
         for index, tensor_group in enumerate(tensor_groups):
             if (recipe := settings[index]) is not self._settings[index]:
                 given |= {f"{PREFIX}group{index}/{name}": x for name, x in recipe.hyperparameters().items()}
-            given[f"{PREFIX}group{index}/step"] = tensor_group.step
+            given[f"{PREFIX}group{index}/t"] = tensor_group.step
             tensors += tensor_group.tensors
         self._given.write(given)
         self._settings[:] = settings
-        self._has_loss, addresses = (
-            loss is not None,
-            sum((tensor_group.addresses for tensor_group in tensor_groups), ()),
-        )
+        self._has_loss = loss is not None
+        addresses = sum((tensor_group.addresses for tensor_group in tensor_groups), ())
         if (binding := self._graphs.get(addresses)) is not None:
             self._start(binding, {})
         elif addresses != self._addresses:

@@ -4,8 +4,7 @@ import enum
 from typing import Any, TypeVar
 
 from ortclip.errors import Error
-from ortclip.optim.optimizers import Optimizer
-from ortclip.torch import update
+from ortclip.optim.optimizers import Adam, AdamW, Optimizer
 from ortclip.torch.optimizers import GraphOptimizer, Parameters, recipe_of
 
 __all__ = ["AdamWMode", "FP16_Optimizer", "FusedAdam"]
@@ -53,8 +52,8 @@ class FusedAdam(GraphOptimizer):
         late = group["adam_w_mode"] == AdamWMode.ADAMW_TRANSFORMERS
         settings["bias_correction"] = ("step_size" if late else "moments") if group["bias_correction"] else "none"
         if group["adam_w_mode"] == AdamWMode.ADAM_L2_REGULARIZATION:
-            return recipe_of(update.Adam, **settings)
-        return recipe_of(update.AdamW, **settings, decay_order="after" if late else "before")
+            return recipe_of(Adam, **settings)
+        return recipe_of(AdamW, **settings, decay_order="after" if late else "before")
 
 
 def FP16_Optimizer(optimizer: _T, **options: Any) -> _T:

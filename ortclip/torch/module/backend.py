@@ -2,8 +2,10 @@
 
 import collections
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -12,11 +14,14 @@ from torch import fx
 
 from ortclip import validate
 from ortclip.errors import Error, listing, printable
+from ortclip.files import staged
+from ortclip.graph.io import write_model
 from ortclip.torch import internals
-from ortclip.torch.module.debug import DebugOptions, LogLevel, inform, save_graph
+from ortclip.torch.module.comparison import Function
+from ortclip.torch.module.debug import DebugOptions, LogLevel
 from ortclip.torch.module.guards import add_missing_guards
 from ortclip.torch.module.lowering import device_of
-from ortclip.torch.module.program import Function, Program
+from ortclip.torch.module.program import Program
 from ortclip.torch.module.replay import mend
 from ortclip.torch.module.segment import Context
 from ortclip.torch.versions import why_unsupported
@@ -69,8 +74,11 @@ class Notes:
 
     def save(self, training: bool, name: str, model: ir.Model) -> None:
         self._saved[name, training] += 1
-        count = self._saved[name, training]
-        save_graph(self.options, training, name if count == 1 else f"{name}_{count}", model)
+        if self.options.save_onnx:
+            number = f"_{count}" if (count := self._saved[name, training]) > 1 else ""
+            file = f"{self.options.onnx_prefix}_{name}{number}_{'training' if training else 'inference'}.onnx"
+            with staged(Path(self.options.save_path, file)) as stand_in:
+                write_model(model, stand_in)
 
 
 def compile_graph(
@@ -81,8 +89,9 @@ def compile_graph(
     mend(graph)
     notes.graphs += 1
     notes.last_change = internals.recompile_reason()
-    again = f" again, because this no longer holds: {notes.last_change}" if notes.last_change else "."
-    inform(notes.options, f"Exporting {notes.subject}{again}")
+    if notes.options.log_level <= LogLevel.INFO:
+        again = f" again, because this no longer holds: {notes.last_change}" if notes.last_change else "."
+        print(printable(f"ortclip: Exporting {notes.subject}{again}"), file=sys.stderr)
     observe = functools.partial(notes.save, torch.is_grad_enabled())
     try:
         return Program(graph, inputs, Context(device_of(inputs), notes.options.compare, observe, notes.tell))

@@ -66,10 +66,10 @@ def compare(
     generator = torch.Generator().manual_seed(0)
     seeds = [torch.randn(a.shape, dtype=a.dtype, device="cpu", generator=generator).to(a.device) for a, _ in pairs]
     try:
-        second = _gradients([b for _, b in pairs], list(sources.values()), seeds)
+        second = gradients_of([b for _, b in pairs], list(sources.values()), seeds)
     except RuntimeError:  # PyTorch has none here, and the program may never ask for it
         return
-    first, gradients = _gradients([a for a, _ in pairs], list(sources.values()), seeds), _Pairs()
+    first, gradients = gradients_of([a for a, _ in pairs], list(sources.values()), seeds), _Pairs()
     for index, a, b in zip(sources, first, second, strict=True):
         if (a is None) != (b is None) and sources[index].numel():
             _refuse(f"{names[index]!r} gets {'no' if a is None else 'a'} gradient, unlike in PyTorch")
@@ -77,9 +77,8 @@ def compare(
             gradients[f"the gradient of {names[index]!r}"] = a.to_dense(), b.to_dense()
     _compare(gradients, tolerance)
     # A small gradient that is lost would vanish in the norm of all.
-    rounding = (_ROUNDING_IN_16_BITS if narrow else _ROUNDING) * math.hypot(
-        1, *(_norm(b) for _, b in gradients.values())
-    )
+    whole = math.hypot(1, *(_norm(b) for _, b in gradients.values()))
+    rounding = (_ROUNDING_IN_16_BITS if narrow else _ROUNDING) * whole
     for name, (a, b) in gradients.items():
         if numbers and not a.any() and _norm(b) > rounding:
             _refuse(f"{name} is all zeros, unlike in PyTorch")
@@ -135,12 +134,12 @@ def run_aside(function: Function, inputs: Sequence[Any], changed: Sequence[int])
         return [*function(*given), *(given[index] for index in changed)]
 
 
-def _gradients(outputs: Sequence[Any], leaves: Sequence[Any], seeds: Sequence[Any]) -> Sequence[torch.Tensor | None]:
-    pairs = [(y, dy) for y, dy in zip(outputs, seeds, strict=True) if y.requires_grad]
+def gradients_of(outputs: Sequence[Any], leaves: Sequence[Any], seeds: Sequence[Any], **options: Any) -> Sequence[Any]:
+    pairs = [(y, dy) for y, dy in zip(outputs, seeds, strict=True) if dy is not None and y.requires_grad]
     if not pairs:
         return [None] * len(leaves)
     ys, dys = zip(*pairs, strict=True)
-    return torch.autograd.grad(ys, leaves, dys, allow_unused=True)
+    return torch.autograd.grad(ys, leaves, dys, allow_unused=True, **options)
 
 
 def _compare(pairs: _Pairs, tolerance: float) -> None:

@@ -1,16 +1,11 @@
 """ORTModule's debug options, under the names that onnxruntime-training gave them."""
 
 import enum
-import sys
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
-
-import onnx_ir as ir
 
 from ortclip import validate
-from ortclip.errors import Error, printable
-from ortclip.files import PathLike, as_path, staged
-from ortclip.graph.io import write_model
+from ortclip.errors import Error
+from ortclip.files import PathLike, as_path
 
 
 class LogLevel(enum.IntEnum):
@@ -45,15 +40,3 @@ class DebugOptions:
             raise Error("save_onnx needs an onnx_prefix, with which the files' names begin.")
         if self.save_onnx and not as_path(self.save_path).is_dir():
             raise Error(f"{self.save_path}: save_path is not a folder. Create it first.")
-
-
-def inform(options: DebugOptions, message: str) -> None:
-    if options.log_level <= LogLevel.INFO:
-        print(f"ortclip: {printable(message)}", file=sys.stderr)
-
-
-def save_graph(options: DebugOptions, training: bool, name: str, model: ir.Model) -> None:
-    if options.save_onnx:
-        path = Path(options.save_path, f"{options.onnx_prefix}_{name}_{'training' if training else 'inference'}.onnx")
-        with staged(path) as stand_in:
-            write_model(model, stand_in)

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,20 +12,18 @@ from torch import fx
 from ortclip.errors import Error
 from ortclip.torch import internals
 from ortclip.torch.module.aliases import overlapping
-from ortclip.torch.module.comparison import compare
+from ortclip.torch.module.comparison import Function, compare
 from ortclip.torch.module.lowering import device_of, lower
 from ortclip.torch.module.partition import NAME, VARIES, mark_gradients
 from ortclip.torch.module.random_draws import hoist_noise
 from ortclip.torch.module.replay import FunctionCall, Replay
-from ortclip.torch.module.segment import Context, split
+from ortclip.torch.module.segment import Context, Deferred, split
 from ortclip.torch.module.sizes import Symbols, memory_order
 from ortclip.torch.operators.expansion import OBSTACLE, is_random, name_of
 
-Function = Callable[..., Sequence[Any]]
-
 
 class Program:
-    """Raises Error if the graph cannot be lowered. It is built at its first call, whose values the self-check needs."""
+    """Raises Error if the graph cannot be lowered."""
 
     def __init__(self, source: fx.GraphModule, inputs: Sequence[Any], context: Context) -> None:
         self.recording, self._context = source, context
@@ -52,8 +49,7 @@ class Program:
         self._outside = {node: reason for node in graph.nodes if (reason := _obstacle(node)) is not None}
         for node in (node for node in self._outside if name_of(node).endswith("_functional")):
             node.target = _on_copies(node.target)
-        self._run: Function | None = None
-        self._building = threading.Lock()
+        self._run = Deferred(self._built)
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if transform := internals.active_transform():
@@ -63,9 +59,6 @@ class Program:
             first, second = (self._names[index] for index in pair)
             self._context.tell(f"some calls: it changes {first!r} in place, which shares memory with {second!r}")
             return self.recording(*inputs)  # type: ignore[no-any-return]
-        if self._run is None:
-            with self._building:
-                self._run = self._run or self._built(inputs)
         return self._run(*inputs)
 
     def _built(self, inputs: Sequence[Any]) -> Function:

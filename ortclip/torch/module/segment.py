@@ -17,7 +17,7 @@ from ortclip.errors import Error, first_line
 from ortclip.graph.tensor import INT64
 from ortclip.runtime.session import Failure
 from ortclip.torch import internals, memory
-from ortclip.torch.module.comparison import COMPARING, compare, leaf
+from ortclip.torch.module.comparison import COMPARING, Function, compare, gradients_of, leaf
 from ortclip.torch.module.forward_backward import Passes
 from ortclip.torch.module.lowering import tracing
 from ortclip.torch.module.partition import NAME, VARIES, extracted, partitioned, sources_of
@@ -35,38 +35,38 @@ class Context:
     tell: Callable[[str], None]
 
 
-def split(root: torch.nn.Module, graph: fx.Graph, outside: Mapping[fx.Node, str], context: Context) -> Any:
-    """A function that runs the nodes `outside` in PyTorch, and all others in ONNX Runtime."""
-    for reason in filter(None, dict.fromkeys(outside.values())):
-        context.tell(reason)
-    return partitioned(root, graph, outside, lambda part: Segment(root, part, context))
-
-
-class Segment:
-    """Is built at its first call, whose values show whether the runtime gives PyTorch's numbers."""
+class Deferred:
+    """A function that is built at its first call, whose values show whether the runtime gives PyTorch's numbers."""
 
     __name__ = "segment"
 
-    def __init__(self, root: torch.nn.Module, graph: fx.Graph, context: Context) -> None:
-        self._root, self._graph, self._context = root, graph, context
-        self._run: Callable[..., Sequence[Any]] | None = None
-        self._building = threading.Lock()
+    def __init__(self, build: Callable[[Sequence[Any]], Function]) -> None:
+        self._build, self._building = build, threading.Lock()
+        self._run: Function | None = None
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if self._run is None:
             with self._building:
-                self._run = self._run or self._built(inputs)
+                self._run = self._run or self._build(inputs)
         return self._run(*inputs)
 
-    def _built(self, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
-        try:
-            return _in_runtime(self._root, self._graph, inputs, self._context)
-        except Error as error:
-            # If the inputs are at fault, PyTorch raises here.
-            if culprits := _culprits(self._root, self._graph, inputs, self._context):
-                return split(self._root, self._graph, culprits, self._context)  # type: ignore[no-any-return]
-            self._context.tell(f"a part of its forward pass: {_reason(error)}")
-            return fx.GraphModule(self._root, self._graph).forward
+
+def split(root: torch.nn.Module, graph: fx.Graph, outside: Mapping[fx.Node, str], context: Context) -> Function:
+    """A function that runs the nodes `outside` in PyTorch, and all others in ONNX Runtime."""
+    for reason in filter(None, dict.fromkeys(outside.values())):
+        context.tell(reason)
+    return partitioned(root, graph, outside, lambda part: Deferred(functools.partial(_segment, root, part, context)))
+
+
+def _segment(root: torch.nn.Module, graph: fx.Graph, context: Context, inputs: Sequence[Any]) -> Function:
+    try:
+        return _in_runtime(root, graph, inputs, context)
+    except Error as error:
+        # If the inputs are at fault, PyTorch raises here.
+        if culprits := _culprits(root, graph, inputs, context):
+            return split(root, graph, culprits, context)
+        context.tell(f"a part of its forward pass: {_reason(error)}")
+        return fx.GraphModule(root, graph).forward
 
 
 def _in_runtime(root: torch.nn.Module, graph: fx.Graph, inputs: Sequence[Any], context: Context) -> "Runtime":
@@ -188,7 +188,7 @@ class Runtime:
         return self._sources[seeded]
 
     @functools.cached_property
-    def in_pytorch(self) -> Callable[..., Sequence[Any]]:
+    def in_pytorch(self) -> Function:
         return fx.GraphModule(self._root, self._graph).forward
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -243,15 +243,10 @@ class Runtime:
         again = torch.is_grad_enabled()
         with torch.enable_grad(), internals.without_autocast():
             own = [x.view_as(x) for x in inputs]  # so that no gradient goes from one input on to another
-            outputs = [
-                _as_real(y, self._context.device) for y in self.in_pytorch(*map(_from_real, own, self._kinds[0]))
-            ]
-            pairs = [(y, dy) for y, dy in zip(outputs, seeds, strict=True) if dy is not None and y.requires_grad]
+            outputs = self.in_pytorch(*map(_from_real, own, self._kinds[0]))
             sources = {index: own[index] for index in self.sources if own[index].requires_grad}
-            if not pairs:
-                return [None] * len(inputs)
-            ys, dys = zip(*pairs, strict=True)
-            found = torch.autograd.grad(ys, list(sources.values()), dys, create_graph=again, allow_unused=True)
+            reals = [_as_real(y, self._context.device) for y in outputs]
+            found = gradients_of(reals, list(sources.values()), seeds, create_graph=again)
         return list(map(dict(zip(sources, found, strict=True)).get, range(len(inputs))))
 
     def _backward_for(self, seeded: tuple[int, ...]) -> tuple[_Pass, list[int]]:

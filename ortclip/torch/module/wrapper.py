@@ -20,6 +20,17 @@ _OF_CONTAINERS = ("__getitem__", "__setitem__", "__delitem__", "__len__", "__ite
 _uncompiled_call = torch.compiler.disable(Engine.call)  # type: ignore[no-untyped-call]
 
 
+def _delegated(name: str, kind: type = torch.nn.Module) -> Callable[..., Any]:
+    """For a method that `__getattr__` is not asked for."""
+
+    @functools.wraps(getattr(kind, name))
+    def method(self: "ORTModule", *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.module, name)(*args, **kwargs)
+        return self if result is self.module else result
+
+    return method
+
+
 class ORTModule(torch.nn.Module):
     """Runs a module's forward and backward passes in ONNX Runtime, on the module's own parameters.
 
@@ -73,22 +84,9 @@ class ORTModule(torch.nn.Module):
         self.module.eval()
         return self
 
-    def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
-        self.module.apply(fn)
-        return self
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.module._load_from_state_dict(*args, **kwargs)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self.module._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
-        return self
+    apply, _apply = _delegated("apply"), _delegated("_apply")
+    state_dict, load_state_dict = _delegated("state_dict"), _delegated("load_state_dict")
+    _load_from_state_dict = _delegated("_load_from_state_dict")
 
     def __getattr__(self, name: str) -> Any:
         if "_engine" not in vars(self) or name.startswith("__"):
@@ -133,24 +131,13 @@ def _mirror(kind: Any) -> type[Any]:
     if inspect.isfunction(original := inspect.getattr_static(kind, "forward")):
         forward.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     overridden = {
-        name: _delegated(name, method)
+        name: _delegated(name, kind)
         for name, inherited in vars(torch.nn.Module).items()
         if inspect.isfunction(inherited) and not name.startswith("_")
-        if name not in vars(ORTModule) and (method := inspect.getattr_static(kind, name)) is not inherited
+        if name not in vars(ORTModule) and inspect.getattr_static(kind, name) is not inherited
     }
-    overridden |= {name: _delegated(name, getattr(kind, name)) for name in _OF_CONTAINERS if hasattr(kind, name)}
+    overridden |= {name: _delegated(name, kind) for name in _OF_CONTAINERS if hasattr(kind, name)}
     return type("ORTModule", (ORTModule,), {**overridden, "forward": forward, "__module__": __name__})
-
-
-def _delegated(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    """For a method that `__getattr__` is not asked for."""
-
-    @functools.wraps(original)
-    def method(self: ORTModule, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self.module, name)(*args, **kwargs)
-        return self if result is self.module else result
-
-    return method
 
 
 @functools.lru_cache(1024)

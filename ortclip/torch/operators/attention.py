@@ -12,14 +12,12 @@ op: Any = opset20
 
 def attention_with_noise(*, noise: torch.Tensor, value: torch.Tensor, dropout_p: float, **others: Any) -> torch.Tensor:
     """In PyTorch, for a dropout whose mask has been drawn already."""
-    if others["attn_mask"] is not None and others["attn_mask"].dtype == torch.bool:
-        others["attn_mask"] = torch.zeros_like(others["attn_mask"], dtype=value.dtype).where(
-            others["attn_mask"], -math.inf
-        )
+    if (mask := others["attn_mask"]) is not None and mask.dtype == torch.bool:
+        others["attn_mask"] = torch.zeros_like(mask, dtype=value.dtype).where(mask, -math.inf)
     weights: torch.Tensor = torch.ops.aten._scaled_dot_product_attention_math(value=value, **others)[1]
-    return (weights * noise) @ (
-        value.repeat_interleave(weights.shape[-3] // value.shape[-3], -3) if others["enable_gqa"] else value
-    )
+    if others["enable_gqa"]:
+        value = value.repeat_interleave(weights.shape[-3] // value.shape[-3], -3)
+    return (weights * noise) @ value
 
 
 def attention(

@@ -167,10 +167,8 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
     y, x = _operands(y, x)
     half_turn, backwards = torch.where(_is_negative(y), -math.pi, y.new_full((), math.pi)), _is_negative(x)
     origin, corner, steep = (x == 0) & (y == 0), x.isinf() & y.isinf(), y.abs() > x.abs()
-    y, x = (
-        torch.where(origin, 0.0, torch.where(corner, y.sign(), y)),
-        torch.where(origin, 1.0, torch.where(corner, x.sign(), x)),
-    )
+    y = torch.where(origin, 0.0, torch.where(corner, y.sign(), y))
+    x = torch.where(origin, 1.0, torch.where(corner, x.sign(), x))
     angle = (torch.where(steep, x, y) / torch.where(steep, y, x)).atan()
     return torch.where(steep, half_turn / 2 - angle, torch.where(backwards, angle + half_turn, angle))
 

@@ -18,11 +18,8 @@ def batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, training: bool, momentum: float, eps: float
 ) -> Any:
     if not training:
-        return (
-            *aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps),
-            mean,
-            variance,
-        )
+        results = aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)
+        return *results, mean, variance
     if weight is not None and bias is not None and x.dtype == mean.dtype:
         return NotImplemented
     weight, bias = torch.ones_like(mean) if weight is None else weight, torch.zeros_like(mean) if bias is None else bias

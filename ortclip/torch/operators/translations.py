@@ -25,10 +25,8 @@ aten = torch.ops.aten
 def _node(operator: str, inputs: Sequence[Any], attributes: dict[str, Any], outputs: int) -> list[Any]:
     """For what onnxscript's opsets cannot say."""
     domain, _, name = operator.rpartition("::")
-    results, settings = (
-        [internals.SymbolicTensor(op) for _ in range(outputs)],
-        ir.convenience.convert_attributes(attributes),
-    )
+    results = [internals.SymbolicTensor(op) for _ in range(outputs)]
+    settings = ir.convenience.convert_attributes(attributes)
     node = ir.Node(domain, name, inputs, settings, outputs=results, version=1 if domain else OPSET)
     internals.record_onnx_node(node)
     return results
@@ -63,9 +61,8 @@ def batch_norm(
     y, *statistics = _node("BatchNormalization", (x, weight, bias, mean, variance), settings, 3)
     axes = [0, *range(2, len(x.shape))]
     centred = op.Sub(x, op.ReduceMean(x, axes))
-    spread = op.Add(
-        op.ReduceMean(op.Mul(centred, centred), axes, keepdims=0), op.Constant(value=ir.tensor(eps, x.dtype))
-    )
+    biased = op.ReduceMean(op.Mul(centred, centred), axes, keepdims=0)
+    spread = op.Add(biased, op.Constant(value=ir.tensor(eps, x.dtype)))
     return y, op.ReduceMean(x, axes, keepdims=0), op.Reciprocal(op.Sqrt(spread)), *statistics
 
 
