@@ -14,6 +14,8 @@ from ortclip.inspection.step_stages import stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import type_name
 
+_READING = ("cast", "forward", "loss")
+
 
 @dataclass(frozen=True)
 class ParameterRow:
@@ -62,12 +64,16 @@ def parameter_rows(step: Subject) -> Iterator[ParameterRow]:
             yield row(name, value, reason)
 
 
+def views_of(weight: ir.Value) -> list[ir.Value]:
+    """The weight, and what the forward pass and the loss make of it by casting and rearranging alone."""
+    views = [weight]
+    for value in views:
+        for node in (node for node, index in value.uses() if not index and stage_of(node) in _READING):
+            views += node.outputs if node.op_type in ("Cast", "Transpose", "Identity", "Reshape") else ()
+    return views
+
+
 def _precision(weight: ir.Value) -> str:
-    types, queue = set(), [weight]
-    for value in queue:
-        for node in (use.node for use in value.uses() if stage_of(use.node) in ("cast", "forward", "loss")):
-            if node.op_type in ("Cast", "Transpose", "Identity", "Reshape") and node.inputs[0] is value:
-                queue += node.outputs
-                # A 16-bit value that is widened for the CPU was still rounded.
-                types |= {node.outputs[0].dtype} & set(HALF_TYPES)
-    return type_name(types.pop() if types else queue[-1].dtype)
+    """A 16-bit value that is widened for the CPU was still rounded."""
+    views = views_of(weight)
+    return type_name(next((x.dtype for x in views[1:] if x.dtype in HALF_TYPES), views[-1].dtype))

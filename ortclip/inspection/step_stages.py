@@ -76,11 +76,10 @@ def _summary(stage: str, settings: Mapping[str, Any], step: Subject) -> str:
     if stage == "loss":
         told = [note.removeprefix("Loss: ").rstrip(".") for note in signature.notes if note.startswith("Loss: ")]
         return "; ".join(filter(None, (*told, words)))
+    if stage == "loss_scale" and isinstance(settings.get(stage), dict):
+        return f"dynamic, {words}"
     if stage == "loss_scale":
-        scale = settings.get(stage)
-        return (
-            f"dynamic, {words}" if isinstance(scale, dict) else f"fixed at {setting_text(scale)}" if scale else "none"
-        )
+        return f"fixed at {words}" if settings.get(stage) else "none"
     return words or _PURPOSES.get(stage, "")
 
 
@@ -89,9 +88,8 @@ def setting_text(value: Any) -> str:
     if isinstance(value, Mapping):
         shown = {key: x for key, x in value.items() if x is not False and x not in (None, [], _QUIET.get(key))}
         bare = ("name", "optimizer", "loss", "loss_scale")
-        return ", ".join(
-            filter(None, (setting_text(x) if k in bare else f"{k}={setting_text(x)}" for k, x in shown.items()))
-        )
+        texts = (setting_text(x) if key in bare else f"{key}={setting_text(x)}" for key, x in shown.items())
+        return ", ".join(filter(None, texts))
     if isinstance(value, list):
         items = [setting_text(item) for item in value]
         return "; ".join(filter(None, items)) if value and isinstance(value[0], dict) else f"({', '.join(items)})"

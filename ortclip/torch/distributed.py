@@ -118,9 +118,7 @@ class DistributedTrainer(Trainer):
             return [rows, *(x.item() for x in self._counting.run(self._feeds(self._counting, arrays)))]
 
         own, totals = self._on_all(batch, count, 1 + len(self._shares))
-        share_of_rows, *shares = (
-            mine / everyone if everyone else 0 for mine, everyone in zip(own, totals, strict=True)
-        )
+        share_of_rows, *shares = (mine / total if total else 0 for mine, total in zip(own, totals, strict=True))
         given = {name: np.array(share, np.float32) for name, share in zip(self._shares, shares, strict=True)}
         _, scalars = self._on_all(batch, lambda arrays, _: self._run_passes({**arrays, **given}), len(self._scalars))
         return share_of_rows, dict(zip(self._scalars, scalars, strict=True))

@@ -187,9 +187,8 @@ class _Batched(Rebuild, Lower):
         return super().apply(node, inputs) if normalizes_by_batch(node) else self.copy(node, inputs)
 
     def _assume(self, x: Tensor, result: Tensor) -> Tensor:
-        return self.op.assume(
-            result, _with_rows(x.dims, self._axes[x], self._rows) if x in self._axes else x.known_dims
-        )
+        dims = _with_rows(x.dims, self._axes[x], self._rows) if x in self._axes else x.known_dims
+        return self.op.assume(result, dims)
 
     def _view(self, call: Call, x: Tensor, inputs: Inputs) -> Tensor:
         y = call.outputs[0]
@@ -249,9 +248,8 @@ class _Batched(Rebuild, Lower):
         elif held == _STACKED or _leads(x, held):
             stack = self[x.value]
         else:
-            apart = shapes.reshape(
-                op, self[x.value], shapes.shape(op, one, 0, held), self._count, shapes.shape(op, one, held)
-            )
+            sizes = shapes.shape(op, one, 0, held), self._count, shapes.shape(op, one, held)
+            apart = shapes.reshape(op, self[x.value], *sizes)
             stack = shapes.transpose(op, apart, [held, *range(held), *range(held + 1, x.rank + 1)])
         if not _leads(x, axis):
             stack = shapes.reshape(op, stack, self._all_sizes(one, _STACKED))

@@ -57,9 +57,8 @@ class Objective:
     def reached(self) -> list[str]:
         """The weights that get a gradient."""
         reachable = differentiable_ancestors([self.loss])
-        return list(self.gradients) or [
-            n for n, x in self.weights.items() if x in reachable and n not in self.new_statistics
-        ]
+        weights = [name for name, x in self.weights.items() if x in reachable and name not in self.new_statistics]
+        return list(self.gradients) or weights
 
 
 class _Model(Lower):
@@ -93,9 +92,8 @@ class _Model(Lower):
         for value in self.graph.inputs:
             name, dims = value.name or "", declared_dims(value)
             if value is self.seed and dims is not None and set(dims) <= {1}:
-                self.bound[value] = self.op.Expand(
-                    self.op.constant(1, DOUBLE if value.dtype == DOUBLE else FLOAT), dims
-                )
+                one = self.op.constant(1, DOUBLE if value.dtype == DOUBLE else FLOAT)
+                self.bound[value] = self.op.Expand(one, dims)
             elif not value.is_initializer():
                 if not isinstance(value.type, ir.TensorType) or name.startswith(PREFIX):
                     raise Error(f"The input {name!r} must be a tensor whose name does not start with {PREFIX!r}.")

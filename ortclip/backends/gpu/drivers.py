@@ -135,9 +135,8 @@ class _Interpreter(Driver):
         self._functions: list[tuple[TritonKernel, Any]] = []
         self._lock = threading.Lock()  # while it runs, the interpreter replaces the functions of Triton's language
         # It would check each addition for overflow, at several times the cost, and then drop the result.
-        interpreter.interpreter_builder.options = replace(
-            interpreter.interpreter_builder.options, sanitize_overflow=False
-        )
+        builder = interpreter.interpreter_builder
+        builder.options = replace(builder.options, sanitize_overflow=False)
         words = ctypes.POINTER(ctypes.POINTER(ctypes.c_int64))
         launch = ctypes.CFUNCTYPE(ctypes.c_int, _ADDRESS, *[ctypes.c_uint] * 7, _ADDRESS, words, _ADDRESS)
         self.entries = [launch(self._launch)]

@@ -69,9 +69,8 @@ def _fuse(model: ir.Model, provider: str, device_id: int, request: Request) -> F
             with trace.scope(place_of(region.nodes[-1])):
                 measured = [trace.measured[atom] for atom in orders.atoms] or [trace.constant([0])]
                 sizes = trace.Concat(*measured, axis=0) if len(measured) > 1 else measured[0]
-            scratch = [
-                ir.val("scratch", y.dtype, list(map(typical, y.dims))) for y in region.written[len(region.outputs) :]
-            ]
+            temporaries = region.written[len(region.outputs) :]
+            scratch = [ir.val("scratch", y.dtype, list(map(typical, y.dims))) for y in temporaries]
             launch = Launch(nodes=region.nodes, inputs=[sizes.value, *region.inputs], outputs=region.outputs)
             plan.add(replace(launch, settings=orders.words, extras=scratch, overwrites=region.overwrites))
     fused = emitted(plan, model)

@@ -98,9 +98,8 @@ class Lines:
     def parameter(
         self, key: Hashable, stem: str, dtype: ir.DataType, argument: Pointer | Dim, aligned: bool = False
     ) -> str:
-        return self.parameters.setdefault(
-            key, KernelParameter(f"{stem}{len(self.parameters)}", dtype, argument, aligned)
-        ).name
+        new = KernelParameter(f"{stem}{len(self.parameters)}", dtype, argument, aligned)
+        return self.parameters.setdefault(key, new).name
 
     def shape(self, width: int) -> str:
         return f"({self._tuning.rows}, {width})"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortclip.backends.rewrites.pooling import PoolWindows, is_dilated_and_padded
+from ortclip.backends.rewrites.pooling import PoolWindows, is_dilated_and_padded, pads_unevenly
 from ortclip.backends.rewrites.widening import data_type
 from ortclip.fusion.patterns.nodes import source_of
 from ortclip.graph import shapes
@@ -17,15 +17,10 @@ from ortclip.graph.tensor import DOUBLE, FLOAT, INT64, Tensor
 from ortclip.graph.traits import constant_of
 
 
-def _pads(node: ir.Node) -> tuple[list[int], list[int]]:
-    pads = list(node.attributes.get_ints("pads", ()))
-    return pads[: len(pads) // 2], pads[len(pads) // 2 :]
-
-
-@rewrite("ConvTranspose", when=lambda node: _pads(node)[0] != _pads(node)[1] and "output_shape" not in node.attributes)
+@rewrite("ConvTranspose", when=lambda node: pads_unevenly(node) and "output_shape" not in node.attributes)
 def even_pads(op: Builder, node: ir.Node, *inputs: Tensor) -> Tensor:
     """The pads of a ConvTranspose cut its result, and cuDNN and MIOpen cut only evenly."""
-    before, after = map(np.array, _pads(node))
+    before, after = np.reshape(node.attributes["pads"].value, (2, -1))
     even = np.minimum(before, after)
     whole = op.ConvTranspose(*inputs, **{**node.attributes, "pads": even.tolist() * 2})
     ends = [-rest or 2**31 - 1 for rest in (after - even).tolist()]
@@ -74,9 +69,8 @@ def max_pool_by_taps(op: Builder, node: ir.Node, x: Tensor) -> Sequence[Tensor]:
     y, axes = op.MaxPool(x, **node.attributes), list(range(2, x.rank))
     sizes, reach = shapes.shape(op, x, 2), (shapes.shape(op, y, 2) - 1) * strides + 1
     excess = op.Max(reach + (spans - 1) - sizes, 0)
-    before = {"SAME_UPPER": excess / 2, "SAME_LOWER": excess - excess / 2}.get(
-        node.attributes.get_string("auto_pad", ""), window.before
-    )
+    halves = {"SAME_UPPER": excess / 2, "SAME_LOWER": excess - excess / 2}
+    before = halves.get(node.attributes.get_string("auto_pad", ""), window.before)
     pads = shapes.vector(op, 0, 0, before, 0, 0, excess)
     # NaN equals nothing, so padding never wins. Where the maximum itself is NaN, element 0 stands in.
     values = op.Pad(x, pads, math.nan)

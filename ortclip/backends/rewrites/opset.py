@@ -47,10 +47,8 @@ def lowering(newer: int, older: int) -> list[Rewrite]:
         kept = {name: attribute for name, attribute in node.attributes.items() if name not in surplus(node)}
         return op.emit(node.op_type, inputs, kept, len(node.outputs))
 
-    return [
-        *([gelu, grid_sample] if older < 20 <= newer else []),
-        Rewrite(lambda n: bool(surplus(n)), without_defaults),
-    ]
+    changed_at_20 = [gelu, grid_sample] if older < 20 <= newer else []
+    return [*changed_at_20, Rewrite(lambda node: bool(surplus(node)), without_defaults)]
 
 
 def check_exists(node: ir.Node, newer: int, older: int) -> None:
@@ -62,10 +60,8 @@ def check_exists(node: ir.Node, newer: int, older: int) -> None:
     if schema is None or older < since <= newer or len(node.inputs) > schema.max_input:
         raise Unsupported(f"it needs an opset above {older}")
     allowed = {constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints}
-    for value, formal in (
-        *zip(node.inputs, schema.inputs, strict=False),
-        *zip(node.outputs, schema.outputs, strict=False),
-    ):
+    pairs = *zip(node.inputs, schema.inputs, strict=False), *zip(node.outputs, schema.outputs, strict=False)
+    for value, formal in pairs:
         if value is not None and isinstance(value.type, ir.TensorType):
             kind = value.type.dtype.name.lower()
             if f"tensor({kind})" not in allowed.get(formal.type_str, [formal.type_str]):

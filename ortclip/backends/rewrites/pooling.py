@@ -32,10 +32,13 @@ def is_dilated_and_padded(node: ir.Node) -> bool:
     return _is_dilated(node) and (_pads_itself(node) or any(node.attributes.get_ints("pads", ())))
 
 
-def _is_irregular(node: ir.Node) -> bool:
+def pads_unevenly(node: ir.Node) -> bool:
     pads = list(node.attributes.get_ints("pads", ()))
-    uneven = pads[: len(pads) // 2] != pads[len(pads) // 2 :]
-    return uneven or _is_dilated(node) or _pads_itself(node) or bool(node.attributes.get_int("ceil_mode"))
+    return pads[: len(pads) // 2] != pads[len(pads) // 2 :]
+
+
+def _is_irregular(node: ir.Node) -> bool:
+    return pads_unevenly(node) or _is_dilated(node) or _pads_itself(node) or bool(node.attributes.get_int("ceil_mode"))
 
 
 class PoolWindows:
@@ -44,9 +47,8 @@ class PoolWindows:
     def __init__(self, op: Builder, node: ir.Node, x: Tensor) -> None:
         self.op, self.kernel = op, np.array(node.attributes["kernel_shape"].value)
         count, sizes = len(self.kernel), shapes.shape(op, x, 2)
-        self.strides, self.dilations = (
-            np.array(node.attributes.get_ints(name, [1] * count)) for name in ("strides", "dilations")
-        )
+        self.strides = np.array(node.attributes.get_ints("strides", [1] * count))
+        self.dilations = np.array(node.attributes.get_ints("dilations", [1] * count))
         self.spans = self.dilations * (self.kernel - 1) + 1
         self.taps = np.array(list(itertools.product(*map(range, self.kernel)))) * self.dilations
         strides, spans = self.strides, self.spans
@@ -77,9 +79,8 @@ class PoolWindows:
 def padded_average_pool(op: Builder, node: ir.Node, x: Tensor) -> Tensor:
     w = PoolWindows(op, node, x)
     ones = shapes.full(op, shapes.vector(op, 1, 1, shapes.shape(op, x, 2)), 1, x.dtype)
-    ones = w.padded(
-        op.assume(ones, (1, 1, *x.dims[2:])), w.before, w.after, node.attributes.get_int("count_include_pad", 0)
-    )
+    counts_padding = node.attributes.get_int("count_include_pad", 0)
+    ones = w.padded(op.assume(ones, (1, 1, *x.dims[2:])), w.before, w.after, counts_padding)
     counted = w.padded(ones, op.constant(w.kernel * 0), w.beyond, 0)
     return w.means(w.padded(x, w.before, w.after + w.beyond, 0)) / w.means(counted)
 

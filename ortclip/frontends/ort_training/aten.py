@@ -97,10 +97,8 @@ def _adaptive_average_pool(op: Editor, x: ir.Value, size: ir.Value) -> ir.Value:
         """Row i averages the positions p whose span [p, p + 1) meets the i-th of `cells` equal parts."""
         length, cell = op.Gather(op.Shape(x), axis), np.arange(cells, dtype=np.int64)[:, None]
         starts = op.Mul(op.Range(0, length, 1), cells)
-        meets = op.And(
-            op.Less(starts, op.Mul(length, cell + 1)), op.Greater(op.Add(starts, cells), op.Mul(length, cell))
-        )
-        weights = op.like(meets, x)
+        ends, first, last = op.Add(starts, cells), op.Mul(length, cell), op.Mul(length, cell + 1)
+        weights = op.like(op.And(op.Less(starts, last), op.Greater(ends, first)), x)
         return op.Div(weights, op.ReduceSum(weights, [1]))
 
     return op.MatMul(op.MatMul(averaging(-2, height), x), op.Transpose(averaging(-1, width)))

@@ -26,9 +26,8 @@ def write_checkpoint(checkpoint: Checkpoint, *, nominal: bool = False) -> None:
             writer = FlatWriter(external)
             frozen = {name: x for name, x in arrays.items() if name in checkpoint.frozen}
             trainable = {name: x for name, x in arrays.items() if name not in frozen}
-            module = writer.table(
-                writer.tensors(trainable), writer.tensors(frozen), ("Bool", nominal), ("Bool", is_large)
-            )
+            flags = ("Bool", nominal), ("Bool", is_large)
+            module = writer.table(writer.tensors(trainable), writer.tensors(frozen), *flags)
             groups = writer.vector([writer.group(checkpoint.progress)] if checkpoint.progress else [])
             root = writer.table(("Int32", _VERSION), module, groups, writer.properties(checkpoint.properties))
         writer.builder.Finish(root, IDENTIFIER)
@@ -64,9 +63,8 @@ class FlatWriter:
         return self.vector(self._tensor(name, arrays[name]) for name in sorted(arrays))
 
     def group(self, progress: Progress) -> int:
-        states = self.vector(
-            self.table(self.text(n), self.tensors(progress.moments[n])) for n in sorted(progress.moments)
-        )
+        moments = progress.moments
+        states = self.vector(self.table(self.text(name), self.tensors(moments[name])) for name in sorted(moments))
         return self.table(self.text("group0"), ("Int64", progress.updates), ("Float32", progress.lr), states)
 
     def properties(self, properties: Mapping[str, int | float | str]) -> int:

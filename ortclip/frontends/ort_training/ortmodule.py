@@ -33,11 +33,9 @@ def read_ortmodule_graph(model: ir.Model, weights: Mapping[str, Array]) -> Sourc
 
     known = {name.removeprefix(_PREFIX): array for name, array in weights.items()}
     taken, values = set(ir.convenience.create_value_mapping(model.graph)), {}
-    parameters = _parameters(model)
     # Older releases put no prefix on parameters.
-    parameters = parameters or {
-        x.name or "": x for x in model.graph.inputs if x.name in {*known, *(with_gradient or ())}
-    }
+    named = {*known, *(with_gradient or ())}
+    parameters = _parameters(model) or {x.name or "": x for x in model.graph.inputs if x.name in named}
     if missing := [name for name, value in parameters.items() if name not in known and value.uses()]:
         problem = "weights: has no value for" if weights else "ORTModule saves its graphs without weights, such as"
         raise Error(

@@ -89,10 +89,9 @@ def _detached(
     def is_named(value: ir.Value | None) -> bool:
         made_by = calls.get(producer) if value is not None and (producer := value.producer()) else None
         own = evidence.initializer_behind(value)
-        return any(
-            (made_by is not None and x == f"%{made_by.name}") or (own and inventory.by_argument.get(x) == own.name)
-            for x in call.tensors
-        )
+        if made_by is not None and f"%{made_by.name}" in call.tensors:
+            return True
+        return own is not None and own.name in map(inventory.by_argument.get, call.tensors)
 
     unnamed = [(node, index) for node, index in uses if not is_named(node.inputs[index])]
     # A value that has lost its name may as well have come through a `clone`, and one that has it may be both.

@@ -5,15 +5,16 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from ortclip.files import Array
 from ortclip.format.signature import TRAINING_KEY
 from ortclip.frontends.repair.history import ADDED, StoredTensor, nested_graphs, take_changes
-from ortclip.graph.dataflow import ancestors, remove_unread
+from ortclip.graph.dataflow import reads, remove_unread
 from ortclip.graph.editor import Editor, Use, redirect
 from ortclip.graph.io import aliased
+from ortclip.iterables import postorder
 
 # Under this key of a restored value's `meta`: the names of the initializers that its elements come from.
 SOURCES = "ortclip.sources"
@@ -93,40 +94,24 @@ def _folded(value: ir.Value, stored: StoredTensor, opset: int) -> _Restored:
     """The elements are computed when they are written, so that a large model is never in memory twice."""
     if value.const_value is not None:
         return _Restored(stored, aliased(value.const_value), value.name or "", {value.name or ""})
-    leaves = [x for node in ancestors([value]) for x in node.inputs if x is not None and x.is_initializer()]
-    dtype, formula = next(x.dtype for x in leaves if x.dtype and x.dtype.is_floating_point()), _formula(value)
+    nodes = list(postorder(filter(None, [value.producer()]), ir.Node.predecessors))
+    initializers = [x for node in nodes for x in reads(node) if x.is_initializer()]
+    leaves = {x.name or "": x.const_value for x in initializers if x.const_value is not None}
+    dtype = next(x.dtype for x in leaves.values() if x.dtype.is_floating_point())
+    # A copy, which outlives the nodes' links.
+    formula = onnx.GraphProto(node=map(ir.serde.serialize_node, nodes))
 
     def compute() -> ir.TensorProtocol:
-        result = np.asarray(_evaluated(formula, opset), dtype.numpy(), order="C")
+        feeds = {name: x.numpy() for name, x in leaves.items()}
+        [found] = ReferenceEvaluator(formula, opsets={"": opset}).run(formula.node[-1].output, feeds)
+        result = np.asarray(found, dtype.numpy(), order="C")
         if stored.exact is not None:
             exact = np.frombuffer(base64.b64decode(stored.exact), result.dtype).reshape(result.shape)
             result = np.where(result == np.exp(np.log(exact)), exact, result)
         return ir.Tensor(result, dtype)
 
     data = ir.LazyTensor(compute, dtype, ir.Shape(stored.dims))
-    return _Restored(stored, data, stored.name, {x.name or "" for x in leaves})
-
-
-# A tensor, or a node with the formulas of its inputs. It outlives the nodes' links.
-_Formula = ir.TensorProtocol | tuple[ir.Node, list["_Formula"]]
-
-
-def _formula(value: ir.Value | None) -> _Formula:
-    assert value is not None
-    if (node := value.producer()) is None:
-        assert value.const_value is not None
-        return value.const_value
-    return node, [_formula(x) for x in node.inputs]
-
-
-def _evaluated(formula: _Formula, opset: int) -> Array:
-    if not isinstance(formula, tuple):
-        return formula.numpy()
-    node, inputs = formula
-    arrays = {str(index): _evaluated(x, opset) for index, x in enumerate(inputs)}
-    proto = ir.serde.serialize_node(node)
-    proto.input[:] = arrays
-    return np.asarray(ReferenceEvaluator(proto, opsets={"": opset}).run(None, arrays)[0])  # type: ignore[index]
+    return _Restored(stored, data, stored.name, set(leaves))
 
 
 def _as_stored(tensor: _Restored, graph: ir.Graph, nodes: list[tuple[int, ir.Graph, ir.Node]]) -> ir.Value:

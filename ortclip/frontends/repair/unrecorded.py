@@ -31,9 +31,7 @@ def separate_uniform(editor: Editor, notes: Notes) -> None:
     values = evidence.float_initializers(editor.model)
     worth_reading = (v for v in values.values() if evidence.dims(v) and (_is_small(v) or len(v.uses()) > 1))
     uniform = dict.fromkeys(filter(evidence.is_uniform, worth_reading))
-    kinds = Counter(
-        (evidence.dims(value), value.dtype, evidence.elements(value).flat[0]) for value in filter(_is_small, uniform)
-    )
+    kinds = Counter((evidence.dims(x), x.dtype, evidence.elements(x).flat[0]) for x in uniform if _is_small(x))
     if any(count > 1 for count in kinds.values()):
         return  # equal tensors survived, so nothing merged them
     shared, inventory = [v for v in uniform if len(v.uses()) > 1], Inventory(editor.graph)

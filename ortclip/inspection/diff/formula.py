@@ -4,16 +4,17 @@ import difflib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from ortclip.errors import Error, suggestion
 from ortclip.format.signature import NEXT, PREFIX
-from ortclip.graph.dataflow import ancestors, reads
+from ortclip.graph.dataflow import ancestors
 from ortclip.graph.tensor import DOUBLE, FLOAT
 from ortclip.inspection.diff.changes import function_name
 from ortclip.inspection.diff.vertices import attribute_value
+from ortclip.inspection.parameter_rows import views_of
 from ortclip.inspection.step_stages import STAGES, layer_of, stage_of
 from ortclip.inspection.subject import Subject
 from ortclip.inspection.tensors import Data, type_name
@@ -62,9 +63,8 @@ def formulas(nodes: Sequence[ir.Node], *, brief: bool = False) -> list[str]:
         text, precedence = _leaf(value) if node.op_type == "Constant" else _expression(node, operands)
         readers = [use.node for use in value.uses()]
         private = len(node.outputs) == 1 and not value.is_graph_output() and bool(readers) and set(readers) <= inside
-        short = (len(readers) == 1 and len(text) <= _LONGEST_INLINE) or (
-            operands == [(text, _ATOM)] and "(" not in text
-        )
+        is_copy = operands == [(text, _ATOM)] and "(" not in text
+        short = is_copy or (len(readers) == 1 and len(text) <= _LONGEST_INLINE)
         if private and short and _is_generated(value) and not (brief and _role(value)):
             terms[value] = text, precedence
         elif (names := ", ".join(map(name, node.outputs))) != text:
@@ -167,7 +167,8 @@ def parameter_formulas(step: Subject, names: Iterable[str]) -> Iterator[list[str
             return [f"{name} is frozen: {signature.frozen[name]}."]
         if name not in signature.parameters or name + NEXT not in values:
             return []
-        layers = _layers_reading(values[name])
+        readers = (node for view in views_of(values[name]) for node in view.consumers())
+        layers = {layer_of(node) for node in readers if stage_of(node) in ("cast", "forward")}
         gradient = [values[key] for key in [signature.cut.gradients.get(name)] if key in values]
         parts = {
             "forward": {node for layer in layers for node in forward[layer]},
@@ -202,14 +203,3 @@ def part_lines(steps: Sequence[Subject], stage: str | None, parameter: str | Non
         raise Error(f"{steps[-1].title}: has no parameter {parameter!r}. {suggestion(parameter, known)}")
     lines = [] if stage is None else merged([stage_formulas(step, stage_named(stage)) for step in steps])
     return lines if parameter is None else lines + merged([next(parameter_formulas(s, [parameter])) for s in steps])
-
-
-def _layers_reading(weight: ir.Value) -> Collection[str]:
-    """A weight that is only transposed or reshaped is followed to the node that computes with it."""
-    layers, queue = set(), [weight]
-    for value in queue:
-        for node in (use.node for use in value.uses() if stage_of(use.node) in ("cast", "forward")):
-            layers.add(layer_of(node))
-            if node.op_type in ("Cast", "Transpose", "Identity", "Reshape") and reads(node)[0] is value:
-                queue += node.outputs
-    return layers

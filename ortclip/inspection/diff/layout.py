@@ -55,18 +55,14 @@ def _layout(
     except ImportError as error:
         raise Error(f"The page needs Graphviz ({first_line(error)}). Run `pip install pygraphviz`.") from error
     source = [f'digraph {{ nodesep=0.15 {style} node [shape=box fixedsize=true label=""] edge [arrowhead=none]']
-    source += [
-        f"{n} [width={width / _POINTS:.3f} height={height / _POINTS:.3f}]" for n, (width, height) in enumerate(sizes)
-    ]
+    source += [f"{n} [width={w / _POINTS:.3f} height={h / _POINTS:.3f}]" for n, (w, h) in enumerate(sizes)]
     source += [f"{tail} -> {head} [weight={100 if column and head == tail + 1 else 1}]" for tail, head in links]
     plain = pygraphviz.AGraph(string="\n".join([*source, "}"])).draw(format="plain", prog="dot").decode()
     rows = [line.split() for line in plain.splitlines()]
     width, height = (float(word) for word in rows[0][2:4])
 
     def points(words: Sequence[str]) -> list[int]:
-        return [
-            round(_POINTS * (height - float(word) if index % 2 else float(word))) for index, word in enumerate(words)
-        ]
+        return [round(_POINTS * (height - x if index % 2 else x)) for index, x in enumerate(map(float, words))]
 
     centres = {int(row[1]): points(row[2:4]) for row in rows if row[0] == "node"}
     curves = {(int(row[1]), int(row[2])): points(row[4 : 4 + 2 * int(row[3])]) for row in rows if row[0] == "edge"}

@@ -86,9 +86,8 @@ def trials(provider: str, **options: Any) -> Iterator[ExampleResult]:
             tried, reference = Trainer(step, provider, **options), Trainer(step, "cpu", fused=False)
             difference = float(np.max([_difference(tried, reference, batch) for _ in range(_COMPARED_STEPS)]))
             times = (_milliseconds(trainer, batch) for trainer in (tried, reference))
-            yield ExampleResult(
-                name, precision, difference, difference <= tolerance, tried._bound.session.nodes_on_host(), *times
-            )
+            on_host = tried._bound.session.nodes_on_host()
+            yield ExampleResult(name, precision, difference, difference <= tolerance, on_host, *times)
 
 
 def dropout_is_fresh(provider: str, **options: Any) -> bool:
@@ -103,9 +102,8 @@ def example(graph: str, weights: Mapping[str, tuple[int, ...]]) -> tuple[onnx.Mo
     random = np.random.default_rng(0)
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> example {graph}')
     for name, shape in weights.items():
-        model.graph.initializer.append(
-            onnx.numpy_helper.from_array(random.standard_normal(shape, np.float32) / 4, name)
-        )
+        weight = random.standard_normal(shape, np.float32) / 4
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
     x, logits = (value[0].type.tensor_type for value in (model.graph.input, model.graph.output))
     sizes, classes = ([dim.dim_value for dim in tensor.shape.dim] for tensor in (x, logits))
     is_text = x.elem_type == onnx.TensorProto.INT64

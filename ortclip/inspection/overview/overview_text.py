@@ -49,10 +49,8 @@ def _parameters(report: _Json, most: int | None) -> Iterator[str]:
 def _state(report: _Json) -> Iterator[str]:
     slots = [slot for slot in report["memory"]["slots"] if slot != "scalars"]
     folders = tuple(f"{PREFIX}{slot}/" for slot in slots)
-    rows = [
-        (f"{folder}*", counted(sum(x["name"].startswith(folder) for x in report["state"]), "tensor"))
-        for folder in folders
-    ]
+    names = [x["name"] for x in report["state"]]
+    rows = [(f"{folder}*", counted(sum(name.startswith(folder) for name in names), "tensor")) for folder in folders]
     for x in (x for x in report["state"] if not x["name"].startswith(folders)):
         rows.append((x["name"], _form(x) if x["value"] is None else setting_text(x["value"])))
     yield from ("", "State", *table(rows, "<<"))
@@ -76,9 +74,8 @@ def _kernels(decisions: Sequence[_Json], everything: bool) -> Iterator[str]:
 
 
 def _operators(decision: _Json) -> str:
-    return ", ".join(
-        name if count == 1 else f"{count} {name}" for name, count in Counter[str](decision["operators"]).items()
-    )
+    counts = Counter[str](decision["operators"])
+    return ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items())
 
 
 def _non_finite(trial: _Json) -> Iterator[str]:

@@ -223,6 +223,5 @@ def _explained(error: Exception, notes: Notes) -> str:
     if not isinstance(error, internals.GRAPH_BREAKS):
         return f"Compiling it fails{where}: {first_line(getattr(error, 'inner_exception', error))}"
     by_values = re.search("data.dependent", str(error)[:300], re.IGNORECASE)
-    return (
-        f"The graph breaks{where}: {'a branch depends on the values in a tensor' if by_values else first_line(error)}"
-    )
+    cause = "a branch depends on the values in a tensor" if by_values else first_line(error)
+    return f"The graph breaks{where}: {cause}"

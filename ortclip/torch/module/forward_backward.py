@@ -83,10 +83,8 @@ class Passes:
         return list(dict.fromkeys(value for value in outer if value.producer() not in nodes))
 
     def _extracted(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Model:
-        op = self._op
-        whole = ir.Model(
-            op.graph, ir_version=IR_VERSION, producer_name="ortclip", functions=list(op.functions.values())
-        )
+        op, functions = self._op, list(self._op.functions.values())
+        whole = ir.Model(op.graph, ir_version=IR_VERSION, producer_name="ortclip", functions=functions)
         for domain in {node.domain for node in op.graph.all_nodes()} - {""}:
             whole.opset_imports[domain] = self._opsets.get(domain, 1)
         model = part(whole, inputs=[x.name or "" for x in inputs], outputs=[y.name or "" for y in outputs])

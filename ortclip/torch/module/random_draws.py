@@ -87,9 +87,8 @@ def _hoist(graph: fx.Graph, node: fx.Node, sizes: fx.Node) -> bool:
         return True
     if node.target is aten.native_dropout.default:
         x, share = node.args[0], node.args[1]
-        if not isinstance(x, fx.Node) or any(
-            user.target is not operator.getitem or user.args[1] for user in node.users
-        ):
+        reads_mask = any(user.target is not operator.getitem or user.args[1] for user in node.users)
+        if not isinstance(x, fx.Node) or reads_mask:
             return False
         mask = draw(x.meta["val"], _mask, _Blank.like(x.meta["val"]), share)
         new, replaced = graph.call_function(aten.mul.Tensor, (x, mask)), list(node.users)

@@ -169,9 +169,7 @@ class Runtime:
         context.observe("forward", model := passes.forward_model())
         sizes = [v.name or "" for v in passes.saved if v.dtype == INT64 and _is_vector(v)]
         # NumPy's arrays share memory as bindings do, and cost less for each call.
-        types = {
-            value.dtype for value in (*model.graph.inputs, *model.graph.outputs, *(x.value for x in passes.inputs))
-        }
+        types = {x.dtype for x in (*model.graph.inputs, *model.graph.outputs)} | {x.dtype for x in passes.inputs}
         self._as_arrays = context.device.type == "cpu" and ir.DataType.BFLOAT16 not in types
         self._forward = _Pass("the forward pass", model, context.device, self._as_arrays, sizes)
         self._backward: dict[tuple[int, ...], tuple[_Pass, list[int]]] = {}

@@ -23,14 +23,13 @@ def _keeping_nan(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     sign = -1 if operator.overloadpacket in (aten.min, aten.amin, aten.argmin) else 1
     is_nan = x.isnan()
-    result, marks = (
-        operator(y, *args, **kwargs) for y in (x.masked_fill(is_nan, sign * math.inf), is_nan.to(x.dtype) * sign)
-    )
+    result = operator(x.masked_fill(is_nan, sign * math.inf), *args, **kwargs)
+    marks = operator(is_nan.to(x.dtype) * sign, *args, **kwargs)
     if operator.overloadpacket in (aten.argmax, aten.argmin):
         return result
     if isinstance(result, Tensor):
-        return result + torch.where(marks == sign, math.nan, 0.0).to(x.dtype)
-    return result[0] + torch.where(marks[0] == sign, math.nan, 0.0).to(x.dtype), result[1]
+        return _nan_if(marks == sign, result)
+    return _nan_if(marks[0] == sign, result[0]), result[1]
 
 
 def _nan_last(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -34,9 +34,8 @@ EXPANSION, FAULT_COUNTS, OBSTACLE, HELD = "ortclip.expansion", "ortclip.faults",
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     """Our formulas, and PyTorch's for the operators that have no translation."""
-    return {
-        target: rule for target, rule in decomposition_table.items() if not registry().get_decomps(target)
-    } | FORMULAS
+    lacking = {target: rule for target, rule in decomposition_table.items() if not registry().get_decomps(target)}
+    return lacking | FORMULAS
 
 
 def expand(module: fx.GraphModule) -> None:
@@ -109,11 +108,8 @@ def _graph_of(function: Any, node: fx.Node) -> fx.Graph | None:
         module = make_fx(applied, _decompositions())(*(x.meta["val"] for x in inputs))
     if module.graph.output_node().args[0] is None:
         return None
-    if any(
-        x.is_impure(impure_random=False)
-        for x in module.graph.nodes
-        if x.op == "call_function" and x.meta.get("val") is not None
-    ):
+    calls = (x for x in module.graph.nodes if x.op == "call_function" and x.meta.get("val") is not None)
+    if any(x.is_impure(impure_random=False) for x in calls):
         raise Untranslatable("ONNX has no such operator")  # the decomposition writes in place
     module.graph.eliminate_dead_code(lambda x: x.op in ("placeholder", "output"))
     for x in module.graph.find_nodes(op="get_attr"):

@@ -55,9 +55,8 @@ def binary_cross_entropy(p: Tensor, target: Tensor, weight: Any = None, reductio
     """PyTorch bounds the logarithms, and the gradient in another way."""
     known = fixed(p)
     slope = fixed((p - target) / ((1 - p) * p).clamp_min(1e-12))
-    losses = (
-        (target - 1) * (-known).log1p().clamp_min(-100) - target * known.log().clamp_min(-100) + slope * (p - known)
-    )
+    bounded = (target - 1) * (-known).log1p().clamp_min(-100) - target * known.log().clamp_min(-100)
+    losses = bounded + slope * (p - known)
     losses = losses if weight is None else losses * weight
     return losses.mean() if reduction == 1 else losses.sum() if reduction == 2 else losses  # as ATen numbers them
 

@@ -70,10 +70,8 @@ def check_values(model: ir.Model, results: int, operators: Sequence[str]) -> Non
     count = outputs.pop()
     with op.after(model.graph[-1], "values"):
         zero = _asserted(op, op.Equal(count, 0), f"values that are fit for {listing(dict.fromkeys(operators))}")
-        for index in range(results):
-            outputs[index] = (
-                outputs[index] if outputs[index].dtype == ir.DataType.BOOL else _after(op, outputs[index], zero)
-            )
+        for index, y in enumerate(outputs[:results]):
+            outputs[index] = y if y.dtype == ir.DataType.BOOL else _after(op, y, zero)
 
 
 def _guards(shape_env: Any) -> Iterable[Any]:

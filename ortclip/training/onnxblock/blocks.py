@@ -192,9 +192,8 @@ class Linear(Block):
         self, in_features: int, out_features: int, bias: bool = True, alpha: float = 1.0, beta: float = 1.0
     ) -> None:
         super().__init__()
-        self._shapes = {"linear.weight": (in_features, out_features)} | (
-            {"linear.bias": (out_features,)} if bias else {}
-        )
+        self._shapes: dict[str, tuple[int, ...]] = {"linear.weight": (in_features, out_features)}
+        self._shapes |= {"linear.bias": (out_features,)} if bias else {}
         self._factors = {"alpha": float(alpha), "beta": float(beta)}
 
     def build(self, x: str) -> str:

@@ -63,9 +63,8 @@ def _expand(trace: Trace, y: Tensor, x: Tensor, sizes: Tensor) -> bool:
 
 
 def _concat(trace: Trace, y: Tensor, *parts: Tensor, axis: int) -> bool:
-    return len(parts) <= _MOST_JOINED and all(
-        isinstance(x.dims[axis], int) and _alike_but_for(axis, x, y) for x in parts
-    )
+    fits = all(isinstance(x.dims[axis], int) and _alike_but_for(axis, x, y) for x in parts)
+    return fits and len(parts) <= _MOST_JOINED
 
 
 def _pad(trace: Trace, y: Tensor, x: Tensor, pads: Tensor, *rest: Tensor | None, mode: str = "constant") -> bool:

@@ -14,9 +14,8 @@ def online_sum(algebra: Algebra, total: Expr) -> Expr:
     if (peak := _peak_of(total.args[0])) is None:
         return total
     running = algebra.make("sum", total.dtype, _so_far(algebra, total.args[0]), peak, variables=total.variables)
-    return algebra.where(
-        algebra.make("Greater", BOOL, peak, algebra.constant(-math.inf, peak.dtype)), running, math.nan
-    )
+    sees_any = algebra.make("Greater", BOOL, peak, algebra.constant(-math.inf, peak.dtype))
+    return algebra.where(sees_any, running, math.nan)
 
 
 def online_matmul(algebra: Algebra, matmul: Expr) -> Expr:

@@ -38,10 +38,9 @@ class Storage(Chains):
         self._for_hints = set(self.calls).difference(calls)
         self.fusible |= _fusible(trace, self._for_hints, arithmetic)
         passes = [call for call in self.calls if not is_update(place_of(call.node))]
+        awaited = [y for call in passes for y in call.outputs if not _ends_a_sum(y)]
         # What neither pass waits for.
-        self.update = set(self.calls) - set(
-            needed_for(trace, [y for call in passes for y in call.outputs if not _ends_a_sum(y)])
-        )
+        self.update = set(self.calls).difference(needed_for(trace, awaited))
         matmuls = (y for scores in self.scores for y in (*scores.tiles, *scores.results) if operator_of(y) == "MatMul")
         self.fusible |= {y.producer: [operand(y), operand(y, 1)] for y in matmuls if y.producer is not None}
         self._readers: dict[Tensor, list[Call]] = defaultdict(list)
