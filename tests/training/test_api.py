@@ -17,7 +17,7 @@ from ortclip.training.api import CheckpointState, LinearLRScheduler, Module, Opt
 from ortclip.training.optim import AdamWMode, FP16_Optimizer, FusedAdam
 from ortclip.training.ortmodule import ORTModule
 from tests.frontends.ort_training.fixtures import GRAPHS, artifacts, largest_difference, recorded
-from tests.support import infer
+from tests.support import infer, normal
 
 BATCH = recorded("mlp", "input")["x"], recorded("mlp", "input")["labels"]
 
@@ -70,6 +70,18 @@ def test_our_artifacts_train_resume_and_export(tmp_path):
     module.export_model_for_inferencing(tmp_path / "tuned.onnx", ["logits"])
     logits = torch.tensor(infer(tmp_path / "tuned.onnx", x=BATCH[0])["logits"])
     assert module.eval()(*BATCH) == pytest.approx(nn.functional.cross_entropy(logits, torch.tensor(BATCH[1])).item())
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_eval_model_is_read_in_its_own_opset(tmp_path):
+    """At opset 17 the axes of ReduceMean are an attribute."""
+    text = """<ir_version: 8, opset_import: ["": 17]> g (float[64, 64] x) => (float[64, 64] y) {
+        e = Exp(x)  mean = ReduceMean<axes=[1]>(e)  centred = Sub(e, mean)  y = Tanh(centred) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "eval.onnx")
+    state = CheckpointState.load_checkpoint(artifacts() / "checkpoint")
+    module = Module(artifacts() / "training_model.onnx", state, tmp_path / "eval.onnx")
+    x = normal(64, 64)
+    np.testing.assert_allclose(module.eval()(x), infer(tmp_path / "eval.onnx", x=x)["y"], atol=1e-5)
 
 
 def test_gradients_are_summed_until_they_are_reset():

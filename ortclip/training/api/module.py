@@ -15,6 +15,7 @@ from ortclip.files import PathLike, as_path, staged
 from ortclip.frontends.ort_training.artifacts import batch_and_parameters, forward_pass, is_training_model
 from ortclip.frontends.ort_training.operators import ignore_labels, standardized
 from ortclip.frontends.weights import bind_weights
+from ortclip.graph.builder import OPSET
 from ortclip.graph.extract import keep_only
 from ortclip.graph.io import load_model, write_model
 from ortclip.graph.modes import switch_to_inference
@@ -132,7 +133,9 @@ class Module:
             write_model(model, stand_in)
 
     def open(self, model: ir.Model) -> Session:
-        return Session(model, self._backend, threads=self._threads, fused=None)
+        """An evaluation model keeps its own opset, and kernels replace only the operators of a step's."""
+        fused = None if model.opset_imports[""] >= OPSET else False
+        return Session(model, self._backend, threads=self._threads, fused=fused)
 
     @functools.cached_property
     def _eval_session(self) -> Session:
