@@ -90,7 +90,8 @@ def is_sinusoid_table(value: ir.Value) -> bool:
     largest = np.abs(table).max(initial=0)
     if len(table) < 2 or not 0.9 < largest < 2 or len(np.unique(table)) < 4:
         return False
-    tolerance = 1e-4 if data.itemsize >= 4 else 2e-2
+    is_rounded = data.itemsize < 4 or (table == table.astype(np.float16)).all()  # Whisper's was stored in float16
+    tolerance = 2e-2 if is_rounded else 1e-4
     if largest <= 1 and np.allclose((table**2).mean(axis=1), 0.5, rtol=0, atol=tolerance / 10):
         return True  # each sine comes with its cosine
     # Sines alone, or cosines alone: f(n-1) + f(n+1) = 2 cos(w) f(n).

@@ -23,6 +23,7 @@ def frozen(body, c, name="c", producer="", **others):
     ("body", "c", "reason"),
     [
         (ADD, SINES_THEN_COSINES, "sinusoids"),
+        (ADD, SINES_THEN_COSINES.astype(np.float16), "sinusoids"),  # stored in float32, as Whisper's is
         (ADD, INTERLEAVED[None], "sinusoids"),
         (ADD, np.vstack([np.zeros(8), INTERLEAVED[:5]]), "sinusoids"),
         (MUL, np.cos(np.hstack([ANGLES, ANGLES])), "sinusoids"),
