@@ -196,13 +196,14 @@ VECTORIZED static void scale(float *x, size_t size, float factor) {
     for (size_t j = 0; factor != 1 && j < size; j++) x[j] *= factor;
 }
 
-VECTORIZED static void write_row(const float *x, size_t size, Matrix y) {
-    float *restrict floats = y.data;
-    uint16_t *restrict halves = y.data;
-    if (y.format == BFLOAT16)
-        for (size_t j = 0; j < size; j++) halves[j * y.column_step] = bits_of(x[j]) >> 16;
+VECTORIZED static void write_row(const float *x, size_t size, const Matrix *y, size_t row) {
+    ptrdiff_t step = y->column_step;
+    float *restrict floats = element(y->data, y->format, row * y->row_step);
+    uint16_t *restrict halves = element(y->data, y->format, row * y->row_step);
+    if (y->format == BFLOAT16)
+        for (size_t j = 0; j < size; j++) halves[j * step] = bits_of(x[j]) >> 16;
     else
-        for (size_t j = 0; j < size; j++) floats[j * y.column_step] = x[j];
+        for (size_t j = 0; j < size; j++) floats[j * step] = x[j];
 }
 
 void write_rows(const Result *r, const Band *band, float *sums, size_t first_row, size_t rows) {
@@ -213,7 +214,7 @@ void write_rows(const Result *r, const Band *band, float *sums, size_t first_row
     scale(sums, size, r->other.factor);
     store_floats(y.format == BFLOAT16 ? AS_BFLOAT16 : y.format, sums, size, sums);
     scale(sums, size, r->y.factor);
-    for (size_t row = 0; row < rows; row++) write_row(sums + row * stride, r->width, from(y, row, 0));
+    for (size_t row = 0; row < rows; row++) write_row(sums + row * stride, r->width, &y, row);
 }
 
 static void add_result(const Band *band, size_t index, float *total) {
