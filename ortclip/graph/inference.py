@@ -215,9 +215,9 @@ def _padded(size: Dim, before: Any, after: Any) -> Dim:
     return symbol(("padded", size, before + after)) if before + after else size
 
 
-def _computed_axes(x: Tensor, axes: Tensor | None, change: int) -> Dims | None:
+def _computed_axes(x: Tensor, axes: Tensor | Sequence[int] | None, change: int) -> Dims | None:
     """If the model computes the axes, their number still gives the rank."""
-    if axes is None or axes.constant is not None or not (count := axes.static_dims) or not count[0]:
+    if not isinstance(axes, Tensor) or axes.constant is not None or not (count := axes.static_dims) or not count[0]:
         return None
     return tuple(symbol() for _ in range(x.rank + change * count[0]))
 

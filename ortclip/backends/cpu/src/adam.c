@@ -25,7 +25,7 @@ static inline float direction(const Factors *k, float w, float m, float v) {
     return m * k->m_correction / (sqrtf(v) * k->root_correction + k->eps) + k->weight_decay * w;
 }
 
-VECTORIZED static void adam(Factors k, Tensors t, size_t start, size_t end) {
+static void adam(Factors k, Tensors t, size_t start, size_t end) {
 #pragma omp simd
     for (size_t i = start; i < end; i++) {
         float w = t.w[i], g = true_gradient(&k, t.g[i], w), m = next_m(&k, t.m[i], g), v = next_v(&k, t.v[i], g);
@@ -35,7 +35,7 @@ VECTORIZED static void adam(Factors k, Tensors t, size_t start, size_t end) {
     }
 }
 
-VECTORIZED static void lamb_moments(Factors k, Tensors t, size_t start, size_t end, float *directions) {
+static void lamb_moments(Factors k, Tensors t, size_t start, size_t end, float *directions) {
 #pragma omp simd
     for (size_t i = start; i < end; i++) {
         float w = t.w[i], g = true_gradient(&k, t.g[i], w), m = next_m(&k, t.m[i], g), v = next_v(&k, t.v[i], g);
@@ -56,7 +56,7 @@ static void lamb_measure(Factors k, Tensors t, size_t start, size_t end, double 
 }
 
 // Here m and v are the new moments.
-VECTORIZED static void lamb_descend(Factors k, Tensors t, size_t start, size_t end) {
+static void lamb_descend(Factors k, Tensors t, size_t start, size_t end) {
 #pragma omp simd
     for (size_t i = start; i < end; i++) t.next_w[i] = t.w[i] - k.lr * (direction(&k, t.w[i], t.m[i], t.v[i]) * k.ratio);
 }

@@ -1,8 +1,6 @@
 // Runs attention's program on one band: its scores, then its steps on a few rows at a time, then its results.
 #include "widths.h"
 
-#include <stdlib.h>
-
 #include "flash_attention.h"
 #include "operations.h"
 #include "softmax.h"
@@ -125,12 +123,9 @@ INLINE void fetch_row(const Step *s, const Band *band, size_t row, size_t column
     for (size_t j = own; j < columns; j++) to[j] = to[0];
 }
 
-#define DEFINE_FETCH(lanes, attributes)                                                                             \
-    attributes static void fetch_##lanes(const Step *s, const Band *band, size_t row, size_t rows, size_t column,   \
-                                         size_t columns, Sheet y) {                                                 \
-        for (size_t i = 0; i < rows; i++) fetch_row(s, band, row + i, column, columns, y.data + i * y.row_step);    \
-    }
-FOR_EACH_WIDTH(DEFINE_FETCH)
+static void fetch(const Step *s, const Band *band, size_t row, size_t rows, size_t column, size_t columns, Sheet y) {
+    for (size_t i = 0; i < rows; i++) fetch_row(s, band, row + i, column, columns, y.data + i * y.row_step);
+}
 
 // Whether the step is one number in each row, wherever it is read.
 static int is_narrow(const Band *band, size_t index) {
@@ -156,9 +151,8 @@ static int run_steps(const Band *band, const int *narrow, size_t first, size_t r
         const Step *s = p->steps + index;
         const Bounds *bounds = band->bounds + index * p->tiles;
         Span needed = band->needed[index], span = band->computed[index];
-        Sheet own = sheet_of(band, index, first);
-        own.is_narrow = narrow[index], own.row_step *= !narrow[index] || span.first < span.end;
-        sheets[index] = own;
+        Sheet place = sheet_of(band, index, first);
+        Sheet own = sheets[index] = (Sheet){place.data, place.row_step * (!narrow[index] || span.first < span.end), narrow[index]};
         if (needed.first == needed.end) continue;
         if (own.is_narrow) {
             if (span.first == span.end) fill_sheet(own, 1, WHOLE, bounds[needed.first].low);
@@ -173,7 +167,7 @@ static int run_steps(const Band *band, const int *narrow, size_t first, size_t r
         if (s->operation < OPERATION_COUNT) compute_sheet(s->operation, rows, columns, x, y);
         else if (s->operation == SOFTMAX) holds &= softmax_rows(x[0], rows, columns, band->hidden[index], y);
         else if (s->operation == ROW_SUM) sum_rows(x[0], rows, columns, y);
-        else WIDEST(fetch)(s, band, band->first_row + first, rows, column, y.is_narrow ? WHOLE : columns, y);
+        else fetch(s, band, band->first_row + first, rows, column, y.is_narrow ? WHOLE : columns, y);
     }
     return holds;
 }
@@ -192,11 +186,11 @@ static int try_band(Band *band, int hopes) {
     return 1;
 }
 
-VECTORIZED static void scale(float *x, size_t size, float factor) {
+static void scale(float *x, size_t size, float factor) {
     for (size_t j = 0; factor != 1 && j < size; j++) x[j] *= factor;
 }
 
-VECTORIZED static void write_row(const float *x, size_t size, const Matrix *y, size_t row) {
+static void write_row(const float *x, size_t size, const Matrix *y, size_t row) {
     ptrdiff_t step = y->column_step;
     float *restrict floats = element(y->data, y->format, row * y->row_step);
     uint16_t *restrict halves = element(y->data, y->format, row * y->row_step);

@@ -3,7 +3,6 @@
 #include "block_matmul.h"
 
 #include <pthread.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "transpose.h"
@@ -22,8 +21,9 @@ struct Scratch {
 
 static const float ZEROS[BLOCK_COLUMNS];
 
-// to[k * width + j] = m[k][j] for a panel of `width` columns, which has `group` words, then the next panel.
-INLINE void pack(Matrix m, size_t depth, size_t columns, size_t width, size_t group, float *to) {
+// to[k * width + j] = m[k][j] for a panel as wide as a tile, which has `group` words, then the next panel.
+static void pack(Matrix m, size_t depth, size_t columns, size_t group, float *to) {
+    enum { width = 2 * VECTOR_LANES };
     size_t whole = columns / width * width, packed = 0;
     const float *data = m.data;
     if (m.column_step == 1) {
@@ -34,7 +34,7 @@ INLINE void pack(Matrix m, size_t depth, size_t columns, size_t width, size_t gr
                     memcpy(to + j / width * group + k * width, data + k * m.row_step + j, width * sizeof *to);
                 }
         packed = depth;
-    } else if (m.row_step == 1 && width % 4 == 0) {
+    } else if (m.row_step == 1) {
         packed = depth / 4 * 4;
         for (size_t j = 0; j < whole; j += 4)
             for (size_t k = 0; k < packed; k += 4) {
@@ -51,16 +51,10 @@ INLINE void pack(Matrix m, size_t depth, size_t columns, size_t width, size_t gr
             to[j / width * group + j % width + k * width] = data[k * m.row_step + j * m.column_step];
 }
 
-#define DEFINE_PACKING(lanes, attributes)                                                                  \
-    attributes static void pack_##lanes(Matrix b, size_t depth, size_t columns, size_t group, float *to) { \
-        pack(b, depth, columns, 2 * lanes, group, to);                                                     \
-    }
-FOR_EACH_WIDTH(DEFINE_PACKING)
-
 void pack_panels(Tile tile, Matrix b, size_t depth, size_t columns, float *to) {
     size_t numbers = 1 + tile.in_pairs, words = parts(depth, numbers), group = words * tile.width;
     if (b.format == FLOAT32) {
-        WIDEST(pack)(b, depth, columns, group, to);
+        pack(b, depth, columns, group, to);
         return;
     }
     _Alignas(CACHE_LINE) float spare[PART * BLOCK_DEPTH / 2];
@@ -69,7 +63,7 @@ void pack_panels(Tile tile, Matrix b, size_t depth, size_t columns, float *to) {
         for (size_t k = 0; k < words; k += down) {
             size_t height = smaller(down * numbers, depth - k * numbers), width = smaller(across, columns - j);
             Matrix part = as_words(from(b, k * numbers, j), height, width, tile.in_pairs, spare);
-            WIDEST(pack)(part, parts(height, numbers), width, group, to + j * words + k * tile.width);
+            pack(part, parts(height, numbers), width, group, to + j * words + k * tile.width);
         }
 }
 
@@ -105,7 +99,7 @@ static void matmul_strip(Tile tile, Strip s, float *spare) {
     for (size_t i = 0; i < s.rows; i++) memcpy(y + i * y_step, edge[i], rest * sizeof *y);
 }
 
-VECTORIZED static void rectify(const Strip *s) {
+static void rectify(const Strip *s) {
     for (size_t i = 0; i < s->rows; i++) {
         float *y = s->y + i * s->y_step;
         for (size_t j = 0; j < s->columns; j++) y[j] = y[j] < 0 ? 0 : y[j];
@@ -159,7 +153,7 @@ static Block layer_from(Tile tile, const Block *block, size_t k, Scratch *scratc
 static pthread_key_t scratch_key;
 static int has_key;
 
-static void make_key(void) { has_key = !pthread_key_create(&scratch_key, free); }
+static void make_key(void) { has_key = !pthread_key_create(&scratch_key, aligned_free); }
 
 Scratch *own_scratch(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -168,7 +162,7 @@ Scratch *own_scratch(void) {
     if (!scratch) {
         scratch = aligned_alloc(CACHE_LINE, sizeof *scratch);
         if (!scratch || pthread_setspecific(scratch_key, scratch)) {
-            free(scratch);
+            aligned_free(scratch);
             return NULL;
         }
     }

@@ -51,7 +51,7 @@ Bounds bounds_of_sum(double magnitudes) {
     return 2 * magnitudes < FLT_MAX ? (Bounds){-2 * magnitudes, 2 * magnitudes} : UNKNOWN;
 }
 
-VECTORIZED static Bounds scan(const float *x, ptrdiff_t row_step, size_t rows, size_t columns) {
+static Bounds scan(const float *x, ptrdiff_t row_step, size_t rows, size_t columns) {
     float low[LANES], high[LANES];
     size_t used = smaller(LANES, columns);
     for (size_t i = 0; i < LANES; i++) low[i] = high[i] = *x;

@@ -2,7 +2,6 @@
 //
 // Inputs: the geometry, x, w and an optional bias. For a weight gradient, w is the gradient of the layer's result. It is
 // a convolution in which all three tensors have their first two axes exchanged.
-#include <stdlib.h>
 #include <string.h>
 
 #include "depthwise.h"

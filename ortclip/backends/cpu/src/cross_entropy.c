@@ -93,7 +93,8 @@ INLINE void add_own_gradients(const Labelled *l, ptrdiff_t place, float dy, floa
     if (place >= 0) dx[label_at(l, place)] += dy;
 }
 
-INLINE void handle_rows(const Work *w, size_t task) {
+static void handle_rows(void *work, size_t task) {
+    const Work *w = work;
     const Labelled *l = &w->x;
     for (size_t row = task * w->task_rows; row < smaller((task + 1) * w->task_rows, l->rows); row++) {
         float *x = (float *)l->logits.data + row * l->classes;
@@ -113,7 +114,7 @@ INLINE void handle_rows(const Work *w, size_t task) {
     }
 }
 
-INLINE float both_passes(const Labelled *l, ptrdiff_t place, float dy, float *x) {
+float differentiate_row(const Labelled *l, ptrdiff_t place, float dy, float *x) {
     size_t classes = l->classes;
     float largest = largest_of(x, classes), own = place < 0 ? 0 : x[label_at(l, place)];
     double weighted = l->means ? weighted_sum(l, x, largest) : 0, sum = sum_of_exps(x, classes, largest, 1);
@@ -122,17 +123,6 @@ INLINE float both_passes(const Labelled *l, ptrdiff_t place, float dy, float *x)
     add_own_gradients(l, place, dy, x);
     if (l->means) l->means[place] = mean_of(l, weighted, log(sum));
     return own - largest - (float)log(sum);
-}
-
-#define DEFINE_ROWS(lanes, attributes)                                                            \
-    attributes static void rows_##lanes(void *work, size_t task) { handle_rows(work, task); }     \
-    attributes static float both_##lanes(const Labelled *l, ptrdiff_t place, float dy, float *x) { \
-        return both_passes(l, place, dy, x);                                                      \
-    }
-FOR_EACH_WIDTH(DEFINE_ROWS)
-
-float differentiate_row(const Labelled *x, ptrdiff_t place, float dy, float *logits) {
-    return WIDEST(both)(x, place, dy, logits);
 }
 
 Status *read_labels(Context *context, size_t index, Labelled *w) {
@@ -176,7 +166,7 @@ static Status *read_rows(Context *context, Work *w) {
 
 static Status *for_each_row(Context *context, Work *w) {
     size_t size = w->x.logits.size;
-    return parallel_for(context, WIDEST(rows), size ? parts(w->x.rows, w->task_rows) : 0, size, w);
+    return parallel_for(context, handle_rows, size ? parts(w->x.rows, w->task_rows) : 0, size, w);
 }
 
 // Inputs: the logits, the labels, and under smoothing the classes' weights.

@@ -3,7 +3,6 @@
 #include "depthwise.h"
 
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "transpose.h"
@@ -50,7 +49,7 @@ INLINE void add_phase(const Phase *p, const Lanes *x, const Lanes *w, Lanes *y) 
 }
 
 // LANES channels from `first` on. Lanes beyond the last channel repeat it.
-INLINE void convolve_lanes(const Depthwise *d, size_t first, size_t image, size_t end, Lanes *x) {
+static void convolve_lanes(const Depthwise *d, size_t first, size_t image, size_t end, Lanes *x) {
     Lanes *w = x + d->padded_size, *y = w + d->w.size, bias;
     ptrdiff_t x_starts[LANES], w_starts[LANES], y_starts[LANES];
     for (size_t lane = 0; lane < LANES; lane++) {
@@ -81,20 +80,14 @@ INLINE void convolve_lanes(const Depthwise *d, size_t first, size_t image, size_
     }
 }
 
-#define DEFINE_CONVOLUTION(lanes, attributes)                                                                     \
-    attributes static void convolve_##lanes(const Depthwise *d, size_t first, size_t image, size_t end, Lanes *x) { \
-        convolve_lanes(d, first, image, end, x);                                                                  \
-    }
-FOR_EACH_WIDTH(DEFINE_CONVOLUTION)
-
 static void convolve_part(void *work, size_t task) {
     Plan *plan = work;
     const Depthwise *d = plan->depthwise;
     size_t image = task % plan->image_tasks * plan->task_images, end = smaller(image + plan->task_images, d->images);
     Lanes *scratch = aligned_alloc(sizeof(Lanes), (d->padded_size + d->w.size + 2 * d->y.size) * sizeof(Lanes));
-    if (scratch) WIDEST(convolve)(d, task / plan->image_tasks * LANES, image, end, scratch);
+    if (scratch) convolve_lanes(d, task / plan->image_tasks * LANES, image, end, scratch);
     else plan->lacks_memory = 1;
-    free(scratch);
+    aligned_free(scratch);
 }
 
 Status *convolve_depthwise(Context *context, const Depthwise *d) {

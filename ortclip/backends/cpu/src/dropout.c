@@ -14,7 +14,7 @@ typedef struct {
     float rate;
 } Work;
 
-VECTORIZED static void draw_chunk(void *work, size_t task) {
+static void draw_chunk(void *work, size_t task) {
     const Work *w = work;
     float rate = w->rate;
     for (size_t at = task * CHUNK, end = smaller(at + CHUNK, w->kept.size), run; at < end; at += run) {

@@ -2,7 +2,6 @@
 #include "flash_attention.h"
 
 #include <stdatomic.h>
-#include <stdlib.h>
 
 #include "operations.h"
 #include "uniform.h"
@@ -245,7 +244,7 @@ static Status *read_program(Context *context, Attention *p, size_t *threads) {
 
 static size_t total_floats(const Attention *p, const Result *r) { return r->along_keys ? 0 : p->keys * whole_tiles(r->width); }
 
-VECTORIZED static void add_to(float *restrict y, const float *x, size_t size) {
+static void add_to(float *restrict y, const float *x, size_t size) {
     for (size_t i = 0; i < size; i++) y[i] += x[i];
 }
 
@@ -282,7 +281,7 @@ static void take_tasks(void *work, size_t thread) {
     if (!open_band(&band, w->program)) w->starved = 1;
     for (size_t task; !w->starved && (task = w->next++) < w->heads * w->parts;)
         if (!run_task(w, &band, task)) w->starved = 1;
-    free(band.memory);
+    aligned_free(band.memory);
 }
 
 static Status *attention(Context *context) {

@@ -10,7 +10,7 @@ typedef uint16_t __attribute__((may_alias)) Half;
 
 INLINE uint32_t narrowed(float x) { return bits_of(rounded_to_bfloat16(x)) >> 16; }
 
-INLINE void load(Format format, const void *source, size_t count, float *to) {
+void load_floats(Format format, const void *source, size_t count, float *to) {
     const float *floats = source;
     const Half *halves = source;
     if (format == BFLOAT16) EACH(to[i] = widened(halves[i]));
@@ -19,44 +19,42 @@ INLINE void load(Format format, const void *source, size_t count, float *to) {
     else if (count && to != source) memcpy(to, source, count * sizeof *to);
 }
 
-#define DEFINE_CONVERSIONS(lanes, attributes)                                                               \
-    attributes static void load_##lanes(Format f, const void *x, size_t n, float *y) { load(f, x, n, y); }  \
-    attributes static void narrow_##lanes(const float *x, size_t count, Half *y) { EACH(y[i] = narrowed(x[i])); }
-FOR_EACH_WIDTH(DEFINE_CONVERSIONS)
-
-void load_floats(Format format, const void *source, size_t count, float *to) { WIDEST(load)(format, source, count, to); }
-
 void store_floats(Format format, const float *source, size_t count, void *to) {
-    if (format == BFLOAT16) WIDEST(narrow)(source, count, to);
+    Half *halves = to;
+    if (format == BFLOAT16) EACH(halves[i] = narrowed(source[i]));
     else load_floats(format, source, count, to);
 }
 
 // Pairs are made only for the tile that takes them: on its processor, or where the tests emulate it.
-#ifdef WITH_BFLOAT16
+#ifdef __AVX512BF16__
 #include <immintrin.h>
 
+INLINE __mmask16 first_lanes(size_t count) { return (1u << count) - 1; }
+
 // Up to 16 numbers as bfloat16, and then zeros. Subnormal ones become zero, as they would in the tile.
-WITH_BFLOAT16 INLINE __m256i sixteen(Format format, const void *x, size_t first, size_t count) {
-    __mmask16 mask = first >= count ? 0 : count - first < 16 ? (1u << (count - first)) - 1 : 0xffff;
-    if (format == BFLOAT16) return _mm256_maskz_loadu_epi16(mask, (const Half *)x + first);
-    return (__m256i)_mm512_cvtneps_pbh(_mm512_maskz_loadu_ps(mask, (const float *)x + first));
+INLINE __m256i sixteen(Format format, const void *x, size_t first, size_t count) {
+    if (format == BFLOAT16) return _mm256_maskz_loadu_epi16(first_lanes(count), (const Half *)x + first);
+    return (__m256i)_mm512_cvtneps_pbh(_mm512_maskz_loadu_ps(first_lanes(count), (const float *)x + first));
 }
 
-WITH_BFLOAT16 INLINE void pair_two_runs(Format format, const void *first, const void *second, size_t count, float *to) {
-    for (size_t i = 0; i < count; i += 16) {
-        __m512i low = _mm512_cvtepu16_epi32(sixteen(format, first, i, count));
-        __m512i high = _mm512_cvtepu16_epi32(sixteen(format, second ? second : first, i, second ? count : 0));
-        _mm512_mask_storeu_epi32(to + i, count - i < 16 ? (1u << (count - i)) - 1 : 0xffff, low | _mm512_slli_epi32(high, 16));
-    }
+INLINE void pair_sixteen(Format format, const void *first, const void *second, size_t i, size_t count, float *to) {
+    __m512i low = _mm512_cvtepu16_epi32(sixteen(format, first, i, count));
+    __m512i high = second ? _mm512_cvtepu16_epi32(sixteen(format, second, i, count)) : _mm512_setzero_si512();
+    _mm512_mask_storeu_epi32(to + i, first_lanes(count), low | _mm512_slli_epi32(high, 16));
 }
 
-WITH_BFLOAT16 INLINE void pair_neighbours(Format format, const void *x, size_t count, float *to) {
-    for (size_t i = 0; i < count; i += 16)
-        _mm256_mask_storeu_epi32(to + i / 2, count - i < 16 ? (1u << parts(count - i, 2)) - 1 : 0xff, sixteen(format, x, i, count));
+INLINE void pair_two_runs(Format format, const void *first, const void *second, size_t count, float *to) {
+    size_t i = 0;
+    for (; i + 16 <= count; i += 16) pair_sixteen(format, first, second, i, 16, to);
+    if (i < count) pair_sixteen(format, first, second, i, count - i, to);
+}
+
+INLINE void pair_neighbours(Format format, const void *x, size_t count, float *to) {
+    size_t i = 0;
+    for (; i + 16 <= count; i += 16) _mm256_storeu_si256((__m256i *)(to + i / 2), sixteen(format, x, i, 16));
+    if (i < count) _mm256_mask_storeu_epi32(to + i / 2, first_lanes(parts(count - i, 2)), sixteen(format, x, i, count - i));
 }
 #else
-#define WITH_BFLOAT16
-
 INLINE uint32_t half_at(Format format, const void *x, size_t i) {
     return format == BFLOAT16 ? ((const Half *)x)[i] : narrowed(((const float *)x)[i]);
 }
@@ -71,11 +69,11 @@ INLINE void pair_neighbours(Format format, const void *x, size_t count, float *t
 }
 #endif
 
-WITH_BFLOAT16 void pair_up(Format format, const void *first, const void *second, size_t count, float *words) {
+void pair_up(Format format, const void *first, const void *second, size_t count, float *words) {
     pair_two_runs(format, first, second, count, words);
 }
 
-WITH_BFLOAT16 static void pair_rows(Matrix m, size_t depth, size_t columns, int by_rows, float *to) {
+static void pair_rows(Matrix m, size_t depth, size_t columns, int by_rows, float *to) {
     for (size_t k = 0; by_rows && k < depth; k += 2, to += columns)
         pair_two_runs(m.format, from(m, k, 0).data, k + 1 < depth ? from(m, k + 1, 0).data : NULL, columns, to);
     for (size_t j = 0; !by_rows && j < columns; j++, to += parts(depth, 2)) pair_neighbours(m.format, from(m, 0, j).data, depth, to);

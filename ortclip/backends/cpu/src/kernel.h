@@ -1,19 +1,17 @@
 // What a kernel needs from the runtime: its tensors, and threads.
 #pragma once
 
-#include "runtime_api.h"
+#include <stdlib.h>
 
-// The loader picks the widest version that the processor has.
-#if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__)
-#define VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define VECTORIZED
-#endif
+#include "runtime_api.h"
 
 #ifdef _WIN32
 #define EXPORTED __declspec(dllexport)
+#define aligned_alloc(alignment, bytes) _aligned_malloc(bytes, alignment)
+#define aligned_free _aligned_free
 #else
 #define EXPORTED __attribute__((visibility("default")))
+#define aligned_free free
 #endif
 
 #define TRY(call)                  \

@@ -142,7 +142,7 @@ static Matrix gather(const Work *w, Matrix m, size_t width) {
     return gathered;
 }
 
-VECTORIZED static void differentiate(void *work, size_t index) {
+static void differentiate(void *work, size_t index) {
     const Work *w = work;
     size_t row = w->rows[index], classes = w->labelled.classes;
     float *x = w->logits + index * classes;
@@ -153,7 +153,7 @@ VECTORIZED static void differentiate(void *work, size_t index) {
     if (w->settings.has_sums && !bias) store_floats(format_of(ELEMENT_FLOAT, w->settings.rounding), x, classes, x);
 }
 
-VECTORIZED static void add_columns(void *work, size_t index) {
+static void add_columns(void *work, size_t index) {
     const Work *w = work;
     size_t classes = w->labelled.classes, first = index * SUMMED_COLUMNS, size = smaller(SUMMED_COLUMNS, classes - first);
     double sums[SUMMED_COLUMNS];

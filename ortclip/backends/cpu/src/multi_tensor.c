@@ -7,8 +7,6 @@
 // So results do not depend on the threads.
 #include "widths.h"
 
-#include <stdlib.h>
-
 #include "adam.h"
 #include "formats.h"
 #include "operations.h"
@@ -151,12 +149,10 @@ INLINE void run_chunk(const Work *work, Chunk *chunk) {
     }
 }
 
-#define DEFINE_SWEEP(lanes, attributes)                                       \
-    attributes static void sweep_##lanes(const Work *work, Chunk *chunk) {    \
-        if (work->sweep->loop) run_chunk_in_a_loop(work->sweep, chunk);       \
-        else run_chunk(work, chunk);                                          \
-    }
-FOR_EACH_WIDTH(DEFINE_SWEEP)
+static void sweep_floats(const Work *work, Chunk *chunk) {
+    if (work->sweep->loop) run_chunk_in_a_loop(work->sweep, chunk);
+    else run_chunk(work, chunk);
+}
 
 static void sweep_widened(const Work *work, Chunk *chunk) {
     _Alignas(64) float wide[WIDENED];
@@ -167,7 +163,7 @@ static void sweep_widened(const Work *work, Chunk *chunk) {
         for (size_t i = 0; i < work->header.inputs + work->header.outputs; i++)
             call.tensors[i] = i == call.narrow_place ? wide : chunk->of->tensors[i] + start;
         load_floats(BFLOAT16, element(call.narrow, BFLOAT16, start), part.size, wide);
-        WIDEST(sweep)(work, &part);
+        sweep_floats(work, &part);
     }
     memcpy(chunk->sums, part.sums, sizeof part.sums);
 }
@@ -175,7 +171,7 @@ static void sweep_widened(const Work *work, Chunk *chunk) {
 static void sweep_chunk(void *given, size_t index) {
     const Work *work = given;
     Chunk *chunk = work->chunks + (work->backwards ? work->chunk_count - 1 - index : index);
-    (chunk->of->narrow ? sweep_widened : WIDEST(sweep))(work, chunk);
+    (chunk->of->narrow ? sweep_widened : sweep_floats)(work, chunk);
 }
 
 static Status *invalid_program(void) { return invalid("ortclip: the program of a function is invalid"); }

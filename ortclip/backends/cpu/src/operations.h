@@ -54,5 +54,5 @@ INLINE float clipped(float x, float low, float high) {
 INLINE float sign_of(float x) { return x > 0 ? 1 : x < 0 ? -1 : x == 0 ? 0 : x; }
 
 // Unlike fminf and fmaxf, these let NaN through.
-INLINE float lesser(float x, float y) { return (x < y) | (x != x) ? x : y; }
-INLINE float greater(float x, float y) { return (x > y) | (x != x) ? x : y; }
+INLINE float lesser(float x, float y) { return ((x < y) | (x != x)) ? x : y; }
+INLINE float greater(float x, float y) { return ((x > y) | (x != x)) ? x : y; }

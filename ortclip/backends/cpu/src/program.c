@@ -63,7 +63,7 @@ INLINE const float *fetch(const Operand *x, size_t start, size_t size, float *sp
     return spare;
 }
 
-INLINE void run(const Program *p, size_t first, size_t end, void *output, Consumer *consume, void *state) {
+void run_program(const Program *p, size_t first, size_t end, void *output, Consumer *consume, void *state) {
     _Alignas(64) float storage[MOST_VALUES][BLOCK];
     const float *values[MOST_VALUES];
     Format format = format_of(p->result.type, 0);
@@ -83,17 +83,6 @@ INLINE void run(const Program *p, size_t first, size_t end, void *output, Consum
         if (!y) consume(state, start, size, values[last]);
         else if (values[last] != (float *)y) store_floats(format, values[last], size, y);
     }
-}
-
-#define DEFINE_RUN(lanes, attributes)                                                                         \
-    attributes static void run_##lanes(const Program *p, size_t first, size_t end, void *output,              \
-                                       Consumer *consume, void *state) {                                      \
-        run(p, first, end, output, consume, state);                                                           \
-    }
-FOR_EACH_WIDTH(DEFINE_RUN)
-
-void run_program(const Program *program, size_t first, size_t end, void *output, Consumer *consume, void *state) {
-    WIDEST(run)(program, first, end, output, consume, state);
 }
 
 static Operand placed(const Tensor *x, const Tensor *result) {

@@ -3,7 +3,6 @@
 // The rows of a batch do not meet, so each task takes some of them through all steps of time.
 // Inputs: the table of recurrent_cell.py, then the Scan's own, then what its body reads from outside. Outputs: the Scan's.
 #include <stdatomic.h>
-#include <stdlib.h>
 
 #include "block_matmul.h"
 #include "kernel.h"
@@ -164,7 +163,7 @@ static void run_task(void *work, size_t task) {
     for (; at.time < p->times; at.time++) run_cell(&at);
     for (size_t i = 0; i < p->states; i++)
         copy_rows(state_sheet(&at, i, at.time, 0), at.rows, p->widths[i], (Sheet){p->final[i] + first * p->widths[i], p->widths[i]});
-    free(at.memory);
+    aligned_free(at.memory);
 }
 
 // Whether an earlier step is a value of this width, or may be broadcast to it. If a matmul lies between, it is kept.
@@ -283,7 +282,7 @@ static Status *recurrence(Context *context) {
     Program p = {0};
     Status *status = read_and_run(context, &p);
     for (const Step *s = p.steps; s < p.steps + MOST_STEPS; s++)
-        if (s->entry.operation == WEIGHTS) free(s->data);
+        if (s->entry.operation == WEIGHTS) aligned_free(s->data);
     return status;
 }
 

@@ -2,7 +2,6 @@
 //
 // That covers the gradients of biases, softmax and the normalisations. Each task makes sums of its own, which are
 // then added in order, so results do not depend on the threads.
-#include <stdlib.h>
 
 #include "program.h"
 
@@ -27,7 +26,7 @@ typedef struct {
     double sum;
 } Progress;
 
-VECTORIZED static void add_to_columns(void *state, size_t start, size_t size, const float *values) {
+static void add_to_columns(void *state, size_t start, size_t size, const float *values) {
     Progress *p = state;
     for (size_t run; size; size -= run, values += run) {
         float *restrict sums = p->sums + p->done;
@@ -37,7 +36,7 @@ VECTORIZED static void add_to_columns(void *state, size_t start, size_t size, co
     }
 }
 
-VECTORIZED static void add_along_rows(void *state, size_t start, size_t size, const float *values) {
+static void add_along_rows(void *state, size_t start, size_t size, const float *values) {
     Progress *p = state;
     for (size_t run; size; size -= run, values += run) {
         size_t i = 0;
@@ -63,7 +62,7 @@ static void sum_part(void *work, size_t task) {
     else run_program(&w->program, first, end, NULL, add_along_rows, &rows);
 }
 
-VECTORIZED static void add_up(const float *partial, size_t rows, size_t kept, double divisor, float *y) {
+static void add_up(const float *partial, size_t rows, size_t kept, double divisor, float *y) {
     for (size_t first = 0; first < kept; first += BLOCK) {
         double sums[BLOCK];
         size_t size = smaller(BLOCK, kept - first);

@@ -1,7 +1,6 @@
 // Offers the kernels to ONNX Runtime as custom operators.
 #include <limits.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "kernel.h"
 

@@ -3,7 +3,6 @@
 // Inputs: a table, then the operands. The table holds the instructions, and then the number of each output. Numbers
 // count the operands and then the instructions' results. All is read before anything is written.
 #include <math.h>
-#include <stdlib.h>
 
 #include "scalars.h"
 

@@ -13,7 +13,7 @@ static void zero_chunk(void *work, size_t index) {
     memset((float *)y->data + index * CHUNK, 0, smaller(CHUNK, y->size - index * CHUNK) * sizeof(float));
 }
 
-VECTORIZED static void add_row(float *restrict y, const float *x, size_t size) {
+static void add_row(float *restrict y, const float *x, size_t size) {
     for (size_t i = 0; i < size; i++) y[i] += x[i];
 }
 

@@ -12,12 +12,10 @@ enum { TOGETHER = 8, STEP = 32 };
 // C has no conditional operator for vectors. NaN in `a` is passed over.
 #define LARGER(a, b) (__typeof__(a))((((a) > (b)) & (__typeof__((a) > (b)))(a)) | (~((a) > (b)) & (__typeof__((a) > (b)))(b)))
 
-typedef VECTOR_OF(4) Four;
-
 // Running results in whole vectors, which become one vector, then four numbers, then one.
-#define DEFINE_FOLD(name, lanes, attributes, COMBINED, start)                                               \
-    attributes INLINE float name##_##lanes(float *x, size_t size) {                                         \
-        typedef VECTOR_OF(lanes) Vector;                                                                    \
+#define DEFINE_FOLD(name, COMBINED, start)                                                                  \
+    INLINE float name(float *x, size_t size) {                                                              \
+        enum { lanes = VECTOR_LANES };                                                                      \
         Vector parts[STEP / lanes];                                                                         \
         for (size_t j = size; j % STEP; j++) x[j] = start;                                                  \
         for (size_t i = 0; i < STEP / lanes; i++) parts[i] = (Vector){0} + start;                           \
@@ -31,20 +29,12 @@ typedef VECTOR_OF(4) Four;
         return (COMBINED(((Four){four[1], four[0], four[3], four[2]}), four))[0];                           \
     }
 
-#define DEFINE_ROWS(lanes, attributes)                                                                      \
-    DEFINE_FOLD(sum, lanes, attributes, ADDED, 0.f)                                                         \
-    DEFINE_FOLD(peak, lanes, attributes, LARGER, -INFINITY)                                                 \
-                                                                                                            \
-    attributes static void sums_##lanes(Sheet x, size_t rows, size_t columns, float *sums) {                \
-        for (size_t row = 0; row < rows; row++) sums[row] = sum_##lanes(x.data + row * x.row_step, columns); \
-    }                                                                                                       \
-                                                                                                            \
-    attributes static void softmax_##lanes(Sheet x, size_t rows, size_t columns, Sheet y, float *peaks, float *sums) { \
-        for (size_t row = 0; row < rows; row++) peaks[row] = peak_##lanes(x.data + row * x.row_step, columns); \
-        weigh(x, rows, columns, peaks, y);                                                                  \
-        sums_##lanes(y, rows, columns, sums);                                                               \
-        divide(y, rows, columns, sums);                                                                     \
-    }
+DEFINE_FOLD(sum_of_row, ADDED, 0.f)
+DEFINE_FOLD(peak_of_row, LARGER, -INFINITY)
+
+static void find_sums(Sheet x, size_t rows, size_t columns, float *sums) {
+    for (size_t row = 0; row < rows; row++) sums[row] = sum_of_row(x.data + row * x.row_step, columns);
+}
 
 INLINE void weigh(Sheet x, size_t rows, size_t columns, const float *peaks, Sheet y) {
     size_t whole = parts(columns, STEP) * STEP;
@@ -63,13 +53,18 @@ INLINE void divide(Sheet y, size_t rows, size_t columns, const float *sums) {
     }
 }
 
-FOR_EACH_WIDTH(DEFINE_ROWS)
+static void softmax(Sheet x, size_t rows, size_t columns, Sheet y, float *peaks, float *sums) {
+    for (size_t row = 0; row < rows; row++) peaks[row] = peak_of_row(x.data + row * x.row_step, columns);
+    weigh(x, rows, columns, peaks, y);
+    find_sums(y, rows, columns, sums);
+    divide(y, rows, columns, sums);
+}
 
 void sum_rows(Sheet x, size_t rows, size_t columns, Sheet y) {
     for (size_t first = 0; first < rows; first += TOGETHER) {
         float sums[TOGETHER];
         size_t count = smaller(TOGETHER, rows - first);
-        WIDEST(sums)(sheet_from(x, first, 0), count, columns, sums);
+        find_sums(sheet_from(x, first, 0), count, columns, sums);
         for (size_t row = 0; row < count; row++)
             for (size_t i = 0; i < WHOLE; i++) sheet_from(y, first + row, 0).data[i] = sums[row];
     }
@@ -80,7 +75,7 @@ int softmax_rows(Sheet x, size_t rows, size_t columns, float hidden, Sheet y) {
     for (size_t first = 0; first < rows; first += TOGETHER) {
         float peaks[TOGETHER], sums[TOGETHER];
         size_t count = smaller(TOGETHER, rows - first);
-        WIDEST(softmax)(sheet_from(x, first, 0), count, columns, sheet_from(y, first, 0), peaks, sums);
+        softmax(sheet_from(x, first, 0), count, columns, sheet_from(y, first, 0), peaks, sums);
         for (size_t row = 0; row < count; row++) holds &= sums[row] > 0 && hidden - peaks[row] < LEAST_WEIGHED;
     }
     return holds;

@@ -20,9 +20,5 @@ static inline __attribute__((always_inline)) double total(const float *x, size_t
     return sum;
 }
 
-VECTORIZED static double widest(const float *x, size_t size, int squared) {
-    return squared ? total(x, size, 1) : total(x, size, 0);
-}
-
-double sum_of(const float *x, size_t size) { return widest(x, size, 0); }
-double sum_of_squares(const float *x, size_t size) { return widest(x, size, 1); }
+double sum_of(const float *x, size_t size) { return total(x, size, 0); }
+double sum_of_squares(const float *x, size_t size) { return total(x, size, 1); }

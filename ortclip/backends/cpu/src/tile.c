@@ -3,6 +3,8 @@
 #include "tile.h"
 #include "vector_math.h"
 
+enum { width = 2 * VECTOR_LANES };
+
 INLINE void prefetch(Upcoming *next) {
     const char *run = next->run;
     size_t done = next->done, runs = next->runs;
@@ -37,11 +39,9 @@ INLINE void prefetch(Upcoming *next) {
         start += start_step, y += y_step;                                             \
     }
 
-#define DEFINE_TILE(name, lanes, attributes, in_pairs)                                                          \
-    attributes static void name##_add(const float *const *a, const ptrdiff_t *offsets, size_t depth,            \
-                                      const float *panel, float *sums, size_t stride) {                         \
-        typedef VECTOR_OF(lanes) Vector;                                                                        \
-        enum { width = 2 * lanes };                                                                             \
+#define DEFINE_TILE(name, in_pairs)                                                                             \
+    static void name##_add(const float *const *a, const ptrdiff_t *offsets, size_t depth,                       \
+                           const float *panel, float *sums, size_t stride) {                                    \
         EACH_ROW(GATHER_ROW)                                                                                    \
         EACH_ROW(CLEAR_ROW)                                                                                     \
         _Pragma("GCC unroll 2") for (size_t k = 0; k < depth; k++) {                                            \
@@ -51,9 +51,7 @@ INLINE void prefetch(Upcoming *next) {
         EACH_ROW(ADD_TO_SUMS)                                                                                   \
     }                                                                                                           \
                                                                                                                 \
-    attributes static void name##_matmul(const Strip *s) {                                                      \
-        typedef VECTOR_OF(lanes) Vector;                                                                        \
-        enum { width = 2 * lanes };                                                                             \
+    static void name##_matmul(const Strip *s) {                                                                 \
         EACH_ROW(FIND_ROW)                                                                                      \
         const float *panel = s->panels;                                                                         \
         for (size_t column = 0; column < s->columns; column += width, panel += s->gap) {                        \
@@ -79,39 +77,30 @@ INLINE void prefetch(Upcoming *next) {
         }                                                                                                       \
     }                                                                                                           \
                                                                                                                 \
-    static const Tile name = {name##_add, name##_matmul, 2 * lanes, in_pairs};
+    static const Tile name = {name##_add, name##_matmul, width, in_pairs};
 
 #define ADD_PRODUCT(sum, number, vector) sum += number * vector
-#define DEFINE_FLOAT_TILE(lanes, attributes) DEFINE_TILE(floats_##lanes, lanes, attributes, 0)
-FOR_EACH_WIDTH(DEFINE_FLOAT_TILE)
+DEFINE_TILE(floats, 0)
 #undef ADD_PRODUCT
 
 #if defined(EMULATED_PAIRS)  // the tests set it, to run all that surrounds the instruction on any processor
-#define WITH_BFLOAT16
 typedef uint32_t Words __attribute__((vector_size(64)));
 #define ADD_PRODUCT(sum, word, vector)                                                  \
     sum += from_bits(bits_of(word) & 0xffff0000) * (Vector)((Words)vector >> 16 << 16), \
         sum += from_bits(bits_of(word) << 16) * (Vector)((Words)vector << 16)
-int multiplies_bfloat16(void) { return 1; }
-#elif defined(WITH_BFLOAT16)
+#elif defined(__AVX512BF16__)
 #include <immintrin.h>
 // With the intrinsic, GCC moves each sum to another register and back.
 #define ADD_PRODUCT(sum, word, vector) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(vector), "v"(_mm512_set1_ps(word)))
-int multiplies_bfloat16(void) { return !!__builtin_cpu_supports("avx512bf16"); }
-#else
-int multiplies_bfloat16(void) { return 0; }
-static const Tile pairs;
 #endif
 
-#ifdef WITH_BFLOAT16
-DEFINE_TILE(one_panel, 16, WITH_BFLOAT16, 1)
+#ifdef ADD_PRODUCT
+DEFINE_TILE(one_panel, 1)
 
 #define EACH_SUM _Pragma("GCC unroll 6") for (size_t i = 0; i < TILE_ROWS; i++) _Pragma("GCC unroll 4") for (size_t j = 0; j < 4; j++)
 
 // The instruction takes so long that twelve sums only just keep it busy. Twice as many are a seventh faster.
-WITH_BFLOAT16 static void two_panels_matmul(const Strip *given) {
-    typedef VECTOR_OF(16) Vector;
-    enum { width = 32 };
+static void two_panels_matmul(const Strip *given) {
     Strip s = *given;
     for (; s.rows > 4 && !s.copy && s.columns >= 2 * width; s.columns -= 2 * width) {
         Vector sums[TILE_ROWS][4] = {0};
@@ -130,10 +119,14 @@ WITH_BFLOAT16 static void two_panels_matmul(const Strip *given) {
     one_panel.matmul(&s);
 }
 
-static const Tile pairs = {one_panel_add, two_panels_matmul, 32, 1};
+static const Tile for_bfloat16 = {one_panel_add, two_panels_matmul, width, 1};
+#else
+#define for_bfloat16 floats
 #endif
 
-Tile tile_for(Format a, Format b) { return a >= AS_BFLOAT16 && b >= AS_BFLOAT16 && multiplies_bfloat16() ? pairs : WIDEST(floats); }
+int multiplies_bfloat16(void) { return for_bfloat16.in_pairs; }
+
+Tile tile_for(Format a, Format b) { return a >= AS_BFLOAT16 && b >= AS_BFLOAT16 ? for_bfloat16 : floats; }
 
 Strip strip_of(Tile tile, Matrix a, size_t rows, size_t depth, float *spare) {
     Matrix words = as_words(transposed(a), depth, rows, tile.in_pairs, spare);

@@ -3,7 +3,7 @@
 
 #include "formats.h"
 
-// A tile is TILE_ROWS by two vectors: twelve accumulators, which fit the registers of every processor.
+// A tile is TILE_ROWS by two vectors: twelve accumulators, which take 12 of x86's registers and 24 of NEON's.
 enum { TILE_ROWS = 6, MOST_COLUMNS = 32, CACHE_LINE = 64 };
 
 // Memory that will be read soon: `runs` runs of `length` bytes, `step` bytes apart. Each tile asks for `pace` lines.

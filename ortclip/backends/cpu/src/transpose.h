@@ -3,8 +3,6 @@
 
 #include "widths.h"
 
-typedef VECTOR_OF(4) Four;
-
 // Written element by element, GCC would load each float by itself.
 #ifdef __clang__
 #define SHUFFLED(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)

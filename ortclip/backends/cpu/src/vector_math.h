@@ -77,7 +77,7 @@ INLINE float vector_log(float x) {
 // An odd function that runs from -1 to 1, and has reached them in float at `end`.
 INLINE float saturating(float x, float end, float numerator, float denominator) {
     float size = fabsf(x), y = size * numerator / denominator;
-    return copysignf((size >= end) | (y > 1) ? 1 : y, x);
+    return copysignf(((size >= end) | (y > 1)) ? 1 : y, x);
 }
 
 // Both are rational functions, fitted for the least largest relative error: 3e-8, before rounding.

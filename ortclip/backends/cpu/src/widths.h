@@ -1,6 +1,6 @@
-// Compiles a function once for each vector width, with fused multiply-adds, and picks the widest that can run.
+// The library is compiled once for each instruction set, and this is what differs between those builds.
 //
-// Include it first.
+// A file that includes it first may use fused multiply-adds.
 #pragma once
 
 #ifdef __clang__
@@ -11,29 +11,15 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-// FOR_EACH_WIDTH(DEFINE) expands DEFINE(lanes, attributes), which defines name_<lanes>. WIDEST(name) is one of those.
-#if defined(PLAIN_LANES)  // the tests set it, to try every width on one processor
-#define WITH_LANES(macro, lanes, argument) macro(lanes, argument)
-#define NAMED(lanes, name) name##_##lanes
-#define FOR_EACH_WIDTH(DEFINE) WITH_LANES(DEFINE, PLAIN_LANES, )
-#define WIDEST(name) WITH_LANES(NAMED, PLAIN_LANES, name)
-#elif defined(__x86_64__)
-#define FOR_EACH_WIDTH(DEFINE)                                  \
-    DEFINE(4, )                                                 \
-    DEFINE(8, __attribute__((target("avx2,fma"))))              \
-    DEFINE(16, __attribute__((target("avx512bw,avx2,fma"))))
-#define WIDEST(name)                                                               \
-    (__builtin_cpu_supports("avx512bw")                                ? name##_16 \
-     : __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? name##_8  \
-                                                                       : name##_4)
+#if defined(VECTOR_LANES)  // the tests set it, to try every width on one processor
+#elif defined(__AVX512F__)
+#define VECTOR_LANES 16
+#elif defined(__AVX2__) || defined(__aarch64__)  // NEON has 32 registers of four floats, which serve in pairs
+#define VECTOR_LANES 8
 #else
-#define FOR_EACH_WIDTH(DEFINE) DEFINE(4, )
-#define WIDEST(name) name##_4
-#endif
-
-// Defined where the compiler knows AVX-512 BF16. It marks a function that uses those instructions.
-#if defined(__x86_64__) && !defined(PLAIN_LANES) && (defined(__clang__) || __GNUC__ >= 11)
-#define WITH_BFLOAT16 __attribute__((target("avx512bf16,avx512bw,avx512vl,fma")))
+#define VECTOR_LANES 4
 #endif
 
 #define VECTOR_OF(lanes) float __attribute__((vector_size((lanes) * sizeof(float)), aligned(4), may_alias))
+typedef VECTOR_OF(VECTOR_LANES) Vector;
+typedef VECTOR_OF(4) Four;

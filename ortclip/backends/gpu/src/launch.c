@@ -9,7 +9,6 @@
 //   number   = itself, if not negative | -n, and n factors
 //   factor   = divisor, coefficient, n, and n places among the sizes: their product over the divisor, rounded up
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "kernel.h"
