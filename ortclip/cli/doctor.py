@@ -54,6 +54,8 @@ def _describe(found: "Diagnosis") -> Iterator[str]:
     yield f"Runtime loaded: {found.runtime or 'none'}"
     yield f"Providers:      {', '.join(providers) or 'none'}"
     yield f"Fused kernels:  {'loaded' if found.cpu_kernels else 'not loaded'} for the CPU"
+    if found.instruction_set:
+        yield f"Vector width:   {found.vector_bits} bits ({found.instruction_set})"
     yield f"Triton:         {found.triton or 'none'} (it compiles the kernels for cuda and rocm)"
     yield from found.remarks
     for problem in found.problems:

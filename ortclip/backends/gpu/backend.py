@@ -58,7 +58,7 @@ class _Gpu(Backend):
 class Cuda(_Gpu):
     name, runtime_name = "cuda", "CUDAExecutionProvider"
     vendor_package: ClassVar[str | None] = "nvidia"
-    remedy = "nvidia-smi && {pip} install 'onnxruntime-gpu[cuda,cudnn]'"
+    remedy = 'nvidia-smi && {pip} install "onnxruntime-gpu[cuda,cudnn]"'
     can_capture = True
     disabled_optimizers = ("GatherSliceToSplitFusion",)  # an uneven Split cannot be replayed
     operators = operators.CUDA

@@ -20,7 +20,7 @@ def _library() -> ctypes.CDLL:
     """The cache holds it open: the runtime would unload it with the first session that ends."""
     spec = importlib.util.find_spec("ortclip.backends.gpu._launch")
     if spec is None or spec.origin is None:
-        raise Error("their launcher is not built. Install a C compiler, then ortclip again")
+        raise Error("their launcher is not built. Install ortclip again")
     return ctypes.CDLL(spec.origin)
 
 

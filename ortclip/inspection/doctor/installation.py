@@ -4,10 +4,11 @@ import importlib.metadata
 import json
 import os
 import shlex
+import subprocess
 import sys
 from dataclasses import dataclass, field
 
-from ortclip.backends.cpu.library import MISSING, cpu_library
+from ortclip.backends.cpu.library import BUILDS, MISSING, cpu_library, instruction_set
 from ortclip.backends.registry import BACKENDS
 from ortclip.errors import Error
 from ortclip.fit.trainer import Trainer
@@ -15,7 +16,8 @@ from ortclip.inspection.doctor.trials import example
 from ortclip.runtime.providers import installed, onnxruntime
 from ortclip.transforms.pipeline import transform
 
-_PIP = f"{shlex.quote(sys.executable)} -m pip"
+_command_line = subprocess.list2cmdline if os.name == "nt" else shlex.join
+_PIP = _command_line([sys.executable, "-m", "pip"])
 _CONVOLUTION = "(float[2, 1, 3, 3] x) => (float[2, 10] logits) { y = Conv(x, k)  logits = Flatten(y) }"
 
 
@@ -34,6 +36,9 @@ class Diagnosis:
     # Whether each provider of the wheel starts.
     providers: dict[str, bool] = field(default_factory=dict)
     cpu_kernels: bool = False
+    # The build of them that this processor gets, and the bits in its vectors.
+    instruction_set: str | None = None
+    vector_bits: int | None = None
     # The version of Triton, which compiles the GPU kernels.
     triton: str | None = None
     remarks: list[str] = field(default_factory=list)
@@ -66,10 +71,12 @@ def examine() -> Diagnosis:
         if failure:
             found.problems.append(Problem(failure, provider.remedy.format(pip=_PIP) if provider.remedy else reinstall))
     failure = MISSING if cpu_library() is None else _failure("cpu", fused=True)
-    found.cpu_kernels = failure is None
+    found.cpu_kernels, found.instruction_set = failure is None, instruction_set()
+    found.vector_bits = BUILDS[found.instruction_set][0] if found.instruction_set else None
     if failure:
-        again = f"{_PIP} install --force-reinstall --no-deps --no-cache-dir {shlex.quote(_origin())}"
-        found.problems.append(Problem(failure, again))
+        origin = _origin()
+        again = f"{_PIP} install --force-reinstall --no-deps --no-cache-dir {_command_line([origin or '.'])}"
+        found.problems.append(Problem(failure if origin else f"{failure} Do so in a clone of ortclip.", again))
     return found
 
 
@@ -103,10 +110,11 @@ def _version_of(package: str) -> str | None:
     return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
-def _origin() -> str:
-    """What pip installed ortclip from."""
-    try:
-        record = importlib.metadata.distribution("ortclip").read_text("direct_url.json")
-    except importlib.metadata.PackageNotFoundError:
-        record = None
-    return str(json.loads(record).get("url", "ortclip")) if record else "ortclip"
+def _origin() -> str | None:
+    """What pip installed ortclip from. Never its bare name, which on the index is not ours."""
+    records = (found.read_text("direct_url.json") for found in importlib.metadata.distributions(name="ortclip"))
+    if (record := next(filter(None, records), None)) is None:
+        return None
+    origin = json.loads(record)
+    repository = origin.get("vcs_info")
+    return f"{repository['vcs']}+{origin['url']}@{repository['commit_id']}" if repository else str(origin["url"])
