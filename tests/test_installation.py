@@ -61,19 +61,34 @@ def trained_with(requirement, tmp_path, **environment):
     return fused == "True", done.stderr
 
 
-def test_from_a_wheel_built_from_the_source_archive(checkout, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout)
-    assert trained_with(next(tmp_path.glob("dist/*.whl")), tmp_path) == (True, "")
+def test_from_a_git_url_with_nothing_but_git_on_the_path(checkout, tmp_path):
+    (programs := tmp_path / "programs").mkdir()
+    (programs / "git").symlink_to(shutil.which("git"))
+    assert trained_with(f"git+{checkout.as_uri()}", tmp_path, PATH=str(programs)) == (True, "")
 
 
-def test_from_a_git_url(checkout, tmp_path):
-    assert trained_with(f"git+{checkout.as_uri()}", tmp_path) == (True, "")
+def test_a_failed_build_fails_the_installation(checkout, tmp_path):
+    (checkout / "ortclip/backends/cpu/src/broken.c").write_text("#error this kernel does not compile\n")
+    for source in checkout.glob("ortclip/backends/cpu/src/[!b]*.c"):
+        source.write_text("")
+    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, checkout]
+    failed = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert failed.returncode and "this kernel does not compile" in failed.stderr
 
 
-def test_without_a_compiler_it_installs_and_says_once_that_it_is_slower(checkout, tmp_path):
-    fused, told = trained_with(checkout, tmp_path, CC="/nonexistent")
-    assert not fused
-    assert told.count("slower") == 1
+def test_without_its_kernels_it_says_once_that_it_is_slower(checkout):
+    run(
+        sys.executable,
+        "-m",
+        "ortclip",
+        "transform",
+        ROOT / "graphs/digits_mlp.onnxtxt",
+        "-o",
+        "digits_mlp.train.onnx",
+        cwd=checkout,
+    )
+    done = run(sys.executable, "-c", TRAIN, cwd=checkout)
+    assert done.stdout.split()[1:] == ["False", "True"] and done.stderr.count("slower") == 1
 
 
 def test_transform_and_export_need_no_runtime(tmp_path):

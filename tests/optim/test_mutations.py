@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from ortclip.backends.cpu.library import cpu_library
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -98,7 +100,7 @@ def test_the_test_fails_without_the_fix(tmp_path, test, paths, file, fix, fault)
     assert fix in source.read_text()
     source.write_text(source.read_text().replace(fix, fault))
     if source.suffix != ".py":
-        (library,) = (tmp_path / "ortclip/backends/cpu").glob("_cpu*.so")
+        library = tmp_path / Path(cpu_library()._name).relative_to(ROOT)
         subprocess.run(["cc", "-shared", "-fPIC", "-o", library, *source.parent.glob("*.c"), "-lm"], check=True)
 
     command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-rf", "tests/optim/test_traps.py", "-k", test]

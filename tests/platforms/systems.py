@@ -47,6 +47,10 @@ class System:
     # What `doctor` should find. None for this processor's own.
     instruction_set: str | None = None
 
+    @property
+    def is_emulated(self):
+        return len(self.interpreter) > 1
+
     def python(self, *arguments, code=0, **environment):
         return execute(*self.interpreter, *arguments, env=self.environment | environment, code=code)
 
@@ -99,8 +103,12 @@ def windows(folder, wheels):
     library = prefix / "drive_c/windows/system32/bcryptprimitives.dll"
     zig = sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu"
     execute(*zig, "-shared", folder / "random.c", "-ladvapi32", "-o", library)
-    environment["WINEDLLOVERRIDES"] += ";ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b"  # NumPy needs them
-    execute(*in_silence, "sh", "-c", "wineserver -k; wineserver -w; wineserver -p900 && wine cmd /c ver", env=environment)
+    environment["WINEDLLOVERRIDES"] += (
+        ";ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b"  # NumPy needs them
+    )
+    execute(
+        *in_silence, "sh", "-c", "wineserver -k; wineserver -w; wineserver -p900 && wine cmd /c ver", env=environment
+    )
     return System(["wine", home / "python.exe"], environment)
 
 
@@ -108,7 +116,11 @@ def aarch64(folder, wheels):
     for name in ("lists/partial", "debs/partial", "root/proc"):
         (folder / name).mkdir(parents=True)
     (folder / "status").touch()
-    settings = {"State::Lists": folder / "lists", "State::status": folder / "status", "Cache::archives": folder / "debs"}
+    settings = {
+        "State::Lists": folder / "lists",
+        "State::status": folder / "status",
+        "Cache::archives": folder / "debs",
+    }
     settings |= {"Cache::pkgcache": "", "Cache::srcpkgcache": ""}
     apt = ["apt-get", "-oAPT::Architecture=arm64", "-oAPT::Architectures=arm64"]
     apt += [f"-oDir::{name}={value}" for name, value in settings.items()]

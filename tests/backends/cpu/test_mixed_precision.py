@@ -3,7 +3,6 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -16,6 +15,12 @@ from tests.support import normal, parse
 TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 PLAIN_SGD = {"optimizer": ortclip.SGD(1.0), "max_norm": None, "loss_scale": None}
 precisions = st.sampled_from(["bf16", "bf16", "fp16"])
+
+
+def rounded(x, precision):
+    """By NumPy's and ml_dtypes' own conversions."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return x.astype(np.float32).astype(TYPES[precision].numpy()).astype(np.float64)
 
 
 def whole(*shape, most, seed=0):
@@ -63,8 +68,7 @@ def test_matmuls_round_their_operands_and_their_result(data, precision, flips_a,
             e = Cast<to=1>(d)  y = {after}(e)
         }}"""
     )
-    dtype = getattr(torch, TYPES[precision].name.lower())
-    expected = (torch.tensor(a).to(dtype).double() @ torch.tensor(b).to(dtype).double()).to(dtype).float().numpy()
+    expected = rounded(rounded(a, precision) @ rounded(b, precision), precision).astype(np.float32)
     expected = (np.maximum(expected, 0) if rectifies else expected) * (-1 if is_stored else 1)
     for threads in (1, 3):
         session = opened(model, threads)
@@ -79,10 +83,10 @@ def test_inf_and_nan_pass_through_a_matmul(precision):
     x = np.pad(np.concatenate([SPECIAL[np.abs(SPECIAL) != np.float32(1e-40)], signalling])[:, None], [(0, 0), (0, 2)])
     arrays = {"x": x, "w": np.float32([[1, 0, -2], [0, 0, 0], [1, 1, 1]])}
     body = f"a = Cast<to={to}>(x)  b = Cast<to={to}>(w)  c = MatMul(a, b)  y = Cast<to=1>(c)"
-    dtype = getattr(torch, TYPES[precision].name.lower())
-    a, b = (torch.tensor(array).to(dtype).double() for array in arrays.values())
+    a, b = (rounded(array, precision) for array in arrays.values())
     [y] = opened(parse(f"g ({declared(arrays)}) => (float[?, ?] y) {{ {body} }}")).runtime.run(None, arrays)
-    assert_array_equal(y, (a @ b).to(dtype).float())
+    with np.errstate(invalid="ignore"):
+        assert_array_equal(y, rounded((a[:, :, None] * b).sum(1), precision))
 
 
 @settings(seeded, max_examples=40)

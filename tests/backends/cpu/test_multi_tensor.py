@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose
 
 import ortclip
 from ortclip.backends.cpu import library
+from ortclip.backends.cpu.library import cpu_library
 from ortclip.backends.cpu.multi_tensor import sweeps
 from ortclip.runtime.in_place import updatable_in_place
 from tests.backends.cpu.comparison import operators, seeded
@@ -180,12 +181,12 @@ def test_a_body_with_an_operator_that_the_kernel_lacks_runs_as_it_is():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["-DPLAIN_LANES=4", "-DPLAIN_LANES=16 -DEMULATED_PAIRS"])
+@pytest.mark.parametrize("variant", ["-DVECTOR_LANES=4", "-DVECTOR_LANES=16 -DEMULATED_PAIRS"])
 def test_every_kernel_under_address_sanitizer_at_other_vector_widths(tmp_path, variant):
     for name in ("ortclip", "tests"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    (built,) = (tmp_path / "ortclip/backends/cpu").glob("_cpu*.so")
+    built = tmp_path / Path(cpu_library()._name).relative_to(ROOT)
     flags = [
         "-shared",
         "-fPIC",
@@ -202,7 +203,7 @@ def test_every_kernel_under_address_sanitizer_at_other_vector_widths(tmp_path, v
     ]
     environment = {"LD_PRELOAD": " ".join(preloaded), "ASAN_OPTIONS": "detect_leaks=0"}
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qsx", "tests/backends/cpu"],
+        [sys.executable, "-m", "pytest", "-qsx", "tests/backends/cpu", "--ignore-glob=*test_library.py"],
         cwd=tmp_path,
         env=os.environ | environment,
         capture_output=True,
