@@ -83,19 +83,20 @@ def _chosen(place: object, models: list[str], files: ModelFiles) -> str:
     if name := next((name for name in _USUAL_NAMES if name in own), own[0] if len(own) == 1 else None):
         return name
     if not models:
-        raise Error(f"{place}: has no .onnx file. {_how_to_export(str(place), files.settings('config.json'))}")
+        raise Error(f"{place}: has no .onnx file. {_how_to_export(str(place), files)}")
     raise Error(f"{place}: has several models: {listing(sorted(models))}. Choose one with --model-file.")
 
 
-def _how_to_export(model: str, config: dict[str, Any]) -> str:
-    if not config:
+def _how_to_export(model: str, files: ModelFiles) -> str:
+    if not (config := files.settings("config.json")):
         return "Export the model to ONNX first, or choose one that is published so."
     architecture = str(config.get("architectures") or "")
     task = next((["--task", task] for kind, task in _EXPORT_TASKS.items() if re.search(kind, architecture)), [])
+    library = " sentence-transformers" if files.file("modules.json") else " timm" if "pretrained_cfg" in config else ""
     folder = f"{Path(os.path.abspath(model)).name}-onnx"
     return (
         f"Export it, and then give the folder {folder!r}. Optimum needs its own versions, so use a new environment:\n"
-        '    pip install "optimum-onnx[onnxruntime]"\n'
+        f'    pip install "optimum-onnx[onnxruntime]"{library}\n'
         f"    {shlex.join(['optimum-cli', 'export', 'onnx', '--model', model, *task, f'./{folder}'])}"
     )
 

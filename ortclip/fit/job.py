@@ -67,7 +67,7 @@ class Job:
         self._names: dict[str, Mapping[Any, Any]] = {}
         if not self._reads and (unused := [name for name, value in vars(reading).items() if value]):
             raise Error(f"The data is arrays or batches, so {listing(unused)} cannot apply. They are for tables.")
-        plan.tokenizer = reading.tokenizer
+        plan.reading = reading
 
     def step_for(self, model: Step | ModelLike, options: Mapping[str, Any]) -> Step:
         """`options` are those of `transform`, of which a step takes only the rate. A path is one of `find_model`."""

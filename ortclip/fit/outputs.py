@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ortclip.data.model_files import find_settings
+from ortclip.data.options import IMAGE_OPTIONS
 from ortclip.errors import Error
 from ortclip.files import (
     FOLDER,
@@ -21,6 +22,7 @@ from ortclip.files import (
 )
 from ortclip.finetune.peft_folder import CONFIG, FACTORS
 from ortclip.finetune.runtime_adapter import SUFFIX
+from ortclip.fit.model_spec import spec_of_step
 from ortclip.fit.run_options import RunOptions
 from ortclip.format.migrations import ANY_MODEL
 from ortclip.format.position import position_in
@@ -29,6 +31,9 @@ from ortclip.transforms.adapter_export import base_path, check_adapter_path, wri
 from ortclip.transforms.export import staged_export
 from ortclip.transforms.folder_export import FolderExport
 from ortclip.transforms.step import Step, inputs_of
+
+_PROCESSOR = "preprocessor_config.json"
+_PROCESSING = ("do_resize", "size", "crop_size", "do_normalize", "image_mean", "image_std")
 
 
 class Outputs:
@@ -63,8 +68,7 @@ class Outputs:
         for path in paths:
             check_writable(path, *reads, *inputs_of(self._step, path), claim=Claim(kinds[path]))
         if plan.output is not None and plan.output_kind == FOLDER:
-            tokenizer = None if plan.tokenizer is None else find_settings(plan.tokenizer).folders[-1]
-            self._folder = FolderExport(self._step, plan.output, tokenizer=tokenizer)
+            self._folder = self._folder_export(plan.output)
             self._folder.check(reads)
         for path in (*paths, *adapter_paths[:1]):
             self._held.enter_context(reserved(path))
@@ -112,6 +116,20 @@ class Outputs:
         claim, folder = self._claims()[plan.output], self._folder
         with folder.staged(weights) if folder else staged_export(self._step, weights, plan.output, claim) as written:
             yield fingerprint(written)
+
+    def _folder_export(self, folder: Path) -> FolderExport:
+        """With the tokenizer and the processing of images that the run was given in place of the model's own."""
+        reading = self._plan.reading
+        tokenizer = None if reading.tokenizer is None else find_settings(reading.tokenizer).folders[-1]
+        export = FolderExport(self._step, folder, tokenizer=tokenizer)
+        spec = spec_of_step(self._step, export.settings)
+        has_images = any(len(x.dims or ()) == 4 for x in spec.inputs.values()) and export.settings.file(_PROCESSOR)
+        if has_images and any(getattr(reading, name) for name in IMAGE_OPTIONS):
+            from ortclip.data.image_processing import Pixels  # which needs the extra data
+
+            used = Pixels(spec, reading).processor.to_dict()
+            export.changes[_PROCESSOR] = {key: used[key] for key in _PROCESSING if used.get(key) is not None}
+        return export
 
     def _adapter_files(self) -> list[Path]:
         """The first has the weights."""

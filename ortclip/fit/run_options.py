@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ortclip import validate
 from ortclip.data.epochs import Data
+from ortclip.data.options import DataOptions
 from ortclip.errors import Error
-from ortclip.files import MODEL, Claim, PathLike, as_path, check_writable, model_kind
+from ortclip.files import MODEL, Claim, as_path, check_writable, model_kind
 from ortclip.fit.log import check_plot
 from ortclip.format.position import best_path
 from ortclip.options import Options, declared, option
@@ -50,9 +51,9 @@ class RunOptions(Options):
     # The outputs that the user did not name, and the other files that the run reads.
     default_names: Collection[Path] = ()
     reads: Sequence[Path] = ()
-    # Whether the output is a file or a folder, and the tokenizer that a folder gets in place of the model's.
+    # Whether the output is a file or a folder, and how the data is read, which a folder's settings must say.
     output_kind: str = MODEL
-    tokenizer: PathLike | None = None
+    reading: DataOptions = field(default_factory=DataOptions)
 
     def __post_init__(self) -> None:
         if self.output is not None and self.output not in self.default_names and self.output_kind == MODEL:

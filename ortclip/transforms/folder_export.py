@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -25,10 +26,10 @@ from ortclip.transforms.write_back import Mismatch, TrainedWeights
 
 _USUAL_NAME = "model.onnx"
 # A model with code of its own does not open without it.
-_COPIED = (*SETTINGS, *MODULES, "LICENSE*", "NOTICE*", "configuration_*.py", "tokenization_*.py", "*processing_*.py")
+_COPIED = (*SETTINGS, *MODULES, "LICENSE*", "NOTICE*", "configuration_*.py", "tokenization_*.py", "processing_*.py")
 _WEIGHTS = ("*.onnx", "*.ort", "model.safetensors", "model-*.safetensors", "pytorch_model*.bin")
 # These serve embeddings or text, which a model with a new head no longer gives.
-_OF_THE_OLD_HEAD = re.compile(r"modules\.json|.*sentence_(bert|transformers).*|\d_.*/.*|gen(ai|eration)_config\.json")
+_OF_THE_OLD_HEAD = re.compile(r"modules\.json|\d_.*/.*|gen(ai|eration)_config\.json")
 _CONVERTED = re.compile(r"_(quantized|q?u?int[48]|q4|bnb4|fp16)")
 
 
@@ -37,24 +38,27 @@ class FolderExport:
 
     def __init__(self, step: Step, folder: Path, original: Path | None = None, tokenizer: Path | None = None) -> None:
         self._step, self._folder = step, folder
+        # Entries that the run has changed in the model's JSON files, by the file's name.
+        self.changes: dict[str, dict[str, Any]] = {}
         self._sources = _source_files(step, original)
-        self._settings = beside(self._sources[0]) if self._sources else ModelFiles()
-        self._root = self._settings.folders[-1] if self._sources else None
+        self.settings = beside(self._sources[0]) if self._sources else ModelFiles()
+        self._root = self.settings.folders[-1] if self._sources else None
         self._copies = files_in(self._root, _COPIED) if self._root else {}
         if tokenizer is not None:
             own = files_in(self._root, TOKENIZER_FILES) if self._root else {}
             self._copies = {name: file for name, file in self._copies.items() if name not in own}
             self._copies |= files_in(tokenizer, TOKENIZER_FILES)
-        if any(folder.exists() and folder.samefile(place) for place in self._settings.folders):
+        if any(folder.exists() and folder.samefile(place) for place in self.settings.folders):
             raise Error(f"{folder}: is the model's own folder, so it is also an input. Choose another.")
         self._inputs = [*inputs_of(step, folder), *self._sources, *self._copies.values()]
 
     def check(self, reads: Sequence[Path]) -> None:
         """Refuses now what would fail after training. To find out, each parameter gets a value of its own."""
         self._inputs += reads
-        check_folder(
-            self._folder, [*self._copies, *(list(map(self._name, self._sources)) or [_USUAL_NAME])], self._inputs
-        )
+        models = [self._name(file) for file in self._sources] or [_USUAL_NAME]
+        check_folder(self._folder, [*self._copies, *models], self._inputs)
+        for name in ("config.json", "generation_config.json"):
+            self.settings.settings(name)  # which refuses a damaged one
         if len(self._sources) > 1:
             shapes = {x.name: x.shape.numpy() for x in self._step.model.graph.inputs if x.shape and x.shape.is_static()}
             names = enumerate((*self._step.parameters, *self._step.signature.statistics), 1)
@@ -66,13 +70,15 @@ class FolderExport:
         """Yields the written folder, before it moves into place."""
         check_writable(self._folder, claim=Claim(FOLDER))
         tuned = exported_model(self._step, state)
-        is_published = self._root is not None and self._settings.file("config.json") is not None
+        is_published = self._root is not None and self.settings.file("config.json") is not None
         others = _weight_files(self._root) if self._root and is_published else {}
         models = self._models(tuned, [file for file in others.values() if file not in self._sources])
+        has_new_head = has_added_head(tuned)
         copies = {
-            n: x for n, x in self._copies.items() if not (has_added_head(tuned) and _OF_THE_OLD_HEAD.fullmatch(n))
+            name: x for name, x in self._copies.items() if not (has_new_head and _OF_THE_OLD_HEAD.fullmatch(name))
         }
-        settings = tuned_settings(self._settings, tuned)
+        settings = {name: self.settings.settings(name) | entries for name, entries in self.changes.items()}
+        settings |= tuned_settings(self.settings, tuned)
 
         def fill(new: Path) -> None:
             for name in (*copies, *settings, *models):
@@ -97,7 +103,7 @@ class FolderExport:
     def _name(self, source: Path) -> str:
         if source.suffix != ".onnx" or source.name.endswith(TRAINING_MODEL):
             return _USUAL_NAME
-        return source.relative_to(self._settings.folders[-1]).as_posix()
+        return source.relative_to(self.settings.folders[-1]).as_posix()
 
     def _models(self, tuned: ir.Model, others: Sequence[Path]) -> dict[str, ir.Model]:
         """The model's own files, and those of the others that can take its weights."""

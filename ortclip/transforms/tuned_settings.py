@@ -15,6 +15,7 @@ _PROBLEMS = {
     "multi_label": "multi_label_classification",
     "amounts": "regression",
 }
+_POOLINGS = {"first": "cls_token", "mean": "mean_tokens", "last": "lasttoken"}
 _SUBJECTS = {"pixel_values": "Image", "input_values": "Sequence", "input_features": "Audio"}
 _ARCHITECTURE_ENDING = re.compile(r"(For[A-Z]\w*|(LMHead|Encoder)?Model\w*)$")
 
@@ -24,17 +25,17 @@ def has_added_head(model: ir.Model) -> bool:
     return last is not None and (last.name or "").startswith(("head/", "new_head/"))
 
 
-def task_of(model: ir.Model) -> dict[str, Any]:
+def _task_of(model: ir.Model) -> dict[str, Any]:
     """What the run recorded. Empty for a model that was trained on arrays."""
     return dict(json.loads(model.metadata_props.get(TASK, "{}")))
 
 
 def tuned_config(config: Mapping[str, Any], model: ir.Model) -> dict[str, Any]:
     """transformers' config.json, with the classes, the architecture and the kind of problem that the model has now."""
-    kind, is_new = task_of(model).get("kind"), has_added_head(model)
+    kind, is_new = _task_of(model).get("kind"), has_added_head(model)
     shape = list(model.graph.outputs[0].shape or ())
     names = list(json.loads(model.metadata_props.get(CLASS_NAMES, "{}")).values())
-    if not (is_new or kind in (*_PROBLEMS, "tags")):
+    if not (is_new or names or kind in (*_PROBLEMS, "tags")):
         return dict(config)
     width = shape[-1] if shape and isinstance(shape[-1], int) else len(names) or len(config.get(CLASS_NAMES) or ())
     if (width, len(names)) == (1, 2):  # one sigmoid, which scores the second class
@@ -62,7 +63,32 @@ def tuned_settings(files: ModelFiles, model: ir.Model) -> dict[str, Any]:
     top = ModelFiles(files.folders[-1:])
     configs = files_in(top.folders[0], ["config.json"]) if top.folders else {}
     tuned = {name: tuned_config(top.settings(name), model) for name in configs or ["config.json"]}
-    return {name: contents for name, contents in tuned.items() if contents != top.settings(name)}
+    changed = {name: contents for name, contents in tuned.items() if contents != top.settings(name)}
+    task, generation = _task_of(model), top.settings("generation_config.json")
+    if (language := task.get("reading", {}).get("language")) and "lang_to_id" in generation:
+        changed["generation_config.json"] = generation | {"language": language}
+    pooling = task.get("loss_settings", {}).get("pooling") if task.get("kind") == "embeddings" else None
+    if pooling and all(output.name != "sentence_embedding" for output in model.graph.outputs):
+        changed |= _pooled_by(_POOLINGS[pooling], top)
+    return changed
+
+
+def _pooled_by(mode: str, files: ModelFiles) -> dict[str, Any]:
+    """sentence-transformers' files for the pooling that was trained. Without any, it takes the mean."""
+    own = files.settings("1_Pooling/config.json")
+    if own.get(f"pooling_mode_{mode}", not own and mode == "mean_tokens"):
+        return {}
+    kept = {key: x for key, x in own.items() if not key.startswith("pooling_mode")}
+    width = {} if own else {"word_embedding_dimension": files.settings("config.json").get("hidden_size")}
+    flags = {f"pooling_mode_{name}": name == mode for name in _POOLINGS.values()}
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for index, (kind, path) in enumerate({"Transformer": "", "Pooling": "1_Pooling"}.items())
+    ]
+    return {
+        "1_Pooling/config.json": kept | width | flags,
+        "modules.json": files.settings("modules.json", list) or modules,
+    }
 
 
 def false_keys(config: Mapping[str, Any], model: ir.Model) -> list[str]:

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from ortclip.errors import Error
 from ortclip.files import Array
+from ortclip.format.signature import METADATA_KEY
 from ortclip.frontends.encoder_decoder import HOME, MERGED_SUFFIX, digest
 from ortclip.frontends.parameters import why_constant
 from ortclip.frontends.repair import evidence
@@ -62,6 +63,8 @@ class TrainedWeights:
     def written_into(self, path: Path, *, may_have_more: bool = False) -> ir.Model:
         """The file's model with the trained weights. Raises `Mismatch` rather than leave one as it was."""
         model = load_model(path)
+        if METADATA_KEY in model.metadata_props:
+            raise Mismatch(f"{path.name} is a training step")
         editor, inventory = Editor(model), Inventory(model.graph)
         changes = {}
         for value, data, uses in _weights(model):
