@@ -85,6 +85,8 @@ class Examples(ABC):
     lengths: Array | None = None
     # Whether only rows of the same length may.
     is_unpadded = False
+    # Whether its numbers may need more than the three digits of bfloat16.
+    needs_float32 = False
     # The checksum that earlier releases took of the same data, if that was another.
     earlier_checksum: int | None = None
 

@@ -43,6 +43,8 @@ def choose_columns(
 
 
 class Features(Examples):
+    needs_float32 = True
+
     def __init__(self, table: Table, columns: Mapping[str, Sequence[str]], model: ModelSpec, numbers: Numbers):
         super().__init__()
         self._rows = {name: numbers_of(table, own, model.inputs[name], numbers) for name, own in columns.items()}

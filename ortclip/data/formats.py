@@ -106,8 +106,11 @@ class NumberTable(Format):
 
 
 class ReadyTokens(Format):
+    @property
+    def name(self) -> str:
+        return self.table.find(self.request.arrays.get("input_ids", "input_ids")) or ""
+
     def fits(self) -> bool:
-        self.name = self.table.find(self.request.arrays.get("input_ids", "input_ids")) or ""
         return bool(self.name) and not (self.reading.text or self.reading.messages)
 
     def read(self) -> Examples:
@@ -131,10 +134,13 @@ class ReadyTokens(Format):
 class Chats(Format):
     refused = (re.compile("labels?|weights?|chosen|rejected|documents|chat_template_kwargs|functions"),)
 
-    def fits(self) -> bool:
+    @property
+    def names(self) -> list[str]:
         usual = (["messages"], ["conversations"], ["prompt"] if self.predicts else ["prompt", "completion"])
         found = (names for names in usual if not self.reading.text and all(map(self.table.find, names)))
-        self.names = [self.reading.messages] if self.reading.messages else next(found, [])
+        return [self.reading.messages] if self.reading.messages else next(found, [])
+
+    def fits(self) -> bool:
         return bool(self.names) and (self.request.task or _GENERATION).kind == "text"
 
     def read(self) -> Examples:
@@ -160,20 +166,23 @@ class OfTexts(Format):
 
 
 class TaggedWords(OfTexts):
+    @property
+    def tagged(self) -> str | None:
+        return self.label or self.table.find("ner_tags") or self.table.find("tags")
+
     def fits(self) -> bool:
-        self.tags = self.label or self.table.find("ner_tags") or self.table.find("tags")
         if task := self.request.task:
             return task.kind == "tags"
         if len(self.names) > 1 or self.model.has_encoder:
             return False
-        has_entities = self.tags is not None and tags.holds_entities(next(self.table.column(self.tags)))
+        has_entities = self.tagged is not None and tags.holds_entities(next(self.table.column(self.tagged)))
         return has_entities or tags.holds_names(next(self.table.column(self.names[0])))
 
     def read(self) -> Examples:
         request, table = self.request, self.table
         if len(self.names) > 1:
             raise Error("has several texts, but the model tags the words of one.")
-        label = None if self.predicts else self.tags or self.needed_label()
+        label = None if self.predicts else self.tagged or self.needed_label()
         if label is not None:
             pieces = partial(tags.flattened, table, label, None)
             request.task = request.task or tags.task_of_tags(pieces, self.model, self.reading, table.classes.get(label))

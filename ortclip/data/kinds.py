@@ -11,6 +11,9 @@ from ortclip.data.array_files import holds_arrays, npy_files
 from ortclip.data.options import DataOptions
 from ortclip.errors import Error
 
+IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
+# The last are there to be refused, rather than passed over.
+CLIPS = (".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".m4a", ".aac", ".wma")
 _TABLE_SUFFIX = re.compile(r"\.(csv|tsv|tab|txt|jsonl?|ndjson|parquet|pq|xlsx?|ods|conll\w*|iob2?|bio)", re.IGNORECASE)
 _SPLITS = {"train": "train(ing)?", "validation": "val(id(ation)?)?|dev|eval(uation)?", "test": "test(ing)?|holdout"}
 
@@ -23,12 +26,16 @@ def needs_reading(data: Any, reading: DataOptions) -> bool:
             inside = (entry for entry in path.glob("[!.]*") if entry.is_dir() or entry.suffix != ".npz")
             return not npy_files(path) and any(inside)
         is_table = bool(reading.columns) or any(map(_TABLE_SUFFIX.fullmatch, path.suffixes[-2:]))
-        return is_table and not holds_arrays(path)
+        return is_media(path) or (is_table and not holds_arrays(path))
     if hasattr(data, "columns") or hasattr(data, "column_names"):
         return True
     if isinstance(data, list) and data and isinstance(data[0], Mapping) and "messages" in data[0]:
         return True
     return bool(reading.columns)
+
+
+def is_media(path: Path) -> bool:
+    return not any(path.glob("[!.]*.parquet")) if path.is_dir() else path.suffix.lower() in (*IMAGES, *CLIPS)
 
 
 def split_of(name: str) -> str | None:

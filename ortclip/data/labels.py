@@ -112,7 +112,8 @@ def find_task(pieces: _Pieces, model: ModelSpec, named: Sequence[str], *, in_ord
         return _regression(model)
     elif model.width and _are_indices(keys, model):
         names = model.classes or [str(index) for index in range(model.width)]
-        return Task("cross_entropy", names, is_numbered=True, kind="classes")
+        notes = [f"The labels count the model's own classes: {listing(names, most=20)}."] if model.classes else []
+        return Task("cross_entropy", names, notes=notes, is_numbered=True, kind="classes")
     elif negatives == ["-1"] and "0" in keys and ("2" in keys or len(keys) - 1 == model.width):
         text = next(text for text in spellings if _key(text) == "-1")
         spellings.refuse(text, f"-1 often marks a missing label: remove the row, or write -100. {_NAME_THEM}")

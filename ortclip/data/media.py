@@ -13,19 +13,16 @@ import numpy as np
 import pyarrow as pa
 
 from ortclip.data.examples import Examples
-from ortclip.data.kinds import split_of
+from ortclip.data.kinds import CLIPS, IMAGES, split_of
 from ortclip.data.options import DataOptions
 from ortclip.data.spool import RaggedRows
 from ortclip.data.tables import Column, Pieces, Table, folded
 from ortclip.errors import Error, listing
-from ortclip.files import fingerprint
+from ortclip.files import existing_file, fingerprint
 
 Source: TypeAlias = Path | io.BytesIO
 _Decoded = TypeVar("_Decoded")
 
-_IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
-# The last are there to be refused, rather than passed over.
-_CLIPS = (".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".m4a", ".aac", ".wma")
 _FEW = 8
 _SYSTEM_FOLDERS = (".", "__MACOSX", "@eaDir")
 _MASKS = re.compile(r"(.*[_ -])?(masks|labels|annotations|segmentation\w*|trimaps|gt|ground.?truths?)")
@@ -33,18 +30,17 @@ _MASK_AND_IMAGE = re.compile(r"(.*[_ -])?(mask|label)"), re.compile(r"(.*[_ -])?
 
 
 class Folder(Table):
-    """A table with a row for each file, whose label is the folder that it lies in."""
+    """A table with a row for each file, whose label is the folder that it lies in. It may be of a single file."""
 
     idle_options = ("separator", "encoding", "decimal")
 
     def __init__(self, path: Path, reading: DataOptions, *, of_sound: bool, has_classes: bool) -> None:
         super().__init__(["label"] if has_classes else [])
-        what, suffixes = ("clips", _CLIPS) if of_sound else ("images", _IMAGES)
-        found = [file.relative_to(path) for file in _visible_files(path)]
-        self.path, self.members = (
-            path,
-            [x for x in found if len(x.parts) > has_classes and x.suffix.lower() in suffixes],
-        )
+        what, suffixes = ("clips", CLIPS) if of_sound else ("images", IMAGES)
+        path, files = (path, _visible_files(path)) if path.is_dir() else (path.parent, [existing_file(path)])
+        found = [file.relative_to(path) for file in files]
+        self.path = path
+        self.members = [x for x in found if len(x.parts) > has_classes and x.suffix.lower() in suffixes]
         where = f" in a folder for each class, as in cat/1{suffixes[0]}" * has_classes
         if not self.members:
             raise Error(f"has no Parquet files, nor {what}{where}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from ortclip.data import formats
 from ortclip.data.examples import Examples
-from ortclip.data.kinds import naming, split_of
+from ortclip.data.kinds import is_media, naming, split_of
 from ortclip.data.media import Folder
 from ortclip.data.options import COLUMN_OPTIONS, IMAGE_OPTIONS, LOSS_MASK
 from ortclip.data.request import Request
@@ -54,7 +54,7 @@ class Reader(Request):
     def _opened(self, data: Any) -> Table:
         if not isinstance(data, str | os.PathLike):
             return table_in_memory(data)
-        if (path := Path(data)).is_dir() and not any(path.glob("[!.]*.parquet")):
+        if is_media(path := Path(data)):
             return Folder(path, self.reading, of_sound=self.model.takes_sound, has_classes=self.purpose != "predict")
         return open_table(path, self.reading)
 

@@ -38,6 +38,7 @@ class Clips(Media):
         self._wanted = model.inputs[self._key if self._key in floats else floats[0]]
         self._width = dims[0] if len(dims := self._wanted.row_dims) == 1 and isinstance(dims[0], int) else None
         self._longest = self._width or _kept_samples(extractor)
+        self.needs_float32 = len(dims) == 1  # a waveform, in which quiet sounds ride on loud ones
         super().__init__(table, name)
         samples = np.array(self.checked(lambda source: len(self._samples(source)), extractor.to_json_string()))
         seconds = samples / self._rate

@@ -17,7 +17,7 @@ from ortclip.data.spool import EvenRows, RaggedRows
 from ortclip.data.tables import Column, Table
 from ortclip.data.texts import strings
 from ortclip.data.tokens import Tokens
-from ortclip.errors import Error, first_line, listing
+from ortclip.errors import Error, listing
 from ortclip.runtime.batch import Input
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # The characters of the first label that a note shows.
 _SHOWN = 320
+_MULTILINGUAL_TOKENS = 51865
 
 
 def labelled(examples: Examples, request: Request, table: Table, name: str | None, numbers: Numbers | None) -> Examples:
@@ -85,7 +86,8 @@ def _with_target_texts(examples: Examples, request: Request, table: Table, name:
         unknown, cut = unknown + sum(tokenizer.unk_token_id in row[:-1] for row in rows), cut + fits.count(False)
         labels.extend(rows)
         read.extend([[start, *row[:-1]] for row in rows])
-    examples.notes.append(f"It learns to write {tokenizer.decode(labels.row(0))[:_SHOWN]!r}.")
+    first = tokenizer.decode(labels.row(0), clean_up_tokenization_spaces=False)
+    examples.notes.append(f"The first target is {first[:_SHOWN]!r}.")
     losses = {f"were cut short at {limit:,} tokens": cut, "have characters that the tokenizer does not know": unknown}
     examples.notes += [f"{count:,} of the targets {what}." for what, count in losses.items() if count]
     return examples.with_labels(request.model.labels, labels).with_labels(DECODER_INPUT, read)
@@ -94,15 +96,16 @@ def _with_target_texts(examples: Examples, request: Request, table: Table, name:
 def _whisper_prefix(request: Request) -> tuple[list[int], list[str]]:
     """A model for English alone has no tokens for the language and the task."""
     tokenizer, settings = request.tokenizer, request.model.beside.settings
-    usual = settings("config.json").get("vocab_size", 0) >= 51865
-    if not settings("generation_config.json").get("is_multilingual", usual):
+    generation, reading = settings("generation_config.json"), request.reading
+    if not generation.get("is_multilingual", settings("config.json").get("vocab_size", 0) >= _MULTILINGUAL_TOKENS):
         return tokenizer.prefix_tokens, []
     request.used.add("language")
-    known = request.reading.language or request.model.tuning.reading.get("language") or tokenizer.language
+    stated = request.model.tuning.reading.get("language") or generation.get("language") or tokenizer.language
+    reading.language = known = reading.language or (stated and stated.strip("<|>"))
     try:
-        tokenizer.set_prefix_tokens(language=known or "en", task=tokenizer.task or "transcribe")
+        tokenizer.set_prefix_tokens(language=known or "en", task=generation.get("task") or "transcribe")
     except ValueError as error:
-        raise Error(f"language: {first_line(error)[:200]}") from error
+        raise Error(f"language: Whisper has no {known!r}. Give a code such as de, or a name such as german.") from error
     is_guess = not known and request.purpose != "predict"
     return tokenizer.prefix_tokens, ["The transcripts are taken for English. --language names another."] * is_guess
 
@@ -126,8 +129,8 @@ def transcribed(clips: "Clips", request: Request, table: Table, name: str | None
             )
         labels.extend(rows)
     if spelling.dropped:
-        clips.notes.append(f"The model cannot write {listing(sorted(spelling.dropped), most=20)}, which are left out.")
-    clips.notes.append(f"It learns to write {tokenizer.decode(labels.row(0), group_tokens=False)[:_SHOWN]!r}.")
+        clips.notes.append(f"Left out, as the model cannot write them: {listing(sorted(spelling.dropped), most=20)}.")
+    clips.notes.append(f"The first target is {tokenizer.decode(labels.row(0), group_tokens=False)[:_SHOWN]!r}.")
     return clips.with_labels(request.model.labels, labels)
 
 

@@ -158,8 +158,8 @@ class Job:
         options, task = self._fitted_to_data(spec, recipe.with_schedule(given)), self._task
         source, settings = prepare(model, options)
         pace = None
-        # Features and amounts may need more than the three digits of bfloat16.
-        if self._reads and not (self._names[COLUMNS] or (task and task.is_amount) or options.get("precision")):
+        needs_float32 = not isinstance(self.data, Examples) or self.data.needs_float32 or (task and task.is_amount)
+        if self._reads and not (needs_float32 or options.get("precision")):
             settings = recipe.with_precision(source, settings, self._runtime)
         if task is not None and self._names[COLUMNS] and isinstance(self.data, Examples):
             self.plan.standardized = standardize(source, settings, self.data, self.plan)

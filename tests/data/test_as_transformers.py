@@ -37,6 +37,20 @@ def test_published_tokenizers(name, tmp_path):
     assert_tokens_are_theirs(transformers.AutoTokenizer.from_pretrained(name), tmp_path)
 
 
+@pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "google-bert/bert-base-cased", "google-t5/t5-small"])
+def test_words_are_aligned_as_by_published_tokenizers(name, tmp_path):
+    model, words = (
+        model_for(transformers.AutoTokenizer.from_pretrained(name), tmp_path, decoder=False),
+        TEXTS[2].split(),
+    )
+    expected = transformers.AutoTokenizer.from_pretrained(name, add_prefix_space=True)(words, is_split_into_words=True)
+    batch = read(model, {"tokens": [words], "tags": [["B-X"] + ["O"] * (len(words) - 1)]})[0]
+    assert batch["input_ids"][0].tolist() == expected.input_ids
+    assert np.flatnonzero(batch["word_starts"]).tolist() == [
+        expected.word_to_tokens(x).start for x in range(len(words))
+    ]
+
+
 def test_every_class_of_tokenizer(tmp_path, record_property):
     """Each gets a vocabulary of letters. One that transformers cannot itself build, save and use is left out."""
     letters = sorted({*tokenizers.pre_tokenizers.ByteLevel.alphabet(), "▁", "<unk>", "[UNK]", "<s>", "</s>"})

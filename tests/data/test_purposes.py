@@ -82,4 +82,5 @@ def test_a_folder_needs_no_classes_to_predict(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(names))
     model = convolutional(tmp_path / "m.onnx", classes=2)
     assert reader_for(model, purpose="predict").read(photos).names == ["a/1.png", "b/1.png", "loose.png"]
+    assert reader_for(model, purpose="predict").read(photos / "loose.png").names == ["loose.png"]
     np.testing.assert_array_equal(read(model, photos, purpose="evaluate")[0]["labels"], [1, 0])

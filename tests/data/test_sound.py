@@ -84,7 +84,7 @@ def test_transcripts_are_spelt_in_the_alphabet_and_padding_is_not_aligned(tmp_pa
     rows = [("a.wav", "Ab, b’a!"), ("b.wav", "B")]
     run = watched(model, table(tmp_path, *rows))
     assert run.batches[0]["labels"].tolist() == [[2, 3, 1, 3, 4, 2], [3, *[-100] * 5]]
-    assert "cannot write '!', ','" in run.notes and "the blank 5" in run.notes
+    assert "cannot write them: '!', ','" in run.notes and "the blank 5" in run.notes
     assert run.loss == pytest.approx(np.mean([watched(model, table(tmp_path, row)).loss for row in rows]), rel=1e-5)
 
 
