@@ -99,7 +99,7 @@ def predictions(
         reads = *files_of(whole), *examples.files
         path = own.output and stack.enter_context(staged(own.output, *reads, claim=Claim(LOG)))
         file = path and stack.enter_context(path.open("wb"))
-        parts = served_parts(model, whole, runtime.session, spec.beside)
+        parts = served_parts(model, whole, functools.partial(runtime.session, as_is=True), spec.beside)
         size = 1 if any(part.mixes_rows for part in parts) else plan.batch_size or examples.batch_size
         rows = (examples.inputs(np.array([row])) for row in range(len(examples)))
         fed = (row | {name: row[key] for name, key in plan.arrays.items() if key in row} for row in rows)

@@ -53,9 +53,9 @@ class RuntimeOptions(Options):
     fused: bool | None = option(None, "Use the compiled kernels. Default: where they exist.")
     capture: bool | None = option(None, "Replay the step as one CUDA graph. Default: where it can be.")
 
-    def session(self, model: ir.Model) -> Session:
+    def session(self, model: ir.Model, *, as_is: bool = False) -> Session:
         """For a model that does not train."""
-        start = functools.partial(Session, model, threads=self.threads, fused=self.fused)
+        start = functools.partial(Session, model, threads=self.threads, fused=self.fused, as_is=as_is)
         return _on_first_that_starts(candidates(self.provider, self.device_id, capture=False), start)
 
 

@@ -53,7 +53,7 @@ class Session:
     """A model on one provider, with the rewrites and kernels that suit it.
 
     `fused` is None to use kernels where there are some, and True to insist. `carries_state` lets the backend add state.
-    A model that calls a `library` of custom operators already is run as it is.
+    A model that calls a `library` of custom operators already is run as it is, and so is any with `as_is`.
     `failing` begins the message of a run that fails.
     """
 
@@ -66,13 +66,14 @@ class Session:
         fused: bool | None,
         carries_state: bool = False,
         library: str | None = None,
+        as_is: bool = False,
         failing: str = "The model failed on this batch",
     ) -> None:
         self.provider, self.failing, self._threads, self._kernels = provider, failing, threads, fused
         self._stream = stream_of(provider)
         request = Request(threads=threads, fused=fused, carries_state=carries_state, run=self._run_once)
         with self._stream.selected() if self._stream else nullcontext():
-            self.added = Fused(model, library) if library else provider.prepare(model, request)
+            self.added = Fused(model, library) if library or as_is else provider.prepare(model, request)
             # The model as it runs: adapted, fused and inlined.
             self.model = self.added.model
             if provider.capture is None:
@@ -84,7 +85,7 @@ class Session:
         self.outputs = {value.name or "": value.dtype for value in self.model.graph.outputs}
         self.memory = self._memory()
         self.run_options, self._runs = self._run_options({}), itertools.count(1)
-        limit = None if library else provider.most_elements
+        limit = None if library or as_is else provider.most_elements
         self._guard = ExtentGuard(model, self.model, limit) if limit else None
         # The inputs whose shapes the guard and the arena depend on, with the most that each axis has had.
         self._largest: dict[str, tuple[int, ...]] = {

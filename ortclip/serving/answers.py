@@ -102,7 +102,7 @@ class OutputReader:
         if output.ndim == 2:
             if (pooling := self._task.loss_settings.get("pooling", "mean")) not in _POOLINGS:
                 raise Error(f"The model is served with the pooling {pooling!r}. Export it with the output {_POOLED}.")
-            output = _POOLINGS[pooling](output[marks])
+            output = _POOLINGS[pooling](output[marks]) * (len(output[marks]) ** 0.5 if self._divides_by_root else 1)
         elif output.ndim > 2:  # an image's channels
             output = output.reshape(len(output), -1).mean(1)
         return {"embedding": (output / max(np.linalg.norm(output), 1e-12) if self._normalizes else output).tolist()}
@@ -120,6 +120,12 @@ class OutputReader:
     def _holds(self) -> str:
         op, tensors = traced(self._served.model, self._output)
         return self._task.loss_settings.get("reads") or Semantics(op).kind(tensors[self._output])
+
+    @cached_property
+    def _divides_by_root(self) -> bool:
+        """Training takes that pooling for the mean, since it points the same way."""
+        config = self._request.model.beside.settings("1_Pooling/config.json")
+        return bool(config.get("pooling_mode_mean_sqrt_len_tokens")) or "sqrt" in str(config.get("pooling_mode"))
 
     @cached_property
     def _normalizes(self) -> bool:

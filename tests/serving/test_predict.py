@@ -8,6 +8,7 @@ import pytest
 import scipy.special
 import scipy.stats
 import sklearn.metrics
+import torch
 
 import ortclip
 from tests.data import small
@@ -97,6 +98,28 @@ def test_recall_and_rank_correlation_are_of_the_embeddings(tmp_path):
     scores = normal(len(a)).tolist()
     result = ortclip.evaluate(model, sides | {"s": scores}, text=["a", "b"], label="s", loss="cosent", batch_size=5)
     assert result.spearman == pytest.approx(scipy.stats.spearmanr(cosines.diagonal(), scores)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["cls", "max", "mean", "mean_sqrt_len_tokens", "lasttoken"])
+def test_pooling_is_sentence_transformers(mode, tmp_path):
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
+    model, pooling = small.encoder(tmp_path), Pooling(16, mode)
+    (tmp_path / "1_Pooling").mkdir()
+    pooling.save(str(tmp_path / "1_Pooling"))
+    for answer, tokens in zip(ortclip.predict(tmp_path, {"x": TEXTS}, text="x"), alone(model, TEXTS), strict=True):
+        given = {"token_embeddings": torch.tensor(tokens[None]), "attention_mask": torch.ones(1, len(tokens))}
+        np.testing.assert_allclose(answer["embedding"], pooling(given)["sentence_embedding"][0], atol=1e-6)
+
+
+def test_a_model_of_an_old_opset_keeps_its_meaning():
+    """Until opset 13, Softmax took all axes from its own onwards."""
+    model, x = (
+        parse("g (float[batch, 2, 3] x) => (float[batch, 2, 3] y) { y = Softmax<axis=1>(x) }", 11),
+        normal(4, 2, 3),
+    )
+    np.testing.assert_allclose([row["value"] for row in ortclip.predict(model, {"x": x})], infer(model, x=x)["y"])
 
 
 def test_evaluate_on_arrays_equals_a_trainer():
