@@ -158,7 +158,10 @@ class OfTexts(Format):
         table, label = self.table, self.label
         if label in [table.named(name) for name in self.reading.text]:
             raise Error(f"cannot have {label!r} both as the label and as the text.")
-        usual = (self.reading.text, ["text"], ["tokens"], ["anchor", "positive", "negative"], ["anchor", "positive"])
+        may_have_words = table.find("tokens") and not (self.reading.text or table.find("text"))
+        has_words = may_have_words and (table.find("ner_tags") or tags.holds_names(next(table.column("tokens"))))
+        words = ["tokens"] if has_words else []
+        usual = (self.reading.text, ["text"], words, ["anchor", "positive", "negative"], ["anchor", "positive"])
         others = [name for name in table.columns if name != label and (table.columns[1:] or " " not in name)]
         if names := next((x for x in usual if x and all(map(table.find, x))), others if len(others) == 1 else None):
             return names
@@ -198,7 +201,9 @@ class Embedded(OfTexts):
         if self.request.task is not None:
             return self.request.task.kind == "embeddings"
         is_open = self.model.loss is None and self.model.gives_features and self.label is None
-        return self.model.loss in ("contrastive", "cosent") or (is_open and len(self.names) > 1)
+        # Beside a pair, another column may be a label that was not named.
+        is_evident = len(self.names) > 2 or len(self.names) == len(self.table.columns) == 2
+        return self.model.loss in ("contrastive", "cosent") or (is_open and is_evident)
 
     def read(self) -> Examples:
         request, names, (usual, query, document) = self.request, self.names, prompts_of(self.model.beside)
@@ -240,8 +245,8 @@ class Texts(OfTexts):
         request, prompt = self.request, prompts_of(self.model.beside)[0]
         if len(self.names) > 2:
             raise Error(f"has {len(self.names)} texts for a label, which takes one or a pair. Join the others.")
-        if not self.predicts:
-            self.needed_label()
+        if not (self.predicts or self.label) and len(self.names) == 2:
+            raise self.table.lacking("needs --label, or for pairs that match --loss contrastive")
         pieces = texts.encoded_texts(self.table, self.names, request.tokenizer, request.limit, prompt)
         examples = self.labelled(self.tokens(pieces))
         if len(self.names) == 2 and self.model.gives_features and request.task and request.task.is_amount:

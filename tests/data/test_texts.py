@@ -249,3 +249,12 @@ def test_triplets_and_scored_pairs_embed_each_text_alone(tmp_path):
     del rows["negative"]
     run = watched(model, {**rows, "score": [4.5, 1]}, text=["anchor", "positive"], label="score", loss="cosent")
     assert (run.batches[0]["input_ids"].shape, run.batches[0]["labels"].tolist()) == ((2, 2, 4), [4.5, 1])
+
+
+def test_a_doubtful_column_is_not_guessed_at(tmp_path):
+    model, rows = encoder(tmp_path), {"a": ["good", "bad"], "b": ["fine", "dull"]}
+    assert read(model, rows, text=["a", "b"])[1].loss == "contrastive"
+    with pytest.raises(ortclip.Error, match="needs --label, or for pairs that match --loss contrastive"):
+        read(model, rows | {"gold": [0, 1]}, text=["a", "b"])
+    with pytest.raises(ortclip.Error, match="needs --text"):
+        read(model, {"review": rows["a"], "tokens": [1, 1], "label": [0, 1]})
