@@ -42,6 +42,8 @@ _PROMISES = {
     ".toml": "a file of options",
     ".py": "a program",
 }
+# Windows can neither replace nor remove a file that is mapped into memory.
+REPLACES_MAPPED_FILES = os.name == "posix"
 _CHUNK_BYTES = 2**24
 _SAFETENSORS_TYPES = {
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "fiu" for size in (2, 4, 8)},
@@ -136,8 +138,7 @@ def move_into_place(new: Path, output: Path) -> None:
                     os.chown(new, target.stat().st_uid if os.geteuid() == 0 else -1, target.stat().st_gid)
             shutil.copymode(target, new)
         new.replace(target)
-        if os.name == "posix":
-            flush(target.parent)
+        flush(target.parent)
 
 
 @contextmanager
@@ -228,6 +229,8 @@ def staging_prefix(output: Path) -> str:
 
 
 def flush(path: Path) -> None:
+    if path.is_dir() and os.name != "posix":  # Windows does not open folders
+        return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)

@@ -1,5 +1,6 @@
 """The command line: arguments and printing only. Commands import what they need when they run."""
 
+import io
 import sys
 import warnings
 from collections.abc import Callable
@@ -68,6 +69,9 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def main() -> None:
     """Exit codes: 0 done, 1 a difference or a failed check, 2 bad usage or input."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # on Windows, a pipe has a code page, which lacks most letters
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     app = typer.Typer(cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_options)
     on_data = train.train, use.predict, use.evaluate

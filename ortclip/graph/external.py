@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.errors import Error, first_line
-from ortclip.files import Array
+from ortclip.files import REPLACES_MAPPED_FILES, Array
 
 # Smaller files are read whole: that holds no descriptor, and the file may then change or go.
 _LEAST_MAPPED_BYTES = 256 * 2**20
@@ -57,7 +57,7 @@ class DataFiles:
 
 
 def _opened(path: Path) -> bytes | mmap.mmap:
-    if path.stat().st_size < _LEAST_MAPPED_BYTES:
+    if path.stat().st_size < _LEAST_MAPPED_BYTES or not REPLACES_MAPPED_FILES:
         return path.read_bytes()
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -20,7 +20,7 @@ from ortclip.backends.cpu.backend import Cpu
 from ortclip.backends.graph_optimizers import unsafe_optimizers
 from ortclip.backends.stream import Handle
 from ortclip.errors import Error, first_line
-from ortclip.files import Array
+from ortclip.files import REPLACES_MAPPED_FILES, Array
 from ortclip.graph.io import is_large, write_model
 from ortclip.graph.liveness import peak_bytes
 from ortclip.runtime.memory import Buffer, GpuMemory, Memory, OpaqueMemory
@@ -196,7 +196,7 @@ class Session:
                     *self.added.disabled_optimizers,
                 ],
             )
-            if is_large(model):
+            if is_large(model) and (REPLACES_MAPPED_FILES or not provider.borrows_weights):
                 with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                     write_model(model, Path(folder, "model.onnx"))
                     runtime = start(str(Path(folder, "model.onnx")))

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.errors import Error, first_line
-from ortclip.files import Array, PathLike, as_path, existing_file
+from ortclip.files import REPLACES_MAPPED_FILES, Array, PathLike, as_path, existing_file
 from ortclip.frontends.ort_training.flatbuffer import Damaged, FlatBuffer, FlatTable
 
 _T = TypeVar("_T")
@@ -119,4 +119,6 @@ def _external(path: Path, name: str, offset: int, size: int) -> memoryview:
     file = path.with_name(f"{path.name}.data")
     if not file.is_file() or file.stat().st_size < offset + size:
         raise Error(f"{path}: the data of {name!r} should be in {file.name!r} beside it, which is missing or cut off.")
-    return np.memmap(file, np.uint8, "r", offset, size).data if size else memoryview(b"")
+    if size and REPLACES_MAPPED_FILES:
+        return np.memmap(file, np.uint8, "r", offset, size).data
+    return np.fromfile(file, np.uint8, size, offset=offset).data
