@@ -135,7 +135,8 @@ def test_a_table_with_awkward_names_resumes_as_if_it_had_not_stopped(system):
     onnx.save(mlp(), "模型.onnx")
     x, labels = mlp_batch(96).values()
     write_table("表.csv", [[*"abcdef", "label"], *([*row, classes[i]] for row, i in zip(x, labels, strict=True))])
-    train = "train", "模型.onnx", "--data", "表.csv", "--lr", "0.01", "--schedule", "constant", "--validation", "0.25"
+    train = "train", "模型.onnx", "--data", "表.csv", "--lr", "0.01", "--validation", "0.25"
+    train += "--schedule", "constant", "--warmup", "2"  # so that a step's rate does not depend on the run's length
     system.ortclip(*train, "--epochs", "4", "-o", "whole.onnx")
     for epochs in (["--epochs", "2"], ["--epochs", "4", "--resume"]):
         told = system.ortclip(
