@@ -1,4 +1,4 @@
-"""Published models go from files to a folder that beats them on held-out rows, and answers as transformers does.
+"""Published models go from files to a folder that beats them on held-out rows, and that answers alike in every library.
 
 The data is made up from templates and tones. transformers gets the tuned weights by their values before training.
 """
@@ -7,6 +7,7 @@ import csv
 import itertools
 import json
 import random
+import shlex
 import shutil
 from pathlib import Path
 
@@ -21,12 +22,22 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+import ortclip
+from tests.backends import wheels
 from tests.data.small import json_lines
-from tests.frontends.seq2seq import write_seq2seq
 
 pytestmark = pytest.mark.slow
-MINILM, WHISPER = "Xenova/all-MiniLM-L6-v2", "Xenova/whisper-tiny"
+MINILM, WHISPER, T5 = "Xenova/all-MiniLM-L6-v2", "Xenova/whisper-tiny", "google-t5/t5-small"
 MINILM_IN_PYTORCH = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.fixture(scope="module")
+def optimum(tmp_path_factory):
+    return wheels.install("optimum", tmp_path_factory.mktemp("optimum"))
+
+
+def served(libraries, task, inputs):
+    return json.loads(wheels.python(libraries, "-m", "tests.usual_libraries", task, Path("tuned").resolve(), *inputs))
 
 
 @pytest.fixture
@@ -38,14 +49,15 @@ def job(run):
         assert code == 0, err
         return out
 
-    def job(model, data, held, reads, label, *options):
-        command("train", model, "--data", data, *reads, "--label", label, "-o", "tuned/", *options)
+    def job(model, data, held, reads, label, *options, asks=()):
+        labelled = [*reads, "--label", label] if label else reads
+        command("train", model, "--data", data, *labelled, "-o", "tuned/", *options)
         before, after = (
-            json.loads(command("evaluate", own, "--data", held, *reads, "--label", label, "--json"))
-            for own in (model, "tuned")
+            json.loads(command("evaluate", x, "--data", held, *labelled, "--json")) for x in (model, "tuned")
         )
         assert after["loss"] < before["loss"]
-        return before, after, list(map(json.loads, command("predict", "tuned", "--data", held, *reads).splitlines()))
+        answers = command("predict", "tuned", "--data", held, *reads, *asks)
+        return before, after, list(map(json.loads, answers.splitlines()))
 
     return job
 
@@ -100,7 +112,36 @@ def test_embeddings_are_sentence_transformers(run):
     np.testing.assert_allclose([json.loads(line)["embedding"] for line in out.splitlines()], expected, atol=1e-5)
 
 
-def test_classes(job):
+def test_tuned_embeddings(job, optimum):
+    shutil.copytree(snapshot_download(MINILM_IN_PYTORCH, allow_patterns=["*.json", "*.txt"]), "minilm")
+    shutil.copy(Path(snapshot_download(MINILM, allow_patterns="onnx/model.onnx"), "onnx/model.onnx"), "minilm")
+    opposites = {"hot": "cold", "large": "small", "old": "new", "wet": "dry", "fast": "slow", "dark": "bright"}
+    things = ["road", "room", "river", "engine", "forest", "kitchen"]
+    rows = [(f"a {a} {x}", f"a {b} {x}", f"a very {a} {x}") for a, b in opposites.items() for x in things]
+    training, held = split(rows, 28, 8)
+    header = ["anchor", "positive", "negative"]
+    files = (write_csv(name, header, x) for name, x in (("triplets.csv", training), ("held.csv", held)))
+    before, after, answers = job("minilm", *files, [], None, "--epochs", 8, "--lr", 1e-4, asks=["--text", "anchor"])
+    assert after["recall"] > before["recall"] + 0.5
+    expected = served(optimum, "embeddings", [row[0] for row in held])
+    np.testing.assert_allclose([answer["embedding"] for answer in answers], expected, atol=1e-5)
+
+
+def test_a_decoder_of_the_model_builder(job, tmp_path):
+    genai = wheels.install("genai", tmp_path / "genai")
+    build = "import sys; from examples.smollm2_lora import build; build(*sys.argv[1:])"
+    wheels.python(genai, "-c", build, tmp_path / "smollm2", "fp32", "num_hidden_layers=2")
+    training, held = split(
+        ([f"Ferry {x} leaves the north pier at noon, and is back by dusk."] for x in range(99)), 32, 4
+    )
+    files = (write_csv(name, ["text"], x) for name, x in (("texts.csv", training), ("held.csv", held)))
+    job("smollm2", *files, ["--text", "text"], None, "--lr", 1e-3, asks=["--max-new-tokens", 1])
+    prompts = ["Ferry 7 leaves", "Ferry 120 leaves the"]
+    answers = ortclip.predict("tuned", {"text": prompts}, text="text", max_new_tokens=8)
+    assert answers == served(genai, "continuations", prompts) and all("pier" in x["text"] for x in answers)
+
+
+def test_classes(job, optimum):
     moods = {"fresh": "superb moving delightful clever gripping", "rotten": "dull clumsy tedious shallow awful"}
     things, forms = ["film", "plot", "acting", "ending"], ["The {} is {}.", "I found its {} quite {}, on the whole."]
     rows = [
@@ -114,9 +155,10 @@ def test_classes(job):
     tokenizer, names, logits = minilm_with_head()
     shares = (logits(tokenizer(text, return_tensors="pt")).mean(0).softmax(0) for text, _ in held)
     assert answers == [{"label": names[int(x.argmax())], "score": pytest.approx(float(x.max()), 1e-4)} for x in shares]
+    assert answers == [pytest.approx(x, abs=1e-4) for x in served(optimum, "classes", [text for text, _ in held])]
 
 
-def test_tags(job):
+def test_tags(job, optimum):
     def tagged(text, kind):
         return [(word, f"{'I' if place else 'B'}-{kind}" if kind else "O") for place, word in enumerate(text.split())]
 
@@ -134,12 +176,14 @@ def test_tags(job):
         tokens = tokenizer(row["tokens"], is_split_into_words=True, return_tensors="pt")
         starts = [tokens.word_ids().index(word) for word in range(len(row["tokens"]))]
         assert answer == {"label": [names[index] for index in logits(tokens)[starts].argmax(1).tolist()]}
+    assert answers == served(optimum, "tags", [" ".join(row["tokens"]) for row in held])
 
 
-def test_text_to_text(job):
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
-    transformers.AutoTokenizer.from_pretrained("google-t5/t5-small").save_pretrained("t5")
-    write_seq2seq(model, Path("t5"), ("decoder_model", "decoder_with_past_model"))
+def test_text_to_text(job, optimum, run):
+    """From the export that the refusal of a model without one advises."""
+    advice = shlex.split(run("train", T5, "--data", "pairs.csv")[2].rpartition("optimum-cli")[2])
+    wheels.python(optimum, "-m", "optimum.commands.optimum_cli", *advice[:-1], Path("t5").resolve())
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
     pairs = itertools.product(
         ["red", "green", "small", "old", "fast", "heavy"], ["car", "house", "dog", "boat", "hat", "tree"]
     )
@@ -151,9 +195,10 @@ def test_text_to_text(job):
     tokenizer = transformers.AutoTokenizer.from_pretrained("tuned")
     written = (model.generate(**tokenizer(source, return_tensors="pt"), max_new_tokens=256)[0] for source, _ in held)
     assert answers == [{"text": tokenizer.decode(ids, skip_special_tokens=True)} for ids in written]
+    assert answers == served(optimum, "text_to_text", [source for source, _ in held])
 
 
-def test_speech(job):
+def test_speech(job, optimum):
     rows, seconds = [], np.arange(16000) / 16000
     for number, pitch in enumerate([200, 2000, 220, 2200, 240, 2400, 260, 2600, 230, 2300]):
         soundfile.write(f"{number}.wav", 0.3 * np.sin(2 * np.pi * pitch * seconds), 16000)
@@ -171,3 +216,4 @@ def test_speech(job):
     processor = transformers.AutoProcessor.from_pretrained("tuned")
     features = processor([soundfile.read(path)[0] for path, _ in rows[8:]], sampling_rate=16000, return_tensors="pt")
     assert [x["text"] for x in answers] == processor.batch_decode(model.generate(**features), skip_special_tokens=True)
+    assert answers == served(optimum, "speech", [Path(path).resolve() for path, _ in rows[8:]])

@@ -1,6 +1,7 @@
 """Finds a model by path, folder or hub name, with the settings that lie beside it. None of them is code."""
 
 import glob
+import logging
 import os
 import re
 import shlex
@@ -123,7 +124,13 @@ def _with_data(*models: str) -> list[str]:
 
 def _snapshot(name: str, patterns: list[str]) -> Path:
     with _hub(name) as hub:
+        logging.getLogger(hub.snapshot_download.__module__).addFilter(_is_news)
         return Path(hub.snapshot_download(name, allow_patterns=patterns))
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Looking for each layout in turn is expected to miss."""
+    return "No files matched allow_patterns=['encoder_model" not in record.getMessage()
 
 
 @contextmanager

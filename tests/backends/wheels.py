@@ -13,13 +13,15 @@ WHEELS = {
     "migraphx": "onnxruntime-migraphx==1.27.1",
     "web": "onnxruntime-ep-webgpu==0.4.0",
     "genai": "onnxruntime-genai==0.18.0",
+    "optimum": "optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2 "
+    "sentence-transformers==5.7.0 datasets==4.0.0 requests urllib3 charset-normalizer certifi",
     "ocr": "rapidocr_onnxruntime==1.4.4",
 }
 
 
 def install(provider, folder):
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder]
-    subprocess.run([*command, WHEELS[provider]], check=True)
+    subprocess.run([*command, *WHEELS[provider].split()], check=True)
     return folder
 
 

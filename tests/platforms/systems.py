@@ -47,10 +47,6 @@ class System:
     # What `doctor` should find. None for this processor's own.
     instruction_set: str | None = None
 
-    @property
-    def is_emulated(self):
-        return len(self.interpreter) > 1
-
     def python(self, *arguments, code=0, **environment):
         return execute(*self.interpreter, *arguments, env=self.environment | environment, code=code)
 
@@ -125,7 +121,8 @@ def aarch64(folder, wheels):
     apt = ["apt-get", "-oAPT::Architecture=arm64", "-oAPT::Architectures=arm64"]
     apt += [f"-oDir::{name}={value}" for name, value in settings.items()]
     execute(*apt, "update")
-    execute(*apt, "install", "--download-only", "--yes", "--no-install-recommends", "python3.11", "libstdc++6")
+    packages = "python3.11", "libstdc++6", "libglib2.0-0", "libxext6", "libxrender1"  # the last three for Graphviz
+    execute(*apt, "install", "--download-only", "--yes", "--no-install-recommends", *packages)
     root = folder / "root"
     for package in folder.glob("debs/*.deb"):
         execute("dpkg", "--extract", package, root)

@@ -117,16 +117,29 @@ def test_the_readme_makes_a_step_and_trains_it(system):
     assert 1 < float(system.python("example.py").stdout.split()[0]) < 4
 
 
-@with_data
+@pytest.mark.parametrize("system", ["data", "lowest"], indirect=True)
 def test_the_readme_tunes_a_published_model(system, reviews):
     """On a twenty-fifth of its rows."""
     write_table("reviews.csv", reviews[:65])
     train, predict = commands("examples/reviews.py")
-    if system.is_emulated:  # it has no certificates for the hub
-        train[1] = shutil.copytree(find_model(train[1]).parent.parent, "published")
     system.ortclip(*train, "--epochs", "4")
     answers = [json.loads(line)["label"] for line in system.ortclip(*predict).stdout.splitlines()]
     assert np.mean([answer == mood for answer, (_, mood) in zip(answers, reviews[1:65], strict=True)]) > 0.75
+
+
+@emulated
+def test_the_readme_tunes_a_published_model_as_this_system_does(system, reviews):
+    """On its twelve shortest rows, since qemu takes seconds for each."""
+    write_table("reviews.csv", [reviews[0], *sorted(reviews[1:], key=lambda row: len(row[0]))[:12]])
+    train, predict = commands("examples/reviews.py")
+    train[1] = shutil.copytree(find_model(train[1]).parent.parent, "published")  # it has no certificates for the hub
+    answers = []
+    for own in (systems.System([sys.executable]), system):
+        own.ortclip(*train, "--precision", "fp32")
+        answers.append(list(map(json.loads, own.ortclip(*predict).stdout.splitlines())))
+        for path in Path().glob("tuned.*"):
+            path.unlink()
+    assert len(answers[0]) == 12 and answers[1] == [pytest.approx(answer, abs=1e-3) for answer in answers[0]]
 
 
 @with_data
@@ -166,7 +179,8 @@ def test_a_large_models_files_can_be_replaced_while_it_is_loaded(system):
 def test_every_kernel_equals_its_body(system):
     shutil.copytree(ROOT / "tests", "tests", ignore=shutil.ignore_patterns("node_modules", "__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", ".")
-    assert " passed" in system.python("-m", "pytest", "-q", "--tb=short", "tests/backends/cpu").stdout
+    chosen = "tests/backends/cpu", "-k", "not against_pytorch"  # which is not installed there
+    assert " passed" in system.python("-m", "pytest", "-q", "--tb=short", *chosen).stdout
 
 
 @pytest.mark.emulated

@@ -37,7 +37,9 @@ def ortclip_step(workload, folder, **options):
         batch = {f"{index}.grad": array for index, array in enumerate(random_arrays(1))} | {"batch_loss": np.float32(0)}
         yield lambda: trainer.step(batch).grad_norm
     options |= json.loads((folder / "options.json").read_text())
-    transform(folder / "model.onnx", loss="cross_entropy", precision=PRECISION, **options).save(folder / "step.onnx")
+    transform(next(folder.glob("model*")), loss="cross_entropy", precision=PRECISION, **options).save(
+        folder / "step.onnx"
+    )
     trainer = Trainer(folder / "step.onnx", "cpu", threads=THREADS, fused=fused)
     batch = dict(np.load(folder / "batch.npz"))
     yield lambda: trainer.step(batch).loss

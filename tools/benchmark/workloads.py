@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import warnings
 from pathlib import Path
 
@@ -20,6 +21,8 @@ class Logits(nn.Module):
         self.model, self.masked, self.padded = model, masked, padded
 
     def forward(self, x):
+        if isinstance(x, dict):
+            return self.model(**x, use_cache=False).logits
         masked = self.masked or torch.jit.is_tracing()  # without a mask, a decoder does not export
         if not masked or x.is_floating_point():
             return self.model(x).logits
@@ -73,6 +76,21 @@ def distilgpt2(length=128):
     return Logits(transformers.GPT2LMHeadModel(config)), *torch.randint(50257, (2, 4, length))
 
 
+def t5():
+    """The sizes of t5-small."""
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(dropout_rate=0, decoder_start_token_id=0))
+    source, (given, labels) = torch.randint(1, 32128, (8, 128)), torch.randint(1, 32128, (2, 8, 64))
+    x = {"input_ids": source, "attention_mask": torch.ones_like(source), "decoder_input_ids": given}
+    return Logits(model), x, labels
+
+
+def whisper():
+    """The sizes of whisper-tiny."""
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig())
+    given, labels = torch.randint(50257, (2, 2, 64))
+    return Logits(model), {"input_features": torch.randn(2, 80, 3000), "decoder_input_ids": given}, labels
+
+
 def resnet18():
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=10
@@ -118,6 +136,8 @@ WORKLOADS = {
     "distilgpt2": distilgpt2,
     "distilgpt2-lora": lambda: distilgpt2(256),
     "llama": llama,
+    "t5": t5,
+    "whisper": whisper,
     "vit": vit,
     "lstm": lstm,
     "resnet18": resnet18,
@@ -185,12 +205,17 @@ def write_onnx(
 
 
 def export(name, folder: Path) -> float:
-    """Writes model.onnx, batch.npz and options.json. Returns the floating-point operations of the step's matmuls."""
+    """Writes the model, batch.npz and options.json. Returns the floating-point operations of the step's matmuls."""
     from torch.utils.flop_counter import FlopCounterMode
 
     module, x, labels = build(name)
-    np.savez(folder / "batch.npz", x=x.numpy(), labels=labels.numpy())
-    if name.startswith("llama"):  # TorchScript cannot export grouped heads in fused attention
+    np.savez(folder / "batch.npz", **x if isinstance(x, dict) else {"x": x}, labels=labels)
+    if isinstance(x, dict):
+        sys.path.append(str(Path(__file__).parents[2]))
+        from tests.frontends.seq2seq import write_seq2seq
+
+        write_seq2seq(module.model, folder / "model", ["decoder_model"])
+    elif name.startswith("llama"):  # TorchScript cannot export grouped heads in fused attention
         module.model.set_attn_implementation("eager")
         write_onnx(module, x[:, :16], folder / "model.onnx", any_length=True)
         module.model.set_attn_implementation("sdpa")

@@ -53,7 +53,8 @@ def _layout(
     try:
         import pygraphviz
     except ImportError as error:
-        raise Error(f"The page needs Graphviz ({first_line(error)}). Run `pip install pygraphviz`.") from error
+        remedy = "Its wheel, pygraphviz, needs what Debian calls libglib2.0-0, libxext6 and libxrender1"
+        raise Error(f"The page needs Graphviz ({first_line(error)}). {remedy}.") from error
     source = [f'digraph {{ nodesep=0.15 {style} node [shape=box fixedsize=true label=""] edge [arrowhead=none]']
     source += [f"{n} [width={w / _POINTS:.3f} height={h / _POINTS:.3f}]" for n, (w, h) in enumerate(sizes)]
     source += [f"{tail} -> {head} [weight={100 if column and head == tail + 1 else 1}]" for tail, head in links]
