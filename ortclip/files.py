@@ -1,24 +1,21 @@
-"""The one way to write a file, and reading tensor files with clear errors.
+"""The one way to write a file.
 
 A file is replaced only if the user named it as the output, or if it is the writer's own earlier work.
 A failure leaves the old files whole.
 """
 
 import filecmp
-import json
 import mmap
 import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import ml_dtypes
-import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -45,16 +42,6 @@ _PROMISES = {
 # Windows can neither replace nor remove a file that is mapped into memory.
 REPLACES_MAPPED_FILES = os.name == "posix"
 _CHUNK_BYTES = 2**24
-_SAFETENSORS_TYPES = {
-    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "fiu" for size in (2, 4, 8)},
-    "BOOL": "?",
-    "I8": "i1",
-    "U8": "u1",
-    "C64": "<c8",
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-}
 
 
 @dataclass(frozen=True)
@@ -236,56 +223,3 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Array], metadata: dict[str, str]) -> None:
-    # safetensors writes a transposed view with the wrong contents.
-    contiguous = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    path.touch()
-    mode = path.stat().st_mode
-    safetensors.numpy.save_file(contiguous, path, metadata)
-    path.chmod(mode)  # safetensors makes its file private, whatever the umask
-
-
-def read_tensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
-    """The tensors and the metadata of a safetensors file."""
-    with _opened(path) as file:
-        names = file.keys()
-        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
-
-
-class TensorPlace(NamedTuple):
-    """Where a tensor lies in its file, with its type and shape."""
-
-    offset: int
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-
-def tensor_places(path: Path) -> dict[str, TensorPlace]:
-    """The library checks the header of a safetensors file. It cannot map a tensor, so the offsets are read here."""
-    with safetensors.safe_open(path, framework="numpy") as checked, path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header, names = json.loads(file.read(length)), sorted(checked.keys())
-    places = {}
-    for name in names:
-        entry = header[name]
-        if (dtype := _SAFETENSORS_TYPES.get(entry["dtype"])) is None:
-            raise ValueError(f"NumPy has no type {entry['dtype']}")
-        places[name] = TensorPlace(8 + length + entry["data_offsets"][0], np.dtype(dtype), tuple(entry["shape"]))
-    return places
-
-
-def read_metadata(path: PathLike) -> dict[str, str]:
-    with _opened(path) as file:
-        return file.metadata() or {}
-
-
-@contextmanager
-def _opened(path: PathLike) -> Iterator[Any]:
-    source = existing_file(path)
-    try:
-        with safetensors.safe_open(source, framework="numpy") as file:
-            yield file
-    except (OSError, TypeError, ValueError, AttributeError, safetensors.SafetensorError) as error:
-        raise Error(f"{source}: is not a whole safetensors file ({first_line(error)}).") from error

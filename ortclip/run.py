@@ -83,6 +83,8 @@ def train(
     run, reading, runtime = (taken(options, kind) for kind in RUN_OPTIONS)
     if isinstance(trainer, Trainer) and runtime:
         raise Error(f"{listing(runtime)} cannot apply to a Trainer that is made already. Give them to Trainer.")
+    if run.get("shard") is not None and not caller.joins_ranks:
+        raise Error("In Python, train does not join ranks. Give shard to DistributedTrainer, and that to train.")
     run |= _default_names(trainer, run) if caller.names_outputs else {}
     if not (isinstance(trainer, Trainer) or run.get("output") or run.get("adapter")):
         raise Error("train needs output, the name of the tuned model, unless it is given a Trainer to keep the result.")
@@ -94,7 +96,7 @@ def train(
     notes = [*job.notes, *(step.notes if job.transformed else ())]
     caller.prepared(job.notes, step if job.transformed else None)
     with ExitStack() as stack:
-        trainer = model if isinstance(model, Trainer) else _trainer_for(step, chosen, caller, stack)
+        trainer = model if isinstance(model, Trainer) else _trainer_for(step, chosen, job.plan, caller, stack)
         del step  # the trainer has its own copy of the state
         notes += (later := job.settle_padding(trainer.live.inputs, trainer.live.inference))
         caller.prepared(later, None)
@@ -128,7 +130,7 @@ def _for_transform(given: Table) -> dict[str, Any]:
     return options
 
 
-def _trainer_for(step: Step, options: RuntimeOptions, caller: Caller, stack: ExitStack) -> Trainer:
+def _trainer_for(step: Step, options: RuntimeOptions, plan: RunOptions, caller: Caller, stack: ExitStack) -> Trainer:
     if not (caller.joins_ranks and is_under_torchrun()):
         return Trainer(step, **vars(options))
     if options.device_id or options.capture:
@@ -137,4 +139,5 @@ def _trainer_for(step: Step, options: RuntimeOptions, caller: Caller, stack: Exi
         from ortclip.torch.distributed import DistributedTrainer
     except ImportError as error:
         raise Error(f"Several processes need PyTorch, which did not load ({error}).") from error
-    return stack.enter_context(DistributedTrainer(step, options.provider, threads=options.threads, fused=options.fused))
+    chosen: Table = {"threads": options.threads, "fused": options.fused, "shard": plan.shard is not False}
+    return stack.enter_context(DistributedTrainer(step, options.provider, **chosen))

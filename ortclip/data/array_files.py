@@ -14,7 +14,8 @@ import numpy as np
 import safetensors
 
 from ortclip.errors import Error, first_line
-from ortclip.files import Array, TensorPlace, existing_file, tensor_places
+from ortclip.files import Array, existing_file
+from ortclip.tensor_files import TensorPlace, tensor_places
 
 
 class StoredArray:

@@ -12,7 +12,8 @@ import msgspec
 import numpy as np
 
 from ortclip.errors import Error, first_line, listing
-from ortclip.files import Array, PathLike, as_path, existing_file, read_tensors, write_tensors
+from ortclip.files import Array, PathLike, as_path, existing_file
+from ortclip.tensor_files import read_tensors, write_tensors
 
 CONFIG, FACTORS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."

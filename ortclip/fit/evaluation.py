@@ -26,7 +26,7 @@ from ortclip.graph.modes import switch_to_inference
 from ortclip.losses.stored import restored_loss
 from ortclip.optim.ema import served_key
 from ortclip.runtime.batch import Input, checked_batch, describe_inputs, row_count
-from ortclip.runtime.bound import BoundStep
+from ortclip.runtime.bound import Bound
 from ortclip.runtime.ranks import Ranks
 from ortclip.runtime.session import Session
 from ortclip.serving.decoding import GreedySearch
@@ -108,7 +108,7 @@ class Inference:
         )
 
     @classmethod
-    def of_step(cls, step: Step, bound: BoundStep) -> "Inference":
+    def of_step(cls, step: Step, bound: Bound) -> "Inference":
         signature = step.signature
         keys, state = {*signature.parameters, *signature.statistics}, {x.name or "" for x in step.model.graph.inputs}
         outputs, losses = signature.evaluation.outputs, list(map(restored_loss, signature.evaluation.losses))

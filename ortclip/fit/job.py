@@ -38,7 +38,7 @@ from ortclip.options import as_table, declared, layered
 from ortclip.runtime.batch import Input
 from ortclip.transforms.pipeline import build_step, prepare, transform
 from ortclip.transforms.settings import CUSTOM, Settings, from_json, parse_options
-from ortclip.transforms.step import Step
+from ortclip.transforms.step import Step, open_step
 
 if TYPE_CHECKING:
     from ortclip.data.labels import Task
@@ -76,13 +76,11 @@ class Job:
         loaded = None if isinstance(model, Step) or is_folder else load_whole(model)
         if isinstance(model, Step) or (loaded is not None and METADATA_KEY in loaded.metadata_props):
             self.plan.hyperparameters = _rate_alone(options)
-            return self._read_for(model if isinstance(model, Step) else Step.load(as_path(model)), files)
+            return self._read_for(model if isinstance(model, Step) else open_step(as_path(model)), files)
         chosen = self._with_recorded(options)
-        if loaded is not None and self._has_examples:
-            step = self._tuning_step(model, self._spec_of(loaded, files, chosen), chosen)
-        else:
-            del loaded
-            step = self._read_for(transform(model, **chosen), files)
+        spec = self._spec_of(loaded, files, chosen) if loaded is not None and self._has_examples else None
+        del loaded  # the transform loads it again
+        step = self._tuning_step(model, spec, chosen) if spec else self._read_for(transform(model, **chosen), files)
         keys = [key for key in step.signature.hyperparameters if options and key != LENGTH]
         self.plan.hyperparameters = {key.removeprefix(PREFIX): step.state[key].item() for key in keys}
         self.transformed = True

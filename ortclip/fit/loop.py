@@ -35,6 +35,7 @@ from ortclip.format.position import Position, saved_position
 from ortclip.format.signature import PREFIX, REPORTS, entries_of, typed
 from ortclip.runtime.report import Report
 from ortclip.serving.decoding import GreedySearch
+from ortclip.tensor_files import TensorData
 from ortclip.transforms.step import read_state
 
 # Between checkpoints, unless `checkpoint_every` gives a number of steps.
@@ -97,7 +98,6 @@ class TrainingLoop:
         # The signal that stopped the run.
         self.signal: int | None = None
         self._latest: Evaluation | None = None
-        self._best_state: dict[str, Array] = {}
         self._file: Log | None = None
         self._observers: list[Observer] = []
         self._saved_at = time.monotonic()
@@ -230,16 +230,17 @@ class TrainingLoop:
         at.finished = True
         wanted = (self.plan.output or self.plan.adapter) and not why_untrained(self.trainer, at)
 
-        def write() -> None:
-            with ExitStack() as stack:
-                try:
-                    if wanted:
-                        weights = self._best() if self._ends_with_best() else self.trainer.live.weight_views()
-                        at.exported = stack.enter_context(self._outputs.staged_results(weights))
-                finally:
-                    self._save()
+        def stage() -> str:
+            weights = self._best() if self._ends_with_best() else self.trainer.live.weight_views()
+            return stack.enter_context(self._outputs.staged_results(weights))
 
-        self._ranks.on_first(write)
+        with ExitStack() as stack:
+            try:
+                if wanted:
+                    at.exported = self._ranks.on_first(stage)
+            finally:
+                self._save()
+            self._ranks.on_first(stack.close)
 
     def _validate(self) -> None:
         at = self.position
@@ -253,12 +254,10 @@ class TrainingLoop:
         if math.isfinite(result.loss) and (not at.best_step or result.loss < at.best_loss):
             at.best_step, at.best_loss, at.stale = at.step, result.loss, 0
             at.best_kept = self.plan.best is not None
-            if self.plan.best is not None:
+            if self.plan.keep_best:
                 entries = {"best": at.step, "standardized": at.standardized}
                 self.trainer.live.save(pending := self._outputs.pending_best, entries)
                 at.best_checksum = self._ranks.on_first(lambda: entries_of(pending).get("checksum"))
-            elif self.plan.keep_best:
-                self._best_state = self.trainer.state()
 
     def _evaluate(self) -> Evaluation:
         batches = filter(None, () if self._validation is None else self._validation.epoch(0))
@@ -267,12 +266,11 @@ class TrainingLoop:
     def _ends_with_best(self) -> bool:
         return self.plan.keep_best and self.position.best_step > 0
 
-    def _best(self) -> dict[str, Array]:
+    def _best(self) -> dict[str, TensorData]:
         """On the first rank."""
-        if self.plan.best is None:
-            return self._best_state
         if (file := self._outputs.best_file(self.position.best_checksum)) is None:
-            raise Error(f"{self.plan.best}: was removed or replaced during the run. The checkpoint has the last state.")
+            remedy = " The checkpoint has the last state." if self.plan.checkpoint else ""
+            raise Error(f"{self.plan.best or 'The best state'}: was removed or replaced during the run.{remedy}")
         return read_state(self.trainer.live.step, file, lambda key: key.startswith(PREFIX))[0]
 
     def _restore_best(self) -> None:

@@ -1,5 +1,7 @@
 """The files that a run writes: which of them it may replace, and how they stay in step with its checkpoint."""
 
+import functools
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,7 +14,6 @@ from ortclip.files import (
     FOLDER,
     LOG,
     STATE,
-    Array,
     Claim,
     beside,
     check_writable,
@@ -27,6 +28,7 @@ from ortclip.fit.run_options import RunOptions
 from ortclip.format.migrations import ANY_MODEL
 from ortclip.format.position import position_in
 from ortclip.format.signature import entries_of
+from ortclip.tensor_files import TensorData
 from ortclip.transforms.adapter_export import base_path, check_adapter_path, write_adapter
 from ortclip.transforms.export import staged_export
 from ortclip.transforms.folder_export import FolderExport
@@ -87,10 +89,11 @@ class Outputs:
     def release(self) -> None:
         self._held.close()
 
-    @property
+    @functools.cached_property
     def pending_best(self) -> Path:
         """A new best state waits here for the next checkpoint. Until then, the last checkpoint needs its own."""
-        assert self._plan.best is not None
+        if self._plan.best is None:  # a run without checkpoints needs it only while it lasts
+            return Path(self._held.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "best")
         return beside(self._plan.best, "best")
 
     def publish_best(self, checksum: int | None) -> None:
@@ -105,7 +108,7 @@ class Outputs:
         return self._plan.best if found is not None and checksum == found else None
 
     @contextmanager
-    def staged_results(self, weights: Mapping[str, Array]) -> Iterator[str]:
+    def staged_results(self, weights: Mapping[str, TensorData]) -> Iterator[str]:
         """Yields their fingerprint, for the checkpoint that is written before the model moves into place."""
         plan = self._plan
         if plan.adapter is not None:
@@ -170,7 +173,8 @@ class Outputs:
         return {path: claim for path, claim in claims.items() if path is not None}
 
     def _pending_has(self, checksum: int | None) -> bool:
-        return None not in (self._plan.best, checksum) and entries_of(self.pending_best).get("checksum") == checksum
+        is_possible = self._plan.keep_best and checksum is not None
+        return is_possible and entries_of(self.pending_best).get("checksum") == checksum
 
     def _settle_best(self) -> None:
         """A run may have stopped between its checkpoint and its best state, or before that checkpoint."""

@@ -12,12 +12,13 @@ from ortclip.fit.accumulation import in_window
 from ortclip.format.signature import LOSS_SCALE, PREFIX, UPDATES, typed
 from ortclip.optim.accumulate import GRADIENT_SUMS, POSITION
 from ortclip.optim.ema import served_key
+from ortclip.tensor_files import TensorData
 from ortclip.transforms.step import Step, read_state
 
-State = dict[str, Array]
+State = dict[str, TensorData]
 
 
-def continued(step: Step, path: Path, own: State, asked: Mapping[str, float] | None) -> State:
+def continued(step: Step, path: Path, own: dict[str, Array], asked: Mapping[str, float] | None) -> State:
     """The state of a resumed run. `own` has the trainer's scalars, and `asked` what they were when the run began.
 
     A setting that is asked for as before stays as the run left it. One that is asked for differently wins.
@@ -29,15 +30,15 @@ def continued(step: Step, path: Path, own: State, asked: Mapping[str, float] | N
     for key in step.signature.hyperparameters:
         if asked.get(key) != own[key].item():
             saved[key] = own[key]
-    saved_scale = saved.get(LOSS_SCALE, np.float32(1))
+    saved_scale = np.asarray(saved.get(LOSS_SCALE, 1), np.float32)
     if then.get("loss_scale") != now.get("loss_scale"):
         saved = {key: value for key, value in saved.items() if not key.startswith(LOSS_SCALE)}
     state = own | saved
     if saved.get(POSITION, 0):
         if POSITION not in own:
             raise Error(f"{path}: was saved inside an accumulation window, which a step without one cannot finish.")
-        if (change := state.get(LOSS_SCALE, np.float32(1)) / saved_scale) != 1:
-            state |= {key: value * change for key, value in saved.items() if key.startswith(GRADIENT_SUMS)}
+        if (change := np.asarray(state.get(LOSS_SCALE, 1), np.float32) / saved_scale) != 1:
+            state |= {key: np.asarray(value) * change for key, value in saved.items() if key.startswith(GRADIENT_SUMS)}
     return state
 
 

@@ -44,6 +44,9 @@ class RunOptions(Options):
     log: Path | None = option(None, "A line of JSON for each step and validation.", path=True)
     plot: Path | None = option(None, "Plot loss, norm, scale and skips: a .png, .svg or .pdf.", path=True)
     tensorboard: Path | None = option(None, "Also write the log for TensorBoard, into this folder.", path=True)
+    shard: bool | None = option(
+        None, "Under torchrun, share the optimizer's state out among the ranks. Default: yes.", section="Runtime"
+    )
 
     # The rest follows from the above. These win over the step's hyperparameters and the checkpoint's.
     hyperparameters: Mapping[str, float] = field(default_factory=dict)

@@ -29,14 +29,16 @@ from ortclip.optim.optimizers import check_hyperparameter
 from ortclip.optim.schedules import TOTAL
 from ortclip.options import Options, built, option
 from ortclip.runtime.batch import check_finite, conformed, describe_inputs
+from ortclip.runtime.bound import Bound
 from ortclip.runtime.device import bind
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.report import Report
 from ortclip.runtime.session import Session
 from ortclip.serving.decoding import GreedySearch
+from ortclip.tensor_files import TensorData
 from ortclip.transforms.adapter_export import write_adapter
 from ortclip.transforms.export import write_export
-from ortclip.transforms.step import Step, read_state
+from ortclip.transforms.step import Step, open_step, read_state
 
 # How many updates in a row may be skipped with no smaller loss scale left to try.
 PATIENCE = 100
@@ -84,10 +86,8 @@ class Trainer:
                 f"Trainer takes the result of ortclip.transform, or a step's path, not a {type(step).__name__}."
             )
         backends = candidates(provider, chosen.device_id, chosen.capture)
-        step = step if isinstance(step, Step) else Step.load(step)
-        model = self._model_to_bind(step)
-        start = functools.partial(bind, model, step.state, threads=chosen.threads, fused=chosen.fused)
-        self._bound = _on_first_that_starts(backends, start)
+        step = step if isinstance(step, Step) else open_step(step)
+        self._bound = _on_first_that_starts(backends, functools.partial(self._bind, step, chosen))
         self.live = LiveState(step, self._bound)
         self.lock, self._step, self._keys, self._inputs = (
             self.live.lock,
@@ -128,9 +128,7 @@ class Trainer:
         """Applies an open accumulation window now, as a shorter one. None if there is none. The loss is NaN."""
         if POSITION not in self._keys or not self._bound.read(POSITION):
             return None
-        closed = closed_window(self._step, self.live.views(), self._threads)
-        self.live.restore({key: closed.read(key) for key in self._keys})
-        return closed.report()
+        return self._close_window()
 
     @locked
     def predict(self, batch: Mapping[str, Any]) -> dict[str, Array]:
@@ -173,7 +171,7 @@ class Trainer:
     @locked
     def state(self) -> dict[str, Array]:
         """Copies of everything that a checkpoint holds."""
-        return {key: array.copy() for key, array in self.live.views().items()}
+        return {key: self.live.view(key).copy() for key in self._keys}
 
     @locked
     def set(self, **hyperparameters: float) -> None:
@@ -191,18 +189,19 @@ class Trainer:
 
         `properties` are the caller's own, such as an epoch: anything that JSON can hold.
         """
-        self.live.save(path, {} if properties is None else {"properties": _as_json(properties)})
+        self.live.save(path, {} if properties is None else {"properties": _as_json(properties)}, together=False)
 
     def load(self, path: PathLike) -> dict[str, Any]:
         """Continues from a checkpoint of this step, and returns the properties that it was saved with."""
+        entries: dict[str, Any] = {}
 
-        def read() -> Any:
-            state, entries = read_state(self._step, path)
-            self.live.restore(state)
-            return entries.get("properties")
+        def read() -> dict[str, TensorData]:
+            state, found = read_state(self._step, path)
+            entries.update(found)
+            return state
 
-        properties = self.live.ranks.on_first(read)
-        self.live.adopt(dict)
+        self.live.adopt(read)
+        properties = self.live.ranks.on_first(lambda: entries.get("properties"))
         return properties if isinstance(properties, dict) else {}
 
     @locked
@@ -215,8 +214,13 @@ class Trainer:
         """Writes the adapters alone: a folder in PEFT's format, or NAME.onnx_adapter with NAME.base.onnx."""
         write_adapter(self._step, self.live.weight_views(), path)
 
-    def _model_to_bind(self, step: Step) -> ir.Model:
-        return step.model
+    def _bind(self, step: Step, options: RuntimeOptions, backend: Backend) -> Bound:
+        return bind(step.model, step.state, backend, threads=options.threads, fused=options.fused)
+
+    def _close_window(self) -> Report:
+        closed = closed_window(self._step, {key: self.live.view(key) for key in self._keys}, self._threads)
+        self.live.restore({key: closed.read(key) for key in self._keys})
+        return closed.report()
 
     @functools.cached_property
     def _inference(self) -> Inference:

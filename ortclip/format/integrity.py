@@ -10,17 +10,16 @@ import onnx
 import onnx_ir as ir
 
 from ortclip.errors import Error, first_line
-from ortclip.files import Array
 from ortclip.format.signature import ORIGINAL_KEY, TRAINING_KEY, Signature
+from ortclip.tensor_files import TensorData
 
 _SAMPLED_ELEMENTS = 256
 # Settings that give the same tensors another meaning.
 _MEANINGS = {"lora": ("rank", "alpha"), "head": ("on", "pooling", "mask", "axis"), "optimizer": ("grad_averaging",)}
 
 
-def checksum(tensors: Mapping[str, Array]) -> int:
-    """CRC-32 of all the tensors' bytes, in the order of their names."""
-    crc = 0
+def checksum(tensors: Mapping[str, TensorData], crc: int = 0) -> int:
+    """CRC-32 of all the tensors' bytes, in the order of their names. `crc` is that of the tensors before them."""
     for name in sorted(tensors):
         crc = zlib.crc32(np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data, crc)
     return crc
@@ -69,7 +68,7 @@ def _meanings(settings: Any) -> dict[str, Any]:
 
 
 def verify(
-    step: ir.Model, signature: Signature, tensors: Mapping[str, Array], entries: Mapping[str, Any], path: object
+    step: ir.Model, signature: Signature, tensors: Mapping[str, TensorData], entries: Mapping[str, Any], path: object
 ) -> None:
     """A file without the marks, as other hosts write it, passes."""
     if "checksum" in entries and entries["checksum"] != checksum(tensors):

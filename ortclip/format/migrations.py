@@ -88,9 +88,8 @@ def earlier_image_checksum(images: Sequence[Path], fingerprints: Sequence[str], 
 def with_averaged_statistics(state: Mapping[str, Any], averages: Mapping[str, str]) -> dict[str, Any]:
     """Running statistics had no average. It starts from where they are. `averages` has the key of each one's."""
     had_averages = any(key.startswith("ortclip/average/") for key in state)
-    return {average: state[key].copy() for key, average in averages.items() if had_averages and key in state} | dict(
-        state
-    )
+    started = {average: np.array(state[key]) for key, average in averages.items() if had_averages and key in state}
+    return started | dict(state)
 
 
 def _has_every_setting(loss: object) -> bool:

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 
 from ortclip.errors import Error
-from ortclip.files import read_metadata
 from ortclip.format.migrations import with_best_checksum
 from ortclip.format.signature import decode_metadata, entries_of, typed
+from ortclip.tensor_files import read_metadata
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 

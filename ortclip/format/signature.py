@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from ortclip.errors import Error, first_line
-from ortclip.files import PathLike, read_metadata
+from ortclip.files import PathLike
 from ortclip.format.migrations import migrated
+from ortclip.tensor_files import read_metadata
 
 FORMAT_VERSION = 1
 METADATA_KEY = "ortclip"
@@ -53,6 +54,10 @@ class Cut:
     statistics: dict[str, str] = field(default_factory=dict)
     # Only for a loss with several counts.
     terms: list[CutTerm] = field(default_factory=list)
+
+    def scalars(self) -> list[str]:
+        """The loss, and the counts that the update reads."""
+        return [self.loss, self.count, *(term.count for term in self.terms if term.gradients)]
 
     def every_gradient(self) -> list[tuple[str, str]]:
         """Each after its parameter. Those of one parameter add up."""

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.errors import Error, first_line, listing
-from ortclip.files import Array, PathLike, existing_file, read_tensors
+from ortclip.files import Array, PathLike, existing_file
+from ortclip.tensor_files import read_tensors
 
 Weights = PathLike | Mapping[str, Array]
 

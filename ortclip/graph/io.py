@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 import onnx.parser
 import onnx_ir as ir
@@ -177,7 +178,12 @@ def write_model(model: ir.Model, path: Path, data: str | None = None) -> None:
     else:
         with path.open("wb") as file:
             for piece in _serialized(model):
-                file.write(piece if isinstance(piece, bytes) else piece.tobytes())
+                file.write(piece if isinstance(piece, bytes) else _bytes_of(piece))
+
+
+def _bytes_of(data: ir.TensorProtocol) -> bytes | memoryview:
+    """Without a copy, where NumPy's layout is the file's."""
+    return np.ascontiguousarray(data.numpy()).data if is_plain_weight(data) else data.tobytes()
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:

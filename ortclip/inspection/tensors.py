@@ -13,7 +13,8 @@ import onnx_ir as ir
 import safetensors
 
 from ortclip.errors import Error, first_line
-from ortclip.files import Array, read_metadata, tensor_places
+from ortclip.files import Array
+from ortclip.tensor_files import read_metadata, tensor_places
 
 _PIECE = 2**18
 _MOST_SHOWN = 8

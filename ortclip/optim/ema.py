@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Container, Mapping
 
-from ortclip.files import Array
 from ortclip.format.signature import UPDATES, slot_key
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import DOUBLE, FLOAT, Tensor
 from ortclip.optim.parameter import Parameter
 from ortclip.optim.state import State
+from ortclip.tensor_files import TensorData
 
 AVERAGE = "average"
 
@@ -34,6 +34,6 @@ def served_key(key: str, state: Container[str]) -> str:
     return average if (average := slot_key(AVERAGE, key)) in state else key
 
 
-def served(state: Mapping[str, Array]) -> dict[str, Array]:
+def served(state: Mapping[str, TensorData]) -> dict[str, TensorData]:
     """The state with each weight replaced by its average, if it has one."""
     return {key: state[served_key(key, state)] for key in state}

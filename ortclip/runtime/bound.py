@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -16,9 +16,12 @@ from ortclip.runtime.in_place import after_a_write, updatable_in_place
 from ortclip.runtime.memory import Buffer, GpuMemory
 from ortclip.runtime.report import Report, read_report
 from ortclip.runtime.session import Binding, Failure, Session
+from ortclip.tensor_files import TensorData
 
 # A step's report, and whether the step made the loss scale smaller.
 Outcome: TypeAlias = tuple[Report, bool]
+# A key that is given a buffer lives in that memory, with what the caller writes there.
+InitialState: TypeAlias = Mapping[str, TensorData | Buffer]
 
 UNCHANGED = "The step failed on this batch, and the state is unchanged"
 
@@ -32,15 +35,30 @@ def scalar_outputs(graph: ir.Graph, state: Collection[str]) -> dict[str, ir.Data
     }
 
 
+class Bound(Protocol):
+    """What a trainer needs of a step that runs: a `BoundStep`, or one whose state is shared out among ranks."""
+
+    session: Session
+
+    def checked(self, batch: Mapping[str, Any], inputs: Mapping[str, Input]) -> Mapping[str, Any]: ...
+    def run(self, batch: Mapping[str, Array]) -> None: ...
+    def report(self) -> Report: ...
+    def outcomes(self, newest: Report) -> Iterable[Outcome]: ...
+    def read(self, key: str) -> Array: ...
+    def feed(self, key: str) -> Array | Buffer: ...
+    def write(self, key: str, array: TensorData) -> None: ...
+
+
 class BoundStep:
     """State that cannot be updated in place has two buffers, which swap roles after each run."""
 
-    def __init__(self, session: Session, state: Mapping[str, Array]) -> None:
+    def __init__(self, session: Session, state: InitialState) -> None:
         self.session, self._memory = session, session.memory
         graph, added = session.model.graph, session.added
         self._given, state = set(state), {**added.state, **state}
         if COUNTER not in self._given and COUNTER in state:  # a fixed start would repeat masks after a restart
-            state[COUNTER] = np.full_like(state[COUNTER], np.random.default_rng().integers(PRIME))
+            state[COUNTER] = np.full_like(added.state[COUNTER], np.random.default_rng().integers(PRIME))
+        self._homes = {key: x for key, x in state.items() if isinstance(x, Buffer)}
         self._mirrors = defaultdict(list)
         layouts = {key: (array.shape, array.dtype) for key, array in state.items()}
         for value in graph.inputs:
@@ -50,14 +68,15 @@ class BoundStep:
         # A second buffer for a scalar costs nothing, and keeps a run that fails from moving the counters.
         possible = updatable_in_place(graph) if session.provider.in_place else set()
         self._in_place = {key for key, (shape, _) in layouts.items() if key in possible and shape}
-        first = self._memory.allocate_all(layouts)
+        first = self._memory.allocate_all({k: x for k, x in layouts.items() if k not in self._homes}) | self._homes
         doubled = [key for key in layouts if key + NEXT in session.outputs and key not in self._in_place]
         self._buffers = (first, first | self._memory.allocate_all({key: layouts[key] for key in doubled}))
         self._side, self._checker = 0, BatchChecker()
         # What a failed run may have left half written, until it is written again.
         self._spoilt: set[str] = set()
         for key, array in state.items():
-            self.write(key, array)
+            if not isinstance(array, Buffer):
+                self.write(key, array)
         self.scalars = {name: np.zeros((), dtype.numpy()) for name, dtype in scalar_outputs(graph, layouts).items()}
         self._bindings = [self._bind(side) for side in (0, 1)]
 
@@ -108,7 +127,7 @@ class BoundStep:
         for binding in self._bindings:
             binding.take(inputs)
 
-    def write(self, key: str, array: Array) -> None:
+    def write(self, key: str, array: TensorData) -> None:
         buffers = self._buffers[self._side]
         array = np.asarray(array, buffers[key].dtype, order="C").reshape(buffers[key].shape)
         with np.errstate(over="ignore"):
@@ -117,6 +136,12 @@ class BoundStep:
             self._memory.write(buffers[name], copy)
         self._memory.wait()
         self._spoilt.discard(key)
+
+    def bring_home(self) -> None:
+        """After a run, for the keys in the caller's memory that could not be updated in place."""
+        for key, home in self._homes.items():
+            if self._buffer(key) is not home:
+                self._memory.put(home, self.read(key))
 
     def _bind(self, side: int) -> Binding:
         binding, new = self._new_binding(), self._buffers[1 - side]

@@ -14,10 +14,9 @@ import onnx_ir as ir
 from ortclip.backends.backend import Backend, DeviceFault
 from ortclip.backends.rewrites.fixed_sizes import require_fixed_sizes
 from ortclip.errors import Error, listing
-from ortclip.files import Array
 from ortclip.format.signature import LOSS_SCALE, NEXT, REPORTS
 from ortclip.runtime.batch import Input, checked_batch, describe_inputs
-from ortclip.runtime.bound import UNCHANGED, BoundStep, Outcome, scalar_outputs
+from ortclip.runtime.bound import UNCHANGED, BoundStep, InitialState, Outcome, scalar_outputs
 from ortclip.runtime.history import DEPTH, HISTORY, RUNS, add_history
 from ortclip.runtime.memory import Buffer, GpuMemory
 from ortclip.runtime.providers import onnxruntime
@@ -31,7 +30,7 @@ _REHEARSALS = 8
 
 
 def bind(
-    model: ir.Model, state: Mapping[str, Array], provider: Backend, *, threads: int | None, fused: bool | None
+    model: ir.Model, state: InitialState, provider: Backend, *, threads: int | None, fused: bool | None
 ) -> BoundStep:
     if provider.capture:
         require_fixed_sizes(model, "Graph capture")
@@ -48,7 +47,7 @@ def bind(
 
 
 def bind_on_device(
-    model: ir.Model, state: Mapping[str, Array], provider: Backend, *, threads: int | None, fused: bool | None
+    model: ir.Model, state: InitialState, provider: Backend, *, threads: int | None, fused: bool | None
 ) -> BoundStep:
     model, columns = model.clone(), list(scalar_outputs(model.graph, state))
     columns += [value.name for value in model.graph.outputs if value.name == LOSS_SCALE + NEXT]
@@ -65,7 +64,7 @@ def _open(model: ir.Model, provider: Backend, threads: int | None, fused: bool |
 
 
 class DeviceStep(BoundStep):
-    def __init__(self, session: Session, state: Mapping[str, Array], columns: list[str]) -> None:
+    def __init__(self, session: Session, state: InitialState, columns: list[str]) -> None:
         self._columns = columns
         self._shared: dict[str, Buffer] = {}
         memory = session.memory
@@ -183,7 +182,7 @@ class CapturedStep(DeviceStep):
     If the user has `insisted`, that happens now. If not, it waits for the first batch, and may fail without a word.
     """
 
-    def __init__(self, session: Session, state: Mapping[str, Array], columns: list[str], *, insisted: bool) -> None:
+    def __init__(self, session: Session, state: InitialState, columns: list[str], *, insisted: bool) -> None:
         super().__init__(session, state, columns)
         if on_host := session.inputs if self._on_host is None else self._on_host:
             raise Error(f"Graph capture cannot replay this step: the host reads {listing(sorted(on_host))}.")

@@ -82,6 +82,11 @@ class Memory:
         """The array is contiguous, and has the buffer's shape and type."""
         buffer.as_array()[...] = array
 
+    def put(self, buffer: Buffer, array: Array) -> None:
+        """Writes, and waits."""
+        self.write(buffer, array)
+        self.wait()
+
     def read(self, buffer: Buffer) -> Array:
         """On the host this is the buffer itself."""
         return buffer.as_array()
@@ -172,8 +177,7 @@ class Scalars:
             if key in self._views:
                 self._views[key][()] = value
         if not self._whole.on_host:
-            self._memory.write(self._whole, self._bytes)
-            self._memory.wait()
+            self._memory.put(self._whole, self._bytes)
 
     def read(self) -> Mapping[str, Array]:
         if not self._whole.on_host:

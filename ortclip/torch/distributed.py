@@ -1,7 +1,7 @@
 """Data parallelism: the step is cut where the gradients end, and the ranks average them before the update."""
 
+import functools
 import itertools
-import math
 import os
 import zlib
 from collections.abc import Callable, Mapping
@@ -11,27 +11,33 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from ortclip import validate
+from ortclip.backends.backend import Backend
 from ortclip.backends.rewrites.randomness import COUNTER, PRIME
 from ortclip.errors import Error, listing
 from ortclip.files import Array, PathLike
+from ortclip.fit.accumulation import PAST_ANY_LENGTH
 from ortclip.fit.fair_lock import locked
-from ortclip.fit.trainer import Trainer
+from ortclip.fit.trainer import RuntimeOptions, Trainer
+from ortclip.format.integrity import checksum
+from ortclip.format.signature import slot_key
 from ortclip.graph.dataflow import ancestors, reads
 from ortclip.graph.extract import part
+from ortclip.optim.accumulate import POSITION
 from ortclip.runtime.batch import checked_batch, row_count
-from ortclip.runtime.bound import UNCHANGED
-from ortclip.runtime.memory import Buffer
+from ortclip.runtime.bound import UNCHANGED, Bound
+from ortclip.runtime.device import bind
 from ortclip.runtime.providers import candidates
 from ortclip.runtime.report import Report
 from ortclip.runtime.session import Session
 from ortclip.torch.distributed_ranks import TorchRanks
-from ortclip.transforms.step import Step
+from ortclip.torch.flat_buffer import FlatBuffer
+from ortclip.torch.sharded_step import ShardedStep
+from ortclip.transforms.sharding import update_of
+from ortclip.transforms.step import Step, open_step
 
 __all__ = ["DistributedTrainer"]
 
-_BUCKET_ELEMENTS = 25 * 2**20 // 4
-# Each tensor starts on a 256-byte boundary of the shared buffer, as it would in memory of its own.
-_ALIGNMENT = 64
 _Batch = Mapping[str, Any] | None
 
 
@@ -39,11 +45,19 @@ class DistributedTrainer(Trainer):
     """A Trainer that is one rank among several. Every rank makes the same calls, each with a batch of its own.
 
     All start from rank 0's state and stay identical. Only rank 0 reads and writes checkpoints and exports.
+    With `shard`, each holds and updates only a share of the optimizer's state, so `save` and `state` need every rank.
     """
 
     def __init__(
-        self, step: Step | PathLike, provider: str = "auto", *, threads: int | None = None, fused: bool | None = None
+        self,
+        step: Step | PathLike,
+        provider: str = "auto",
+        *,
+        threads: int | None = None,
+        fused: bool | None = None,
+        shard: bool = False,
     ) -> None:
+        validate.instance("shard", shard, bool)
         if (device := candidates(provider)[0].device) not in ("cpu", "cuda"):
             raise Error(f"torch.distributed cannot reach the memory of {device}. Use another provider.")
         # A launcher may also show each rank only its own GPU.
@@ -53,27 +67,18 @@ class DistributedTrainer(Trainer):
             threads = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         if device != "cpu" and torch.cuda.is_available():
             torch.cuda.set_device(device_id)  # first, or every rank would open a context on GPU 0 too
+        step = open_step(step) if isinstance(step, str | os.PathLike) else step
+        self._ranks = TorchRanks()
+        self._shards = shard and self._ranks.size > 1
         super().__init__(step, provider, threads=threads, fused=fused, device_id=device_id, capture=False)
-        self._device = self._bound.session.provider.device
-        if self._device != "cpu" and not torch.cuda.is_available():
+        if self._bound.session.provider.device != self._flat.device:
             raise Error(f"The step runs on {self.provider}, but this PyTorch has no GPU. Install a build that has.")
-        terms = self._step.signature.cut.terms
-        self._shares = [term.share for term in terms]
-        passes = part(self._step.model, inputs=self._shares, outputs=[*self._shapes, *self._scalars])
-        self._passes = Session(
-            passes, self._bound.session.provider, threads=threads, fused=fused, carries_state=True, failing=UNCHANGED
-        )
-        counts = [term.count for term in terms]
-        self._counting = self._passes.beside(part(self._step.model, outputs=counts)) if terms else None
-        self._count_is_fixed = not _depends_on_inputs(passes.graph.outputs[-1])
-        self._share_memory()
-        self._ranks = self.live.ranks = TorchRanks(on_gpu=self._device != "cpu")
-        mark = zlib.crc32(repr((self.live.model_marks, self._shapes, self._step.signature.settings)).encode())
-        if self._ranks.total([self._ranks.on_first(lambda: mark) != mark])[0]:
-            raise Error("The ranks have different steps. Give each the same files.")
+        self._open_passes(threads, fused)
+        self._ranks.join(self._flat.device)
+        self.live.ranks, self.live.sharded = self._ranks, self._shards
+        self._start_alike(step)
         # A fixed start would repeat dropout's masks after a restart.
         self._draws = itertools.count(self._ranks.on_first(lambda: int(np.random.default_rng().integers(PRIME))))
-        self.live.adopt(dict)
 
     def __enter__(self) -> Self:
         return self
@@ -87,11 +92,11 @@ class DistributedTrainer(Trainer):
         """One step on all the ranks' batches. None stands for no rows. If one rank's batch fails, all raise."""
         self._require_length()
         if batch is None:
-            self._flat.zero_()
+            self._flat.span().zero_()
         weigh = self._weigh_terms if self._shares else self._weigh_gradients
         share_of_rows, scalars = weigh(batch)
-        self._flat[self._gradients_end :].mul_(share_of_rows)
-        self._ranks.sum_in_place(self._flat.split(_BUCKET_ELEMENTS))  # type: ignore[no-untyped-call]
+        self._flat.span(self._statistics).mul_(share_of_rows)
+        self._ranks.reduce(self._buckets)
         self._bound.run({name: np.array(scalars[name], np.float32) for name in self._scalars})
         return self._report()
 
@@ -107,7 +112,7 @@ class DistributedTrainer(Trainer):
             share, loss, all_count = rows / all_rows, loss_by_rows / all_rows, 1
         else:
             share, loss = (count / all_count, loss_by_count / all_count) if all_count else (0, loss_by_count)
-        self._flat[: self._gradients_end].mul_(share)
+        self._flat.span(self._gradients).mul_(share)
         return rows / all_rows, dict(zip(self._scalars, (loss, all_count), strict=True))
 
     def _weigh_terms(self, batch: _Batch) -> tuple[float, dict[str, float]]:
@@ -144,32 +149,62 @@ class DistributedTrainer(Trainer):
         if self._ranks.rank == 0:
             super().export(path)
 
-    def _model_to_bind(self, step: Step) -> ir.Model:
-        """The update alone. What it reads from the passes becomes its inputs."""
+    def _bind(self, step: Step, options: RuntimeOptions, backend: Backend) -> Bound:
+        """The update alone. The passes write into one buffer, the ranks reduce it there, and the update reads it."""
         cut = step.signature.cut
         tensors = [*cut.every_gradient(), *cut.statistics.items()]
         if lost := {key for key, _ in tensors} - step.state.keys():
             raise Error(f"The step's metadata is damaged at 'cut': its state lacks {listing(sorted(lost))}.")
-        self._scalars = [cut.loss, cut.count, *(term.count for term in cut.terms if term.gradients)]
-        self._shapes = {name: list(step.state[key].shape) for key, name in tensors}
-        update = part(step.model, inputs=[*self._shapes, *self._scalars])
-        update.graph.inputs[:] = [v for v in update.graph.inputs if v.name not in step.signature.batch or v.uses()]
-        return update
+        self._scalars, self._statistics = cut.scalars(), list(cut.statistics.values())
+        self._gradients = [name for _, name in cut.every_gradient()]
+        device = backend.device if torch.cuda.is_available() else "cpu"
+        self._flat = FlatBuffer({name: step.state[key].shape for key, name in tensors}, device)
+        start = functools.partial(bind, provider=backend, threads=options.threads, fused=options.fused)
+        if device != backend.device:  # an error, unless this provider does not start either
+            return start(step.model, step.state)
+        if self._shards:
+            sharded = ShardedStep(step, self._flat, self._ranks, start)
+            self._buckets = self._flat.buckets(sharded.shares)
+            return sharded
+        self._buckets = self._flat.buckets({})
+        bound = start(update_of(step.model, step.signature), step.state)
+        bound.share(self._flat.buffers())
+        return bound
 
-    def _share_memory(self) -> None:
-        """The passes write into one buffer, the ranks reduce it where it lies, and the update reads it there."""
-        sizes = [-(-max(math.prod(shape), 1) // _ALIGNMENT) * _ALIGNMENT for shape in self._shapes.values()]
-        starts = list(itertools.accumulate(sizes, initial=0))
-        self._flat = torch.zeros(starts[-1], dtype=torch.float32, device=self._device)
-        self._gradients_end = starts[len(self._step.signature.cut.every_gradient())]
-        shared = {}
-        for (name, shape), start in zip(self._shapes.items(), starts, strict=False):
-            address = self._flat[start:].data_ptr()
-            shared[name] = Buffer(tuple(shape), np.dtype(np.float32), address, self._flat.is_cpu)
-        self._bound.share(shared)
+    def _open_passes(self, threads: int | None, fused: bool | None) -> None:
+        model, terms = self._step.model, self._step.signature.cut.terms
+        self._shares = [term.share for term in terms]
+        passes = part(model, inputs=self._shares, outputs=[*self._flat.shapes, *self._scalars])
+        self._passes = Session(
+            passes, self._bound.session.provider, threads=threads, fused=fused, carries_state=True, failing=UNCHANGED
+        )
+        self._counting = self._passes.beside(part(model, outputs=[term.count for term in terms])) if terms else None
+        self._count_is_fixed = not _depends_on_inputs(passes.graph.outputs[-1])
         self._results = [np.zeros((), np.float32) for _ in self._scalars]
         self._binding = self._passes.binding()
-        self._binding.give({**shared, **dict(zip(self._scalars, self._results, strict=True))})
+        self._binding.give({**self._flat.buffers(), **dict(zip(self._scalars, self._results, strict=True))})
+
+    def _start_alike(self, step: Step) -> None:
+        """Only the tensors that differ from rank 0's travel."""
+        ranks, state = self._ranks, step.state
+        mark = zlib.crc32(repr((self.live.model_marks, self._flat.shapes, step.signature.settings)).encode())
+        if ranks.total([ranks.on_first(lambda: [mark, self._shards]) != [mark, self._shards]])[0]:
+            raise Error("The ranks have different steps. Give each the same files and options.")
+        own = {key: checksum({key: x}) for key, x in state.items()}
+        first = ranks.on_first(lambda: own)
+        differing = ranks.total([own[key] != crc for key, crc in first.items()])
+        self.live.adopt(lambda: {key: state[key] for key in itertools.compress(first, differing)})
+
+    def _close_window(self) -> Report:
+        """As in one process, by a last batch that weighs nothing."""
+        self._flat.span(self._gradients).zero_()
+        self._ranks.wait()
+        buffers, memory = self._flat.buffers(), self._bound.session.memory
+        for key, name in self._step.signature.cut.statistics.items():
+            memory.put(buffers[name], self._bound.read(slot_key("pending", key)))
+        self._bound.write(POSITION, PAST_ANY_LENGTH)
+        self._bound.run({name: np.zeros((), np.float32) for name in self._scalars})
+        return self._bound.report()
 
     def _run_passes(self, batch: Mapping[str, Array]) -> list[float]:
         """Returns the loss and the counts."""

@@ -2,16 +2,17 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from ortclip.errors import Error, first_line
 from ortclip.files import Array
 from ortclip.runtime.ranks import Ranks
+from ortclip.torch.flat_buffer import Bucket
 
 _T = TypeVar("_T")
 
@@ -19,17 +20,23 @@ _T = TypeVar("_T")
 class TorchRanks(Ranks):
     """Joins the group that the caller made, or else makes the one that torchrun's variables describe."""
 
-    def __init__(self, on_gpu: bool) -> None:
+    def __init__(self) -> None:
         self._own_group = not dist.is_initialized()
+        if not self._own_group:
+            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        elif all(os.environ.get(name, "").isdecimal() for name in ("RANK", "WORLD_SIZE")):
+            self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        else:
+            raise Error("There is no process group. Start the program with torchrun, or call init_process_group.")
+
+    def join(self, device: str) -> None:
+        """Before any collective."""
+        self._device = torch.device(device)
         if self._own_group:
-            if "RANK" not in os.environ:
-                raise Error("There is no process group. Start the program with torchrun, or call init_process_group.")
             try:
-                dist.init_process_group("nccl" if on_gpu else "gloo")  # on ROCm, "nccl" is RCCL
+                dist.init_process_group("gloo" if device == "cpu" else "nccl")  # on ROCm, "nccl" is RCCL
             except (RuntimeError, ValueError) as error:
                 raise Error(f"The ranks could not meet: {first_line(error)}") from error
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._device = torch.device("cuda" if on_gpu else "cpu")
 
     def close(self) -> None:
         if self._own_group and dist.is_initialized():
@@ -37,15 +44,33 @@ class TorchRanks(Ranks):
 
     def total(self, values: Sequence[float]) -> Sequence[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
-        self.sum_in_place([tensor])
+        self.reduce([Bucket(tensor)])
         return tensor.tolist()
 
-    def sum_in_place(self, buckets: Sequence[torch.Tensor]) -> None:
-        with _communicating():
-            for work in [dist.all_reduce(bucket, async_op=True) for bucket in buckets]:
+    def reduce(self, buckets: Iterable[Bucket], op: Any = dist.ReduceOp.SUM) -> None:
+        """Each owner gets the result. What the others then hold of its buckets is undefined."""
+        self._complete(
+            dist.all_reduce(x, op, async_op=True) if owner is None else dist.reduce(x, owner, op, async_op=True)
+            for x, owner in buckets
+        )
+
+    def publish(self, buckets: Iterable[Bucket]) -> None:
+        """All ranks get each owner's elements."""
+        self._complete(dist.broadcast(x, owner, async_op=True) for x, owner in buckets if owner is not None)
+
+    def wait(self) -> None:
+        """For PyTorch's work on the device, since the runtime has a stream of its own."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def _complete(self, started: Iterable[Any]) -> None:
+        try:
+            for work in list(started):
                 work.wait()
-            if self._device.type == "cuda":
-                torch.cuda.synchronize()  # the runtime reads on a stream of its own
+            self.wait()
+        except RuntimeError as error:
+            problem = first_line(error)
+            raise Error(f"Contact with another rank was lost. Resume from the checkpoint. ({problem})") from error
 
     def on_first(self, work: Callable[[], _T]) -> _T:
         outcome: dict[str, Any] = {}
@@ -63,19 +88,9 @@ class TorchRanks(Ranks):
         return result
 
     def from_first(self, array: Array) -> Array:
-        """Rank 0's array of this shape and type."""
-        return self._broadcast(torch.from_numpy(array.copy()))
+        """Rank 0's array of this shape and type. It may overwrite this one."""
+        return self._broadcast(torch.from_numpy(np.require(array, requirements=["C", "W"])))
 
     def _broadcast(self, tensor: torch.Tensor) -> Array:
-        tensor = tensor.to(self._device)
-        with _communicating():
-            dist.broadcast(tensor, 0)
+        self.publish([Bucket(tensor := tensor.to(self._device), 0)])
         return tensor.cpu().numpy()
-
-
-@contextmanager
-def _communicating() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise Error(f"Contact with another rank was lost. Resume from the checkpoint. ({first_line(error)})") from error

@@ -12,6 +12,7 @@ from ortclip.finetune.lora_branches import detach
 from ortclip.finetune.peft_folder import CONFIG, FACTORS, Factors, write_peft
 from ortclip.finetune.runtime_adapter import SUFFIX, take_adapters_out, write_runtime_adapter
 from ortclip.graph.io import write_model
+from ortclip.tensor_files import TensorData
 from ortclip.transforms.step import Step, exported_model, inputs_of, trained_model
 
 _OR_RUNTIME = f"Export the whole model, or an adapter whose name ends in {SUFFIX}."
@@ -43,7 +44,7 @@ def check_adapter_path(step: Step, path: PathLike) -> None:
     _by_module(step, {key: np.zeros((shapes[key] or ir.Shape([])).numpy(), np.float32) for key in keys})
 
 
-def write_adapter(step: Step, state: Mapping[str, Array], path: PathLike) -> list[Path]:
+def write_adapter(step: Step, state: Mapping[str, TensorData], path: PathLike) -> list[Path]:
     """Returns what it wrote."""
     check_adapter_path(step, path := as_path(path))
     return _write_for_runtime(step, state, path) if path.suffix == SUFFIX else _write_for_peft(step, state, path)
@@ -54,7 +55,7 @@ def _claim_of_base(adapter: Path) -> Claim:
     return Claim(MODEL, named=adapter.exists(), remedy="Move it away, or choose another name for the adapter.")
 
 
-def _write_for_runtime(step: Step, state: Mapping[str, Array], path: Path) -> list[Path]:
+def _write_for_runtime(step: Step, state: Mapping[str, TensorData], path: Path) -> list[Path]:
     factors: dict[str, Array] = {}
 
     def as_base(model: ir.Model) -> ir.Model:
@@ -71,7 +72,7 @@ def _write_for_runtime(step: Step, state: Mapping[str, Array], path: Path) -> li
     return [path, base]
 
 
-def _write_for_peft(step: Step, state: Mapping[str, Array], folder: Path) -> list[Path]:
+def _write_for_peft(step: Step, state: Mapping[str, TensorData], folder: Path) -> list[Path]:
     signature, adapters = step.signature, _by_module(step, state)
     is_decoder = any(loss.get("name") == "causal_lm" for loss in signature.evaluation.losses)
     try:
@@ -85,7 +86,7 @@ def _write_for_peft(step: Step, state: Mapping[str, Array], folder: Path) -> lis
     return [folder]
 
 
-def _by_module(step: Step, state: Mapping[str, Array]) -> dict[str, Factors]:
+def _by_module(step: Step, state: Mapping[str, TensorData]) -> dict[str, Factors]:
     signature, adapters = step.signature, detach(trained_model(step, state))
     factors = {signature.initializers.get(name) for adapter in adapters for name in (adapter.mark.a, adapter.mark.b)}
     if others := [key for key in (*signature.parameters, *signature.statistics) if key not in factors]:

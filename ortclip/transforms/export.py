@@ -6,9 +6,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ortclip.errors import Error, listing
-from ortclip.files import FOLDER, MODEL, Array, Claim, PathLike, as_path, model_kind, staged
+from ortclip.files import FOLDER, MODEL, Claim, PathLike, as_path, model_kind, staged
 from ortclip.frontends.layout import beside
 from ortclip.graph.io import write_model
+from ortclip.tensor_files import TensorData
 from ortclip.transforms.folder_export import FolderExport
 from ortclip.transforms.step import Step, exported_model, inputs_of
 from ortclip.transforms.tuned_settings import false_keys
@@ -17,7 +18,11 @@ _NAMED_MODEL = Claim(MODEL)
 
 
 def write_export(
-    step: Step, state: Mapping[str, Array], path: PathLike, claim: Claim = _NAMED_MODEL, original: Path | None = None
+    step: Step,
+    state: Mapping[str, TensorData],
+    path: PathLike,
+    claim: Claim = _NAMED_MODEL,
+    original: Path | None = None,
 ) -> None:
     """`original` tells where the model of a stored step is, whose layout a folder gets."""
     if model_kind(path) == FOLDER and claim.named:
@@ -29,7 +34,7 @@ def write_export(
 
 
 @contextmanager
-def staged_export(step: Step, state: Mapping[str, Array], path: Path, claim: Claim) -> Iterator[Path]:
+def staged_export(step: Step, state: Mapping[str, TensorData], path: Path, claim: Claim) -> Iterator[Path]:
     """Yields the written file, before it moves into place."""
     with staged(path, *inputs_of(step, path), claim=claim) as stand_in:
         write_model(model := exported_model(step, state), stand_in)

@@ -13,13 +13,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ortclip.errors import Error, listing
-from ortclip.files import FOLDER, Array, Claim, check_writable
+from ortclip.files import FOLDER, Claim, check_writable
 from ortclip.folders import check_folder, staged_folder
 from ortclip.format.origin import find_origin, origin_of
 from ortclip.frontends.encoder_decoder import load_whole, parts_in
 from ortclip.frontends.layout import MODULES, RESULTS, SETTINGS, TOKENIZER_FILES, ModelFiles, beside, files_in
 from ortclip.frontends.ort_training.folder import TRAINING_MODEL
 from ortclip.graph.io import DATA_NAME, files_of, write_model
+from ortclip.tensor_files import TensorData
 from ortclip.transforms.step import Step, exported_model, inputs_of
 from ortclip.transforms.tuned_settings import has_added_head, tuned_settings
 from ortclip.transforms.write_back import Mismatch, TrainedWeights
@@ -66,7 +67,7 @@ class FolderExport:
             self._models(exported_model(self._step, state), [])
 
     @contextmanager
-    def staged(self, state: Mapping[str, Array]) -> Iterator[Path]:
+    def staged(self, state: Mapping[str, TensorData]) -> Iterator[Path]:
         """Yields the written folder, before it moves into place."""
         check_writable(self._folder, claim=Claim(FOLDER))
         tuned = exported_model(self._step, state)

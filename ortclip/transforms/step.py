@@ -4,7 +4,7 @@ import base64
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from ortclip.errors import Error, first_line, listing
-from ortclip.files import MODEL, Array, Claim, PathLike, as_path, read_tensors, staged, write_tensors
+from ortclip.files import MODEL, Array, Claim, PathLike, as_path, staged
 from ortclip.finetune.lora_branches import merge_adapters
 from ortclip.finetune.standardization import fold_standardization
 from ortclip.format.integrity import check_meaning, verify
@@ -31,6 +31,7 @@ from ortclip.frontends.repair.undo import undo_repairs
 from ortclip.graph.io import files_of, load_model, write_model
 from ortclip.graph.modes import switch_to_inference
 from ortclip.optim.ema import served, served_key
+from ortclip.tensor_files import Deferred, TensorData, defer_tensors, write_tensors
 
 _MOST_EMBEDDED_BYTES = 1024
 
@@ -77,11 +78,8 @@ class Step:
     @classmethod
     def load(cls, path: PathLike, state: PathLike | None = None) -> "Step":
         """Opens a step with the state file beside it, or with a checkpoint."""
-        model = load_model(as_path(path))
-        step = cls(model, {}, Signature.from_metadata(model.metadata_props, path), [as_path(path).absolute()])
-        state = state_path(path) if state is None else as_path(state)
-        step._sources.append(state.absolute())
-        step.state = read_state(step, state)[0]
+        step = open_step(path, state)
+        step.state = {key: np.asarray(x) for key, x in step.state.items()}
         return step
 
     def export(self, path: PathLike) -> None:
@@ -95,6 +93,16 @@ class Step:
         from ortclip.transforms.adapter_export import write_adapter  # which builds on this module
 
         write_adapter(self, self.state, path)
+
+
+def open_step(path: PathLike, state: PathLike | None = None) -> Step:
+    """For a trainer, which takes the state a tensor at a time: all but its single numbers are `Deferred`."""
+    model = load_model(as_path(path))
+    step = Step(model, {}, Signature.from_metadata(model.metadata_props, path), [as_path(path).absolute()])
+    state = state_path(path) if state is None else as_path(state)
+    step._sources.append(state.absolute())
+    step.state = cast(dict[str, Array], read_state(step, state)[0])
+    return step
 
 
 def inputs_of(step: Step, output: PathLike) -> list[Path]:
@@ -143,9 +151,9 @@ def state_metadata(step: Step, **entries: Any) -> dict[str, str]:
 
 def read_state(
     step: Step, path: PathLike, optional: Callable[[str], bool] = lambda _: False
-) -> tuple[dict[str, Array], dict[str, Any]]:
+) -> tuple[dict[str, TensorData], dict[str, Any]]:
     """The tensors and metadata of a state file. It must fit the step, but either may lack the `optional` keys."""
-    tensors, metadata = read_tensors(path)
+    tensors, metadata = defer_tensors(path)
     entries = decode_metadata(metadata, path)
     check_meaning(step.signature, entries, path)
     inputs = {value.name or "": value for value in step.model.graph.inputs if value.name not in step.signature.batch}
@@ -158,7 +166,7 @@ def read_state(
     for name, value in shared.items():
         array, dims = tensors[name], None if value.shape is None else tuple(value.shape)
         if dims == () and array.shape == (1,):  # np.ascontiguousarray does this to scalars
-            array = tensors[name] = array.reshape(())
+            array = tensors[name] = np.reshape(array, ())
         if value.dtype is None or array.dtype != value.dtype.numpy() or array.shape != dims:
             found = f"{array.dtype}{list(array.shape)}"
             raise Error(f"{path}: belongs to another step: {name!r} is {found}, not {value.dtype}{value.shape}.")
@@ -201,7 +209,7 @@ def embed_original(step: ir.Model, original: ir.Model, keys: Mapping[str, str]) 
 
 
 def exported_model(
-    step: Step, state: Mapping[str, Array], finish: Callable[[ir.Model], ir.Model] = merge_adapters
+    step: Step, state: Mapping[str, TensorData], finish: Callable[[ir.Model], ir.Model] = merge_adapters
 ) -> ir.Model:
     """The user's own model with the weights of `state`. `finish` deals with the adapters."""
     return unrepaired(fold_standardization(finish(trained_model(step, state))))
@@ -215,7 +223,7 @@ def unrepaired(model: ir.Model) -> ir.Model:
     return model
 
 
-def trained_model(step: Step, state: Mapping[str, Array]) -> ir.Model:
+def trained_model(step: Step, state: Mapping[str, TensorData]) -> ir.Model:
     """The original model, in inference mode, with the weights of `state`, or their averages if it has those."""
     model = original_model(step, served(state))
     if not step.signature.own_gradients:  # their backward pass needs the training behaviour
@@ -223,7 +231,7 @@ def trained_model(step: Step, state: Mapping[str, Array]) -> ir.Model:
     return model
 
 
-def original_model(step: Step, state: Mapping[str, Array]) -> ir.Model:
+def original_model(step: Step, state: Mapping[str, TensorData]) -> ir.Model:
     """The model as the transform took it, with the weights of `state`."""
     try:
         serialized = base64.b64decode(step.model.metadata_props[ORIGINAL_KEY])
@@ -241,7 +249,9 @@ def original_model(step: Step, state: Mapping[str, Array]) -> ir.Model:
     return model
 
 
-def _in_own_type(name: str, master: Array, dtype: ir.DataType) -> ir.TensorProtocol:
+def _in_own_type(name: str, master: TensorData, dtype: ir.DataType) -> ir.TensorProtocol:
+    if isinstance(master, Deferred) and master.dtype == dtype.numpy():
+        return ir.LazyTensor(lambda: ir.Tensor(master.fetch()), dtype, ir.Shape(master.shape), name=name)
     with np.errstate(over="ignore"):
         converted = np.asarray(master, dtype.numpy(), order="C")
     if dtype.bitwidth < 32 and (np.isfinite(converted) != np.isfinite(master)).any():

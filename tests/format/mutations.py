@@ -21,7 +21,7 @@ import onnxruntime  # noqa: F401  # once, not in each child
 import safetensors.numpy
 
 import ortclip
-from ortclip.files import read_tensors
+from ortclip.tensor_files import read_tensors
 from tests.support import mlp_batch, normal, parse
 
 EXTRA_BYTES, SECONDS = 2**31, 60

@@ -10,7 +10,7 @@ import safetensors.numpy
 import torch.distributed as dist
 
 import ortclip
-import ortclip.torch.distributed
+import ortclip.torch.flat_buffer
 from ortclip.torch.distributed import DistributedTrainer
 from tests.support import mlp_batch, same_bits
 
@@ -26,7 +26,7 @@ def data_for(case):
 
 def main(folder, rank, size):
     dist.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=size)
-    ortclip.torch.distributed._BUCKET_ELEMENTS = 100  # several buckets, even for a tiny model
+    ortclip.torch.flat_buffer._BUCKET_ELEMENTS = 100  # several buckets, even for a tiny model
     results = {}
 
     def start(case):

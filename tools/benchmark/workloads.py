@@ -67,6 +67,12 @@ def llama(length=2048):
     return Logits(transformers.LlamaForCausalLM(config), masked=False), *torch.randint(8000, (2, 1, length))
 
 
+def llama_65m():
+    sizes = {"hidden_size": 576, "num_hidden_layers": 8, "num_attention_heads": 9, "intermediate_size": 1536}
+    config = transformers.LlamaConfig(vocab_size=32000, num_key_value_heads=3, use_cache=False, **sizes)
+    return Logits(transformers.LlamaForCausalLM(config), masked=False), *torch.randint(32000, (2, 2, 128))
+
+
 def lstm():
     return Tagger(), torch.randint(10000, (32, 64)), torch.randint(17, (32, 64))
 
@@ -148,6 +154,7 @@ WORKLOADS = {
     "bert-x1": lambda: bert(1, 2, 200, every_token=True),
     "bert-x10-layers": lambda: bert(12, 2, 200, every_token=True),
     "bert-x10-batch": lambda: bert(1, 20, 200, every_token=True),
+    "llama-65m": llama_65m,
     "llama-1024": lambda: llama(1024),
     "llama-8192": lambda: llama(8192),
 }

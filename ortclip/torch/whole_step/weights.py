@@ -7,9 +7,10 @@ import torch
 
 from ortclip import validate
 from ortclip.errors import Error, listing
-from ortclip.files import Array, PathLike, read_tensors
+from ortclip.files import Array, PathLike
 from ortclip.fit.trainer import Trainer
 from ortclip.format.signature import PREFIX, entries_of
+from ortclip.tensor_files import read_tensors
 from ortclip.transforms.step import Step
 
 
