@@ -111,7 +111,7 @@ def _extent(call: Call) -> tuple[int | None, ...] | None:
 
 
 def _is_fusible(call: Call) -> bool:
-    is_accumulation = stage_of(call.node) == "accumulate" and call.operator in ("Mul", "Add")
+    is_accumulation = stage_of(call.node) == "accumulate" and call.operator in ("Mul", "Add", "Where")
     if (
         not (is_accumulation or stage_of(call.node) in _STAGES)
         or (dims := _extent(call)) is None

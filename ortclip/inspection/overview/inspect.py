@@ -13,6 +13,7 @@ from ortclip.errors import Error
 from ortclip.files import PathLike
 from ortclip.format.signature import PREFIX
 from ortclip.fusion.regions import Decision
+from ortclip.graph.tensor import FLOAT
 from ortclip.inspection.audit.audit import Finding, audit
 from ortclip.inspection.overview.overflow import NumericsReport, try_on
 from ortclip.inspection.overview.overview_text import overview_text
@@ -21,8 +22,11 @@ from ortclip.inspection.probe import BATCH_SIZE, Batch, batch_inputs
 from ortclip.inspection.step_stages import stages
 from ortclip.inspection.subject import Subject, SubjectLike, open_subject
 from ortclip.inspection.tensors import Data, type_name
+from ortclip.optim.ema import served_key
+from ortclip.transforms.sharding import Sharding
 
 JSON_FORMAT = 1
+_MOST_RANKS = 2**16
 
 
 @dataclass(repr=False, eq=False)
@@ -33,6 +37,7 @@ class Inspection:
     _findings: list[Finding]
     _trial: NumericsReport | None
     _kernels: list[Decision] | None
+    _ranks: list[dict[str, int]] | None
 
     @property
     def passed(self) -> bool:
@@ -63,6 +68,7 @@ class Inspection:
             "parameters": [asdict(row) for row in parameter_rows(step)],
             "state": [_described(value) | {"value": scalars.get(key)} for key, value in state.items()],
             "memory": _memory(step, state),
+            "ranks": self._ranks,
             "audit": [asdict(finding) for finding in self._findings],
             "data": self._trial and asdict(self._trial),
             "kernels": self._kernels and list(map(asdict, self._kernels)),
@@ -76,17 +82,21 @@ def inspect(
     data: Batch | None = None,
     batch_size: int = BATCH_SIZE,
     kernels: str | None = None,
+    ranks: int | None = None,
 ) -> Inspection:
     """Lists a step's parameters and state, and audits its data flow. Only `data` needs a runtime.
 
     `kernels` names a provider, for which it lists what would run as which kernel. That needs no device.
+    With `ranks`, it works out what each of so many will hold of a sharded state.
     """
     validate.choice("kernels", "cpu" if kernels is None else kernels, BACKENDS)
+    validate.integer("ranks", 1 if ranks is None else ranks, least=1, most=_MOST_RANKS)
     subject = open_subject(step, "step", checkpoint)
     if subject.is_checkpoint:
         raise Error(f"{subject.title}: is a checkpoint. Inspect its step, and give this file as the checkpoint option.")
     findings, trial = audit(subject), None if data is None else try_on(subject, data, batch_size)
-    return Inspection(subject, findings, trial, None if kernels is None else BACKENDS[kernels].decisions(subject.model))
+    decisions = None if kernels is None else BACKENDS[kernels].decisions(subject.model)
+    return Inspection(subject, findings, trial, decisions, None if ranks is None else _memory_by_rank(subject, ranks))
 
 
 def _described(value: ir.Value) -> dict[str, Any]:
@@ -111,3 +121,21 @@ def _memory(step: Subject, state: Mapping[str, ir.Value]) -> dict[str, Any]:
         "state": _bytes(state.values()),
     }
     return parts | {"total": sum(parts.values()), "slots": {slot: _bytes(values) for slot, values in slots.items()}}
+
+
+def _memory_by_rank(step: Subject, ranks: int) -> list[dict[str, int]]:
+    """In bytes, without activations."""
+    signature, inputs = step.step, step.state_inputs()
+    shares = Sharding(step.model, signature, ranks).shares
+    weights = {
+        key for name in (*signature.parameters, *signature.statistics) for key in (name, served_key(name, inputs))
+    }
+    others = inputs.keys() - weights
+    states = [_bytes(inputs[key] for key in others - shares.keys())] * ranks
+    for share in (share for key in others & shares.keys() for share in shares[key]):
+        states[share.rank] += (share.stop - share.start) * FLOAT.itemsize
+    common = {
+        "weights": _bytes([*(inputs[key] for key in weights), *step.model.graph.initializers.values()]),
+        "gradients": _bytes(inputs[key] for key, _ in signature.cut.every_gradient()),
+    }
+    return [common | {"state": state, "total": sum(common.values()) + state} for state in states]

@@ -21,7 +21,8 @@ def overview_text(report: _Json, *, everything: bool = False) -> str:
     lines = [report["step"] + (f", for the target {report['target']}" if report["target"] else "")]
     lines += table(((s["name"], s["summary"]) for s in report["stages"] if any(s["settings"].values())), "<<")
     lines += ["", "Inputs", *table(((x["name"], _form(x)) for x in report["inputs"]), "<<")]
-    lines += [*_parameters(report, most), *_state(report), *_memory(report["memory"]), "", "Audit"]
+    lines += [*_parameters(report, most), *_state(report), *_memory(report["memory"]), *_ranks(report["ranks"])]
+    lines += ["", "Audit"]
     for finding in report["audit"]:
         lines.append(f"  {_MARKS[finding['status']]:6}  {finding['claim']}")
         lines += shortened([f"          {fault}" for fault in finding["faults"]], most and _MOST_FAULTS)
@@ -61,6 +62,14 @@ def _memory(sizes: _Json) -> Iterator[str]:
     notes = {"trained": "float32 masters", "state": slots, "total": "without activations and gradients"}
     rows = [(key, memory(size), notes.get(key, "")) for key, size in sizes.items() if key != "slots" and size]
     yield from ("", "Memory", *table(rows, "<><"))
+
+
+def _ranks(ranks: Sequence[_Json] | None) -> Iterator[str]:
+    if ranks:
+        fullest = max(ranks, key=lambda sizes: sizes["total"])
+        notes = {"state": "its share", "total": "without activations"}
+        rows = [(key, memory(size), notes.get(key, "")) for key, size in fullest.items()]
+        yield from ("", f"Memory of the fullest of {counted(len(ranks), 'rank')}", *table(rows, "<><"))
 
 
 def _kernels(decisions: Sequence[_Json], everything: bool) -> Iterator[str]:
