@@ -1,6 +1,7 @@
 """`ortclip.train`: from a model and data to a tuned model. The command line calls it too."""
 
 import logging
+import math
 import os
 import signal
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,7 @@ from ortclip.fit.job import Job
 from ortclip.fit.loop import Observer, Run, TrainingLoop
 from ortclip.fit.run_options import RunOptions
 from ortclip.fit.trainer import RuntimeOptions, Trainer
+from ortclip.graph.gc_pause import reclaim
 from ortclip.graph.io import ModelLike
 from ortclip.optim.optimizers import as_optimizer
 from ortclip.options import Table, as_table, declared, refuse_unknown, taken
@@ -95,9 +97,11 @@ def train(
     step = job.step_for(model.live.step if isinstance(model, Trainer) else model, _for_transform(options))
     notes = [*job.notes, *(step.notes if job.transformed else ())]
     caller.prepared(job.notes, step if job.transformed else None)
+    reclaim(size := sum(math.prod(x.shape) * x.dtype.itemsize for x in step.state.values()))
     with ExitStack() as stack:
         trainer = model if isinstance(model, Trainer) else _trainer_for(step, chosen, job.plan, caller, stack)
         del step  # the trainer has its own copy of the state
+        reclaim(size)
         notes += (later := job.settle_padding(trainer.live.inputs, trainer.live.inference))
         caller.prepared(later, None)
         steered, speech = caller.on_record is not None, transcriber(job.reader)

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 from unittest import mock
 
 import onnx
@@ -17,6 +18,9 @@ def has_gpu():
 
     return torch.cuda.is_available()
 
+
+# A shell's background job ignores Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Triton decides as it is imported whether its language is interpreted, and PyTorch may import it first.
 if importlib.util.find_spec("triton") and not has_gpu():

@@ -31,7 +31,8 @@ from ortclip.fit.trainer import RuntimeOptions
 from ortclip.format.signature import METADATA_KEY, PREFIX, entries_of
 from ortclip.frontends.encoder_decoder import load_whole, parts_in
 from ortclip.frontends.source import Source
-from ortclip.graph.io import ModelLike
+from ortclip.graph.gc_pause import reclaim
+from ortclip.graph.io import ModelLike, weight_bytes
 from ortclip.losses import Loss
 from ortclip.losses.base import BUILT_IN
 from ortclip.options import as_table, declared, layered
@@ -79,7 +80,9 @@ class Job:
             return self._read_for(model if isinstance(model, Step) else open_step(as_path(model)), files)
         chosen = self._with_recorded(options)
         spec = self._spec_of(loaded, files, chosen) if loaded is not None and self._has_examples else None
+        size = weight_bytes(loaded) if loaded is not None else 0
         del loaded  # the transform loads it again
+        reclaim(size)
         step = self._tuning_step(model, spec, chosen) if spec else self._read_for(transform(model, **chosen), files)
         keys = [key for key in step.signature.hyperparameters if options and key != LENGTH]
         self.plan.hyperparameters = {key.removeprefix(PREFIX): step.state[key].item() for key in keys}

@@ -158,10 +158,10 @@ def _checked_data(value: ir.Value) -> ir.TensorProtocol:
 
 def is_large(model: ir.Model) -> bool:
     """Whether the weights must go in a file of their own."""
-    return _weight_bytes(model) > _MOST_INLINE_BYTES
+    return weight_bytes(model) > _MOST_INLINE_BYTES
 
 
-def _weight_bytes(model: ir.Model) -> int:
+def weight_bytes(model: ir.Model) -> int:
     tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
     return sum(data.nbytes for data in tensors if data and data.dtype != ir.DataType.STRING)
 
@@ -173,7 +173,7 @@ def write_model(model: ir.Model, path: Path, data: str | None = None) -> None:
         ir.save(model, path, format="protobuf", external_data=data, size_threshold_bytes=_MOST_SMALL_BYTES)
     elif path.suffix in _TEXT_SUFFIXES:
         onnx.save(with_maps(to_proto(model)), path, format="onnxtxt")
-    elif _weight_bytes(model) < _LEAST_STREAMED_BYTES:
+    elif weight_bytes(model) < _LEAST_STREAMED_BYTES:
         path.write_bytes(with_maps(to_proto(model)).SerializeToString(deterministic=True))
     else:
         with path.open("wb") as file:

@@ -1,5 +1,6 @@
 """The tensors that a step carries from one run to the next."""
 
+import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,8 @@ from ortclip.files import Array
 from ortclip.format.signature import NEXT, PREFIX
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
+
+_LEAST_MAPPED_BYTES = 2**20
 
 
 class State:
@@ -33,7 +36,10 @@ class State:
         return self._inputs[key]
 
     def zeros(self, key: str, like: str) -> Tensor:
-        return self.read(key, np.zeros(self.initial[like].shape, np.float32))
+        """Large ones are fresh pages, which take no memory until they are written. NumPy's may be recycled ones."""
+        shape, size = self.initial[like].shape, self.initial[like].size * np.float32().itemsize
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size >= _LEAST_MAPPED_BYTES else bytearray(size)
+        return self.read(key, np.frombuffer(memory, np.float32).reshape(shape))
 
     def hyperparameter(self, name: str, value: float) -> Tensor:
         """A scalar that the host may change between steps."""

@@ -11,6 +11,21 @@ from tests.support import cli, mlp, mlp_batch, parse
 ONES = np.ones((2, 2), np.float32)
 
 
+@pytest.mark.parametrize(("options", "whole", "shared"), [({}, 1, 2), ({"accumulate": 2, "ema": 0.9}, 2, 3)])
+def test_ranks_share_even_one_large_table_evenly(options, whole, shared):
+    weights = 4 * (600 * 100 + 100 + 100 * 3 + 3)
+    result = ortclip.inspect(ortclip.transform(mlp(features=600, hidden=100), **options), ranks=3)
+    expected = {"weights": whole * weights, "gradients": weights, "state": shared * weights / 3}
+    assert result.to_json()["ranks"] == [pytest.approx(expected | {"total": sum(expected.values())}, rel=0.01)] * 3
+    assert "Memory of the fullest of 3 ranks" in str(result)
+
+
+@pytest.mark.parametrize("ranks", [0, 2.5, 10**9])
+def test_a_senseless_number_of_ranks_is_refused(ranks):
+    with pytest.raises(ortclip.Error, match="ranks must be"):
+        ortclip.inspect(ortclip.transform(mlp()), ranks=ranks)
+
+
 def test_parameters_state_and_memory():
     step = ortclip.transform(mlp(), precision="fp16", freeze="b2", groups=[ortclip.Group("w2", lr=0.1)])
     report = ortclip.inspect(step).to_json()

@@ -90,7 +90,8 @@ def inspect(
     With `ranks`, it works out what each of so many will hold of a sharded state.
     """
     validate.choice("kernels", "cpu" if kernels is None else kernels, BACKENDS)
-    validate.integer("ranks", 1 if ranks is None else ranks, least=1, most=_MOST_RANKS)
+    if ranks is not None:
+        validate.number("ranks", validate.integer("ranks", ranks, least=1), most=_MOST_RANKS)
     subject = open_subject(step, "step", checkpoint)
     if subject.is_checkpoint:
         raise Error(f"{subject.title}: is a checkpoint. Inspect its step, and give this file as the checkpoint option.")
