@@ -22,8 +22,8 @@ from ortclip.fit.job import Job
 from ortclip.fit.loop import Observer, Run, TrainingLoop
 from ortclip.fit.run_options import RunOptions
 from ortclip.fit.trainer import RuntimeOptions, Trainer
-from ortclip.graph.gc_pause import reclaim
 from ortclip.graph.io import ModelLike
+from ortclip.host_memory import reclaim
 from ortclip.optim.optimizers import as_optimizer
 from ortclip.options import Table, as_table, declared, refuse_unknown, taken
 from ortclip.serving.decoding import transcriber

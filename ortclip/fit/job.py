@@ -31,8 +31,8 @@ from ortclip.fit.trainer import RuntimeOptions
 from ortclip.format.signature import METADATA_KEY, PREFIX, entries_of
 from ortclip.frontends.encoder_decoder import load_whole, parts_in
 from ortclip.frontends.source import Source
-from ortclip.graph.gc_pause import reclaim
 from ortclip.graph.io import ModelLike, weight_bytes
+from ortclip.host_memory import reclaim
 from ortclip.losses import Loss
 from ortclip.losses.base import BUILT_IN
 from ortclip.options import as_table, declared, layered

@@ -1,6 +1,5 @@
 """The tensors that a step carries from one run to the next."""
 
-import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,8 +10,7 @@ from ortclip.files import Array
 from ortclip.format.signature import NEXT, PREFIX
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import Tensor
-
-_LEAST_MAPPED_BYTES = 2**20
+from ortclip.host_memory import untouched_zeros
 
 
 class State:
@@ -36,10 +34,7 @@ class State:
         return self._inputs[key]
 
     def zeros(self, key: str, like: str) -> Tensor:
-        """Large ones are fresh pages, which take no memory until they are written. NumPy's may be recycled ones."""
-        shape, size = self.initial[like].shape, self.initial[like].size * np.float32().itemsize
-        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size >= _LEAST_MAPPED_BYTES else bytearray(size)
-        return self.read(key, np.frombuffer(memory, np.float32).reshape(shape))
+        return self.read(key, untouched_zeros(self.initial[like].shape, np.float32))
 
     def hyperparameter(self, name: str, value: float) -> Tensor:
         """A scalar that the host may change between steps."""

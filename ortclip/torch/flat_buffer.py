@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ortclip.host_memory import untouched_zeros
 from ortclip.iterables import grouped
 from ortclip.runtime.memory import Buffer
 from ortclip.transforms.sharding import ALIGNMENT, Share
@@ -28,8 +29,7 @@ class FlatBuffer:
         self.shapes, self.device, self._dtype = shapes, device, np.dtype(dtype)
         sizes = [-(-max(math.prod(shape), 1) // ALIGNMENT) * ALIGNMENT for shape in shapes.values()]
         self._places = dict(zip(shapes, itertools.pairwise(itertools.accumulate(sizes, initial=0)), strict=True))
-        # NumPy's zeros take no memory until they are written.
-        zeros = torch.from_numpy(np.zeros(sum(sizes) + ALIGNMENT, dtype)).to(device)
+        zeros = torch.from_numpy(untouched_zeros((sum(sizes) + ALIGNMENT,), dtype)).to(device)
         self._elements = zeros[-zeros.data_ptr() // zeros.itemsize % ALIGNMENT :]
 
     def span(self, names: Collection[str] | None = None) -> torch.Tensor:
