@@ -7,6 +7,7 @@ import numpy as np
 from ortclip.format.signature import PREFIX, slot_key
 from ortclip.graph.builder import Builder
 from ortclip.graph.tensor import DOUBLE, Tensor
+from ortclip.host_memory import untouched_zeros
 from ortclip.optim.state import State
 from ortclip.optim.wrapping import Gradients, OtherTerm, Outcome, Update
 
@@ -23,7 +24,7 @@ def accumulating(op: Builder, state: State, inner: Update, length: int) -> Updat
     sums: dict[str, Tensor] = {}
 
     def add(key: str, term: Tensor, shape: tuple[int, ...] = ()) -> Tensor:
-        sums[key] = state.read(key, np.zeros(shape, term.dtype.numpy())) + term
+        sums[key] = state.read(key, untouched_zeros(shape, term.dtype.numpy())) + term
         return sums[key]
 
     def at_least_some(count: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """The ranks of torch.distributed's default process group. Nothing that passes between them is pickled."""
 
+import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -47,16 +48,35 @@ class TorchRanks(Ranks):
         self.reduce([Bucket(tensor)])
         return tensor.tolist()
 
-    def reduce(self, buckets: Iterable[Bucket], op: Any = dist.ReduceOp.SUM) -> None:
-        """Each owner gets the result. What the others then hold of its buckets is undefined."""
-        self._complete(
-            dist.all_reduce(x, op, async_op=True) if owner is None else dist.reduce(x, owner, op, async_op=True)
-            for x, owner in buckets
-        )
+    def reduce(self, buckets: Sequence[Bucket], op: Any = dist.ReduceOp.SUM) -> None:
+        """For all ranks. A bucket with an owner is summed for that one alone, and is undefined on the rest."""
+        shared = (dist.all_reduce(x, op, async_op=True) for x, owner in buckets if owner is None)
+        self._complete(itertools.chain(shared, self._sums([(x, owner) for x, owner in buckets if owner is not None])))
 
     def publish(self, buckets: Iterable[Bucket]) -> None:
         """All ranks get each owner's elements."""
-        self._complete(dist.broadcast(x, owner, async_op=True) for x, owner in buckets if owner is not None)
+        self._complete(work for x, owner in buckets if owner is not None for work in self._copies(x, owner))
+
+    def _sums(self, owned: Sequence[tuple[torch.Tensor, int]]) -> Iterator[Any]:
+        """Gloo's own reduce and broadcast take twice as long as its plain messages."""
+        if self._device.type != "cpu":
+            yield from (dist.reduce(x, owner, async_op=True) for x, owner in owned)
+            return
+        yield from (dist.isend(x, owner) for x, owner in owned if owner != self.rank)
+        mine = [x for x, owner in owned if owner == self.rank]
+        arrival = torch.empty(max(map(len, mine), default=0))
+        for x, sender in itertools.product(mine, self._others()):
+            dist.recv(arrival[: len(x)], sender)
+            x.add_(arrival[: len(x)])
+
+    def _copies(self, x: torch.Tensor, owner: int) -> list[Any]:
+        if self._device.type != "cpu":
+            return [dist.broadcast(x, owner, async_op=True)]
+        return [dist.isend(x, rank) for rank in self._others()] if owner == self.rank else [dist.irecv(x, owner)]
+
+    def _others(self) -> list[int]:
+        """Each starts at another, so that no rank has all of them waiting for it."""
+        return [(self.rank + distance) % self.size for distance in range(1, self.size)]
 
     def wait(self) -> None:
         """For PyTorch's work on the device, since the runtime has a stream of its own."""

@@ -108,7 +108,8 @@ def main():
     options = parser.parse_args()
     if options.role:
         name, folder, rank, size = options.role
-        return one_rank(options, name, Path(folder), int(rank), int(size))
+        one_rank(options, name, Path(folder), int(rank), int(size))
+        return
     weights = sum(x.nbytes for x in workloads.build(options.workload)[0].parameters()) / 2**20
     with tempfile.TemporaryDirectory() as folder:
         workloads.export(options.workload, Path(folder))
