@@ -134,7 +134,7 @@ def _memory_by_rank(step: Subject, ranks: int) -> list[dict[str, int]]:
     others = inputs.keys() - weights
     states = [_bytes(inputs[key] for key in others - shares.keys())] * ranks
     for share in (share for key in others & shares.keys() for share in shares[key]):
-        states[share.rank] += (share.stop - share.start) * FLOAT.itemsize
+        states[share.rank] += (share.stop - share.start) * FLOAT.numpy().itemsize
     common = {
         "weights": _bytes([*(inputs[key] for key in weights), *step.model.graph.initializers.values()]),
         "gradients": _bytes(inputs[key] for key, _ in signature.cut.every_gradient()),
