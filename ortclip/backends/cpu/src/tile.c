@@ -24,6 +24,8 @@ INLINE void prefetch(Upcoming *next) {
     ROWS(ADD_TO_ROW)                                                                  \
     panel += width;
 #define ADD_TO_TILE ADD_TO(EACH_ROW)
+// Clang would else keep an address for each row of each unrolled turn, and run out of registers.
+#define OPAQUE(index) __asm__ volatile("" : "+r"(index));
 #define PREFETCH_ROW(first) __builtin_prefetch(first), __builtin_prefetch((first) + width - 1);
 
 #define GATHER_ROW(i) const float *row##i = a[i]; PREFETCH_ROW(sums + i * stride)
@@ -69,7 +71,7 @@ INLINE void prefetch(Upcoming *next) {
                     ADD_TO_TILE                                                                                 \
                 }                                                                                               \
             if (s->rows <= 4) _Pragma("GCC unroll 4") for (; panel != end; at += step) { ADD_TO(FIRST_ROWS) }   \
-            _Pragma("GCC unroll 4") for (; panel != end; at += step) { ADD_TO_TILE }                            \
+            _Pragma("GCC unroll 4") for (; panel != end; at += step) { OPAQUE(at) ADD_TO_TILE }                 \
             const float *start = s->start + column, factor = s->factor;                                         \
             float *y = s->y + column;                                                                           \
             size_t rows = s->rows, start_step = s->start_step, y_step = s->y_step;                              \
