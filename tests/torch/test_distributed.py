@@ -22,6 +22,15 @@ from tests.torch.ranks_program import data_for
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
+def run_ranks(commands, folder=ROOT, **variables):
+    processes = [subprocess.Popen(command, cwd=folder, env=LOOPBACK | variables) for command in commands]
+    try:
+        assert [process.wait(300) for process in processes] == [0] * len(commands)
+    finally:
+        for process in processes:
+            process.kill()
+
+
 def steps():
     own_loss = parse(
         """g (float[batch, 6] x) => (float loss) {
@@ -77,12 +86,7 @@ def job(request, tmp_path_factory):
     for case, step in steps().items():
         step.save(folder / f"{case}.onnx")
     command = [sys.executable, "-m", "tests.torch.ranks_program", str(folder)]
-    processes = [subprocess.Popen([*command, str(rank), str(size)], cwd=ROOT, env=LOOPBACK) for rank in range(size)]
-    try:
-        assert [process.wait(300) for process in processes] == [0] * size
-    finally:
-        for process in processes:
-            process.kill()
+    run_ranks([[*command, str(rank), str(size)] for rank in range(size)])
     return Job(folder, [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)])
 
 

@@ -1,7 +1,6 @@
 """The peak of each rank over a whole `ortclip train`, on a model whose activations are negligible."""
 
 import json
-import subprocess
 import sys
 
 import numpy as np
@@ -9,7 +8,7 @@ import onnx
 import pytest
 
 from tests.support import normal, parse
-from tests.torch.test_distributed import LOOPBACK
+from tests.torch.test_distributed import run_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads the peak in /proc")]
 
@@ -41,19 +40,8 @@ def write(folder, name, width):
 
 
 def peaks(folder, size, *arguments):
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", PROGRAM, *map(str, (rank, size, *arguments))],
-            cwd=folder,
-            env=LOOPBACK | {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1"},
-        )
-        for rank in range(size)
-    ]
-    try:
-        assert [process.wait(300) for process in ranks] == [0] * size
-    finally:
-        for process in ranks:
-            process.kill()
+    commands = [[sys.executable, "-c", PROGRAM, *map(str, (rank, size, *arguments))] for rank in range(size)]
+    run_ranks(commands, folder, RANK="0", WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")  # as under torchrun
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
 
 

@@ -1,7 +1,6 @@
 """Ranks that each own a share of the optimizer's state, against one process on the joined batch."""
 
 import json
-import subprocess
 import sys
 from dataclasses import dataclass
 
@@ -11,9 +10,9 @@ from safetensors.numpy import load_file
 
 import ortclip
 from ortclip.optim import stages
-from tests.support import ROOT, infer, mlp, mlp_batch, normal, parse, relative_error, same_bits
+from tests.support import infer, mlp, mlp_batch, normal, parse, relative_error, same_bits
 from tests.torch.sharded_program import batches, history, run_for, step_path
-from tests.torch.test_distributed import LOOPBACK, Job
+from tests.torch.test_distributed import Job, run_ranks
 
 
 @dataclass(frozen=True)
@@ -70,17 +69,8 @@ def job(request, tmp_path_factory):
         model = with_statistics() if case == "statistics" else mlp(hidden=150)
         ortclip.transform(model, **options).save(folder / f"{case}.onnx")
     command, cases = [sys.executable, "-m", "tests.torch.sharded_program", str(folder)], ALL
-    environment = LOOPBACK | {"TRITON_INTERPRET": "1"}
     cases = cases if provider == "cpu" else ["adamw", "lamb", "muon"]
-    processes = [
-        subprocess.Popen([*command, str(rank), str(size), provider, *cases], cwd=ROOT, env=environment)
-        for rank in range(size)
-    ]
-    try:
-        assert [process.wait(300) for process in processes] == [0] * size
-    finally:
-        for process in processes:
-            process.kill()
+    run_ranks([[*command, str(rank), str(size), provider, *cases] for rank in range(size)], TRITON_INTERPRET="1")
     return Job(folder, [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)])
 
 
