@@ -326,7 +326,7 @@ class TrainingLoop:
         if (path := plan.checkpoint) is not None and plan.resume and self._ranks.on_first(path.exists):
             self._resume(path, own, yardstick)
         else:
-            if plan.resume:
+            if plan.resume and not self._ranks.rank:
                 _log.warning("%s does not exist yet, so the run starts from the beginning.", path)
             if (state := plan.state) is not None:
                 trainer.live.adopt(lambda: restarted(trainer.live.step, state))
