@@ -36,6 +36,13 @@ everywhere = pytest.mark.parametrize("system", ["cpu", "lowest", *EMULATED], ind
 with_data = pytest.mark.parametrize("system", ["data", "lowest", *EMULATED], indirect=True)
 emulated = pytest.mark.parametrize("system", EMULATED, indirect=True)
 
+LABEL_CELLS = """
+import json, pathlib
+from ortclip.data.options import DataOptions
+from ortclip.data.table_files import open_table
+table = open_table(next(pathlib.Path().glob("*.csv")), DataOptions())
+print(json.dumps([cell for piece in table.column("label") for cell in piece.cells.to_pylist()]))
+"""
 # With these limits, a small model takes the ways of one with gigabytes.
 SAVED_OVER_ITSELF = """
 import numpy as np, ortclip
@@ -162,7 +169,8 @@ def test_a_table_with_awkward_names_resumes_as_if_it_had_not_stopped(system):
     for _ in range(2):  # the second replaces the first
         system.ortclip(*train, "--epochs", "4", "-o", "folder/")
     predicted = system.ortclip("predict", "folder", "--data", "表.csv", PYTHONIOENCODING="cp1252").stdout
-    assert {json.loads(line)["label"] for line in predicted.splitlines()} == set(classes)
+    assert {json.loads(line)["label"] for line in predicted.splitlines()} == {"two lines", *classes[1:]}
+    assert set(json.loads(system.python("-c", LABEL_CELLS).stdout)) == set(classes)  # before their spacing is evened
     assert "结果" in system.ortclip("diff", "模型.onnx", "结果.onnx", code=1, PYTHONIOENCODING="cp1252").stdout
 
 
