@@ -188,6 +188,8 @@ def test_every_kernel_equals_its_body(system):
     shutil.copytree(ROOT / "tests", "tests", ignore=shutil.ignore_patterns("node_modules", "__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", ".")
     chosen = "tests/backends/cpu", "-k", "not against_pytorch"  # which is not installed there
+    if system.instruction_set == "neon":  # under qemu, Python cannot start another Python
+        chosen += "--deselect", "tests/backends/cpu/test_library.py::test_an_unknown_instruction_set_is_refused"
     assert " passed" in system.python("-m", "pytest", "-q", "--tb=short", *chosen).stdout
 
 
