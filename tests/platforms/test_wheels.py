@@ -118,7 +118,7 @@ def test_the_readme_makes_a_step_and_trains_it(system):
     system.ortclip(*diff, "--html", "page.html", code=1)
     assert "<svg" in Path("page.html").read_text(encoding="utf-8").replace("\\u003c", "<")
     system.ortclip(*train)
-    assert onnx.load("tuned.onnx").graph.initializer != mlp().graph.initializer
+    assert onnx.load("trained.onnx").graph.initializer != mlp().graph.initializer
     shutil.copytree(ROOT / "graphs", "graphs")
     Path("example.py").write_text("\n".join(blocks(README, "python")), encoding="utf-8")
     assert 1 < float(system.python("example.py").stdout.split()[0]) < 4
